@@ -1,0 +1,285 @@
+"""The container: a safetensors file with a kind, a version, JSON fields, and a SHA-256 checksum as its last tensor.
+
+The safetensors library opens these files. It is not used to write or read them, because it holds a whole file in
+memory to write it, and maps a file to read it, so that a file which shrinks meanwhile kills the process.
+"""
+
+import hashlib
+import io
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringloom.errors import DeviceError, FormatError
+from ringloom.progress import progress
+from ringloom.storage.fields import Fields, Json
+from ringloom.storage.packing import pack, packed_bytes, unpack
+
+VERSION = 1
+MAX_HEADER_BYTES = 16 << 20
+
+_CHECKSUM = "checksum"
+_CHECKSUM_BYTES = 32
+_CHUNK_BYTES = 1 << 20
+_DTYPES = {
+    name: np.dtype(code)
+    for name, code in {
+        "U8": "u1",
+        "I8": "i1",
+        "I16": "<i2",
+        "I32": "<i4",
+        "I64": "<i8",
+        "BOOL": "?",
+        "F16": "<f2",
+        "F32": "<f4",
+        "F64": "<f8",
+        "C64": "<c8",
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A tensor whose size is known now, and whose bytes are made piece by piece as the file is written."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[bytes]] = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+
+    @staticmethod
+    def of_bytes(data: bytes) -> "Stream":
+        return Stream("U8", (len(data),), lambda: (data,))
+
+    @staticmethod
+    def of_array(array: NDArray[np.generic]) -> "Stream":
+        name = next(name for name, dtype in _DTYPES.items() if dtype == array.dtype)
+        return Stream(name, array.shape, lambda: (array.tobytes(),))
+
+    @staticmethod
+    def of_residues(
+        count: int, n: int, primes: Sequence[int], polynomials: Callable[[], Iterable[NDArray[np.int64]]]
+    ) -> "Stream":
+        """`count` polynomials, each an array [len(primes), n], packed limb by limb."""
+
+        def chunks() -> Iterator[bytes]:
+            for limbs in polynomials():
+                for limb, prime in zip(limbs, primes, strict=True):
+                    yield pack(limb, prime.bit_length())
+
+        return Stream("U8", (count, packed_bytes(n, primes)), chunks)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file is to hold."""
+
+    kind: str
+    fields: Mapping[str, object]
+    tensors: Mapping[str, Stream]
+
+    @property
+    def size(self) -> int:
+        """The exact size of the file."""
+        return len(self._header()) + sum(tensor.size for tensor in self.tensors.values()) + _CHECKSUM_BYTES
+
+    def write(self, file: BinaryIO) -> None:
+        header = self._header()
+        checksum = hashlib.sha256(header)
+        file.write(header)
+        with progress(f"Writing {self.kind}", self.size) as advance:
+            for name, tensor in self.tensors.items():
+                written = 0
+                for chunk in tensor.chunks():
+                    checksum.update(chunk)
+                    file.write(chunk)
+                    advance(len(chunk))
+                    written += len(chunk)
+                if written != tensor.size:
+                    raise FormatError(f"The {self.kind} cannot be saved: {name} does not have its stated shape.")
+        file.write(checksum.digest())
+
+    def _header(self) -> bytes:
+        metadata = {"format": "ringloom", "version": str(VERSION), "kind": self.kind, "fields": _compact(self.fields)}
+        header: dict[str, object] = {"__metadata__": metadata}
+        start = 0
+        for name, tensor in (*self.tensors.items(), (_CHECKSUM, Stream.of_bytes(bytes(_CHECKSUM_BYTES)))):
+            header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, start + tensor.size)}
+            start += tensor.size
+        text = _compact(header).encode()
+        text += b" " * (-len(text) % 8)
+        if len(text) > MAX_HEADER_BYTES:
+            raise FormatError(f"The {self.kind} has too many parts for one file. Split it into smaller ones.")
+        return len(text).to_bytes(8, "little") + text
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+class Reader:
+    """An open container whose header agrees with its size. Tensors are read on request, each at most once.
+
+    So what a file makes its reader allocate is bounded by its size. Errors state the cause only: `open_file` and
+    `open_bytes` add the file's name and the way out.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or length > MAX_HEADER_BYTES:
+            raise _Refusal("is empty" if not start else "is not a ringloom file")
+        if 8 + length > self.size:
+            raise FormatError("it is cut short inside its header")
+        file.seek(8)
+        header = _parse(file.read(length), "header").members()
+        metadata = header.pop("__metadata__", None)
+        if not metadata or metadata["format"].value != "ringloom":
+            raise _Refusal("is a safetensors file, but not a ringloom file")
+        self.version = _parse(metadata["version"].text(), "version").integer(1)
+        if self.version > VERSION:
+            raise _Refusal(f"has format version {self.version}, and this ringloom reads {VERSION}. Upgrade ringloom")
+        self.kind = metadata["kind"].text()
+        self.fields = _parse(metadata["fields"].text(), "fields")
+        self._entries = _locate(header, 8 + length, self.size)
+
+    def verify_checksum(self) -> None:
+        checksum, left = hashlib.sha256(), self.size - _CHECKSUM_BYTES
+        self._file.seek(0)
+        with progress("Checking the file", left) as advance:
+            while left:
+                chunk = self._read(min(left, _CHUNK_BYTES))
+                checksum.update(chunk)
+                left -= len(chunk)
+                advance(len(chunk))
+        if checksum.digest() != self._read(_CHECKSUM_BYTES):
+            raise FormatError("its checksum does not match its content")
+
+    def array(self, name: str, dtype: str | None = None, shape: tuple[int, ...] | None = None) -> NDArray[np.generic]:
+        """The tensor `name`, held to `dtype` and `shape` where they are given."""
+        entry = self._take(name, dtype, shape)
+        data = bytearray(self._read(entry.stop - entry.start))
+        if entry.dtype == "BOOL":
+            return (np.frombuffer(data, np.uint8) != 0).reshape(entry.shape)
+        return np.frombuffer(data, _DTYPES[entry.dtype]).reshape(entry.shape)
+
+    def residues(self, name: str, count: int, n: int, primes: Sequence[int]) -> Iterator[NDArray[np.int64]]:
+        """Checks the size of `name` now, then yields `count` polynomials [len(primes), n] with every residue in range.
+
+        All of them share one buffer, so copy each before asking for the next.
+        """
+        size = packed_bytes(n, primes)
+        start = self._take(name, "U8", (count, size)).start
+
+        def polynomials() -> Iterator[NDArray[np.int64]]:
+            limbs = np.empty((len(primes), n), np.int64)
+            for index in range(count):
+                self._file.seek(start + index * size)
+                for limb, prime in zip(limbs, primes, strict=True):
+                    unpack(self._read(packed_bytes(n, (prime,))), prime.bit_length(), limb)
+                    if limb.max() >= prime:
+                        raise FormatError(f"{name} holds a residue that is not below its prime")
+                yield limbs
+
+        return polynomials()
+
+    def _take(self, name: str, dtype: str | None, shape: tuple[int, ...] | None) -> _Entry:
+        entry = self._entries.pop(name, None)
+        if entry is None:
+            raise FormatError(f"it lacks the tensor {name!r}")
+        if dtype not in (None, entry.dtype) or shape not in (None, entry.shape):
+            raise FormatError(f"{name!r} should be {dtype} of shape {shape}, but is {entry.dtype} of {entry.shape}")
+        self._file.seek(entry.start)
+        return entry
+
+    def _read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        if len(data) != size:
+            raise FormatError("it shrank while it was being read")
+        return data
+
+
+class _Refusal(FormatError):
+    """The file may be whole, but is not for this reader. The message continues a sentence that names the file."""
+
+
+def wrong_kind(found: str, expected: Iterable[str]) -> FormatError:
+    return _Refusal(f"holds {found}, where {' or '.join(expected)} should be. Check the file names and their order")
+
+
+def _parse(text: bytes | str, name: str) -> Fields:
+    try:
+        value: Json = json.loads(text)
+    except (ValueError, RecursionError):
+        raise FormatError(f"its {name} is not valid JSON") from None
+    return Fields(value, name)
+
+
+def _locate(header: Mapping[str, Fields], base: int, size: int) -> dict[str, _Entry]:
+    """The tensors have to fill the rest of the file, without gap or overlap, and end with the checksum."""
+    entries = {}
+    for name, tensor in header.items():
+        start, stop = (base + offset.integer() for offset in tensor["data_offsets"].entries(2, 2))
+        entry = _Entry(tensor["dtype"].choice(_DTYPES), tensor["shape"].shape(1 << 48), start, stop)
+        if stop - start != math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize:
+            tensor.refuse("as long as its shape says")
+        entries[name] = entry
+    end = base
+    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.stop)):
+        if entry.start != end:
+            raise FormatError("its tensors overlap or leave a gap")
+        end = entry.stop
+    if end != size:
+        raise FormatError(f"it is {'cut short' if size < end else 'too long'}: {size:,} bytes in place of {end:,}")
+    if entries.pop(_CHECKSUM, None) != _Entry("U8", (_CHECKSUM_BYTES,), size - _CHECKSUM_BYTES, size):
+        raise FormatError("it does not end with a checksum")
+    return entries
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _Refusal as error:
+        raise FormatError(f"{name} {error}.") from None
+    except FormatError as error:
+        raise FormatError(f"{name} is damaged: {str(error).rstrip('.')}. Get a new copy from its source.") from None
+    except OSError as error:
+        raise FormatError(f"Cannot read {name}: {error.strerror}. Check the path and its permissions.") from error
+    except MemoryError:
+        raise DeviceError(f"Memory ran out while reading {name}. Free some, or use a larger machine.") from None
+
+
+@contextmanager
+def open_file(path: str | os.PathLike[str]) -> Iterator[Reader]:
+    """Reads a container from a file, or from a pipe by way of memory."""
+    with _explaining(os.fspath(path)), open(path, "rb") as file:
+        yield Reader(file if file.seekable() else io.BytesIO(file.read()))
+
+
+@contextmanager
+def open_bytes(data: bytes) -> Iterator[Reader]:
+    """Reads a container from memory."""
+    with _explaining("The data"):
+        yield Reader(io.BytesIO(data))

@@ -1,0 +1,83 @@
+"""Typed, bounded access to JSON that came from an untrusted file."""
+
+import math
+import re
+import reprlib
+from collections.abc import Collection
+from typing import NoReturn, TypeAlias
+
+from ringloom.errors import FormatError
+
+Json: TypeAlias = "None | bool | int | float | str | list[Json] | dict[str, Json]"
+
+_INT64_MAX = 2**63 - 1
+
+
+class Fields:
+    """One JSON value and the path to it. Every accessor returns the stated type or raises `FormatError`."""
+
+    def __init__(self, value: Json, path: str) -> None:
+        self.value = value
+        self._path = path
+
+    def refuse(self, expected: str) -> NoReturn:
+        raise FormatError(f"{self._path} should be {expected}, but is {reprlib.repr(self.value)}")
+
+    def __getitem__(self, name: str) -> "Fields":
+        """A member of an object. An absent one reads as null."""
+        if not isinstance(self.value, dict):
+            self.refuse("an object")
+        return Fields(self.value.get(name), f"{self._path}.{name}")
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def members(self) -> dict[str, "Fields"]:
+        if not isinstance(self.value, dict):
+            self.refuse("an object")
+        return {name: Fields(value, f"{self._path}[{reprlib.repr(name)}]") for name, value in self.value.items()}
+
+    def entries(self, least: int = 0, most: int = _INT64_MAX) -> list["Fields"]:
+        if not isinstance(self.value, list) or not least <= len(self.value) <= most:
+            self.refuse("a list" + (f" of {least} to {most} entries" if most < _INT64_MAX else ""))
+        return [Fields(value, f"{self._path}[{index}]") for index, value in enumerate(self.value)]
+
+    def integer(self, low: int = 0, high: int = _INT64_MAX) -> int:
+        if type(self.value) is not int or not low <= self.value <= high:
+            self.refuse(f"an integer from {low} to {high}")
+        return self.value
+
+    def integers(self, low: int = 0, high: int = _INT64_MAX, most: int = _INT64_MAX) -> tuple[int, ...]:
+        return tuple(entry.integer(low, high) for entry in self.entries(most=most))
+
+    def number(self, low: float = -1e308, high: float = 1e308) -> float:
+        value = self.value
+        if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+            self.refuse(f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    def boolean(self) -> bool:
+        if not isinstance(self.value, bool):
+            self.refuse("true or false")
+        return self.value
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            self.refuse("a string")
+        return self.value
+
+    def choice(self, options: Collection[str]) -> str:
+        if not isinstance(self.value, str) or self.value not in options:
+            self.refuse("one of " + ", ".join(options))
+        return self.value
+
+    def hexadecimal(self, size: int) -> bytes:
+        if not isinstance(self.value, str) or not re.fullmatch(f"[0-9a-f]{{{2 * size}}}", self.value):
+            self.refuse(f"{size} bytes in hexadecimal")
+        return bytes.fromhex(self.value)
+
+    def shape(self, most_elements: int = _INT64_MAX, least_size: int = 0) -> tuple[int, ...]:
+        shape = self.integers(least_size, most=32)
+        if math.prod(max(size, 1) for size in shape) > most_elements:
+            self.refuse(f"a shape of at most {most_elements} elements")
+        return shape
