@@ -1,0 +1,56 @@
+"""What a circuit takes and returns, and how exactly: plain data that the tensor passes leave in the workspace."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """One input. `low`, `high` and `scale` are float64 and broadcast against `shape`.
+
+    The client accepts low <= x <= high, and the program takes x / scale. Scales are powers of two.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    public: bool
+    low: Tensor
+    high: Tensor
+    scale: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One returned tensor: the program's result times `scale`, which is made of powers of two.
+
+    All tensors are float64, in the user's units, and broadcast against `shape`. `allowed` is the largest error that
+    the caller accepts, `approximation` the error that the polynomials make, and `magnitude` bounds the values.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    scale: Tensor
+    allowed: Tensor
+    approximation: Tensor
+    magnitude: Tensor
+
+
+@dataclass(frozen=True)
+class Structure:
+    """How results nest: a `kind` of "tensor", "none", "tuple", "list" or "dict", whose `keys` name its `children`."""
+
+    kind: str = "tensor"
+    children: tuple["Structure", ...] = ()
+    keys: tuple[str | int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """The arguments and results of the entry function, in order. `notes` are sentences for the report."""
+
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]
+    structure: Structure
+    notes: tuple[str, ...] = ()
