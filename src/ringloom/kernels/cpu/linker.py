@@ -1,0 +1,158 @@
+"""Lays a plan out as the tables that the driver reads, with the machine code and twiddles that they point to."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+
+from ringloom.kernels import language as lang
+from ringloom.kernels import tables
+from ringloom.kernels.cpu import memory
+from ringloom.kernels.cpu.arithmetic import arithmetic_of, bits_of
+from ringloom.kernels.cpu.compiler import load_function
+from ringloom.kernels.cpu.driver import FIXED, MAX_OPERANDS
+from ringloom.kernels.cpu.emitter import lane_pattern
+from ringloom.kernels.cpu.ntt import PRIME_CLASSES, Schedule, render_ntt
+from ringloom.kernels.cpu.render import RECORD_CONSTANTS, RECORD_WORDS, render_step
+from ringloom.kernels.cpu.targets import Target
+from ringloom.kernels.plan import Launch, Plan
+from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, Source, Stage, Transform
+
+# Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
+TILE = 1024
+_STAGGER = 72
+# The bases that precede the plan's arguments.
+SCRATCH, CONSTANTS, ARENA = range(3)
+
+
+@cache
+def _step_function(target: Target, instruction: Dot | Round | Transform) -> int:
+    return load_function(target, render_step(target, instruction))
+
+
+@cache
+def _ntt_function(target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> int:
+    return load_function(target, render_ntt(target, log_n, bits, inverse, schedule))
+
+
+@lru_cache(maxsize=256)
+def _twiddle_table(target: Target, log_n: int, q: int, inverse: bool) -> torch.Tensor:
+    planes = arithmetic_of(target).twiddle_planes(tables.twiddles(q, log_n, inverse=inverse), q)
+    table = memory.empty((len(planes), 1 << log_n))
+    np.stack(planes, out=table.numpy())
+    return table
+
+
+def permutation_table(target: Target, log_n: int, galois: int) -> torch.Tensor:
+    """The pattern of lanes that goes with each first lane, then the source of each vector's first lane."""
+    lanes = target.lanes
+    indices = tables.automorphism_indices(log_n, galois).reshape(-1, lanes)
+    patterns = np.zeros((lanes, lanes), np.int64)
+    patterns[indices[:, 0] % lanes] = indices % lanes
+    words = np.array([lane_pattern(target, lane) for lane in range(lanes)])[patterns]
+    return torch.from_numpy(np.concatenate([words.ravel(), indices[:, 0]]))
+
+
+class Tables:
+    """A plan in the driver's terms. It owns all the memory that `tasks` points to."""
+
+    def __init__(self, plan: Plan, target: Target, schedule: Schedule) -> None:
+        self._plan, self._target, self._schedule, self.n = plan, target, schedule, 1 << plan.log_n
+        self._bases = {x: ARENA + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
+        self._constants: list[int] = []
+        self._constant_offsets: dict[Location, int] = {}
+        self._records = np.zeros((len(plan.moduli), RECORD_WORDS), np.int64)
+        self._owned: list[object] = []
+        self.scratch_words = 0
+        tasks: list[tuple[int, int, int, int]] = []
+        records = self._records.ctypes.data
+        for phase in plan.phases:
+            kernels = [(self._kernel(launch), launch.rows) for launch in phase]
+            # Kernels of one row run back to back, and find its twiddles in cache.
+            by_row = sorted(((kernel, row) for kernel, rows in kernels for row in rows), key=lambda task: task[1])
+            tasks += [(kernel, row, records + 8 * RECORD_WORDS * row, len(tasks)) for kernel, row in by_row]
+        self.tasks = np.array(tasks, np.int64)
+        self.constants = np.array(self._constants, np.int64)
+
+    def _kernel(self, launch: Launch) -> int:
+        self._fill_records(launch)
+        scratch = self._place_scratch(launch.stages)
+        words = [len(launch.stages)]
+        for stage in launch.stages:
+            words += [self.n if len(stage) == 1 else min(self.n, TILE), len(stage)]
+            for step in stage:
+                operands = [self._operand(step.destination, 0, scratch)]
+                operands += [operand for source in step.sources for operand in self._source(source, scratch)]
+                assert len(operands) <= MAX_OPERANDS
+                words += [_step_function(self._target, step.instruction), len(operands)]
+                words += [word for operand in operands for word in operand]
+        kernel = np.array(words, np.int64)
+        self._owned.append(kernel)
+        return kernel.ctypes.data
+
+    def _fill_records(self, launch: Launch) -> None:
+        target, log_n = self._target, self._plan.log_n
+        directions = {step.instruction.inverse for step in launch.steps if isinstance(step.instruction, Transform)}
+        for row in launch.rows:
+            q, record = self._plan.moduli[row], self._records[row]
+            if not record[0]:
+                constants = arithmetic_of(target).constants(q)
+                record[: len(constants)] = constants
+            for inverse in directions:
+                if not record[first := RECORD_CONSTANTS + 2 * inverse]:
+                    bits = next(bits for bits in PRIME_CLASSES if q.bit_length() <= bits)
+                    table = _twiddle_table(target, log_n, q, inverse)
+                    self._owned.append(table)
+                    record[first] = _ntt_function(target, log_n, bits, inverse, self._schedule)
+                    record[first + 1] = table.data_ptr()
+
+    def _place_scratch(self, stages: tuple[Stage, ...]) -> dict[Scratch, tuple[int, bool]]:
+        """(offset, whether it needs a whole limb) for each scratch value. One that stays in its stage needs a tile."""
+        first: dict[Scratch, int] = {}
+        last: dict[Scratch, int] = {}
+        for index, stage in enumerate(stages):
+            for step in stage:
+                for location in (step.destination, *(source.location for source in step.sources)):
+                    if isinstance(location, Scratch):
+                        first.setdefault(location, index)
+                        last[location] = index
+        slots: dict[bool, list[list[int]]] = {True: [], False: []}  # each [offset, last stage of its occupant]
+        places, end = {}, 0
+        for value, born in first.items():
+            whole = last[value] > born
+            slot = next((slot for slot in slots[whole] if slot[1] < born), None)
+            if slot is None:
+                slots[whole].append(slot := [end, 0])
+                end += (self.n if whole else TILE) + _STAGGER
+            slot[1], places[value] = last[value], (slot[0], whole)
+        self.scratch_words = max(self.scratch_words, end)
+        return places
+
+    def _source(self, source: Source, scratch: dict[Scratch, tuple[int, bool]]) -> list[tuple[int, int, int, int]]:
+        if source.by is None:
+            shift = FIXED if source.access.form is Form.SCALAR else source.access.repeat
+            return [self._operand(source.location, shift, scratch)]
+        table, lanes = self._bases[source.by], self._target.lanes
+        limb = self._operand(source.location, FIXED, scratch)
+        return [limb, (table, lanes * lanes, 0, lanes.bit_length() - 1), (table, 0, 0, FIXED)]
+
+    def _operand(
+        self, location: Location, shift: int, scratch: dict[Scratch, tuple[int, bool]]
+    ) -> tuple[int, int, int, int]:
+        match location:
+            case Limb():
+                buffer, offset, stride = self._plan.address(location)
+                return self._bases[buffer], offset, stride, shift
+            case Scratch():
+                offset, whole = scratch[location]
+                return SCRATCH, offset, 0, shift if whole else FIXED
+            case lang.Constant(rows, values):
+                return CONSTANTS, self._constant(location, values) - rows.start, 1, FIXED
+            case Reciprocal(divisor):
+                return CONSTANTS, self._constant(location, (bits_of(1 / divisor),)), 0, FIXED
+
+    def _constant(self, location: Location, words: tuple[int, ...]) -> int:
+        if location not in self._constant_offsets:
+            self._constant_offsets[location] = len(self._constants)
+            self._constants += words
+        return self._constant_offsets[location]

@@ -1,0 +1,148 @@
+"""Renders the negacyclic NTT and its inverse, in place on one limb.
+
+Cooley-Tukey forward and Gentleman-Sande back, with the twist merged into the twiddles (Longa and Naehrig 2016).
+A pass holds several butterfly levels in registers, and passes recurse depth first so that a block stays in cache.
+The levels inside a vector run on pairs of vectors, each after a perfect shuffle (Pease 1968). One more shuffle
+restores the plain bit-reversed order, which is therefore the same for every lane width.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of
+from ringloom.kernels.cpu.emitter import ENTRY, Emitter
+from ringloom.kernels.cpu.targets import Target
+
+# A transform is compiled for each of these prime sizes. A smaller one leaves more headroom, so it reduces less.
+PRIME_CLASSES = (44, 47, 50)
+_PARAMETERS = "ptr noalias %record, ptr noalias %x, ptr noalias %twiddles, i64 %node"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How many butterfly levels run between whole vectors: in each pass, and in the innermost one."""
+
+    pass_levels: int = 3
+    leaf_levels: int = 3
+
+
+def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> str:
+    """A function (record, limb, twiddles, 1). `twiddles` holds the planes of the table, N words each."""
+    return _Renderer(target, log_n, bits, inverse, schedule).render()
+
+
+class _Renderer:
+    def __init__(self, target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> None:
+        self.out, self.log_n, self.bits, self.inverse = Emitter(target), log_n, bits, inverse
+        self.lane_levels = target.lanes.bit_length() - 1
+        leaf = min(log_n, self.lane_levels + schedule.leaf_levels)
+        # (log of the block size, levels between whole vectors), from the leaf outwards.
+        self.passes = [(leaf, leaf - self.lane_levels)]
+        while (size := self.passes[-1][0]) < log_n:
+            levels = min(schedule.pass_levels, log_n - size)
+            self.passes.append((size + levels, levels))
+
+    def render(self) -> str:
+        bound = arithmetic_of(self.out.target).input_bounds[self.inverse]
+        for size, levels in self.passes if self.inverse else reversed(self.passes):
+            with self.out.function(self._name(size), _PARAMETERS):
+                emit = self._leaf if size == self.passes[0][0] else self._pass
+                bound = emit(size, levels, bound)
+        return self.out.text()
+
+    def _name(self, size: int) -> str:
+        return ENTRY if size == self.log_n else f"@block{size}"
+
+    def _arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.out.target)(self.out, "%record", self.bits)
+
+    def _pass(self, size: int, levels: int, bound: float) -> float:
+        out, stride = self.out, 1 << (size - levels)
+        if self.inverse:
+            self._recurse(size, levels)
+        field = self._arithmetic()
+        twiddles = self._shared_twiddles(field, levels)
+        with out.loop(stride, out.lanes) as index:
+            addresses = [out.address("%x", index, stride * k) for k in range(1 << levels)]
+            values = [Value(out.load(address), bound, dirty=True) for address in addresses]
+            self._vector_levels(field, values, twiddles)
+            bound = self._store(field, values, addresses, last=self.inverse and size == self.log_n)
+        if not self.inverse:
+            self._recurse(size, levels)
+        return bound
+
+    def _recurse(self, size: int, levels: int) -> None:
+        out, smaller = self.out, size - levels
+        first = out.scalar("shl", "%node", levels)
+        with out.loop(1 << levels, 1) as child:
+            block, node = out.address("%x", out.scalar("shl", child, smaller)), out.scalar("add", first, child)
+            out.line(f"call void {self._name(smaller)}(ptr %record, ptr {block}, ptr %twiddles, i64 {node})")
+
+    def _leaf(self, size: int, levels: int, bound: float) -> float:
+        out, field = self.out, self._arithmetic()
+        addresses = [out.address("%x", out.lanes * k) for k in range(1 << levels)]
+        values = [Value(out.load(address), bound, dirty=True) for address in addresses]
+        if self.inverse:
+            self._lane_levels(field, values, levels)
+        self._vector_levels(field, values, self._shared_twiddles(field, levels))
+        if not self.inverse:
+            self._lane_levels(field, values, levels)
+        return self._store(field, values, addresses, last=not self.inverse or size == self.log_n)
+
+    def _store(self, field: Arithmetic, values: list[Value], addresses: list[str], *, last: bool) -> float:
+        if self.inverse and not last:
+            # Sums double at each level. Reducing the few largest lets the next pass run without any reduction.
+            limit = max(field.reduced_bound, field.headroom / 8)
+            values = [field.shrink(x) if x.bound > limit else x for x in values]
+        for value, address in zip(values, addresses, strict=True):
+            self.out.store(field.transformed(value) if last else value.register, address)
+        return max(value.bound for value in values)
+
+    def _twiddle(self, field: Arithmetic, level: int, first: int, count: int) -> tuple[str, ...]:
+        """`count` twiddles from number `first` of those `level` levels below %node, repeated across the lanes."""
+        out = self.out
+        address = out.address("%twiddles", out.scalar("shl", "%node", level), first)
+        lanes = [lane % count for lane in range(out.lanes)]
+        return field.twiddle(
+            lambda plane: out.load_lanes(out.address(address, plane << self.log_n), lanes), shared=count == 1
+        )
+
+    def _shared_twiddles(self, field: Arithmetic, levels: int) -> list[list[tuple[str, ...]]]:
+        return [[self._twiddle(field, level, k, 1) for k in range(1 << level)] for level in range(levels)]
+
+    def _vector_levels(self, field: Arithmetic, values: list[Value], twiddles: list[list[tuple[str, ...]]]) -> None:
+        for level in reversed(twiddles) if self.inverse else twiddles:
+            half = len(values) // len(level) // 2
+            for group, twiddle in enumerate(level):
+                for i in range(2 * half * group, 2 * half * group + half):
+                    values[i], values[i + half] = self._butterfly(field, values[i], values[i + half], twiddle)
+
+    def _lane_levels(self, field: Arithmetic, values: list[Value], above: int) -> None:
+        if not self.lane_levels:
+            return
+        pairs = [self._shuffle(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
+        for level in reversed(range(self.lane_levels)) if self.inverse else range(self.lane_levels):
+            count = 2 << level
+            twiddle = partial(self._twiddle, field, above + level)
+            pairs = [self._butterfly(field, *pair, twiddle(k * count, count)) for k, pair in enumerate(pairs)]
+            pairs = [self._shuffle(*pair) for pair in pairs]
+        values[:] = [value for pair in pairs for value in pair]
+
+    def _shuffle(self, a: Value, b: Value) -> tuple[Value, Value]:
+        """Interleaves two vectors; for the inverse, undoes that."""
+        lanes = self.out.lanes
+        if self.inverse:
+            order = [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)]
+        else:
+            order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+        mixed = Value("", max(a.bound, b.bound), a.dirty or b.dirty)
+        low, high = (self.out.shuffle(a.register, b.register, half) for half in (order[:lanes], order[lanes:]))
+        return replace(mixed, register=low), replace(mixed, register=high)
+
+    def _butterfly(self, field: Arithmetic, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        if not self.inverse:
+            y = field.times_twiddle(y, twiddle)
+        while x.bound + y.bound > field.headroom:
+            x, y = (field.shrink(x), y) if x.bound >= y.bound else (x, field.shrink(y))
+        difference = field.subtract(x, y)
+        return field.add(x, y), field.times_twiddle(difference, twiddle) if self.inverse else difference

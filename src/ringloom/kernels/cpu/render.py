@@ -1,0 +1,89 @@
+"""Renders a step as a function (record, operands, count) over `count` words.
+
+`record` holds the prime's constants. `operands` holds addresses: the destination's, then each source's. A permuted
+source has three: the whole limb, the source index of each vector, and the patterns of lanes.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from ringloom.kernels.cpu.arithmetic import Factor, arithmetic_of, to_double, to_word
+from ringloom.kernels.cpu.emitter import ENTRY, Emitter
+from ringloom.kernels.cpu.targets import Target
+from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
+
+# A record's constants are followed by the function and the table of the forward transform, then of the inverse.
+RECORD_CONSTANTS = 6
+RECORD_WORDS = RECORD_CONSTANTS + 4
+
+
+def render_step(target: Target, instruction: Dot | Round | Transform) -> str:
+    out = Emitter(target)
+    with out.function(ENTRY, "ptr noalias %record, ptr noalias %operands, i64 %count"):
+        match instruction:
+            case Dot():
+                _dot(_Loop(out), instruction)
+            case Round():
+                _round(_Loop(out), instruction)
+            case Transform(inverse):
+                function, table = (out.pointer("%record", RECORD_CONSTANTS + 2 * inverse + k) for k in (0, 1))
+                out.line(f"call void {function}(ptr %record, ptr {out.pointer('%operands', 0)}, ptr {table}, i64 1)")
+    return out.text()
+
+
+class _Loop:
+    """The operands of a loop over words, taken in order."""
+
+    def __init__(self, out: Emitter) -> None:
+        self.out, self.taken, self.index = out, 0, ""
+        self.destination = self._next()
+
+    def _next(self) -> str:
+        self.taken += 1
+        return self.out.pointer("%operands", self.taken - 1)
+
+    def factor(self, access: Access) -> Factor:
+        base = self._next()
+        if access.form is Form.SCALAR:
+            scalar = self.out.broadcast(base)
+            return Factor(access.form, lambda: scalar)
+        return Factor(
+            access.form, partial(self._load, access, base, *(self._next() for _ in range(2 * access.permuted)))
+        )
+
+    def _load(self, access: Access, base: str, *permutation: str) -> str:
+        out = self.out
+        if permutation:
+            indices, patterns = permutation
+            vector = out.scalar("udiv", self.index, out.lanes)
+            source = out.value(f"load i64, ptr {out.address(indices, vector)}")
+            pattern = out.scalar("mul", out.scalar("and", source, out.lanes - 1), out.lanes)
+            block = out.address(base, out.scalar("and", source, -out.lanes))
+            words = out.gather_block(block, out.address(patterns, pattern))
+        else:
+            address = out.address(base, out.scalar("lshr", self.index, access.repeat))
+            words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)])
+        if access.bits:
+            shift, count = access.bits
+            words = out.integer("and", out.integer("lshr", words, shift), (1 << count) - 1)
+        return words
+
+    def run(self, body: Callable[[], str]) -> None:
+        with self.out.loop("%count", self.out.lanes) as self.index:
+            self.out.store(body(), self.out.address(self.destination, self.index))
+
+
+def _dot(loop: _Loop, dot: Dot) -> None:
+    terms = [(negative, [loop.factor(access) for access in factors]) for negative, factors in dot.terms]
+    loop.run(arithmetic_of(loop.out.target)(loop.out, "%record").dot(terms, dot.result))
+
+
+def _round(loop: _Loop, instruction: Round) -> None:
+    out = loop.out
+    pairs = [(loop.factor(Access(Form.WORD)), loop.factor(Access(Form.SCALAR))) for _ in range(instruction.count)]
+
+    def body() -> str:
+        products = (out.floating("fmul", to_double(out, word.fetch()), by.fetch()) for word, by in pairs)
+        return to_word(out, reduce(partial(out.floating, "fadd"), products))
+
+    loop.run(body)

@@ -1,0 +1,62 @@
+"""The CPU code paths, and the choice among them."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from ringloom.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Target:
+    """A vector of `lanes` 64-bit words, holding residues as doubles when `floating`, on a CPU with `features`."""
+
+    name: str
+    lanes: int
+    floating: bool
+    architecture: str | None = None
+    features: tuple[str, ...] = ()
+
+
+# Fastest first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512ifma", 8, False, "x86_64", ("avx512f", "avx512dq", "avx512vl", "avx512ifma")),
+        Target("avx2", 4, True, "x86_64", ("avx2", "fma")),
+        Target("neon", 2, True, "aarch64"),
+        Target("generic", 1, False),
+    )
+}
+
+
+def host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def runnable_targets() -> tuple[Target, ...]:
+    """The targets that this machine can run, fastest first."""
+    architecture = host_architecture()
+    features = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
+    return tuple(
+        target
+        for target in TARGETS.values()
+        if target.architecture in (None, architecture) and all(features.get(name) for name in target.features)
+    )
+
+
+def current_target() -> Target:
+    """The target that RINGLOOM_TARGET names, or else the fastest."""
+    name, runnable = os.environ.get("RINGLOOM_TARGET"), runnable_targets()
+    if not name:
+        return runnable[0]
+    if TARGETS.get(name) not in runnable:
+        problem = "this CPU cannot run" if name in TARGETS else "is not a target"
+        choices = ", ".join(target.name for target in runnable)
+        raise DeviceError(f"RINGLOOM_TARGET is {name!r}, which {problem}. Unset it, or choose among: {choices}.")
+    return TARGETS[name]

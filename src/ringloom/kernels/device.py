@@ -1,0 +1,44 @@
+"""What a device offers, and how one is chosen by name."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Protocol
+
+import torch
+
+from ringloom.errors import DeviceError
+from ringloom.kernels.plan import Plan
+
+_RUNTIMES = {"cpu": "ringloom.kernels.cpu.runtime", "cuda": "ringloom.kernels.gpu.runtime"}
+
+
+class LinkedPlan(Protocol):
+    def __call__(self, arguments: Sequence[torch.Tensor], batch: int) -> None:
+        """Runs the plan on its inputs followed by its outputs, once for each of `batch` entries.
+
+        An argument with four axes has its entries along the first; any other serves every entry.
+        """
+
+
+class Device(Protocol):
+    """Memory and kernels in one place. Equal devices run the same code."""
+
+    @property
+    def torch_device(self) -> torch.device: ...
+
+    def empty(self, shape: Sequence[int]) -> torch.Tensor:
+        """An int64 tensor with undefined contents."""
+
+    def permutation(self, log_n: int, galois: int) -> torch.Tensor:
+        """The argument that a `Permutation` takes for X → X^galois."""
+
+    def link(self, plan: Plan) -> LinkedPlan: ...
+
+
+def open_device(name: str | torch.device) -> Device:
+    """The device "cpu", "cuda" or "cuda:INDEX"."""
+    runtime = _RUNTIMES.get(str(name).partition(":")[0])
+    if runtime is None:
+        raise DeviceError(f"There is no device {str(name)!r}. Use 'cpu' or 'cuda'.")
+    device: Device = import_module(runtime).open_device(str(name))
+    return device

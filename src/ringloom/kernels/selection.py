@@ -1,0 +1,212 @@
+"""Instruction selection: turns the expressions of one kernel into a few steps that every renderer knows.
+
+Sums of products become multiply-accumulate steps with one reduction, and an automorphism folds into its reader's load.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ringloom.kernels import language as lang
+
+# Eleven products of 50-bit residues, plus q, keep a Montgomery reduction's result below 2^52.
+MAX_TERMS = 11
+
+
+class Form(Enum):
+    """What the words at an address hold."""
+
+    RESIDUE = "residue"  # integers in [0, q)
+    SCALAR = "scalar"  # one residue for the whole limb
+    WORD = "word"  # integers below 2^50
+    TRANSFORM_INPUT = "transform input"  # in the renderer's own representation, like the next two
+    INVERSE_INPUT = "inverse input"
+    TRANSFORMED = "transformed"
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a step reads one operand. Each stored word serves 2^`repeat` positions; `bits` is as in `Word`."""
+
+    form: Form
+    repeat: int = 0
+    permuted: bool = False
+    bits: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The sum of terms, each (negative, one or two factors). Its sources are the factors, in order."""
+
+    terms: tuple[tuple[bool, tuple[Access, ...]], ...]
+    result: Form
+
+
+@dataclass(frozen=True)
+class Round:
+    """A `Quotient` of `count` words. Its sources alternate between a word and a `Reciprocal`."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Transform:
+    """An NTT of the step's destination, in place."""
+
+    inverse: bool
+
+
+@dataclass(frozen=True)
+class Limb:
+    """A limb in a buffer: that of a fixed `row`, or of the kernel's own when that is None."""
+
+    buffer: lang.Buffer
+    part: int
+    row: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """A limb that lives only inside the kernel."""
+
+
+@dataclass(frozen=True)
+class Reciprocal:
+    """The float64 1 / divisor."""
+
+    divisor: int
+
+
+Location = Limb | Scratch | lang.Constant | Reciprocal
+
+
+@dataclass(frozen=True)
+class Source:
+    location: Location
+    access: Access
+    by: lang.Permutation | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One instruction over a limb. Equal instructions share machine code."""
+
+    instruction: Dot | Round | Transform
+    destination: Limb | Scratch
+    sources: tuple[Source, ...] = ()
+
+
+# A stage is one transform, or steps that may run tile by tile: none reads another position of what the stage writes.
+Stage = tuple[Step, ...]
+_Term = tuple[bool, tuple[lang.Expression, ...]]
+_ARITHMETIC = (lang.Add, lang.Negate, lang.Multiply)
+
+
+def select(stores: Sequence[tuple[Limb, lang.Expression]], n: int) -> tuple[Stage, ...]:
+    """The stages that write each expression to its limb, for limbs of n words."""
+    return _Selector(stores, n).stages()
+
+
+class _Selector:
+    def __init__(self, stores: Sequence[tuple[Limb, lang.Expression]], n: int) -> None:
+        self.stores, self.n = stores, n
+        self.order = lang.postorder(value for _, value in stores)
+        self.uses = Counter(operand for node in self.order for operand in node.operands)
+        self.uses.update(value for _, value in stores)
+        self.homes = {value: limb for limb, value in stores}
+        self.ready: dict[lang.Expression, Source] = {}
+        self.done: list[list[Step]] = [[]]
+
+    def stages(self) -> tuple[Stage, ...]:
+        # Each transform directly follows the steps that feed it, while their limb is still in cache. All the rest
+        # then shares one last stage.
+        for node in self.order:
+            if isinstance(node, lang.Ntt | lang.InverseNtt):
+                self._transform(node)
+        for limb, value in self.stores:
+            source = self._source(value)
+            if source.location != limb:
+                self._dot([(False, (source,))], limb)
+        return tuple(tuple(stage) for stage in self.done if stage)
+
+    def _transform(self, node: lang.Ntt | lang.InverseNtt) -> None:
+        inverse, value, scratch = isinstance(node, lang.InverseNtt), node.value, Scratch()
+        terms = self._terms(value) if self._absorbed(value) else [(False, (value,))]
+        form = Form.INVERSE_INPUT if inverse else Form.TRANSFORM_INPUT
+        self._dot([(negative, tuple(map(self._source, factors))) for negative, factors in terms], scratch, form)
+        self.done += [[Step(Transform(inverse), scratch)], []]
+        self.ready[node] = Source(scratch, Access(Form.TRANSFORMED))
+
+    def _absorbed(self, node: lang.Expression) -> bool:
+        return isinstance(node, _ARITHMETIC) and self.uses[node] == 1
+
+    def _terms(self, root: lang.Expression) -> list[_Term]:
+        """`root` as a signed sum of products, through every node that nothing else uses."""
+        terms: list[_Term] = []
+        stack = [(False, root)]
+        while stack:
+            negative, node = stack.pop()
+            if node is not root and not self._absorbed(node):
+                terms.append((negative, (node,)))
+            elif isinstance(node, lang.Multiply):
+                terms.append((negative, node.operands))
+            else:
+                stack.extend((negative ^ isinstance(node, lang.Negate), x) for x in reversed(node.operands))
+        return terms
+
+    def _source(self, root: lang.Expression) -> Source:
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            if node in self.ready:
+                stack.pop()
+                continue
+            terms = self._terms(node) if isinstance(node, _ARITHMETIC) else [(False, node.operands)]
+            if missing := [x for _, factors in terms for x in factors if x not in self.ready]:
+                stack.extend(reversed(missing))
+            else:
+                self.ready[node] = self._emit(node, [(s, tuple(self.ready[x] for x in xs)) for s, xs in terms])
+        return self.ready[root]
+
+    def _emit(self, node: lang.Expression, terms: list[tuple[bool, tuple[Source, ...]]]) -> Source:
+        match node:
+            case lang.Constant():
+                return Source(node, Access(Form.SCALAR))
+            case lang.Load(buffer, part):
+                access = Access(Form.SCALAR) if buffer.width == 1 else Access(Form.RESIDUE, self._repeat(buffer))
+                return Source(Limb(buffer, part), access)
+            case lang.Word(buffer, part, row, bits):
+                return Source(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
+            case lang.Permute():
+                return self._permute(terms[0][1][0], node.by)
+            case lang.Quotient():
+                reciprocals = (Source(Reciprocal(d), Access(Form.SCALAR)) for d in node.divisors)
+                sources = tuple(x for pair in zip(terms[0][1], reciprocals, strict=True) for x in pair)
+                self.done[-1].append(Step(Round(len(node.words)), self.homes[node], sources))
+                return Source(self.homes[node], Access(Form.WORD))
+        return self._dot(terms, self.homes.get(node) or Scratch())
+
+    def _repeat(self, buffer: lang.Buffer) -> int:
+        return (self.n // buffer.width).bit_length() - 1
+
+    def _permute(self, source: Source, by: lang.Permutation) -> Source:
+        if source.access.form is Form.SCALAR:
+            return source
+        if source.access.permuted or source.access.repeat:
+            source = self._dot([(False, (source,))], Scratch())
+        if any(step.destination == source.location for step in self.done[-1]):
+            self.done.append([])
+        return Source(source.location, replace(source.access, permuted=True), by)
+
+    def _dot(
+        self, terms: list[tuple[bool, tuple[Source, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
+    ) -> Source:
+        while len(terms) > MAX_TERMS:
+            size = min(8, (len(terms) + 1) // 2)
+            terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
+        # In a fixed order, sums that differ only in the order of their terms share machine code.
+        terms = sorted(terms, key=lambda term: (term[0], [x.access.form.value for x in term[1]]))
+        instruction = Dot(tuple((negative, tuple(x.access for x in factors)) for negative, factors in terms), form)
+        self.done[-1].append(Step(instruction, destination, tuple(x for _, factors in terms for x in factors)))
+        return Source(destination, Access(Form.RESIDUE))

@@ -1,0 +1,49 @@
+"""The numbers that define the transform on every device: roots, twiddles and automorphism indices."""
+
+from functools import cache
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.int64]
+
+
+def root(q: int, log_n: int) -> int:
+    """ψ = g^((q - 1) / 2N) for the least quadratic non-residue g: a primitive 2N-th root of unity.
+
+    Saved ciphertexts and key seeds are in the transform's domain, so this choice is part of the file format.
+    """
+    generator = next(g for g in count(2) if pow(g, (q - 1) // 2, q) == q - 1)
+    return pow(generator, (q - 1) >> (log_n + 1), q)
+
+
+def twiddles(q: int, log_n: int, *, inverse: bool) -> Words:
+    """ψ^bitreverse(i), or its inverse, for i < N: the twiddle of node i in the heap order of butterfly groups."""
+    psi = pow(root(q, log_n), -1 if inverse else 1, q)
+    table = np.ones(1 << log_n, np.int64)
+    for level in range(log_n):
+        factor, known = pow(psi, 1 << (log_n - 1 - level), q), table[: 1 << level]
+        # The float64 quotient is off by at most one, so the difference survives the wrap-around of int64.
+        table[1 << level : 2 << level] = (known * factor - (known * (factor / q)).astype(np.int64) * q) % q
+    return table
+
+
+def shoup_quotients(values: Words, q: int) -> Words:
+    """floor(value · 2^52 / q) for values in [0, q)."""
+    estimate = (values * (2.0**52 / q)).astype(np.int64)
+    return estimate + ((values << 52) - estimate * q) // q
+
+
+@cache
+def _bit_reversal(log_n: int) -> Words:
+    return np.arange(1 << log_n).reshape((2,) * log_n).transpose().ravel()
+
+
+def automorphism_indices(log_n: int, galois: int) -> Words:
+    """The transform of x(X^galois) has at position i the word `indices[i]` of the transform of x.
+
+    Every aligned block of 2^k positions draws on one such block, in an order that its first index determines.
+    """
+    reverse, order = _bit_reversal(log_n), 2 << log_n
+    return reverse[(2 * reverse + 1) * (galois % order) % order >> 1]

@@ -1,0 +1,109 @@
+"""Runs a function of polynomials on the expression evaluator, and makes a plan of what it did."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ringloom.kernels import Plan, make_plan
+from ringloom.kernels import language as lang
+from ringloom.rns.expressions import ExpressionEvaluator, Limbs, RuntimeAutomorphism
+from ringloom.rns.ring import Automorphism, Ring
+
+Function = Callable[..., object]
+
+
+@dataclass(frozen=True, eq=False)
+class Residues:
+    """Polynomials in memory: `data` is int64, [*batch, count, len(basis), width], with each word in [0, q).
+
+    `width` is N, or less when the words come in equal runs, of which `data` then holds one word each.
+    """
+
+    data: torch.Tensor
+    basis: range
+
+    def __repr__(self) -> str:
+        return f"Residues(shape={tuple(self.data.shape)}, basis={self.basis})"
+
+
+class _Layout(NamedTuple):
+    """All that a plan assumes about one `Residues` argument."""
+
+    basis: range
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Nested(NamedTuple):
+    kind: type
+    items: tuple[Hashable, ...]
+
+
+def signature(argument: object, operands: list[torch.Tensor | Automorphism]) -> Hashable:
+    """What a plan may depend on in `argument`. The rest of it is appended to `operands`."""
+    if isinstance(argument, Residues):
+        data = argument.data
+        if data.stride(-1) != 1:
+            data = data.contiguous()
+        operands.append(data)
+        return _Layout(argument.basis, data.shape[-3:], data.stride()[-3:-1], data.dtype, data.device)
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return _Nested(kind, tuple([signature(item, operands) for item in argument]))  # type: ignore[attr-defined]
+    if isinstance(argument, Automorphism):
+        operands.append(argument)
+        return Automorphism
+    return argument
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A plan whose inputs are the operands, followed by the automorphisms that the function made for itself."""
+
+    plan: Plan
+    automorphisms: tuple[Automorphism, ...]
+    returns_list: bool
+
+
+def trace(ring: Ring, device: torch.device, function: Function, arguments: Hashable) -> Trace:
+    """Calls `function(evaluator, *arguments)` on stand-ins for a `signature` of the arguments."""
+    evaluator = ExpressionEvaluator(ring)
+    inputs: list[lang.Buffer | lang.Permutation] = []
+
+    def stand_in(entry: Hashable) -> object:
+        if isinstance(entry, _Layout):
+            inputs.append(buffer := _buffer(ring, device, entry))
+            return tuple(Limbs.of(entry.basis, lang.Load(buffer, part)) for part in range(buffer.parts))
+        if isinstance(entry, _Nested):
+            return entry.kind([stand_in(item) for item in entry.items])
+        if entry is Automorphism:
+            inputs.append(permutation := lang.Permutation())
+            return RuntimeAutomorphism(0, permutation)
+        return entry
+
+    result = function(evaluator, *stand_in(arguments))  # type: ignore[misc]
+    outputs = []
+    for polynomials in result if isinstance(result, list) else [result]:
+        if not isinstance(polynomials, tuple) or len({x.basis for x in polynomials}) != 1:
+            raise TypeError(f"{function} must return a tuple of polynomials on one basis, or a list of such tuples.")
+        outputs.append(lang.Buffer.dense(len(polynomials), polynomials[0].basis, ring.n))
+        for part, x in enumerate(polynomials):
+            evaluator.store(x, outputs[-1], part)
+    fixed = evaluator.fixed_automorphisms
+    plan = make_plan(ring.log_n, ring.moduli, [*inputs, *fixed.values()], outputs, evaluator.stores)
+    return Trace(plan, tuple(map(Automorphism, fixed)), isinstance(result, list))
+
+
+def _buffer(ring: Ring, device: torch.device, layout: _Layout) -> lang.Buffer:
+    """Kernels check nothing, so this is the last place to refuse a tensor that they would read past."""
+    basis, shape = layout.basis, layout.shape
+    if (layout.dtype, layout.device) != (torch.int64, device):
+        raise ValueError(f"Residues must be int64 on {device}, not {layout.dtype} on {layout.device}.")
+    inside = basis.step == 1 and 0 <= basis.start < basis.stop <= len(ring.moduli)
+    if not inside or len(shape) != 3 or shape[1] != len(basis) or not shape[2] or ring.n % shape[2]:
+        raise ValueError(f"Residues of shape {tuple(shape)} do not fit the basis {basis} of a ring with N = {ring.n}.")
+    return lang.Buffer(shape[0], basis, shape[2], *layout.strides)

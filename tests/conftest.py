@@ -1,0 +1,28 @@
+import random
+
+import pytest
+import torch
+
+from ringloom.rns import sampling
+
+# The suite runs one process on each core. A test of threading asks for its own count.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded(request, monkeypatch):
+    """Makes keys and noise repeat from run to run, unless the test asks for `system_randomness`."""
+    if "system_randomness" not in request.fixturenames:
+        monkeypatch.setattr(sampling, "_entropy", random.Random(request.node.nodeid).randbytes)
+
+
+@pytest.fixture
+def system_randomness():
+    """Leaves the operating system's randomness in place."""
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
