@@ -62,9 +62,14 @@ class Layout:
         return 1 << len(self.bits)
 
     @cached_property
+    def grid(self) -> tuple[int, ...]:
+        """The number of ciphertexts along each axis of `view`."""
+        return tuple(_count_below(size, self._outer_places(axis)) for axis, size in enumerate(self.view))
+
+    @property
     def count(self) -> int:
         """The number of ciphertexts."""
-        return math.prod(_count_below(size, self._outer_places(axis)) for axis, size in enumerate(self.view))
+        return math.prod(self.grid)
 
     @cached_property
     def copies(self) -> int:
@@ -84,7 +89,7 @@ class Layout:
                 if isinstance(bit, IndexBit) and bit.axis == axis:
                     offset += (index >> bit.place & 1) << number
             offsets.append(offset)
-            stride *= _count_below(self.view[axis], places)
+            stride *= self.grid[axis]
         return tuple(reversed(offsets))
 
     def positions(self) -> Integers:

@@ -1,0 +1,128 @@
+"""Gathers that the client does while it packs: the windows of a convolution (im2col), slices, flips and padding."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ringloom.ckks.layout import Gather, Integers
+from ringloom.compile.packing.entries import Entries, block_entries
+from ringloom.compile.tensor.blocks import Identity, Sparse
+from ringloom.compile.tensor.linear_map import Factor, LinearMap, Stride
+
+_MAX_TAPS = 64
+_MAX_TABLE = 1 << 17
+
+
+def useful_gather(linear: LinearMap) -> Gather:
+    """The gather that lays out, for each output of `linear`, the inputs that it reads. Empty if there is none."""
+    tables: dict[int, tuple[int, ...]] = {}
+    for factor in linear.factors:
+        strides = [stride for stride in linear.strides if stride.input in factor.inputs]
+        if isinstance(factor.block, Identity) or not (strides or isinstance(factor.block, Sparse)):
+            continue
+        if (selection := _selection(factor)) is not None:
+            tables[factor.inputs[0]] = selection
+            continue
+        outputs, inputs = _indices(linear, factor, block_entries(factor.block))
+        for output, axis, step in strides:
+            if output in outputs:
+                taps = np.unique(inputs[axis] - step * outputs[output])
+                if 0 < len(taps) <= _MAX_TAPS:
+                    table = np.add.outer(step * np.arange(linear.output_shape[output]), taps).ravel()
+                    tables[axis] = tuple(
+                        np.where((table >= 0) & (table < linear.input_shape[axis]), table, -1).tolist()
+                    )
+    tables = {axis: table for axis, table in tables.items() if len(table) <= _MAX_TABLE}
+    return tuple(map(tables.get, range(len(linear.input_shape)))) if tables else ()
+
+
+def after_gather(linear: LinearMap, gather: Gather) -> LinearMap | None:
+    """The same map on the gathered tensor, or None if that lacks an element that the map reads.
+
+    A gathered axis becomes two: the window, which an output axis walks, and the tap within it.
+    """
+    walkers = {stride.input: stride.output for stride in linear.strides}
+    for factor in linear.factors:
+        if len(factor.inputs) == len(factor.outputs) == 1:
+            walkers.setdefault(factor.inputs[0], factor.outputs[0])
+    tables: dict[int, Integers] = {}
+    shape: list[int] = []
+    for axis, indices in enumerate(gather):
+        if indices is None:
+            shape += [linear.input_shape[axis], 1]
+            continue
+        if axis in walkers and len(indices) % linear.output_shape[walkers[axis]]:
+            del walkers[axis]
+        tables[axis] = np.reshape(indices, (linear.output_shape[walkers[axis]] if axis in walkers else 1, -1))
+        shape += tables[axis].shape
+
+    factors = []
+    for factor in linear.factors:
+        axes = tuple(half for axis in factor.inputs for half in (2 * axis, 2 * axis + 1) if shape[half] > 1)
+        block = factor.block
+        if any(axis in tables for axis in factor.inputs):
+            gathered = _gather_block(linear, factor, tables, walkers)
+            if gathered is None:
+                return None
+            block = gathered
+        if axes or factor.outputs or not isinstance(block, Identity):
+            factors.append(Factor(axes, factor.outputs, block))
+    strides = [Stride(output, 2 * axis, step) for output, axis, step in linear.strides if axis not in tables]
+    strides += [Stride(walkers[axis], 2 * axis, 1) for axis in tables if axis in walkers]
+    return replace(linear, input_shape=tuple(shape), factors=tuple(factors), strides=tuple(strides))
+
+
+def _gather_block(
+    linear: LinearMap, factor: Factor, tables: Mapping[int, Integers], walkers: Mapping[int, int]
+) -> Identity | Sparse | None:
+    if len(factor.inputs) == 1 and _selection(factor) == tuple(tables[factor.inputs[0]].ravel().tolist()):
+        return Identity(factor.block.shape[0])
+    entries = block_entries(factor.block)
+    outputs, inputs = _indices(linear, factor, entries)
+    columns, sizes = np.zeros_like(entries.columns), []
+    for axis, index in inputs.items():
+        sizes.append(tables[axis].size if axis in tables else linear.input_shape[axis])
+        if axis in tables:
+            index = _find(tables[axis], outputs.get(walkers.get(axis, -1), 0 * index), index)
+            if (index < 0).any():
+                return None
+        columns = columns * sizes[-1] + index
+    arrays = map(torch.from_numpy, (entries.rows, columns, entries.values))
+    return Sparse((factor.block.shape[0], math.prod(sizes)), *arrays)
+
+
+def _find(table: Integers, windows: Integers, wanted: Integers) -> Integers:
+    """Where each wanted index lies in the flattened table: in the given window if it can, else anywhere, else -1."""
+    flat = table.ravel()
+    keys = flat * len(table) + np.arange(table.size) // table.shape[1]
+    order = np.argsort(keys)
+    near = np.searchsorted(keys[order], wanted * len(table) + windows)
+    after, before = order[np.minimum(near, table.size - 1)], order[np.maximum(near - 1, 0)]
+    return np.where(flat[after] == wanted, after, np.where(flat[before] == wanted, before, -1))
+
+
+def _selection(factor: Factor) -> tuple[int, ...] | None:
+    """For a block that only picks entries along one axis, the index that each row picks, or -1."""
+    block = factor.block
+    if not isinstance(block, Sparse) or len(factor.inputs) != 1:
+        return None
+    if not bool((block.values == 1).all()) or len(block.rows.unique()) != block.count:
+        return None
+    picked = np.full(block.shape[0], -1)
+    picked[block.rows.numpy()] = block.columns.numpy()
+    return tuple(picked.tolist())
+
+
+def _indices(linear: LinearMap, factor: Factor, entries: Entries) -> tuple[dict[int, Integers], dict[int, Integers]]:
+    """The index of each entry along each output axis and each input axis of its factor."""
+
+    def split(flat: Integers, shape: tuple[int, ...], axes: tuple[int, ...]) -> dict[int, Integers]:
+        return dict(zip(axes, np.unravel_index(flat, [shape[axis] for axis in axes]), strict=True)) if axes else {}
+
+    return (
+        split(entries.rows, linear.output_shape, factor.outputs),
+        split(entries.columns, linear.input_shape, factor.inputs),
+    )

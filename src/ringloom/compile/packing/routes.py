@@ -1,0 +1,140 @@
+"""Any linear map between any two layouts: what it would cost, and the steps that do it."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ringloom.ckks.layout import Integers, Layout
+from ringloom.compile.packing import costs
+from ringloom.compile.packing.diagonals import Diagonals, Part
+from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, sample_entries, structure
+from ringloom.compile.packing.gathers import after_gather
+from ringloom.compile.packing.reduction import Reduction, reduce_map
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.errors import PlanningError
+
+_MAX_ENTRIES = 1 << 31
+_MAX_DIAGONAL_BYTES = 1 << 32
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A reduction whose core is either `parts`, for one level, or `moves`: (output, input, shift) of whole ciphertexts."""
+
+    reduction: Reduction
+    parts: tuple[Part, ...]
+    moves: tuple[tuple[int, int, int], ...]
+
+    @property
+    def gain(self) -> float:
+        """The factor that is still to be applied to the result."""
+        return 1.0 if self.parts else self.reduction.core.gain
+
+
+# Planning packs one model for several rings, and most of its layouts come out the same.
+_ROUTES: WeakKeyDictionary[LinearMap, dict[Hashable, Route]] = WeakKeyDictionary()
+
+
+class Router:
+    """Routes maps for one ring, and remembers its estimates."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        self.gathered = lru_cache(maxsize=None)(after_gather)
+        self._structure = lru_cache(maxsize=None)(structure)
+        self._estimates: dict[Hashable, tuple[float, bool]] = {}
+
+    def cost(self, linear: LinearMap, source: Layout, target: Layout) -> float:
+        """An estimate from a sample of the entries, in rotations."""
+        return self._choose(linear, source, target)[0]
+
+    def route(self, linear: LinearMap, source: Layout, target: Layout) -> Route:
+        plain = self.without_gather(linear, source)
+        if plain is None:
+            raise PlanningError(
+                "The interface's encrypted inputs leave out elements that this model reads. Build without `interface=`."
+            )
+        broadcast = self._choose(linear, source, target)[1]
+        known = _ROUTES.setdefault(linear, {})
+        key = (source, target, broadcast, None if self.keys.available is None else self.keys)
+        if key not in known:
+            known[key] = self._assemble(reduce_map(*plain, target, broadcast))
+        return known[key]
+
+    def without_gather(self, linear: LinearMap, source: Layout) -> tuple[LinearMap, Layout] | None:
+        """The map and the layout of the gathered tensor, or None if the gather drops what the map reads."""
+        if not source.gather:
+            return linear, source
+        gathered = self.gathered(linear, source.gather)
+        return gathered and (gathered, replace(source, shape=gathered.input_shape, gather=()))
+
+    def _assemble(self, reduction: Reduction) -> Route:
+        diagonals = Diagonals(reduction)
+        if (
+            count_entries(reduction.core) > _MAX_ENTRIES
+            or 8 * len(diagonals.labels) * reduction.diagonal_period > _MAX_DIAGONAL_BYTES
+        ):
+            raise PlanningError(
+                f"A linear map from shape {reduction.core.input_shape} to {reduction.core.output_shape} needs more "
+                f"than {_MAX_DIAGONAL_BYTES >> 30} GB of diagonals. Use a smaller example batch or a smaller layer."
+            )
+        terms = diagonals.terms(diagonals.labels, self.keys)
+        if not diagonals.moves_whole_ciphertexts(terms):
+            return Route(reduction, tuple(diagonals.parts(terms)), ())
+        columns = (terms.outputs.tolist(), terms.inputs.tolist(), (terms.babies + terms.giants).tolist())
+        return Route(reduction, (), tuple(zip(*columns, strict=True)))
+
+    def _choose(self, linear: LinearMap, source: Layout, target: Layout) -> tuple[float, bool]:
+        """The cost, and whether to broadcast by rotate-and-add."""
+        key = (self._structure(linear), source, target)
+        if key not in self._estimates:
+            best = (math.inf, True)
+            if plain := self.without_gather(linear, source):
+                reduction = reduce_map(*plain, target)
+                best = (self._estimate(reduction), True)
+                if reduction.overflows:
+                    best = min(best, (self._estimate(reduce_map(*plain, target, broadcast=False)), False))
+            self._estimates[key] = best
+        return self._estimates[key]
+
+    def _estimate(self, reduction: Reduction) -> float:
+        core, diagonals = reduction.core, Diagonals(reduction)
+        groups, inputs, merged = reduction.inputs.shape
+        outputs = reduction.outputs.shape[1]
+        labels, hits = np.unique(diagonals.locate(sample_entries(core))[0], return_counts=True)
+        terms, entries = diagonals.terms(labels, self.keys), count_entries(core)
+        products = len(labels) if entries <= SAMPLE_SIZE else min(entries, _estimate_distinct(hits))
+
+        work = inputs * (costs.ADDITION * (merged - 1) + costs.ROTATION * len(reduction.sums))
+        work += outputs * costs.ROTATION * (len(reduction.folds) + len(reduction.spreads))
+        if diagonals.moves_whole_ciphertexts(terms):
+            shifts = terms.babies + terms.giants
+            work += costs.ROTATION * _count_pairs(terms.inputs, shifts) + costs.ADDITION * (products - outputs)
+            takes_level = not float(core.gain).is_integer()
+            fixed = costs.LEVEL * (takes_level or reduction.overflows / 2)
+        else:
+            shifts = np.concatenate([terms.babies, terms.giants])
+            work += costs.BABY_STEP * _count_pairs(terms.inputs, terms.babies)
+            work += costs.DECOMPOSITION * len(np.unique(terms.inputs[terms.babies != 0]))
+            work += costs.ROTATION * _count_pairs(terms.outputs, terms.giants) + costs.RESCALE * outputs
+            work += products * (costs.PLAINTEXT_PRODUCT + costs.DIAGONAL * reduction.diagonal_period / self.keys.slots)
+            fixed = costs.LEVEL * (1 + reduction.overflows / 2)
+        shifts = np.unique(
+            np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])
+        )
+        return groups * work + fixed + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
+
+
+def _count_pairs(ciphertexts: Integers, shifts: Integers) -> int:
+    return len(np.unique(((ciphertexts << 20) + shifts)[shifts != 0]))
+
+
+def _estimate_distinct(hits: Integers) -> float:
+    """How many labels there are, from how often a sample hit each of those that it saw (Chao 1984)."""
+    once, twice = np.count_nonzero(hits == 1), np.count_nonzero(hits == 2)
+    return float(len(hits) + once * (once - 1) / (2 * (twice + 1)))

@@ -1,0 +1,150 @@
+"""Chooses the layouts of a whole program by cost: a beam search along it, then local improvement.
+
+Tensors that elementwise operations join form one node and share a layout. Linear maps are the edges.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing import costs
+from ringloom.compile.packing.candidates import layouts_after, layouts_before, plain_layouts
+from ringloom.compile.packing.gathers import useful_gather
+from ringloom.compile.packing.routes import Router
+from ringloom.compile.tensor.linear_map import LinearMap
+
+_BEAM = 6
+_ROUNDS = 2
+
+
+@dataclass
+class Node:
+    """`work` is the cost for each ciphertext, and `polynomial_work` the part of it that may need a bootstrap."""
+
+    shape: tuple[int, ...]
+    work: float = 0.0
+    polynomial_work: float = 0.0
+    is_result: bool = False
+    fixed: Layout | None = None
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A map between two nodes, which runs `rounds` times."""
+
+    source: int
+    target: int
+    linear: LinearMap
+    rounds: float = 1.0
+
+
+_State = tuple[float, dict[int, Layout]]
+
+
+def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> list[Layout]:
+    """A layout for each node. Nodes come in the order in which the program first makes their values."""
+    search = _Search(nodes, edges, router)
+    layouts = search.improve(search.sweep())
+    return [layouts[node] for node in range(len(nodes))]
+
+
+class _Search:
+    def __init__(self, nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> None:
+        self._nodes, self._router, self._slots = nodes, router, router.keys.slots
+        self._edges: list[list[Edge]] = [[] for _ in nodes]
+        for edge in edges:
+            for node in {edge.source, edge.target}:
+                self._edges[node].append(edge)
+        self._gather = cache(useful_gather)
+
+    def sweep(self) -> dict[int, Layout]:
+        """What the client packs freely is laid out after its first user, to suit each layout of that."""
+        order: list[list[int]] = []
+        placed: set[int] = set()
+        for node in range(len(self._nodes)):
+            if not self._is_free_input(node):
+                sources = dict.fromkeys(edge.source for edge in self._edges[node] if self._is_free_input(edge.source))
+                order.append([node, *(source for source in sources if source not in placed)])
+                placed.update(order[-1])
+
+        beam: list[_State] = [(0.0, {})]
+        done: set[int] = set()
+        live: set[int] = set()
+        for first, *inputs in order:
+            beam = [state for old in beam for state in self._extend(old, first)]
+            for node in inputs:
+                keep = 1 if len(self._edges[node]) == 1 else 3
+                beam = [state for old in beam for state in self._extend(old, node)[:keep]]
+                beam = sorted(beam, key=lambda state: state[0])[: 4 * _BEAM]
+            done.update([first, *inputs])
+            live = {node for node in (*live, first, *inputs) if not done.issuperset(self._neighbours(node))}
+            best: dict[tuple[Layout, ...], _State] = {}
+            for state in sorted(beam, key=lambda state: state[0]):
+                best.setdefault(tuple(state[1][node] for node in live), state)
+            beam = list(best.values())[:_BEAM]
+        return beam[0][1]
+
+    def improve(self, layouts: dict[int, Layout]) -> dict[int, Layout]:
+        for _ in range(_ROUNDS):
+            before = dict(layouts)
+            for node in reversed(range(len(self._nodes))):
+                options = dict.fromkeys([layouts[node], *self._candidates(node, layouts)])
+                layouts[node] = self._rank(node, options, layouts)[0][1]
+            if layouts == before:
+                break
+        return layouts
+
+    def _extend(self, state: _State, node: int) -> list[_State]:
+        total, layouts = state
+        ranked = self._rank(node, dict.fromkeys(self._candidates(node, layouts)), layouts)
+        return [(total + cost, layouts | {node: layout}) for cost, layout in ranked]
+
+    def _rank(self, node: int, options: Iterable[Layout], layouts: Mapping[int, Layout]) -> list[tuple[float, Layout]]:
+        return sorted(((self._cost(node, layout, layouts), layout) for layout in options), key=lambda pair: pair[0])
+
+    def _cost(self, node: int, layout: Layout, layouts: Mapping[int, Layout]) -> float:
+        """Of the node, and of its edges to the nodes that have a layout."""
+        facts = self._nodes[node]
+        cost = layout.count * (facts.work + costs.PERIOD_BIT * len(layout.bits) * facts.polynomial_work)
+        for edge in self._edges[node]:
+            source, target = (layout if end == node else layouts.get(end) for end in (edge.source, edge.target))
+            if source and target:
+                cost += edge.rounds * self._router.cost(edge.linear, source, target)
+        return cost
+
+    def _candidates(self, node: int, layouts: Mapping[int, Layout]) -> Iterator[Layout]:
+        facts = self._nodes[node]
+        if facts.fixed:
+            yield facts.fixed
+            return
+        # Padding several axes can multiply the ciphertexts, and such a layout is slow even to estimate.
+        most = 8 * math.ceil(math.prod(facts.shape) / self._slots) + 64
+        yield from (layout for layout in plain_layouts(facts.shape, self._slots) if layout.count <= most)
+        for edge in self._edges[node]:
+            if edge.source == edge.target:
+                continue
+            if edge.target == node and edge.source in layouts:
+                if plain := self._router.without_gather(edge.linear, layouts[edge.source]):
+                    yield from layouts_after(*plain, self._slots)
+            elif edge.target == node and self._is_free_input(edge.source):
+                for source in plain_layouts(edge.linear.input_shape, self._slots):
+                    yield next(layouts_after(edge.linear, source, self._slots))
+            elif edge.source == node and edge.target in layouts:
+                yield from layouts_before(edge.linear, layouts[edge.target], self._slots)
+                yield from self._gathered(node, edge, layouts[edge.target])
+
+    def _gathered(self, node: int, edge: Edge, target: Layout) -> Iterator[Layout]:
+        facts = self._nodes[node]
+        if len(self._edges[node]) == 1 and not facts.is_result and (gather := self._gather(edge.linear)):
+            gathered = self._router.gathered(edge.linear, gather)
+            for layout in layouts_before(gathered, target, self._slots) if gathered else ():
+                yield replace(layout, shape=facts.shape, gather=gather)
+
+    def _is_free_input(self, node: int) -> bool:
+        edges = self._edges[node]
+        return bool(edges) and not self._nodes[node].fixed and all(edge.target != node for edge in edges)
+
+    def _neighbours(self, node: int) -> Iterator[int]:
+        return (end for edge in self._edges[node] for end in (edge.source, edge.target))
