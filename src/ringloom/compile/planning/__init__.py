@@ -1,0 +1,1 @@
+"""What the planning passes compute with: the level graph, placement, costs and simulation."""
