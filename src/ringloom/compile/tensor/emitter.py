@@ -1,0 +1,251 @@
+"""Writes tensor-level operations in the notation of tensors. Arithmetic on constants happens on the spot."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+
+from ringloom.compile.tensor import maps
+from ringloom.compile.tensor.blocks import Block, Identity, Ones
+from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.linear_map import Factor, LinearMap, Shape
+from ringloom.compile.tensor.values import WITHIN, shape_of
+from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
+from ringloom.ir.dialects import core, semantic
+from ringloom.ir.dialects.tensor import FunctionOp, LinearOp, PolynomialOp
+from ringloom.ir.operations import Op
+from ringloom.ir.types import is_encrypted
+
+Materials = dict[str, Any]
+
+_ARITHMETIC = {semantic.Add: "add", semantic.Subtract: "sub", semantic.Multiply: "mul"}
+
+
+def tensor_type(shape: Sequence[int], encrypted: bool) -> Attribute:
+    return EncryptedType.of(shape=tuple(shape)) if encrypted else MessageType.of(role="message", shape=tuple(shape))
+
+
+def constant_of(value: SSAValue, materials: Materials) -> Tensor | None:
+    """The tensor behind a value, if it is known when the circuit is built."""
+    return materials[get_attribute(value.owner, "symbol")] if isinstance(value.owner, core.MaterialRef) else None
+
+
+def material_of(op: Operation, materials: Materials) -> Any:
+    """The map of a linear operation, or the coefficients of a polynomial."""
+    return materials[get_attribute(op, "material")]
+
+
+def formula_of(op: Operation) -> Formula:
+    return Formula.parse(get_attribute(op, "formula"))
+
+
+@dataclass
+class Emitter:
+    """Inserts tensor-level operations where `builder` points, and binds their data in `materials`."""
+
+    materials: Materials
+    builder: Builder
+
+    @classmethod
+    def before(cls, op: Operation, materials: Materials) -> "Emitter":
+        return cls(materials, Builder.before(op))
+
+    def bind(self, stem: str, material: object) -> str:
+        number = len(self.materials)
+        while f"{stem}.{number}" in self.materials:
+            number += 1
+        self.materials[f"{stem}.{number}"] = material
+        return f"{stem}.{number}"
+
+    def wrap(self, value: SSAValue) -> "Traced | Tensor":
+        constant = constant_of(value, self.materials)
+        return Traced(self, value) if constant is None else constant
+
+    def unwrap(self, operand: "Traced | Tensor") -> SSAValue:
+        if isinstance(operand, Traced):
+            return operand.value
+        return self.builder.material(self.bind("constant", operand.contiguous()), tensor_type(operand.shape, False))
+
+    def call(self, target: str, shape: Sequence[int], *args: object, **kwargs: object) -> "Traced":
+        """A Torch call on public values, left to run time."""
+
+        def unwrap(item: object) -> object:
+            if isinstance(item, float) and not math.isfinite(item):
+                return math.copysign(torch.finfo(torch.float64).max, item)
+            if isinstance(item, tuple | list):
+                return [unwrap(each) for each in item]
+            return self.unwrap(item) if isinstance(item, Traced | Tensor) else item
+
+        arguments, keywords = [unwrap(item) for item in args], {name: unwrap(item) for name, item in kwargs.items()}
+        return Traced(self, self.builder.call(target, arguments, keywords, type=tensor_type(shape, False)))
+
+    def arithmetic(self, kind: type[Op], x: "Operand", y: "Operand") -> "Traced":
+        a, b = (item if isinstance(item, Traced) else torch.as_tensor(item, dtype=torch.float64) for item in (x, y))
+        shape = tuple(torch.broadcast_shapes(a.shape, b.shape))
+        if not (is_secret(a) or is_secret(b)):
+            return self.call(f"torch.{_ARITHMETIC[kind]}", shape, a, b)
+        if not is_secret(a):
+            a, b = (-b, a) if kind is semantic.Subtract else (b, a)
+            kind = semantic.Add if kind is semantic.Subtract else kind
+        assert isinstance(a, Traced)
+        a = a.expand(shape)
+        if isinstance(b, Tensor):
+            b = maps.compact(-b if kind is semantic.Subtract else b)
+            kind = semantic.Add if kind is semantic.Subtract else kind
+            if bool((b == (kind is semantic.Multiply)).all()):
+                return a
+        else:
+            b = b.expand(shape) if b.encrypted else b.double()
+        return Traced(self, self.builder.emit(kind, a.value, self.unwrap(b), type=a.value.type))
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A tensor known only at run time. Public ones support arithmetic and rearrangement; the rest needs encryption."""
+
+    emitter: Emitter
+    value: SSAValue
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.value)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def encrypted(self) -> bool:
+        return is_encrypted(self.value)
+
+    def __add__(self, other: "Operand") -> "Traced":
+        return self.emitter.arithmetic(semantic.Add, self, other)
+
+    def __sub__(self, other: "Operand") -> "Traced":
+        return self.emitter.arithmetic(semantic.Subtract, self, other)
+
+    def __rsub__(self, other: "Operand") -> "Traced":
+        return self.emitter.arithmetic(semantic.Subtract, other, self)
+
+    def __mul__(self, other: "Operand") -> "Traced":
+        return self.emitter.arithmetic(semantic.Multiply, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Traced":
+        return self * -1.0
+
+    def __truediv__(self, other: "Operand") -> "Traced":
+        return self * (other**-1 if isinstance(other, Traced) else 1 / torch.as_tensor(other, dtype=torch.float64))
+
+    def __rtruediv__(self, other: "Operand") -> "Traced":
+        return self**-1 * other
+
+    def __pow__(self, exponent: float) -> "Traced":
+        if not self.encrypted:
+            return self.emitter.call("torch.pow", self.shape, self.double(), exponent)
+        if exponent < 0 or exponent % 1:
+            return self.apply("power", exponent)
+        if exponent == 0:
+            return self * 0.0 + 1.0
+        # The product of the squarings, lowest first, has the least depth.
+        square, product, bits = self, None, int(exponent)
+        while True:
+            if bits & 1:
+                product = square if product is None else product * square
+            if not (bits := bits >> 1):
+                assert product is not None
+                return product
+            square = square * square
+
+    def double(self) -> "Traced":
+        if self.encrypted:
+            return self
+        return Traced(
+            self.emitter, self.emitter.builder.call("double", [self.value], type=self.value.type, kind="method")
+        )
+
+    def apply(self, function: Formula | str, parameter: float = 0.0) -> "Traced":
+        """A formula, or a primitive with its parameter, element by element."""
+        formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
+        return self._emit(FunctionOp, self.shape, formula=formula.to_text())
+
+    def polynomial(self, coefficients: Tensor, margin: float | None = None) -> "Traced":
+        return self._emit(
+            PolynomialOp, self.shape, material=self.emitter.bind("coefficients", coefficients), margin=margin
+        )
+
+    def linear(self, linear: LinearMap) -> "Traced":
+        assert linear.input_shape == self.shape
+        if linear.output_shape == self.shape and all(
+            isinstance(factor.block, Identity) and factor.inputs == factor.outputs for factor in linear.factors
+        ):
+            return self * linear.gain
+        return self._emit(LinearOp, linear.output_shape, material=self.emitter.bind("map", linear))
+
+    def _emit(self, kind: type[Op], shape: Shape, **attributes: Any) -> "Traced":
+        assert self.encrypted
+        return Traced(
+            self.emitter, self.emitter.builder.emit(kind, self.value, type=tensor_type(shape, True), **attributes)
+        )
+
+    def reshape(self, shape: Sequence[int]) -> "Traced":
+        if self.encrypted:
+            return self.linear(maps.reshape_map(self.shape, tuple(shape)))
+        return self.emitter.call("torch.reshape", shape, self, shape)
+
+    def permute(self, order: Sequence[int]) -> "Traced":
+        if self.encrypted:
+            return self.linear(maps.permute_map(self.shape, order))
+        return self.emitter.call("torch.permute", [self.shape[axis] for axis in order], self, order)
+
+    def expand(self, shape: Sequence[int]) -> "Traced":
+        if tuple(shape) == self.shape:
+            return self
+        if self.encrypted:
+            return self.linear(maps.broadcast_map(self.shape, tuple(shape)))
+        return self.emitter.call("aten.expand.default", shape, self, shape)
+
+    def gather(self, source: Tensor) -> "Traced":
+        """The elements at the row-major positions `source`, and zero where that is −1."""
+        if self.encrypted:
+            return self.linear(maps.gather_map(self.shape, source))
+        flat = self.reshape([math.prod(self.shape)])
+        return self.emitter.call("aten.index.Tensor", source.shape, flat, [source.clamp_min(0)]) * (source >= 0)
+
+    def along(self, blocks: dict[int, Block]) -> "Traced":
+        return self.linear(maps.axis_map(self.shape, blocks))
+
+    def sum(self, axes: Sequence[int], keepdim: bool = False) -> "Traced":
+        axes = [axis % self.ndim for axis in axes] if self.ndim else []
+        if not axes:
+            return self
+        kept = [axis for axis in range(self.ndim) if keepdim or axis not in axes]
+        shape = [1 if axis in axes else self.shape[axis] for axis in kept]
+        if not self.encrypted:
+            return self.emitter.call("torch.sum", shape, self, axes, keepdim)
+        factors = [
+            Factor((axis,), (), Ones(1, size)) if axis in axes else Factor((axis,), (kept.index(axis),), Identity(size))
+            for axis, size in enumerate(self.shape)
+        ]
+        return self.linear(maps.make_map(self.shape, shape, factors))
+
+    def mean(self, axes: Sequence[int], keepdim: bool = False) -> "Traced":
+        return self.sum(axes, keepdim) / math.prod(self.shape[axis] for axis in axes)
+
+    def within(self, low: float, high: float) -> "Traced":
+        """Records bounds that hold for every input."""
+        if isinstance(self.value, OpResult):
+            set_attribute(self.value.op, WITHIN, (float(low), float(high)))
+        return self
+
+
+Operand = Traced | Tensor | float
+
+
+def is_secret(operand: object) -> bool:
+    return isinstance(operand, Traced) and operand.encrypted

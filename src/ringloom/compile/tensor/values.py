@@ -1,0 +1,48 @@
+"""The facts that tensor-level values carry: shape, magnitude and sensitivity to noise."""
+
+from typing import NamedTuple
+
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from ringloom.ir import get_attribute, set_attribute, state_of
+
+MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
+
+
+class Facts(NamedTuple):
+    """`magnitude` bounds a value's elements. Independent noise of deviation σ in each of them gives the worst element
+    of a result a deviation of `sensitivity` · σ, as a share of the error that approximation has left it."""
+
+    magnitude: float
+    sensitivity: float
+
+
+def shape_of(value: SSAValue) -> tuple[int, ...]:
+    return state_of(value).get("shape", ())
+
+
+def facts_of(value: SSAValue) -> Facts:
+    """The facts of an encrypted result or block argument, once the tensor passes have run."""
+    op, suffix = _home(value)
+    return Facts(get_attribute(op, MAGNITUDE + suffix), get_attribute(op, SENSITIVITY + suffix))
+
+
+def set_facts(value: SSAValue, facts: Facts) -> None:
+    op, suffix = _home(value)
+    set_attribute(op, MAGNITUDE + suffix, facts.magnitude)
+    set_attribute(op, SENSITIVITY + suffix, facts.sensitivity)
+
+
+def within(value: SSAValue) -> tuple[float, float] | None:
+    """Bounds that follow from what a value means, such as [0, 1] for a softmax, where interval analysis would miss them."""
+    return get_attribute(value.op, WITHIN) if isinstance(value, OpResult) else None
+
+
+def _home(value: SSAValue) -> tuple[Operation, str]:
+    """The operation whose attributes hold a value's facts, and the suffix of their names."""
+    if isinstance(value, OpResult):
+        return value.op, f".result{value.index}" if value.index else ""
+    assert isinstance(value, BlockArgument)
+    op, region = value.block.parent_op(), value.block.parent
+    assert op is not None and region is not None
+    return op, f".region{op.regions.index(region)}.argument{value.index}"

@@ -1,0 +1,30 @@
+"""The `semantic` operations on whole tensors, whose types carry a `shape`. They exist until packing."""
+
+from ringloom.ir.operations import define_operation, specs_among
+
+LinearOp = define_operation(
+    "ringloom.semantic.linear",
+    "encrypted -> encrypted",
+    "A · x, for the public `LinearMap` A bound to `material`.",
+    attributes={"material": str},
+)
+FunctionOp = define_operation(
+    "ringloom.semantic.function",
+    "encrypted -> encrypted",
+    "f(x), element by element, for the function of one variable that `formula` spells out.",
+    attributes={"formula": str},
+)
+SoftmaxOp = define_operation(
+    "ringloom.semantic.softmax",
+    "encrypted, message -> encrypted, encrypted",
+    "m · exp(x) / s and log(s), where s is the sum of m · exp(x) along `axis` and m is a mask of zeros and ones.",
+    attributes={"axis": int},
+)
+PolynomialOp = define_operation(
+    "ringloom.semantic.polynomial",
+    "encrypted -> encrypted",
+    "Σ c_k · T_k(x) for x in [−1, 1], with c bound to `material`. A stage of a step function bears an input error of `margin`.",
+    attributes={"material": str, "margin?": float},
+)
+
+OPERATION_SPECS = specs_among(globals())
