@@ -23,6 +23,8 @@ class LinkedPlan(Protocol):
 class Device(Protocol):
     """Memory and kernels in one place. Equal devices run the same code."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def torch_device(self) -> torch.device: ...
 

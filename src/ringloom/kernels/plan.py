@@ -11,7 +11,7 @@ from ringloom.kernels import language as lang
 from ringloom.kernels.selection import Dot, Limb, Stage, Step, Transform, select
 
 # Temporaries start this many words past their neighbour's end, so that equal positions fall in different cache sets.
-_STAGGER = 72
+STAGGER = 72
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,14 +202,14 @@ def _linear_scan(
     lifetimes: dict[lang.Buffer, tuple[int, int]] = {}
     for index, phase in enumerate(phases):
         for step in (step for launch in phase for step in launch.steps):
-            for location in (step.destination, *(source.location for source in step.sources)):
+            for location in step.locations:
                 if isinstance(location, Limb) and location.buffer not in placed:
                     lifetimes[location.buffer] = (lifetimes.get(location.buffer, (index,))[0], index)
     offsets, total = {}, 0
     active: list[tuple[int, int, int]] = []  # start, end, last phase
     for buffer, (first, last) in lifetimes.items():
         active = [interval for interval in active if interval[2] >= first]
-        size, offset = buffer.parts * buffer.part_stride + _STAGGER, 0
+        size, offset = buffer.parts * buffer.part_stride + STAGGER, 0
         for start, end, _ in active:
             if offset + size <= start:
                 break

@@ -96,6 +96,10 @@ class Step:
     destination: Limb | Scratch
     sources: tuple[Source, ...] = ()
 
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        return (self.destination, *(source.location for source in self.sources))
+
 
 # A stage is one transform, or steps that may run tile by tile: none reads another position of what the stage writes.
 Stage = tuple[Step, ...]

@@ -7,6 +7,7 @@ from functools import reduce
 
 from ringloom.kernels import Store
 from ringloom.kernels import language as lang
+from ringloom.kernels.plan import STAGGER
 from ringloom.rns.ring import Automorphism, Ring
 
 # Rows, with the expression that holds on them; None is zero.
@@ -166,7 +167,9 @@ class ExpressionEvaluator:
             y = self._scale(part.map(lang.InverseNtt), lambda q: pow(ring.n * (modulus // q), -1, q))
             if not exact:
                 y = self.add(y, Limbs.of(part.basis, self.constant(part.basis, lambda q: q // 2)))
-            buffer = self.temporary(y)
+            # These limbs are read side by side, so they are kept off each other's cache sets.
+            buffer = lang.Buffer(1, y.basis, ring.n, len(y.basis) * (ring.n + STAGGER), ring.n + STAGGER)
+            self.store(y, buffer)
             words += [lang.Word(buffer, row=row) for row in part.basis]
         weights = [modulus // q for q in primes]
         if exact:

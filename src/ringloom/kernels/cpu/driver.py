@@ -2,9 +2,9 @@
 
 It reads tables of 64-bit words:
 
-    task     the address of its kernel, its row, its prime's record, and how many tasks must have finished before it
+    task     the address of its kernel, its first row, that prime's record, and how many tasks must have finished before it
     kernel   the number of stages; then for each its tile size, its number of steps, and those steps
-    step     its function, its number of operands, and those operands
+    step     its function, the distance in words from the task's record to its own, its number of operands, and those
     operand  (base, offset, row stride, shift), for the word bases[base] + offset + row·stride + (position >> shift)
 
 Threads claim tasks in order, so a task that waits does so only for tasks that already have a thread. Base 0 is the
@@ -37,13 +37,17 @@ done:
   ret void
 }}
 
-define internal ptr @step(ptr %step, i64 %row, ptr %record, ptr %bases, i64 %scratch, i64 %position, i64 %count) nounwind {{
+define internal ptr @step(ptr %step, i64 %row, ptr %record, ptr %bases,
+                          i64 %scratch, i64 %position, i64 %count) nounwind {{
 start:
   %addresses = alloca i64, i64 {MAX_OPERANDS}
   %function = load ptr, ptr %step
-  %operands.at = getelementptr i64, ptr %step, i64 1
+  %distance.at = getelementptr i64, ptr %step, i64 1
+  %distance = load i64, ptr %distance.at
+  %prime = getelementptr i64, ptr %record, i64 %distance
+  %operands.at = getelementptr i64, ptr %step, i64 2
   %operands = load i64, ptr %operands.at
-  %first = getelementptr i64, ptr %step, i64 2
+  %first = getelementptr i64, ptr %step, i64 3
   br label %resolve
 resolve:
   %i = phi i64 [0, %start], [%i.next, %resolve]
@@ -72,7 +76,7 @@ resolve:
   %unresolved = icmp ult i64 %i.next, %operands
   br i1 %unresolved, label %resolve, label %run
 run:
-  call void %function(ptr %record, ptr %addresses, i64 %count)
+  call void %function(ptr %prime, ptr %addresses, i64 %count)
   ret ptr %operand.next
 }}
 

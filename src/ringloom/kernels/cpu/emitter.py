@@ -73,7 +73,8 @@ class Emitter:
     def store(self, value: str, address: str) -> None:
         self.line(f"store {self.vector} {value}, ptr {address}, align 8")
 
-    def prefetch(self, address: str) -> None:
+    def prefetch(self, base: str, offset: str | int) -> None:
+        address = self.value(f"getelementptr i64, ptr {base}, i64 {offset}")
         self.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)")
 
     def shuffle(self, a: str, b: str, lanes: Sequence[int], kind: str | None = None) -> str:

@@ -13,16 +13,15 @@ from ringloom.kernels.cpu.compiler import load_function
 from ringloom.kernels.cpu.driver import FIXED, MAX_OPERANDS
 from ringloom.kernels.cpu.emitter import lane_pattern
 from ringloom.kernels.cpu.ntt import PRIME_CLASSES, Schedule, render_ntt
-from ringloom.kernels.cpu.render import RECORD_CONSTANTS, RECORD_WORDS, render_step
+from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
+from ringloom.kernels.cpu.tiling import TILE, Places, place_scratch, row_groups, task_stages
 from ringloom.kernels.plan import Launch, Plan
-from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, Source, Stage, Transform
+from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, Source, Transform
 
-# Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
-TILE = 1024
-_STAGGER = 72
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)
+_Operand = tuple[int, int, int, int]
 
 
 @cache
@@ -44,19 +43,19 @@ def _twiddle_table(target: Target, log_n: int, q: int, inverse: bool) -> torch.T
 
 
 def permutation_table(target: Target, log_n: int, galois: int) -> torch.Tensor:
-    """The pattern of lanes that goes with each first lane, then the source of each vector's first lane."""
+    """The pattern of lanes that goes with each first lane, then the source of each vector's first lane, padded."""
     lanes = target.lanes
     indices = tables.automorphism_indices(log_n, galois).reshape(-1, lanes)
     patterns = np.zeros((lanes, lanes), np.int64)
     patterns[indices[:, 0] % lanes] = indices % lanes
     words = np.array([lane_pattern(target, lane) for lane in range(lanes)])[patterns]
-    return torch.from_numpy(np.concatenate([words.ravel(), indices[:, 0]]))
+    return torch.from_numpy(np.concatenate([words.ravel(), indices[:, 0], np.zeros(LOOKAHEAD, np.int64)]))
 
 
 class Tables:
-    """A plan in the driver's terms. It owns all the memory that `tasks` points to."""
+    """A plan in the driver's terms, cut into tasks for some number of threads. It owns all that `tasks` points to."""
 
-    def __init__(self, plan: Plan, target: Target, schedule: Schedule) -> None:
+    def __init__(self, plan: Plan, target: Target, schedule: Schedule, threads: int) -> None:
         self._plan, self._target, self._schedule, self.n = plan, target, schedule, 1 << plan.log_n
         self._bases = {x: ARENA + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
         self._constants: list[int] = []
@@ -67,24 +66,33 @@ class Tables:
         tasks: list[tuple[int, int, int, int]] = []
         records = self._records.ctypes.data
         for phase in plan.phases:
-            kernels = [(self._kernel(launch), launch.rows) for launch in phase]
+            rows = sum(len(launch.rows) for launch in phase)
+            most = rows if threads == 1 else max(1, rows // (4 * threads))
             # Kernels of one row run back to back, and find its twiddles in cache.
-            by_row = sorted(((kernel, row) for kernel, rows in kernels for row in rows), key=lambda task: task[1])
+            by_row = sorted((task for launch in phase for task in self._tasks(launch, most)), key=lambda task: task[1])
             tasks += [(kernel, row, records + 8 * RECORD_WORDS * row, len(tasks)) for kernel, row in by_row]
         self.tasks = np.array(tasks, np.int64)
-        self.constants = np.array(self._constants, np.int64)
+        self._owned.append(constants := np.array(self._constants, np.int64))
+        self.tasks_address, self.constants_address = self.tasks.ctypes.data, constants.ctypes.data
 
-    def _kernel(self, launch: Launch) -> int:
+    def _tasks(self, launch: Launch, most_rows: int) -> list[tuple[int, int]]:
         self._fill_records(launch)
-        scratch = self._place_scratch(launch.stages)
-        words = [len(launch.stages)]
-        for stage in launch.stages:
+        groups = list(row_groups(launch, self.n, most_rows))
+        kernels = {size: self._kernel(launch, size) for size in {len(group) for group in groups}}
+        return [(kernels[len(group)], group.start) for group in groups]
+
+    def _kernel(self, launch: Launch, rows: int) -> int:
+        stages = task_stages(launch, rows)
+        places, scratch_words = place_scratch(stages, self.n)
+        self.scratch_words = max(self.scratch_words, scratch_words)
+        words = [len(stages)]
+        for stage in stages:
             words += [self.n if len(stage) == 1 else min(self.n, TILE), len(stage)]
-            for step in stage:
-                operands = [self._operand(step.destination, 0, scratch)]
-                operands += [operand for source in step.sources for operand in self._source(source, scratch)]
+            for row, step in stage:
+                operands = [self._operand(step.destination, 0, row, places)]
+                operands += [operand for source in step.sources for operand in self._source(source, row, places)]
                 assert len(operands) <= MAX_OPERANDS
-                words += [_step_function(self._target, step.instruction), len(operands)]
+                words += [_step_function(self._target, step.instruction), row * RECORD_WORDS, len(operands)]
                 words += [word for operand in operands for word in operand]
         kernel = np.array(words, np.int64)
         self._owned.append(kernel)
@@ -106,48 +114,24 @@ class Tables:
                     record[first] = _ntt_function(target, log_n, bits, inverse, self._schedule)
                     record[first + 1] = table.data_ptr()
 
-    def _place_scratch(self, stages: tuple[Stage, ...]) -> dict[Scratch, tuple[int, bool]]:
-        """(offset, whether it needs a whole limb) for each scratch value. One that stays in its stage needs a tile."""
-        first: dict[Scratch, int] = {}
-        last: dict[Scratch, int] = {}
-        for index, stage in enumerate(stages):
-            for step in stage:
-                for location in (step.destination, *(source.location for source in step.sources)):
-                    if isinstance(location, Scratch):
-                        first.setdefault(location, index)
-                        last[location] = index
-        slots: dict[bool, list[list[int]]] = {True: [], False: []}  # each [offset, last stage of its occupant]
-        places, end = {}, 0
-        for value, born in first.items():
-            whole = last[value] > born
-            slot = next((slot for slot in slots[whole] if slot[1] < born), None)
-            if slot is None:
-                slots[whole].append(slot := [end, 0])
-                end += (self.n if whole else TILE) + _STAGGER
-            slot[1], places[value] = last[value], (slot[0], whole)
-        self.scratch_words = max(self.scratch_words, end)
-        return places
-
-    def _source(self, source: Source, scratch: dict[Scratch, tuple[int, bool]]) -> list[tuple[int, int, int, int]]:
+    def _source(self, source: Source, row: int, places: Places) -> list[_Operand]:
         if source.by is None:
             shift = FIXED if source.access.form is Form.SCALAR else source.access.repeat
-            return [self._operand(source.location, shift, scratch)]
+            return [self._operand(source.location, shift, row, places)]
         table, lanes = self._bases[source.by], self._target.lanes
-        limb = self._operand(source.location, FIXED, scratch)
+        limb = self._operand(source.location, FIXED, row, places)
         return [limb, (table, lanes * lanes, 0, lanes.bit_length() - 1), (table, 0, 0, FIXED)]
 
-    def _operand(
-        self, location: Location, shift: int, scratch: dict[Scratch, tuple[int, bool]]
-    ) -> tuple[int, int, int, int]:
+    def _operand(self, location: Location, shift: int, row: int, places: Places) -> _Operand:
         match location:
             case Limb():
                 buffer, offset, stride = self._plan.address(location)
-                return self._bases[buffer], offset, stride, shift
+                return self._bases[buffer], offset + row * stride, stride, shift
             case Scratch():
-                offset, whole = scratch[location]
+                offset, whole = places[row, location]
                 return SCRATCH, offset, 0, shift if whole else FIXED
             case lang.Constant(rows, values):
-                return CONSTANTS, self._constant(location, values) - rows.start, 1, FIXED
+                return CONSTANTS, self._constant(location, values) + row - rows.start, 1, FIXED
             case Reciprocal(divisor):
                 return CONSTANTS, self._constant(location, (bits_of(1 / divisor),)), 0, FIXED
 

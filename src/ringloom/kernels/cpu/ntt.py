@@ -23,7 +23,7 @@ class Schedule:
     """How many butterfly levels run between whole vectors: in each pass, and in the innermost one."""
 
     pass_levels: int = 3
-    leaf_levels: int = 3
+    leaf_levels: int = 4
 
 
 def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> str:

@@ -15,6 +15,8 @@ from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
 # A record's constants are followed by the function and the table of the forward transform, then of the inverse.
 RECORD_CONSTANTS = 6
 RECORD_WORDS = RECORD_CONSTANTS + 4
+# Stores and permuted loads are prefetched this many words ahead. The hardware sees to plain loads.
+LOOKAHEAD = 128
 
 
 def render_step(target: Target, instruction: Dot | Round | Transform) -> str:
@@ -60,6 +62,8 @@ class _Loop:
             pattern = out.scalar("mul", out.scalar("and", source, out.lanes - 1), out.lanes)
             block = out.address(base, out.scalar("and", source, -out.lanes))
             words = out.gather_block(block, out.address(patterns, pattern))
+            later = out.value(f"load i64, ptr {out.address(indices, vector, LOOKAHEAD // out.lanes)}")
+            out.prefetch(base, later)
         else:
             address = out.address(base, out.scalar("lshr", self.index, access.repeat))
             words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)])
@@ -70,7 +74,9 @@ class _Loop:
 
     def run(self, body: Callable[[], str]) -> None:
         with self.out.loop("%count", self.out.lanes) as self.index:
-            self.out.store(body(), self.out.address(self.destination, self.index))
+            address = self.out.address(self.destination, self.index)
+            self.out.prefetch(address, LOOKAHEAD)
+            self.out.store(body(), address)
 
 
 def _dot(loop: _Loop, dot: Dot) -> None:

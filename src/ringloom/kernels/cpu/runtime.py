@@ -3,10 +3,11 @@
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 
@@ -37,15 +38,14 @@ os.register_at_fork(after_in_child=_workers.cache_clear)
 
 
 @cache
-def _driver_address() -> int:
-    return load_function(TARGETS["generic"], DRIVER)
+def _driver() -> Callable[..., None]:
+    return _Driver(load_function(TARGETS["generic"], DRIVER))
 
 
 class _LinkedPlan:
-    def __init__(self, plan: Plan, tables: Tables) -> None:
-        self._tables, self._driver = tables, _Driver(_driver_address())
-        self._tasks = (tables.tasks.ctypes.data, len(tables.tasks), tables.n)
-        self._constants, self._arena_words = tables.constants.ctypes.data, plan.arena.width
+    def __init__(self, plan: Plan, target: Target, schedule: Schedule) -> None:
+        self._tables = cache(partial(Tables, plan, target, schedule))
+        self._arena_words = plan.arena.width
         self._bases = ctypes.c_int64 * (3 + len(plan.inputs) + len(plan.outputs))
         per_word = sum(
             len(launch.rows) * (len(step.sources) or plan.log_n) for launch in plan.launches for step in launch.steps
@@ -57,39 +57,39 @@ class _LinkedPlan:
         # Whole entries go to one thread each, with no waiting; those left over are shared limb by limb.
         whole = batch - batch % threads if threads > 1 else 0
         if whole:
-            shares = [range(k, whole, threads) for k in range(threads)]
-            futures = [_workers().submit(self._run, arguments, share, 1) for share in shares[1:]]
+            entries = iter(range(whole))
+            futures = [_workers().submit(self._run, arguments, entries, 1) for _ in range(threads - 1)]
             try:
-                self._run(arguments, shares[0], 1)
+                self._run(arguments, entries, 1)
             finally:
-                # A share that no worker has started runs here: busy workers must not hold this call up.
-                stolen = [share for future, share in zip(futures, shares[1:], strict=True) if future.cancel()]
-                wait([future for future in futures if not future.cancelled()])
-            for share in stolen:
-                self._run(arguments, share, 1)
-            for future in futures:
-                if not future.cancelled():
-                    future.result()
+                deque(entries, maxlen=0)  # after an interrupt, the workers stop too
+                for future in futures:
+                    if not future.cancel():
+                        future.result()
         if whole < batch:
             self._run(arguments, range(whole, batch), min(threads, 1 + self._work // _WORDS_PER_THREAD))
 
-    def _run(self, arguments: Sequence[torch.Tensor], entries: range, threads: int) -> None:
+    def _run(self, arguments: Sequence[torch.Tensor], entries: Iterable[int], threads: int) -> None:
+        tables = self._tables(threads)
         arena = memory.Lease(self._arena_words) if self._arena_words else None
-        fixed = (0, self._constants, arena.address if arena else 0)
+        fixed = (0, tables.constants_address, arena.address if arena else 0)
         for entry in entries:
             addresses = [x.data_ptr() + (8 * entry * x.stride(0) if entry and x.ndim == 4 else 0) for x in arguments]
             bases, state = self._bases(*fixed, *addresses), _State()
             # The driver returns when every task has finished, so a worker that starts later finds nothing to do.
-            # Each worker keeps the memory alive, in case an interrupt ends this call first.
+            # Each worker holds the memory meanwhile, in case an interrupt ends this call before its own share.
+            held: list[object] = [arguments, arena]
             for _ in range(threads - 1):
-                _workers().submit(self._drive, bases, state, (arguments, arena))
-            self._drive(bases, state)
+                _workers().submit(_drive, tables, bases, state, held)
+            _drive(tables, bases, state, held)
+            held.clear()
 
-    def _drive(self, bases: object, state: object, _held: object = None) -> None:
-        scratch = getattr(_local, "scratch", None)
-        if scratch is None or scratch.words < self._tables.scratch_words:
-            scratch = _local.scratch = memory.Lease(max(self._tables.scratch_words, 1 << 19))
-        self._driver(*self._tasks, bases, state, scratch.address, _YIELD)
+
+def _drive(tables: Tables, bases: object, state: object, _held: object) -> None:
+    scratch = getattr(_local, "scratch", None)
+    if scratch is None or scratch.words < tables.scratch_words:
+        scratch = _local.scratch = memory.Lease(max(tables.scratch_words, 1 << 19))
+    _driver()(tables.tasks_address, len(tables.tasks), tables.n, bases, state, scratch.address, _YIELD)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class CpuDevice:
         return _permutation_table(self.target, log_n, galois)
 
     def link(self, plan: Plan) -> _LinkedPlan:
-        return _LinkedPlan(plan, Tables(plan, self.target, self.schedule))
+        return _LinkedPlan(plan, self.target, self.schedule)
 
 
 def open_device(name: str) -> CpuDevice:

@@ -1,0 +1,55 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ringloom.errors import DeviceError
+from ringloom.kernels.cpu import memory, tiling
+from ringloom.rns import Residues, Ring, Runner
+from tests.rns import integers as z
+from tests.rns.rotation import rotate, rotation_arguments
+
+RING = z.ring_of(13, *[50] * 4, *[40] * 7)
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (5,), (2, 2)])
+def test_threads_and_batches_change_no_bit(batch, request):
+    runner = Runner(RING)
+    x, *rest = rotation_arguments(RING, 4, batch)
+    entries = x.data.reshape(-1, *x.data.shape[-3:])
+    expected = torch.stack([runner.run(rotate, Residues(data, x.basis), *rest).data for data in entries])
+    request.getfixturevalue("two_threads")
+    with ThreadPoolExecutor(3) as callers:
+        for result in callers.map(lambda _: runner.run(rotate, x, *rest), range(9)):
+            assert torch.equal(result.data, expected.reshape(x.data.shape))
+
+
+def test_rows_that_share_a_task_change_no_bit(monkeypatch):
+    arguments = rotation_arguments(RING, 4)
+    expected = Runner(RING).run(rotate, *arguments)
+    monkeypatch.setattr(tiling, "_CACHE_WORDS", 0)
+    runner = Runner(Ring(RING.log_n, (*RING.moduli, z.ring_of(13, 30).moduli[0])))  # a new ring is linked anew
+    launches = runner.plan(rotate, *arguments).launches
+    assert any(len(group) > 1 for launch in launches for group in tiling.row_groups(launch, RING.n, 4))
+    assert torch.equal(runner.run(rotate, *arguments).data, expected.data)
+
+
+def test_warm_calls_map_no_memory():
+    runner, arguments = Runner(RING), rotation_arguments(RING, 4)
+    runner.run(rotate, *arguments)
+    mapped = memory.pool.blocks_mapped
+    for _ in range(5):
+        runner.run(rotate, *arguments)
+    assert memory.pool.blocks_mapped == mapped
+
+
+def test_a_view_keeps_its_block_out_of_the_pool():
+    view = memory.empty((4, 1 << 15)).fill_(7)[2]
+    for other in [memory.empty((4, 1 << 15)) for _ in range(4)]:
+        other.fill_(0)
+    assert (view == 7).all()
+
+
+def test_running_out_of_memory_is_named():
+    with pytest.raises(DeviceError, match="Out of memory"):
+        memory.empty((1 << 58,))
