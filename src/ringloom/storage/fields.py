@@ -8,7 +8,7 @@ from typing import NoReturn, TypeAlias
 
 from ringloom.errors import FormatError
 
-Json: TypeAlias = "None | bool | int | float | str | list[Json] | dict[str, Json]"
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 _INT64_MAX = 2**63 - 1
 
