@@ -1,0 +1,30 @@
+"""Arithmetic on vectors of slots, with no word of keys, depth or scale."""
+
+from ringloom.ir.operations import define_operation, specs_among
+
+_VALUE = "encrypted|message|plaintext"
+_BINARY = f"{_VALUE}, {_VALUE} -> encrypted"
+
+Add = define_operation("ringloom.logical.add", _BINARY, "x + y", commutative=True)
+Subtract = define_operation("ringloom.logical.subtract", _BINARY, "x − y")
+Multiply = define_operation("ringloom.logical.multiply", _BINARY, "x · y, slot by slot", commutative=True)
+Negate = define_operation("ringloom.logical.negate", "encrypted -> encrypted", "−x")
+Rotate = define_operation(
+    "ringloom.logical.rotate", "encrypted -> encrypted", "z[i] = x[(i − shift) mod slots]", attributes={"shift": int}
+)
+Conjugate = define_operation(
+    "ringloom.logical.conjugate", "encrypted -> encrypted", "The complex conjugate of each slot."
+)
+BlockTransform = define_operation(
+    "ringloom.logical.block_transform",
+    "encrypted+, material -> encrypted+",
+    "A matrix of diagonals, in blocks of one ciphertext each, applied to the operands",
+)
+Polynomial = define_operation(
+    "ringloom.logical.polynomial",
+    "encrypted -> encrypted",
+    "Σ coefficients[k] · B_k(x), in the Chebyshev basis on `interval` unless `basis` says otherwise",
+    attributes={"coefficients": tuple, "basis?": str, "interval?": tuple},
+)
+
+OPERATION_SPECS = specs_among(globals())

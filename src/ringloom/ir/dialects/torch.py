@@ -1,0 +1,127 @@
+"""`torch.call`: a preserved Torch call. Its target is a request by name, and never a licence to import."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.errors import FormatError
+from ringloom.ir.attributes import get_attribute
+from ringloom.ir.descriptors import decode_structure, dump_json, encode_structure, load_json
+from ringloom.ir.operations import Effect, define_operation, specs_among
+from ringloom.ir.types import value_role
+
+KIND, TARGET, ARGUMENTS = "ringloom.call.kind", "ringloom.call.target", "ringloom.call.arguments"
+
+# Deterministic functions that change no argument and touch nothing else. Each is allowed as `torch.NAME`, as
+# `torch.nn.functional.NAME`, as the method NAME and as `aten.NAME.OVERLOAD`, wherever torch has that spelling.
+_AUDITED_TEXT = """
+    abs add addmm amax amin arange argmax argmin atan bmm cat ceil clamp clamp_max clamp_min clip clone conj cos cosh cumsum
+    diag div dot einsum elu eq erf exp expm1 eye floor full full_like gather ge gelu gt hardtanh index index_select
+    layer_norm le leaky_relu linear log log1p log_softmax logical_and logical_not logical_or lt masked_fill matmul max
+    maximum mean min minimum mm mul mv ne neg norm ones ones_like outer pad pow prod reciprocal relu remainder repeat
+    repeat_interleave roll round rsqrt rsub sigmoid sign silu sin sinh softmax softplus sqrt square stack std sub sum tan
+    tanh tile tril triu true_divide var where zeros zeros_like flip all any
+    avg_pool1d avg_pool2d adaptive_avg_pool2d max_pool2d conv1d conv2d convolution constant_pad_nd embedding
+    linalg_vector_norm scalar_tensor _softmax _log_softmax _to_copy
+    alias chunk contiguous detach double expand expand_as flatten float narrow permute reshape select slice split squeeze t
+    to transpose unbind unflatten unsqueeze view dim numel size item
+"""
+_AUDITED = frozenset(_AUDITED_TEXT.split())
+_OPERATORS = {
+    f"_operator.{name}": getattr(operator, name)
+    for name in "add sub mul truediv floordiv mod pow neg pos abs matmul getitem lt le gt ge eq ne".split()  # noqa: SIM905
+}
+_NAMESPACES = {"torch": torch, "torch.nn.functional": torch.nn.functional}
+
+
+def call_attributes(
+    kind: str, target: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[SSAValue], dict[str, str]]:
+    """The operands and attributes of a call whose arguments are SSA values and literals, nested in any way."""
+    operands: dict[SSAValue, int] = {}
+
+    def index_of(item: object) -> int | None:
+        return operands.setdefault(item, len(operands)) if isinstance(item, SSAValue) else None
+
+    parts = {"args": tuple(args), "kwargs": dict(kwargs)}
+    descriptor = {name: encode_structure(part, index_of, "operand") for name, part in parts.items()}
+    return list(operands), {KIND: kind, TARGET: target, ARGUMENTS: dump_json(descriptor)}
+
+
+def call_arguments(op: Operation, values: Sequence[object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments of a call, with `values` in the places of its operands."""
+    match _read_descriptor(get_attribute(op, ARGUMENTS)):
+        case {"args": {"kind": "tuple"} as args, "kwargs": {"kind": "mapping"} as kwargs}:
+            keywords = decode_structure(kwargs, values, "operand")
+            if all(isinstance(name, str) for name in keywords):
+                return decode_structure(args, values, "operand"), keywords
+    raise FormatError("it must hold a tuple `args` and a mapping `kwargs` of names")
+
+
+_read_descriptor = lru_cache(maxsize=1024)(load_json)
+
+
+@lru_cache(maxsize=1024)
+def audited_target(kind: str, target: str) -> Callable[..., Any] | None:
+    """The callable for a target of the audited set, or `None`."""
+    namespace, _, name = target.rpartition(".")
+    if kind == "method" and namespace in ("", "torch.Tensor") and name in _AUDITED:
+        return getattr(torch.Tensor, name, None)
+    if kind != "function":
+        return None
+    if namespace in _NAMESPACES and name in _AUDITED:
+        found = getattr(_NAMESPACES[namespace], name, None)
+        return found if callable(found) else None
+    library, _, packet = namespace.partition(".")
+    if (
+        library == "aten"
+        and packet in _AUDITED
+        and name in getattr(getattr(torch.ops.aten, packet, None), "overloads", list)()
+    ):
+        overload = getattr(getattr(torch.ops.aten, packet), name)
+        return None if overload._schema.is_mutable else overload
+    return _OPERATORS.get(target)
+
+
+def is_public(op: Operation) -> bool:
+    """Whether all the operands and results of a call are messages."""
+    return all(value_role(value) == "message" for value in (*op.operands, *op.results))
+
+
+def audited_callable(op: Operation) -> Callable[..., Any] | None:
+    """What a well-formed public call of an audited target runs; `None` if only a handler may run the call."""
+    if not is_public(op) or Call.spec.problems(op):
+        return None
+    target = get_attribute(op, TARGET)
+    args, kwargs = call_arguments(op, op.operands)
+    # The functional activations also take `inplace` by position.
+    in_place = target.startswith("torch.nn.functional.") and any(argument is True for argument in args)
+    if in_place or "out" in kwargs or kwargs.get("inplace"):
+        return None
+    return audited_target(get_attribute(op, KIND), target)
+
+
+def _check_call(op: Operation) -> Iterator[str]:
+    if not get_attribute(op, TARGET):
+        yield f"{TARGET} must not be empty"
+    try:
+        call_arguments(op, op.operands)
+    except FormatError as error:
+        yield f"{ARGUMENTS}: {error}"
+
+
+Call = define_operation(
+    "torch.call",
+    "any* -> any",
+    "The target, called with the described arguments. A public call of an audited target has no effect.",
+    attributes={KIND: ("function", "method", "module"), TARGET: str, ARGUMENTS: str},
+    effects=Effect.UNKNOWN,
+    aliases=True,
+    check=_check_call,
+)
+
+OPERATION_SPECS = specs_among(globals())

@@ -1,0 +1,198 @@
+"""Declares operations: one call gives the IRDL class and its `OperationSpec`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from xdsl.dialects.builtin import UnregisteredOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import IRDLOperation, irdl_op_definition, traits_def, var_operand_def, var_region_def, var_result_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import OpTrait
+
+from ringloom.ir.attributes import Value, get_attribute, print_value
+from ringloom.ir.types import OpenType, State
+
+if TYPE_CHECKING:
+    from ringloom.ckks import CkksConfig
+
+
+class Effect(Flag):
+    """What an operation does besides giving its results. Only one with no effect may move, merge or vanish freely."""
+
+    NONE = 0
+    ALLOCATE = auto()
+    """It returns storage with an identity of its own: removable when unused, but never merged or moved."""
+    WRITE = auto()
+    RANDOM = auto()
+    TRANSFER = auto()
+    COMMUNICATION = auto()
+    UNKNOWN = auto()
+
+
+StateEquation = Callable[[Operation, Sequence[State], "CkksConfig | None"], Sequence[Mapping[str, Value]]]
+"""Gives the facts of each result that follow from the operands' facts and, where there is one, the configuration."""
+
+
+@dataclass(frozen=True)
+class OperationSpec:
+    """The executable schema of an operation. Readiness enforces it; parsing does not.
+
+    An entry of `operands` or `results` is a kind of type ("encrypted", "message", "plaintext", "material", ...), several
+    joined by `|`, or "any". One entry may end in `?` (optional), `*` (any number) or `+` (at least one).
+    A key of `attributes` that ends in `?` is optional; its value is a Python type, or a tuple of the allowed values.
+    """
+
+    name: str
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    equation: str
+    attributes: Mapping[str, type | tuple[Value, ...]] = field(default_factory=dict)
+    effects: Effect = Effect.NONE
+    commutative: bool = False
+    aliases: bool = False
+    """Whether a result may share the storage of an operand."""
+    state: StateEquation | None = None
+    check: Callable[[Operation], Iterator[str]] | None = None
+    """Yields the problems that the other fields cannot express. It runs only once those hold."""
+
+    @property
+    def signature(self) -> str:
+        return f"{', '.join(self.operands)} -> {', '.join(self.results)}".strip()
+
+    def problems(self, op: Operation) -> list[str]:
+        """Every way in which an operation departs from this schema."""
+        found = [
+            *_value_problems("operand", self.operands, op.operands),
+            *_value_problems("result", self.results, op.results),
+            *_attribute_problems(self.attributes, op),
+        ]
+        return list(self.check(op)) if self.check and not found else found
+
+
+def _value_problems(noun: str, patterns: tuple[str, ...], values: Sequence[SSAValue]) -> Iterator[str]:
+    repeat = next((pattern[-1] for pattern in patterns if pattern[-1] in "?*+"), "")
+    extra = len(values) - len(patterns) + bool(repeat)
+    if not {"": extra == 0, "?": extra in (0, 1), "*": extra >= 0, "+": extra >= 1}[repeat]:
+        yield f"takes the {noun}s ({', '.join(patterns)}), but has {len(values)}"
+        return
+    expanded = [each for p in patterns for each in ([p[:-1]] * extra if p[-1] in "?*+" else [p])]
+    for position, (pattern, value) in enumerate(zip(expanded, values, strict=True)):
+        kind = value.type.name.rpartition(".")[2] if isinstance(value.type, OpenType) else str(value.type)
+        if pattern != "any" and kind not in pattern.split("|"):
+            yield f"{noun} {position} must be {pattern.replace('|', ' or ')}, but is {kind}"
+
+
+def _attribute_problems(schema: Mapping[str, type | tuple[Value, ...]], op: Operation) -> Iterator[str]:
+    for key, allowed in schema.items():
+        name = key.removesuffix("?")
+        value = get_attribute(op, name)
+        if value is None:
+            if name == key:
+                yield f"needs the attribute {name}"
+        elif isinstance(allowed, tuple):
+            if value not in allowed:
+                yield f"{name} must be one of {', '.join(map(repr, allowed))}, but is {value!r}"
+        elif not isinstance(value, allowed) or (allowed is int and isinstance(value, bool)):
+            yield f"{name} must be of type {allowed.__name__}, but is {value!r}"
+
+
+class Op(IRDLOperation):
+    """The base of ringloom's operations, written `%r = NAME(%a, %b) {attributes} ({regions}) : result types`."""
+
+    if TYPE_CHECKING:  # IRDL takes any other field of the class for a part of the definition.
+        spec: ClassVar[OperationSpec]
+
+    def get(self, name: str, default: Value = None) -> Value:
+        """An attribute as a Python value."""
+        return get_attribute(self, name, default)
+
+    @property
+    def result(self) -> SSAValue:
+        return self.results[0]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_operands(self.operands)
+        if self.attributes:
+            printer.print_string(" ")
+            print_value(printer, self.attributes)
+        printer.print_regions(self.regions)
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = []
+        for operand in parser.parse_op_args_list():
+            values = parser.ssa_values.get(operand.operand_name, ())
+            if operand.index >= len(values):
+                parser.raise_error(f"%{operand.operand_name} is used before it is defined", operand.span)
+            operands.append(values[operand.index])
+        attributes = parser.parse_optional_attr_dict()
+        regions = parser.parse_region_list()
+        typed = parser.parse_optional_punctuation(":")
+        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type) if typed else []
+        return cls.create(operands=operands, result_types=types, attributes=attributes, regions=regions)
+
+    def __post_init__(self) -> None:
+        """There are no default attributes to fill in."""
+
+
+DEFINED: dict[str, type[Op]] = {}
+
+
+def define_operation(
+    name: str,
+    signature: str,
+    equation: str,
+    *,
+    attributes: Mapping[str, type | tuple[Value, ...]] | None = None,
+    effects: Effect = Effect.NONE,
+    commutative: bool = False,
+    aliases: bool = False,
+    state: StateEquation | None = None,
+    check: Callable[[Operation], Iterator[str]] | None = None,
+    traits: Sequence[OpTrait] = (),
+) -> type[Op]:
+    """Makes the class of an operation and enters it in the catalog, so that it parses, prints and is checked.
+
+    `signature` reads like "encrypted, message|plaintext -> encrypted"; `OperationSpec` explains it and the other fields.
+    """
+    operands, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
+    spec = OperationSpec(
+        name, operands, results, equation, attributes or {}, effects, commutative, aliases, state, check
+    )
+    if name in DEFINED:
+        raise ValueError(f"the operation {name} is already defined")
+    body = {
+        "name": name,
+        "__doc__": equation,
+        "inputs": var_operand_def(),
+        "outputs": var_result_def(),
+        "bodies": var_region_def(),
+        "traits": traits_def(*traits),
+    }
+    title = name.removeprefix("ringloom.").replace("_", ".").title().replace(".", "")
+    cls: type[Op] = irdl_op_definition(type(f"{title}Op", (Op,), body))
+    cls.spec = spec
+    if not traits:
+        # The definition admits any operands, results and regions, so IRDL's slow general check is needed for little.
+        general = cls.verify_
+        cls.verify_ = lambda self: general(self) if self.properties or self.successors else None  # type: ignore[method-assign]
+    DEFINED[name] = cls
+    return cls
+
+
+def specs_among(namespace: Mapping[str, object]) -> tuple[OperationSpec, ...]:
+    """The specifications of the operation classes among a dialect module's `globals()`."""
+    return tuple(
+        item.spec for item in namespace.values() if isinstance(item, type) and issubclass(item, Op) and item is not Op
+    )
+
+
+def operation_name(op: Operation) -> str:
+    """The name that an operation has in text, whether or not it is registered."""
+    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name

@@ -1,0 +1,121 @@
+"""`Program`: one xDSL module, with the ways to make, copy, print and run it."""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, Self
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from ringloom.errors import FormatError
+from ringloom.ir import text as program_text
+from ringloom.ir.attributes import Value, to_attribute
+from ringloom.ir.verification import verify_module
+
+VERSIONS = {"ringloom.schema_version": "1", "ringloom.dialect_version": "0.1"}
+
+
+class Program:
+    """A computation as typed SSA values, at any mixture of levels. Its structure is verified; whether it can run is not."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        if not isinstance(module, ModuleOp):
+            raise TypeError(f"a Program holds a ModuleOp, not a {type(module).__name__}")
+        self.module = module
+        self.verify()
+
+    @classmethod
+    def parse(cls, text: str, *, source_name: str = "<text>") -> Self:
+        """Reads program text. Raises `FormatError` with the line, the column and the cause."""
+        return cls(program_text.parse_module(text, source_name))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a file of program text."""
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                text = file.read(program_text.MAX_CHARACTERS + 1)
+        except UnicodeDecodeError:
+            raise FormatError(f"{path} is not program text: it is not UTF-8") from None
+        return cls.parse(text, source_name=str(path))
+
+    @classmethod
+    def empty(cls, *, module_attributes: Mapping[str, Value] | None = None) -> Self:
+        """A program with no function, and the current version attributes unless `module_attributes` replaces them."""
+        return cls(_module([], module_attributes))
+
+    @classmethod
+    def from_function(
+        cls, function: FuncOp | Block, *, name: str = "main", module_attributes: Mapping[str, Value] | None = None
+    ) -> Self:
+        """A program that takes over a function, or a block that ends in `func.return` as the function `name`."""
+        if isinstance(function, Block):
+            results = function.last_op.operand_types if function.last_op else ()
+            function = FuncOp(name, (function.arg_types, results), Region(function))
+        return cls(_module([function], module_attributes))
+
+    def verify(self) -> None:
+        """Raises `FormatError` unless the structure is valid."""
+        verify_module(self.module)
+
+    def clone(self) -> Self:
+        """A copy that shares nothing mutable."""
+        copy = object.__new__(type(self))
+        copy.module = clone_operation(self.module, {})
+        return copy
+
+    def walk(self) -> Iterator[Operation]:
+        """Every operation, the module first, in structural preorder."""
+        return self.module.walk()
+
+    @property
+    def functions(self) -> tuple[FuncOp, ...]:
+        """The top-level `func.func` operations."""
+        return tuple(op for op in self.module.ops if isinstance(op, FuncOp))
+
+    def function(self, name: str = "main") -> FuncOp:
+        """The top-level function of that name."""
+        for function in self.functions:
+            if function.sym_name.data == name:
+                return function
+        raise KeyError(f"the program has no function @{name}")
+
+    def to_text(self, *, generic: bool = False, locations: bool = False) -> str:
+        """The program's text, in xDSL's generic form or with source locations if asked."""
+        return program_text.print_module(self.module, generic=generic, locations=locations)
+
+    def save(self, path: str | os.PathLike[str], *, generic: bool = False) -> None:
+        """Writes the text, with source locations. Materials and the workspace are no part of it."""
+        Path(path).write_text(self.to_text(generic=generic, locations=True), encoding="utf-8")
+
+    def run(
+        self,
+        /,
+        *arguments: object,
+        workspace: MutableMapping[Any, Any] | None = None,
+        entry: str = "main",
+        **keywords: object,
+    ) -> Any:
+        """Interprets the function `entry`, after the readiness check. Raises `ProgramNotReadyError` if that fails."""
+        from ringloom.backend.interpreter import run_program
+
+        return run_program(self, *arguments, workspace=workspace, entry=entry, **keywords)
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return type(self).parse, (self.to_text(locations=True),)
+
+
+def _module(functions: list[FuncOp], attributes: Mapping[str, Value] | None) -> ModuleOp:
+    return ModuleOp(
+        functions, {name: to_attribute(value) for name, value in {**VERSIONS, **(attributes or {})}.items()}
+    )
+
+
+def clone_operation(op: Any, values: dict[SSAValue, SSAValue]) -> Any:
+    """A copy of an operation and its regions, whose operands are mapped by `values`, which gains the new values."""
+    return op.clone(values) if op.regions else op.clone_without_regions(values)

@@ -1,0 +1,91 @@
+"""`RewritePass`: the base of the built-in passes, which keeps their counters and serves both pass protocols."""
+
+from abc import ABC, abstractmethod
+from collections.abc import MutableMapping
+from typing import Any, ClassVar
+
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ir import Program, rewriting
+from ringloom.ir.locations import describe
+from ringloom.pipeline.compilation import Compilation
+from ringloom.pipeline.results import DecisionRecord, PassResult, PassStats
+
+_MAX_DIAGNOSTICS = 100
+
+
+class Rewriter:
+    """A pass's account of its candidates. Report each by one call; other insertions and removals are counted for you."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._original = set(program.walk())
+        self._successors: set[Operation] = set()
+        self._matched = self._transformed = self._skipped = 0
+        self.diagnostics: list[str] = []
+        self.decisions: list[DecisionRecord] = []
+
+    def replace(self, op: Operation, *values: SSAValue) -> None:
+        """Transforms a candidate: its uses move to `values`, and it is removed."""
+        if values and op in self._original and isinstance(successor := values[0].owner, Operation):
+            self._successors.add(successor)
+        rewriting.replace(op, values)
+        self.changed()
+
+    def erase(self, op: Operation) -> None:
+        """Transforms a candidate by removing it."""
+        rewriting.erase(op)
+        self.changed()
+
+    def changed(self, count: int = 1) -> None:
+        """Counts candidates that were transformed in some other way."""
+        self._matched += count
+        self._transformed += count
+
+    def kept(self, count: int = 1) -> None:
+        """Counts candidates that needed no change."""
+        self._matched += count
+
+    def skip(self, op: Operation, reason: str) -> None:
+        """Counts a candidate that failed a check and stays, with the reason as a diagnostic."""
+        self._matched += 1
+        self._skipped += 1
+        if self._skipped <= _MAX_DIAGNOSTICS:
+            self.diagnostics.append(f"{describe(op)}: {reason}")
+
+    def result(self) -> PassResult:
+        current = set(self._program.walk())
+        new, gone = current - self._original, self._original - current
+        # An operation that takes the place of a candidate is that candidate, transformed.
+        principals = min(len(new & self._successors), len(gone))
+        stats = PassStats(
+            self._matched, self._transformed, len(new) - principals, len(gone) - principals, self._skipped
+        )
+        more = [f"and {self._skipped - _MAX_DIAGNOSTICS} more were skipped"] if self._skipped > _MAX_DIAGNOSTICS else []
+        return PassResult(self._program, stats, (*self.diagnostics, *more), tuple(self.decisions))
+
+
+class RewritePass(ABC):
+    """A pass that edits the program in place. Subclass it as a frozen dataclass whose fields are its options."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        """Edits `compilation.program`. Signatures and the types at the edges of regions are reconciled afterwards."""
+
+    def run(self, subject: Compilation | Program, workspace: MutableMapping[Any, Any] | None = None, /) -> PassResult:
+        """Runs on a `Compilation`, or on a program and its workspace."""
+        compilation = subject if isinstance(subject, Compilation) else compilation_over(subject, workspace)
+        rewriter = Rewriter(compilation.program)
+        self.apply(compilation, rewriter)
+        rewriting.reconcile_types(compilation.program)
+        return rewriter.result()
+
+
+def compilation_over(program: Program, workspace: MutableMapping[Any, Any] | None) -> Compilation:
+    """A compilation whose material bindings are the workspace's `materials`."""
+    workspace = {} if workspace is None else workspace
+    if not isinstance(workspace, MutableMapping):
+        raise TypeError(f"a workspace is a mutable mapping, not a {type(workspace).__name__}")
+    return Compilation(program, workspace, material_bindings=workspace.setdefault("materials", {}))
