@@ -43,11 +43,20 @@ def to_word(out: Emitter, doubles: str) -> str:
 
 @dataclass(frozen=True)
 class Value:
-    """A register whose magnitude is below `bound`·q. A `dirty` one has garbage above bit 52, which products ignore."""
+    """A register whose magnitude is below `bound`·q, and which is at least `floor`·q when unsigned.
+
+    A `dirty` one has garbage above bit 52, which products ignore.
+    """
 
     register: str
     bound: float
     dirty: bool = False
+    floor: float = 0
+
+
+def envelope(values: Sequence[Value]) -> Value:
+    """What is known of a register that may hold any of `values`."""
+    return Value("", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values))
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,26 @@ class Arithmetic(ABC):
     def shrink(self, x: Value) -> Value:
         """The same residue within `reduced_bound`."""
 
+    def raised(self, x: Value, levels: int) -> Value:
+        """The same residue, readied to be the first operand of the first of `levels` forward butterflies."""
+        return x
+
+    def fit(self, x: Value, y: Value) -> tuple[Value, Value]:
+        """The same residues, small enough to add and subtract."""
+        while x.bound + y.bound > self.headroom:
+            x, y = (self.shrink(x), y) if x.bound >= y.bound else (x, self.shrink(y))
+        return x, y
+
+    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        """(x + w·y, x - w·y)."""
+        x, y = self.fit(x, self.times_twiddle(y, twiddle))
+        return self.add(x, y), self.subtract(x, y)
+
+    def inverse_butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        """(x + y, w·(x - y))."""
+        x, y = self.fit(x, y)
+        return self.add(x, y), self.times_twiddle(self.subtract(x, y), twiddle)
+
     @abstractmethod
     def transformed(self, x: Value) -> str:
         """The same residue with a magnitude below 2^50, which is all that a factor needs."""
@@ -154,10 +183,27 @@ class IntegerArithmetic(Arithmetic):
         # Most twiddles serve one butterfly. Deriving those from their quotient halves what a transform reads.
         return load(1) if shared else self._madd("h", self.out.splat(1), quotient, self.q), quotient
 
-    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value:
+    def _add_product(self, total: str, x: Value, twiddle: tuple[str, ...]) -> str:
         quotient = self._madd("h", _ZERO, x.register, twiddle[1])
-        product = self._madd("l", _ZERO, x.register, twiddle[0])
-        return Value(self._madd("l", product, quotient, self.minus_q), 2, dirty=True)
+        return self._madd("l", self._madd("l", total, x.register, twiddle[0]), quotient, self.minus_q)
+
+    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value:
+        return Value(self._add_product(_ZERO, x, twiddle), 2, dirty=True)
+
+    def raised(self, x: Value, levels: int) -> Value:
+        # Both results of a butterfly inherit its first operand's floor, so one addition keeps later differences positive.
+        room = min(2 * levels, self.headroom / 4 - x.bound - 2 * levels)
+        if room < 4:
+            return x
+        return Value(self.out.integer("add", x.register, self._multiple(room)), x.bound + room, x.dirty, x.floor + room)
+
+    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        if x.floor < 2:
+            return super().butterfly(x, y, twiddle)
+        doubled = self.out.integer("add", x.register, x.register)
+        total = self._add_product(x.register, y, twiddle)
+        difference = self.out.integer("sub", doubled, total)
+        return Value(total, x.bound + 2, True, x.floor), Value(difference, x.bound, True, x.floor - 2)
 
     def add(self, x: Value, y: Value) -> Value:
         return Value(self.out.integer("add", x.register, y.register), x.bound + y.bound, x.dirty or y.dirty)

@@ -9,7 +9,7 @@ restores the plain bit-reversed order, which is therefore the same for every lan
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of
+from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of, envelope
 from ringloom.kernels.cpu.emitter import ENTRY, Emitter
 from ringloom.kernels.cpu.targets import Target
 
@@ -43,11 +43,11 @@ class _Renderer:
             self.passes.append((size + levels, levels))
 
     def render(self) -> str:
-        bound = arithmetic_of(self.out.target).input_bounds[self.inverse]
+        known = Value("", arithmetic_of(self.out.target).input_bounds[self.inverse])
         for size, levels in self.passes if self.inverse else reversed(self.passes):
             with self.out.function(self._name(size), _PARAMETERS):
                 emit = self._leaf if size == self.passes[0][0] else self._pass
-                bound = emit(size, levels, bound)
+                known = emit(size, levels, known)
         return self.out.text()
 
     def _name(self, size: int) -> str:
@@ -56,7 +56,7 @@ class _Renderer:
     def _arithmetic(self) -> Arithmetic:
         return arithmetic_of(self.out.target)(self.out, "%record", self.bits)
 
-    def _pass(self, size: int, levels: int, bound: float) -> float:
+    def _pass(self, size: int, levels: int, known: Value) -> Value:
         out, stride = self.out, 1 << (size - levels)
         if self.inverse:
             self._recurse(size, levels)
@@ -64,12 +64,12 @@ class _Renderer:
         twiddles = self._shared_twiddles(field, levels)
         with out.loop(stride, out.lanes) as index:
             addresses = [out.address("%x", index, stride * k) for k in range(1 << levels)]
-            values = [Value(out.load(address), bound, dirty=True) for address in addresses]
+            values = self._load(field, addresses, known, size)
             self._vector_levels(field, values, twiddles)
-            bound = self._store(field, values, addresses, last=self.inverse and size == self.log_n)
+            known = self._store(field, values, addresses, last=self.inverse and size == self.log_n)
         if not self.inverse:
             self._recurse(size, levels)
-        return bound
+        return known
 
     def _recurse(self, size: int, levels: int) -> None:
         out, smaller = self.out, size - levels
@@ -78,10 +78,10 @@ class _Renderer:
             block, node = out.address("%x", out.scalar("shl", child, smaller)), out.scalar("add", first, child)
             out.line(f"call void {self._name(smaller)}(ptr %record, ptr {block}, ptr %twiddles, i64 {node})")
 
-    def _leaf(self, size: int, levels: int, bound: float) -> float:
+    def _leaf(self, size: int, levels: int, known: Value) -> Value:
         out, field = self.out, self._arithmetic()
         addresses = [out.address("%x", out.lanes * k) for k in range(1 << levels)]
-        values = [Value(out.load(address), bound, dirty=True) for address in addresses]
+        values = self._load(field, addresses, known, size)
         if self.inverse:
             self._lane_levels(field, values, levels)
         self._vector_levels(field, values, self._shared_twiddles(field, levels))
@@ -89,14 +89,20 @@ class _Renderer:
             self._lane_levels(field, values, levels)
         return self._store(field, values, addresses, last=not self.inverse or size == self.log_n)
 
-    def _store(self, field: Arithmetic, values: list[Value], addresses: list[str], *, last: bool) -> float:
+    def _load(self, field: Arithmetic, addresses: list[str], known: Value, size: int) -> list[Value]:
+        values = [replace(known, register=self.out.load(address)) for address in addresses]
+        if size == self.log_n and not self.inverse:
+            values[: len(values) // 2] = [field.raised(x, self.log_n) for x in values[: len(values) // 2]]
+        return values
+
+    def _store(self, field: Arithmetic, values: list[Value], addresses: list[str], *, last: bool) -> Value:
         if self.inverse and not last:
             # Sums double at each level. Reducing the few largest lets the next pass run without any reduction.
             limit = max(field.reduced_bound, field.headroom / 8)
             values = [field.shrink(x) if x.bound > limit else x for x in values]
         for value, address in zip(values, addresses, strict=True):
             self.out.store(field.transformed(value) if last else value.register, address)
-        return max(value.bound for value in values)
+        return envelope(values)
 
     def _twiddle(self, field: Arithmetic, level: int, first: int, count: int) -> tuple[str, ...]:
         """`count` twiddles from number `first` of those `level` levels below %node, repeated across the lanes."""
@@ -135,14 +141,9 @@ class _Renderer:
             order = [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)]
         else:
             order = [lane + side for lane in range(lanes) for side in (0, lanes)]
-        mixed = Value("", max(a.bound, b.bound), a.dirty or b.dirty)
+        mixed = envelope((a, b))
         low, high = (self.out.shuffle(a.register, b.register, half) for half in (order[:lanes], order[lanes:]))
         return replace(mixed, register=low), replace(mixed, register=high)
 
     def _butterfly(self, field: Arithmetic, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
-        if not self.inverse:
-            y = field.times_twiddle(y, twiddle)
-        while x.bound + y.bound > field.headroom:
-            x, y = (field.shrink(x), y) if x.bound >= y.bound else (x, field.shrink(y))
-        difference = field.subtract(x, y)
-        return field.add(x, y), field.times_twiddle(difference, twiddle) if self.inverse else difference
+        return (field.inverse_butterfly if self.inverse else field.butterfly)(x, y, twiddle)
