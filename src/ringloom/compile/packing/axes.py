@@ -1,5 +1,6 @@
 """Which axes of a tensor the axes of its layout's view belong to."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def split_view(layout: Layout) -> Axes:
         size = layout.view[axis]
         cuts = {low // stride for low, _ in spans if low % stride == 0 and end % low == 0}
         borders = sorted({1, size} | set(filter(is_power_of_two, cuts)), reverse=True)
-        for high, low in zip(borders, borders[1:], strict=False):
+        for high, low in itertools.pairwise(borders):
             for place in range(width(high // low)):
                 renamed[IndexBit(axis, width(low) + place)] = IndexBit(len(view), place)
             view.append(high // low)

@@ -22,10 +22,27 @@ def plain_layouts(shape: tuple[int, ...], slots: int) -> Iterator[Layout]:
             others = [axis for axis in axes if axis != moved]
             orders += [[moved, *others], [*others, moved]]
     for order in orders:
-        bits = [IndexBit(axis, place) for axis in order for place in range(width(view[axis]))]
-        yield Layout(shape, view, tuple(bits[: width(slots)]))
+        for widths in _tiles([width(view[axis]) for axis in order], width(slots)):
+            bits = (IndexBit(axis, place) for axis, taken in zip(order, widths, strict=True) for place in range(taken))
+            yield Layout(shape, view, tuple(bits))
     if not all(map(is_power_of_two, view[1:])):
         yield Layout.row_major(shape, slots)
+
+
+def _tiles(widths: list[int], room: int) -> Iterator[list[int]]:
+    """Ways to share `room` slot bits among axes: the first axes first, or evenly, or for a matrix in any way.
+
+    A sum or a broadcast along an axis costs rotations only for its bits in the slots, once for each ciphertext along
+    the other axes. So a tensor that is summed along several axes is best cut into tiles that are nearly square.
+    """
+    yield [max(0, min(taken, room - sum(widths[:axis]))) for axis, taken in enumerate(widths)]
+    if len(widths) == 2:
+        yield from ([low, room - low] for low in range(max(0, room - widths[1]), min(widths[0], room)))
+    elif sum(widths) > room:
+        even = list(widths)
+        while sum(even) > room:
+            even[even.index(max(even))] -= 1
+        yield even
 
 
 def layouts_after(linear: LinearMap, source: Layout, slots: int) -> Iterator[Layout]:

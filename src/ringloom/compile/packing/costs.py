@@ -9,11 +9,12 @@ BABY_STEP = 0.35
 ADDITION = 0.02
 PLAINTEXT_PRODUCT = 0.02
 # Reading and storing an encoded diagonal that fills the ring. One that repeats costs its share.
-DIAGONAL = 0.04
+DIAGONAL = 0.1
 RESCALE = 0.25
 MULTIPLICATION = 1.2
-# One more level makes everything before it larger.
-LEVEL = 4.0
+# One more level makes everything before it larger, or brings the next bootstrap of each ciphertext nearer.
+LEVEL = 8.0
+LEVEL_PER_CIPHERTEXT = 2.0
 # Keys and ciphertexts cost their generation and transfer.
 KEY = 0.3
 INPUT = 1.5

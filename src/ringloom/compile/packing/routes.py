@@ -24,7 +24,7 @@ _MAX_DIAGONAL_BYTES = 1 << 32
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """A reduction whose core is either `parts`, for one level, or `moves`: (output, input, shift) of whole ciphertexts."""
+    """A reduction whose core is `parts`, for one level, or `moves` of whole ciphertexts: (output, input, shift)."""
 
     reduction: Reduction
     parts: tuple[Part, ...]
@@ -49,17 +49,17 @@ class Router:
         self._structure = lru_cache(maxsize=None)(structure)
         self._estimates: dict[Hashable, tuple[float, bool]] = {}
 
-    def cost(self, linear: LinearMap, source: Layout, target: Layout) -> float:
-        """An estimate from a sample of the entries, in rotations."""
-        return self._choose(linear, source, target)[0]
+    def cost(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> float:
+        """An estimate from a sample of the entries, in rotations. An overflow needs a mask unless it is allowed."""
+        return self._choose(linear, source, target, may_overflow)[0]
 
-    def route(self, linear: LinearMap, source: Layout, target: Layout) -> Route:
+    def route(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> Route:
         plain = self.without_gather(linear, source)
         if plain is None:
             raise PlanningError(
                 "The interface's encrypted inputs leave out elements that this model reads. Build without `interface=`."
             )
-        broadcast = self._choose(linear, source, target)[1]
+        broadcast = self._choose(linear, source, target, may_overflow)[1]
         known = _ROUTES.setdefault(linear, {})
         key = (source, target, broadcast, None if self.keys.available is None else self.keys)
         if key not in known:
@@ -89,20 +89,21 @@ class Router:
         columns = (terms.outputs.tolist(), terms.inputs.tolist(), (terms.babies + terms.giants).tolist())
         return Route(reduction, (), tuple(zip(*columns, strict=True)))
 
-    def _choose(self, linear: LinearMap, source: Layout, target: Layout) -> tuple[float, bool]:
+    def _choose(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool) -> tuple[float, bool]:
         """The cost, and whether to broadcast by rotate-and-add."""
-        key = (self._structure(linear), source, target)
+        key = (self._structure(linear), source, target, may_overflow)
         if key not in self._estimates:
             best = (math.inf, True)
             if plain := self.without_gather(linear, source):
                 reduction = reduce_map(*plain, target)
-                best = (self._estimate(reduction), True)
-                if reduction.overflows:
-                    best = min(best, (self._estimate(reduce_map(*plain, target, broadcast=False)), False))
+                needs_mask = reduction.overflows and not may_overflow
+                best = (self._estimate(reduction, needs_mask), True)
+                if needs_mask:
+                    best = min(best, (self._estimate(reduce_map(*plain, target, broadcast=False), False), False))
             self._estimates[key] = best
         return self._estimates[key]
 
-    def _estimate(self, reduction: Reduction) -> float:
+    def _estimate(self, reduction: Reduction, needs_mask: bool) -> float:
         core, diagonals = reduction.core, Diagonals(reduction)
         groups, inputs, merged = reduction.inputs.shape
         outputs = reduction.outputs.shape[1]
@@ -115,19 +116,20 @@ class Router:
         if diagonals.moves_whole_ciphertexts(terms):
             shifts = terms.babies + terms.giants
             work += costs.ROTATION * _count_pairs(terms.inputs, shifts) + costs.ADDITION * (products - outputs)
-            takes_level = not float(core.gain).is_integer()
-            fixed = costs.LEVEL * (takes_level or reduction.overflows / 2)
+            levels = int(needs_mask or not float(core.gain).is_integer())
         else:
             shifts = np.concatenate([terms.babies, terms.giants])
             work += costs.BABY_STEP * _count_pairs(terms.inputs, terms.babies)
             work += costs.DECOMPOSITION * len(np.unique(terms.inputs[terms.babies != 0]))
             work += costs.ROTATION * _count_pairs(terms.outputs, terms.giants) + costs.RESCALE * outputs
             work += products * (costs.PLAINTEXT_PRODUCT + costs.DIAGONAL * reduction.diagonal_period / self.keys.slots)
-            fixed = costs.LEVEL * (1 + reduction.overflows / 2)
+            levels = 1 + needs_mask
         shifts = np.unique(
             np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])
         )
-        return groups * work + fixed + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
+        work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs, outputs)
+        once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
+        return groups * work + once
 
 
 def _count_pairs(ciphertexts: Integers, shifts: Integers) -> int:

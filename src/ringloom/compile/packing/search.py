@@ -32,12 +32,13 @@ class Node:
 
 @dataclass(frozen=True)
 class Edge:
-    """A map between two nodes, which runs `rounds` times."""
+    """A map between two nodes, which runs `rounds` times. It `may_overflow` if its users clear unused slots."""
 
     source: int
     target: int
     linear: LinearMap
     rounds: float = 1.0
+    may_overflow: bool = False
 
 
 _State = tuple[float, dict[int, Layout]]
@@ -58,6 +59,7 @@ class _Search:
             for node in {edge.source, edge.target}:
                 self._edges[node].append(edge)
         self._gather = cache(useful_gather)
+        self._outlooks: dict[tuple[Edge, Layout], float] = {}
 
     def sweep(self) -> dict[int, Layout]:
         """What the client packs freely is laid out after its first user, to suit each layout of that."""
@@ -83,7 +85,8 @@ class _Search:
             best: dict[tuple[Layout, ...], _State] = {}
             for state in sorted(beam, key=lambda state: state[0]):
                 best.setdefault(tuple(state[1][node] for node in live), state)
-            beam = list(best.values())[:_BEAM]
+            beam = list(best.values())[: 4 * _BEAM]
+            beam = sorted(beam, key=lambda state: state[0] + self._outlook(live, state[1]))[:_BEAM]
         return beam[0][1]
 
     def improve(self, layouts: dict[int, Layout]) -> dict[int, Layout]:
@@ -95,6 +98,19 @@ class _Search:
             if layouts == before:
                 break
         return layouts
+
+    def _outlook(self, nodes: Iterable[int], layouts: Mapping[int, Layout]) -> float:
+        """About the least that the maps out of `nodes` will cost, with the tensors that they make."""
+        edges = (edge for node in nodes for edge in self._edges[node] if edge.target not in layouts)
+        return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
+
+    def _cheapest(self, edge: Edge, source: Layout) -> float:
+        if (edge, source) not in self._outlooks:
+            plain, fixed = self._router.without_gather(edge.linear, source), self._nodes[edge.target].fixed
+            options = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
+            totals = (self._cost(edge.target, option, {edge.source: source}) for option in options)
+            self._outlooks[edge, source] = min(totals, default=math.inf)
+        return self._outlooks[edge, source]
 
     def _extend(self, state: _State, node: int) -> list[_State]:
         total, layouts = state
@@ -111,7 +127,7 @@ class _Search:
         for edge in self._edges[node]:
             source, target = (layout if end == node else layouts.get(end) for end in (edge.source, edge.target))
             if source and target:
-                cost += edge.rounds * self._router.cost(edge.linear, source, target)
+                cost += edge.rounds * self._router.cost(edge.linear, source, target, edge.may_overflow)
         return cost
 
     def _candidates(self, node: int, layouts: Mapping[int, Layout]) -> Iterator[Layout]:

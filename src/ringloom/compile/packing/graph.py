@@ -1,0 +1,168 @@
+"""Turns a tensor-level function into the nodes and edges of the layout search."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from scipy.cluster.hierarchy import DisjointSet
+from xdsl.dialects import func, scf
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing import costs
+from ringloom.compile.packing.routes import Router
+from ringloom.compile.packing.search import Edge, Node, choose_layouts
+from ringloom.compile.tensor.blocks import Identity, Ones
+from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.linear_map import Factor, LinearMap
+from ringloom.compile.tensor.values import shape_of
+from ringloom.errors import PlanningError
+from ringloom.ir.dialects import semantic, tensor
+from ringloom.ir.rewriting import users
+from ringloom.ir.types import is_encrypted
+
+# What runs in a loop counts as much as this many runs outside it.
+_LOOP_WEIGHT = 8
+
+
+@dataclass(frozen=True)
+class PackingRequest:
+    """What packing has to keep to, by position of argument and result.
+
+    `inputs` and `results` are the layouts of an earlier interface, and `rotations` the shifts that it has keys for.
+    `feedback` maps a result to the input that accepts it, and so shares its layout.
+    """
+
+    inputs: Mapping[int, Layout] = field(default_factory=dict)
+    results: Mapping[int, Layout] = field(default_factory=dict)
+    rotations: frozenset[int] | None = None
+    feedback: Mapping[int, int] = field(default_factory=dict)
+
+
+def assign_layouts(
+    function: func.FuncOp, materials: Materials, request: PackingRequest, router: Router
+) -> dict[SSAValue, Layout]:
+    """A layout for each encrypted value. Where the request fixes one that differs, the caller converts."""
+    arguments, results = function.body.block.args, returned(function)
+    values = [*arguments]
+    for op in function.body.walk():
+        values += [
+            *(argument for region in op.regions for block in region.blocks for argument in block.args),
+            *op.results,
+        ]
+    values = list(filter(is_encrypted, values))
+    classes = _join_values(function, values)
+    for result, argument in request.feedback.items():
+        classes.merge(results[result], arguments[argument])
+
+    numbers: dict[SSAValue, int] = {}
+    nodes: list[Node] = []
+    for value in values:
+        if numbers.setdefault(classes[value], len(nodes)) == len(nodes):
+            nodes.append(Node(shape_of(value)))
+    node_of = {value: numbers[classes[value]] for value in values}
+    for value in filter(is_encrypted, arguments):
+        nodes[node_of[value]].work += costs.INPUT
+    for value in results:
+        nodes[node_of[value]].work += costs.RESULT
+        nodes[node_of[value]].is_result = True
+
+    edges = []
+    for op in function.body.walk():
+        if op.regions or not op.results or not is_encrypted(op.results[0]):
+            continue
+        target, rounds = node_of[op.results[0]], _LOOP_WEIGHT ** _nesting(op, function)
+        if isinstance(op, tensor.LinearOp):
+            edges.append(
+                Edge(node_of[op.operands[0]], target, material_of(op, materials), rounds, may_overflow(op, materials))
+            )
+        elif isinstance(op, tensor.PolynomialOp):
+            work = rounds * costs.polynomial(len(material_of(op, materials)) - 1)
+            nodes[target].work += work
+            nodes[target].polynomial_work += work
+        elif isinstance(op, semantic.Multiply):
+            nodes[target].work += rounds * (
+                costs.MULTIPLICATION if all(map(is_encrypted, op.operands)) else costs.RESCALE
+            )
+        else:
+            nodes[target].work += rounds * costs.ADDITION
+
+    for ends, layouts, is_input in ((arguments, request.inputs, True), (results, request.results, False)):
+        for position, layout in layouts.items():
+            _fix(nodes, edges, node_of[ends[position]], layout, is_input, router.keys.slots)
+    chosen = choose_layouts(nodes, edges, router)
+    return {value: chosen[node] for value, node in node_of.items()}
+
+
+def returned(function: func.FuncOp) -> tuple[SSAValue, ...]:
+    end = function.body.block.last_op
+    assert end is not None
+    return tuple(end.operands)
+
+
+def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
+    """For a loop or a branch, each set of values that stand for one variable at the edges of its regions."""
+    ends = [region.block.last_op.operands for region in op.regions if region.blocks and region.block.last_op]
+    if isinstance(op, scf.ForOp):
+        yield from zip(op.iter_args, op.body.block.args[1:], ends[0], op.results, strict=True)
+    elif isinstance(op, scf.WhileOp):
+        yield from zip(op.operands, op.before_region.block.args, ends[1], strict=True)
+        yield from zip(ends[0][1:], op.after_region.block.args, op.results, strict=True)
+    elif isinstance(op, scf.IfOp) and op.results:
+        yield from zip(*ends, op.results, strict=True)
+
+
+def identity(shape: tuple[int, ...]) -> LinearMap:
+    """The map that only changes a layout."""
+    factors = (Factor((axis,), (axis,), Identity(size)) for axis, size in enumerate(shape) if size > 1)
+    return LinearMap(shape, shape, tuple(factors))
+
+
+def may_overflow(op: Operation, materials: Materials) -> bool:
+    """Whether every user of a map's result multiplies it by something that is zero where its broadcast overflows."""
+    result = op.results[0]
+    axes = _broadcast_axes(result, materials)
+    return bool(axes) and all(
+        isinstance(user, semantic.Multiply)
+        and not axes & _broadcast_axes(user.operands[user.operands[0] is result], materials)
+        for user in users(result)
+    )
+
+
+def _broadcast_axes(value: SSAValue, materials: Materials) -> set[int]:
+    if not is_encrypted(value) or not isinstance(value.owner, tensor.LinearOp):
+        return set()
+    factors = material_of(value.owner, materials).factors
+    return {axis for factor in factors if isinstance(factor.block, Ones) for axis in factor.outputs}
+
+
+def _join_values(function: func.FuncOp, values: list[SSAValue]) -> "DisjointSet[SSAValue]":
+    classes = DisjointSet(values)
+    for op in function.body.walk():
+        is_elementwise = op.results and not op.regions and not isinstance(op, tensor.LinearOp)
+        for group in [[*op.operands, *op.results]] if is_elementwise else carried_values(op):
+            encrypted = list(filter(is_encrypted, group))
+            for value in encrypted[1:]:
+                classes.merge(encrypted[0], value)
+    return classes
+
+
+def _fix(nodes: list[Node], edges: list[Edge], node: int, layout: Layout, is_input: bool, slots: int) -> None:
+    """Pins a node to an interface's layout, or else links it to a new node that is pinned."""
+    shape = nodes[node].shape
+    if layout.shape != shape or layout.period > slots:
+        raise PlanningError(
+            f"The interface has a tensor of shape {layout.shape} in {layout.period} slots where this function has one "
+            f"of shape {shape} in {slots}. Build without `interface=`."
+        )
+    is_only_read = not nodes[node].is_result and all(edge.target != node for edge in edges)
+    if nodes[node].fixed in (None, layout) and (is_only_read or not layout.gather):
+        nodes[node].fixed = layout
+        return
+    ends = (len(nodes), node) if is_input else (node, len(nodes))
+    edges.append(Edge(*ends, identity(shape)))
+    nodes.append(Node(shape, fixed=layout))
+
+
+def _nesting(op: Operation, function: func.FuncOp) -> int:
+    parent = op.parent_op()
+    return 0 if parent is None or parent is function else 1 + _nesting(parent, function)

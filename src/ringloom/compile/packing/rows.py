@@ -1,0 +1,114 @@
+"""Proves that a function treats the rows of its inputs one by one, and all alike."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
+
+from ringloom.compile.packing.graph import carried_values, returned
+from ringloom.compile.tensor.blocks import Identity, Ones
+from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.values import shape_of
+from ringloom.ir.dialects import semantic, tensor, torch
+
+_ELEMENTWISE = (
+    *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
+    *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp),
+)
+_MAX_TRIES = 64
+
+
+class _Rows(NamedTuple):
+    """Equal stretches of `axis` belong to the rows in turn. Along the `uniform` axes, the value does not change."""
+
+    axis: int | None = None
+    uniform: frozenset[int] = frozenset()
+
+
+_Known = defaultdict[SSAValue, _Rows]
+
+
+def independent_rows(function: func.FuncOp, materials: Materials) -> tuple[int, ...]:
+    """The positions of inputs such that row r of every result depends on row r of those alone, the same way for all r.
+
+    It is empty if there are none. An axis of length 1 leaves no trace in a program, so one row proves nothing.
+    """
+    arguments, results = function.body.block.args, returned(function)
+    lengths = {shape_of(result)[:1] for result in results}
+    if len(lengths) != 1 or (length := lengths.pop()) in ((), (1,)):
+        return ()
+    positions = [position for position, argument in enumerate(arguments) if shape_of(argument)[:1] == length]
+    subsets = (subset for size in range(len(positions), 0, -1) for subset in itertools.combinations(positions, size))
+    for subset in itertools.islice(subsets, _MAX_TRIES):
+        known: _Known = defaultdict(_Rows, {arguments[position]: _Rows(0) for position in subset})
+        if _follow(function.body.block, known, length[0], materials) and all(known[r].axis == 0 for r in results):
+            return subset
+    return ()
+
+
+def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> bool:
+    """Finds the rows of each value, and returns whether they all stay apart."""
+    apart = True
+    for op in block.ops:
+        if op.regions:
+            apart &= _follow_regions(op, known, rows, materials)
+        elif isinstance(op, tensor.LinearOp):
+            before = known[op.operands[0]]
+            known[op.result] = _through_map(material_of(op, materials), before, rows)
+            apart &= before.axis is None or known[op.result].axis is not None
+        elif isinstance(op, _ELEMENTWISE):
+            joined, agree = _join(op.operands, len(shape_of(op.results[0])), known)
+            if isinstance(op, tensor.SoftmaxOp):
+                joined, agree = _Rows(joined.axis), agree and joined.axis != op.get("axis")
+            known.update(dict.fromkeys(op.results, joined))
+            apart &= agree
+        elif isinstance(op, torch.Call) and op.get(torch.TARGET) == "double":
+            known[op.result] = known[op.operands[0]]
+        elif op.results:
+            apart &= all(known[operand].axis is None for operand in op.operands)
+    return apart
+
+
+def _follow_regions(op: Operation, known: _Known, rows: int, materials: Materials) -> bool:
+    """A carried variable has rows at the edges of the regions as soon as any value that reaches them has."""
+    blocks = [block for region in op.regions for block in region.blocks]
+    edges = {*op.results, *(argument for block in blocks for argument in block.args)}
+    while True:
+        verdicts = [_follow(block, known, rows, materials) for block in blocks]
+        found = {}
+        for group in carried_values(op):
+            joined, agree = _join(group, len(shape_of(group[0])), known)
+            verdicts.append(agree)
+            if joined.axis is not None:
+                found |= {value: _Rows(joined.axis) for value in group if value in edges and known[value].axis is None}
+        if not found:
+            return all(verdicts)
+        known.update(found)
+
+
+def _join(values: Sequence[SSAValue], rank: int, known: _Known) -> tuple[_Rows, bool]:
+    """The rows of values that meet element by element, broadcast to `rank` axes, and whether they agree."""
+    aligned = []
+    for value in values:
+        shape, (axis, uniform) = shape_of(value), known[value]
+        extra = rank - len(shape)
+        own = (extra + other for other, size in enumerate(shape) if size == 1 or other in uniform)
+        aligned.append(_Rows(None if axis is None else axis + extra, frozenset([*range(extra), *own])))
+    axis = next((each.axis for each in aligned if each.axis is not None), None)
+    agree = all(each.axis == axis or (each.axis is None and axis in each.uniform) for each in aligned)
+    return _Rows(axis, frozenset.intersection(*(each.uniform for each in aligned))), agree
+
+
+def _through_map(linear: LinearMap, before: _Rows, rows: int) -> _Rows:
+    axis, uniform = None, set()
+    for inputs, outputs, block in linear.factors:
+        if before.axis in inputs:
+            if isinstance(block, Identity) and inputs[0] == before.axis and linear.output_shape[outputs[0]] % rows == 0:
+                axis = outputs[0]
+        elif isinstance(block, Ones) or (isinstance(block, Identity) and before.uniform.issuperset(inputs)):
+            uniform.update(outputs)
+    return _Rows(axis, frozenset(uniform))
