@@ -205,7 +205,7 @@ def test_partial_sums_weigh_more_than_their_total():
     linear = dense(4, 64)
     program = check(lambda x: apply(linear, x * x + x.sum([1], True)), (1, 64), slots=64).compilation.program
     (transform,) = (op for op in program.walk() if isinstance(op, logical.BlockTransform))
-    assert transform.get("ringloom.partial")
+    assert transform.get("partial")
     assert facts_of(transform.result).sensitivity == pytest.approx(4)
     assert Program.parse(program.to_text()).to_text() == program.to_text()
 

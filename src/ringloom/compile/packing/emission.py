@@ -21,7 +21,7 @@ from ringloom.ir.operations import Op
 from ringloom.ir.types import MESSAGE, retype
 from ringloom.pipeline import Compilation
 
-PARTIAL = "ringloom.partial"
+PARTIAL = "partial"
 """Marks an inner step of a linear map. Its slots hold partial sums, which its magnitude does not bound."""
 
 
