@@ -96,9 +96,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks compare", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="bootstrap needs 15 GB")
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="of ringloom")
-    parser.add_argument(
-        "--peers", choices=("measure", "reuse", "skip"), default="measure", help="reuse: the last run's"
-    )
+    parser.add_argument("--peers", choices=("measure", "reuse", "skip"), default="measure", help="reuse: last run's")
     options = parser.parse_args(arguments)
 
     console, failed = Console(width=None if sys.stdout.isatty() else 160), False

@@ -8,7 +8,7 @@ from benchmarks.contenders import workloads
 from benchmarks.contenders.workloads import BOOTSTRAP_LOG_N, SCALE_BITS, Cnn, Figures
 from benchmarks.timing import best_seconds
 from ringloom import compile as fc
-from ringloom.storage.saveable import contents_of
+from ringloom.storage import contents_of
 
 
 def operations(log_n: int, depth: int) -> Figures:

@@ -1,20 +1,27 @@
 """The one container that every ringloom file uses. It knows bytes and bit widths, and no cryptography."""
 
 from ringloom.storage.atomic import atomic_write
-from ringloom.storage.container import Contents, Reader, Stream, open_bytes, open_file
+from ringloom.storage.container import VERSION, Contents, Reader, Stream, kind_of, open_bytes, open_file
 from ringloom.storage.fields import Fields
 from ringloom.storage.packing import packed_bytes
-from ringloom.storage.saveable import Format, Saveable
+from ringloom.storage.saveable import Format, Saveable, Tensors, contents_of, protect_secret, read_as, write_file
 
 __all__ = [
+    "VERSION",
     "Contents",
     "Fields",
     "Format",
     "Reader",
     "Saveable",
     "Stream",
+    "Tensors",
     "atomic_write",
+    "contents_of",
+    "kind_of",
     "open_bytes",
     "open_file",
     "packed_bytes",
+    "protect_secret",
+    "read_as",
+    "write_file",
 ]

@@ -9,8 +9,9 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -28,6 +29,7 @@ MAX_HEADER_BYTES = 16 << 20
 _CHECKSUM = "checksum"
 _CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 1 << 20
+_CLAIM = re.compile(rb'{"__metadata__":{"format":"ringloom","version":"\d+","kind":"([a-z ]+)"')
 _DTYPES = {
     name: np.dtype(code)
     for name, code in {
@@ -60,6 +62,10 @@ class Stream:
     @staticmethod
     def of_bytes(data: bytes) -> "Stream":
         return Stream("U8", (len(data),), lambda: (data,))
+
+    @staticmethod
+    def of_seeds(seeds: Sequence[bytes], size: int) -> "Stream":
+        return Stream("U8", (len(seeds), size), lambda: seeds)
 
     @staticmethod
     def of_array(array: NDArray[np.generic]) -> "Stream":
@@ -149,20 +155,22 @@ class Reader:
         start = file.read(9)
         length = int.from_bytes(start[:8], "little")
         if start[8:] != b"{" or length > MAX_HEADER_BYTES:
-            raise _Refusal("is empty" if not start else "is not a ringloom file")
+            raise Unsuitable("is empty" if not start else "is not a ringloom file")
         if 8 + length > self.size:
             raise FormatError("it is cut short inside its header")
         file.seek(8)
         header = _parse(file.read(length), "header").members()
         metadata = header.pop("__metadata__", None)
         if not metadata or metadata["format"].value != "ringloom":
-            raise _Refusal("is a safetensors file, but not a ringloom file")
+            raise Unsuitable("is a safetensors file, but not a ringloom file")
         self.version = _parse(metadata["version"].text(), "version").integer(1)
         if self.version > VERSION:
-            raise _Refusal(f"has format version {self.version}, and this ringloom reads {VERSION}. Upgrade ringloom")
+            raise Unsuitable(f"has format version {self.version}, and this ringloom reads {VERSION}. Upgrade ringloom")
         self.kind = metadata["kind"].text()
         self.fields = _parse(metadata["fields"].text(), "fields")
         self._entries = _locate(header, 8 + length, self.size)
+        file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+        self.checksum = self._read(_CHECKSUM_BYTES)
 
     def verify_checksum(self) -> None:
         checksum, left = hashlib.sha256(), self.size - _CHECKSUM_BYTES
@@ -173,8 +181,12 @@ class Reader:
                 checksum.update(chunk)
                 left -= len(chunk)
                 advance(len(chunk))
-        if checksum.digest() != self._read(_CHECKSUM_BYTES):
+        if checksum.digest() != self.checksum:
             raise FormatError("its checksum does not match its content")
+
+    def seeds(self, name: str, count: int, size: int) -> tuple[bytes, ...]:
+        """`count` strings of `size` bytes."""
+        return tuple(map(bytes, self.array(name, "U8", (count, size))))
 
     def array(self, name: str, dtype: str | None = None, shape: tuple[int, ...] | None = None) -> NDArray[np.generic]:
         """The tensor `name`, held to `dtype` and `shape` where they are given."""
@@ -220,12 +232,18 @@ class Reader:
         return data
 
 
-class _Refusal(FormatError):
+class Unsuitable(FormatError):
     """The file may be whole, but is not for this reader. The message continues a sentence that names the file."""
 
 
-def wrong_kind(found: str, expected: Iterable[str]) -> FormatError:
-    return _Refusal(f"holds {found}, where {' or '.join(expected)} should be. Check the file names and their order")
+def kind_of(path: str | os.PathLike[str]) -> str | None:
+    """The kind that a regular file claims in its first bytes, even if it is damaged or of a later version."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                if claim := _CLAIM.match(file.read(256), 8):
+                    return claim[1].decode()
+    return None
 
 
 def _parse(text: bytes | str, name: str) -> Fields:
@@ -261,7 +279,7 @@ def _locate(header: Mapping[str, Fields], base: int, size: int) -> dict[str, _En
 def _explaining(name: str) -> Iterator[None]:
     try:
         yield
-    except _Refusal as error:
+    except Unsuitable as error:
         raise FormatError(f"{name} {error}.") from None
     except FormatError as error:
         raise FormatError(f"{name} is damaged: {str(error).rstrip('.')}. Get a new copy from its source.") from None

@@ -1,34 +1,39 @@
-"""`save` and `to_bytes` for every class that has a saved form."""
+"""Saved forms of objects, and `save` and `to_bytes` for every class that has one."""
 
 import importlib
 import io
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ringloom.errors import FormatError, InputError
+from ringloom.errors import DeviceError, InputError
 from ringloom.storage.atomic import atomic_write
-from ringloom.storage.container import Contents, Reader, Stream, open_file
+from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of
+from ringloom.storage.fields import Fields
 
 T = TypeVar("T")
+Tensors = dict[str, Stream]
 
 SECRET_KINDS = frozenset({"secret key", "client"})
 
 
 @dataclass(frozen=True)
 class Format(Generic[T]):
-    """The saved form of one class. `read` has to check all that it reads."""
+    """The saved form of one class. `write` adds tensors and returns fields. `read` has to check all that it reads."""
 
     kind: str
     type: type[T]
-    write: Callable[[T], tuple[Mapping[str, object], Mapping[str, Stream]]]
-    read: Callable[[Reader], T]
+    write: Callable[[T, Tensors], Mapping[str, object]]
+    read: Callable[[Fields, Reader], T]
+
+    def contents(self, value: T) -> Contents:
+        tensors: Tensors = {}
+        return Contents(self.kind, self.write(value, tensors), tensors)
 
 
 class Saveable:
-    """A mixin without state. The class's `Format` stands in `FORMATS` of the module `saved` in its own package."""
+    """A mixin without state. The class's `Format` is among the `formats()` of `saved`, in the class's own package."""
 
     __slots__ = ()
 
@@ -37,35 +42,48 @@ class Saveable:
 
         A file with a secret key gets mode 0600. Without `force`, it replaces no file, and no file replaces it.
         """
-        contents = contents_of(self)
-        secret = contents.kind in SECRET_KINDS
-        if not force:
-            protect_secret(path)
-        with atomic_write(path, private=secret, replace=force or not secret) as file:
-            contents.write(file)
+        write_file(contents_of(self), path, force)
 
     def to_bytes(self) -> bytes:
         """The bytes that `save` would write. `ringloom.from_bytes` reads them back."""
         buffer = io.BytesIO()
-        contents_of(self).write(buffer)
+        try:
+            contents_of(self).write(buffer)
+        except MemoryError:
+            raise DeviceError("There is not enough memory for these bytes. Use save(), which streams.") from None
         return buffer.getvalue()
 
 
 def contents_of(value: Saveable) -> Contents:
-    """What the file of `value` would hold. No residue is packed yet."""
+    """What the file of `value` would hold, and its size. No residue is packed yet."""
     owner = next(base for base in type(value).__mro__ if Saveable in base.__bases__)
-    formats = importlib.import_module(owner.__module__.rpartition(".")[0] + ".saved").FORMATS
-    form = next(form for form in formats if form.type is owner)
-    return Contents(form.kind, *form.write(value))
+    formats = importlib.import_module(owner.__module__.rpartition(".")[0] + ".saved").formats()
+    form: Format[Saveable] = next(form for form in formats if form.type is owner)
+    return form.contents(value)
+
+
+def write_file(contents: Contents, path: str | os.PathLike[str], force: bool) -> None:
+    secret = contents.kind in SECRET_KINDS
+    if not force:
+        protect_secret(path)
+    with atomic_write(path, private=secret, replace=force or not secret) as file:
+        contents.write(file)
+
+
+def read_as(reader: Reader, *formats: Format[T]) -> T:
+    """The object in a container, which has to be whole and of one of these kinds."""
+    form = next((form for form in formats if form.kind == reader.kind), None)
+    if form is None:
+        expected = " or ".join(repr(form.kind) for form in formats)
+        advice = "It holds a secret key: never send it to anyone" if reader.kind in SECRET_KINDS else "Check the names"
+        raise Unsuitable(f"is of the kind {reader.kind[:40]!r}, where {expected} is needed. {advice}")
+    reader.verify_checksum()
+    return form.read(reader.fields, reader)
 
 
 def protect_secret(path: str | os.PathLike[str]) -> None:
     """Raises `InputError` if `path` holds a secret key."""
-    kind = None
-    if os.path.isfile(path):
-        with suppress(FormatError), open_file(path) as reader:
-            kind = reader.kind
-    if kind in SECRET_KINDS:
+    if kind_of(path) in SECRET_KINDS:
         raise InputError(
             f"{path} holds a secret key, and all that was encrypted for it would be lost with it. "
             "Choose another name, or replace it with force=True (--force)."
