@@ -1,0 +1,57 @@
+"""Replays launches as CUDA graphs. This module and `CudaDevice` are the only code that needs a real GPU."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+def note_reads(plan: object, arguments: Sequence[torch.Tensor]) -> None:
+    pass
+
+
+def _capture(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
+    """Records `work` without running it."""
+    graph = torch.cuda.CUDAGraph()
+    # The default stream cannot be captured. Other threads stay free to use the GPU meanwhile.
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+@dataclass
+class _Replay:
+    bases: torch.Tensor
+    table: torch.Tensor
+    graph: torch.cuda.CUDAGraph | None = None
+
+
+class PlanGraphs:
+    """One plan's graphs. `issue(bases, table)` starts its kernels, and reads every address from `bases`."""
+
+    def __init__(self, issue: Callable[[torch.Tensor, torch.Tensor], None], table_words: int) -> None:
+        self._issue, self._table_words = issue, table_words
+        self._replays: dict[tuple[int, int], _Replay] = {}
+        self._lock = threading.Lock()
+
+    def run(self, bases: torch.Tensor, device: torch.device) -> None:
+        """The first run compiles and loads the kernels, which a capture may not do; the second records them."""
+        # A stream orders the runs that share one table, so each stream has its own.
+        key = (len(bases), torch.cuda.current_stream(device).cuda_stream)
+        with self._lock:
+            replay = self._replays.get(key)
+            if replay is None:
+                replay = _Replay(bases.to(device), bases.new_empty((len(bases), self._table_words), device=device))
+                self._issue(replay.bases, replay.table)
+                self._replays[key] = replay
+                return
+            if replay.graph is None:
+                replay.graph = _capture(lambda: self._issue(replay.bases, replay.table), device)
+            # PyTorch holds on to pinned memory until its copy is done.
+            replay.bases.copy_(bases.pin_memory(), non_blocking=True)
+            replay.graph.replay()
