@@ -95,7 +95,9 @@ def fuse(launch: Launch, log_n: int, tiling: gpu.Tiling) -> list[Fused]:
         if not groups or not groups[-1].accepts(step):
             groups.append(_Group())
         groups[-1].add(step)
-    last_load = {source.location: index for index, group in enumerate(groups) for source in group.loaded}
+    last_load: dict[Hashable, int] = {
+        source.location: index for index, group in enumerate(groups) for source in group.loaded
+    }
     levels: dict[Hashable, int] = {}
     fused = []
     for index, group in enumerate(groups):
@@ -148,7 +150,7 @@ class _Builder:
             return gpu.Literal(self._slot(source.location))
         if source.location in self._registers:
             return self._registers[source.location]
-        return gpu.Memory(self._slot(source.location), source.access, source.by and self._slot(source.by))
+        return gpu.Memory(self._slot(source.location), source.access, self._slot(source.by) if source.by else None)
 
     def _sum(self, dot: Dot, sources: Iterator[Source]) -> gpu.Sum:
         terms = [

@@ -72,7 +72,7 @@ class Tables:
         self.offsets = torch.from_numpy(offsets).to(device)
 
     def _place_scratch(self, work: Sequence[tuple[Fused, range]]) -> dict[tuple[Scratch, int], int]:
-        """The workspace offset of each scratch limb on each row. A place is free again after its last reader's level."""
+        """The workspace offset of each scratch limb on each row. A place is free after its last reader's level."""
         lives: dict[Scratch, tuple[range, int, int]] = {}
         for fused, rows in work:
             for slot in fused.slots:
