@@ -191,7 +191,7 @@ class IntegerArithmetic(Arithmetic):
         return Value(self._add_product(_ZERO, x, twiddle), 2, dirty=True)
 
     def raised(self, x: Value, levels: int) -> Value:
-        # Both results of a butterfly inherit its first operand's floor, so one addition keeps later differences positive.
+        # A butterfly's results inherit its first operand's floor, so one addition keeps later differences positive.
         room = min(2 * levels, self.headroom / 4 - x.bound - 2 * levels)
         if room < 4:
             return x

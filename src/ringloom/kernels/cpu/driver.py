@@ -4,7 +4,7 @@ It reads tables of 64-bit words:
 
     task     the address of its kernel, its first row, that prime's record, and how many tasks must have finished before it
     kernel   the number of stages; then for each its tile size, its number of steps, and those steps
-    step     its function, the offset of its prime's record from the task's, its number of operands, and those
+    step     its function, its prime's record as an offset from the task's, the number of operands, and those
     operand  (base, offset, row stride, shift), for the word bases[base] + offset + row·stride + (position >> shift)
 
 Threads claim tasks in order, so a task that waits does so only for tasks that already have a thread. Base 0 is the
