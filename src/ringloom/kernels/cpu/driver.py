@@ -2,7 +2,7 @@
 
 It reads tables of 64-bit words:
 
-    task     the address of its kernel, its first row, that prime's record, and how many tasks must have finished before it
+    task     its kernel's address, its first row, that prime's record, and how many tasks must finish before it
     kernel   the number of stages; then for each its tile size, its number of steps, and those steps
     step     its function, its prime's record as an offset from the task's, the number of operands, and those
     operand  (base, offset, row stride, shift), for the word bases[base] + offset + row·stride + (position >> shift)
