@@ -1,5 +1,8 @@
 """ringloom, through its public interface and at 128-bit security."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -11,8 +14,10 @@ from ringloom import compile as fc
 from ringloom.storage import contents_of
 
 
-def operations(log_n: int, depth: int) -> Figures:
-    """The products are timed twice: as one compiled function, and as separate engine calls."""
+def operation_actions(
+    log_n: int, depth: int, compiled: bool = True
+) -> tuple[np.ndarray, Callable[[rl.Ciphertext], torch.Tensor], dict[str, Callable[[], rl.Ciphertext]]]:
+    """The arguments of `workloads.time_operations`. A product is one compiled function, or separate engine calls."""
     config, values = rl.CkksConfig(log_n=log_n, max_depth=depth, scale_bits=SCALE_BITS), workloads.message(log_n)
     secret, message = rl.SecretKey.generate(config), torch.from_numpy(values)
     engine = rl.CkksEngine(config, keys=secret.evaluation_keys(rotations=[-1]))
@@ -24,16 +29,21 @@ def operations(log_n: int, depth: int) -> Figures:
     def weigh(x: rl.Ciphertext) -> rl.Ciphertext:
         return engine.rescale(engine.multiply_plaintext(x, encoded))
 
-    compiled_square, compiled_weigh = fc.compile(square), fc.compile(weigh)
+    multiply, multiply_plaintext = map(fc.compile, (square, weigh)) if compiled else (square, weigh)
     actions = {
-        workloads.MULTIPLY: lambda: compiled_square(x),
+        workloads.MULTIPLY: lambda: multiply(x),
         workloads.ROTATE: lambda: engine.rotate(x, -1),
-        workloads.MULTIPLY_PLAINTEXT: lambda: compiled_weigh(x),
+        workloads.MULTIPLY_PLAINTEXT: lambda: multiply_plaintext(x),
         workloads.ENCRYPT: lambda: secret.encrypt(message),
     }
-    figures = workloads.time_operations(values, secret.decrypt, actions)
-    eager = {workloads.MULTIPLY: lambda: square(x), workloads.MULTIPLY_PLAINTEXT: lambda: weigh(x)}
-    for name, figure in workloads.time_operations(values, secret.decrypt, eager).items():
+    return values, secret.decrypt, actions
+
+
+def operations(log_n: int, depth: int) -> Figures:
+    figures = workloads.time_operations(*operation_actions(log_n, depth))
+    values, decrypt, actions = operation_actions(log_n, depth, compiled=False)
+    products = {name: actions[name] for name in (workloads.MULTIPLY, workloads.MULTIPLY_PLAINTEXT)}
+    for name, figure in workloads.time_operations(values, decrypt, products).items():
         figures[name]["eager_ms"] = figure["seconds"] * 1e3
     return figures
 
