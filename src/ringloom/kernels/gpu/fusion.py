@@ -95,9 +95,7 @@ def fuse(launch: Launch, log_n: int, tiling: gpu.Tiling) -> list[Fused]:
         if not groups or not groups[-1].accepts(step):
             groups.append(_Group())
         groups[-1].add(step)
-    last_load: dict[Hashable, int] = {
-        source.location: index for index, group in enumerate(groups) for source in group.loaded
-    }
+    last_load: dict[Hashable, int] = {x.location: index for index, group in enumerate(groups) for x in group.loaded}
     levels: dict[Hashable, int] = {}
     fused = []
     for index, group in enumerate(groups):

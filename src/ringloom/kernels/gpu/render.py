@@ -83,10 +83,10 @@ class _Renderer:
             case Literal(slot):
                 return Value(self.out.let(self._word(slot)), 1)
             case Memory(slot, access, permutation):
-                index = f" + position // {1 << access.repeat}" if access.repeat else " + position"
+                offset = f" + position // {1 << access.repeat}" if access.repeat else " + position"
                 if permutation is not None:
-                    index = " + " + self.out.let(f"tl.load({self._pointer(permutation, 'int32')} + position)")
-                words = self.out.let(f"tl.load({self._pointer(slot)}{'' if access.form is Form.SCALAR else index})")
+                    offset = " + " + self.out.let(f"tl.load({self._pointer(permutation, 'int32')} + position)")
+                words = self.out.let(f"tl.load({self._pointer(slot)}{'' if access.form is Form.SCALAR else offset})")
                 if access.bits:
                     words = self.out.let(f"{words} >> {access.bits[0]} & {(1 << access.bits[1]) - 1}")
                 return Value(words, _BOUNDS[access.form])
@@ -106,12 +106,8 @@ class _Renderer:
 
     def _quotient(self, operation: Quotient) -> Value:
         """The compiler must not contract these products and sums: each is rounded, as on the CPU."""
-        products = [
-            self.out.let(
-                f"{self._value(word).name}.to(tl.float64) * {self._value(by).name}.to(tl.float64, bitcast=True)"
-            )
-            for word, by in operation.pairs
-        ]
+        pairs = [(self._value(word).name, self._value(by).name) for word, by in operation.pairs]
+        products = [self.out.let(f"{word}.to(tl.float64) * {by}.to(tl.float64, bitcast=True)") for word, by in pairs]
         total = reduce(lambda a, b: self.out.let(f"{a} + {b}"), products)
         # Adding 2^52 leaves the nearest integer in the low bits.
         rounded = self.out.let(f"({total} + {2.0**52}).to(tl.uint64, bitcast=True) & {(1 << 52) - 1}")
