@@ -1,0 +1,1 @@
+"""Linear transforms, polynomials and bootstrapping, written once against `CkksEvaluator`."""

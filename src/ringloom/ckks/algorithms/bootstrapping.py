@@ -1,0 +1,180 @@
+"""Bootstrapping, with slots-to-coefficients first.
+
+1. The slots' values z become coefficients, at 2^-ratio of q_0, modulo q_0 alone.
+2. The modulus is raised under a sparse secret (Bossuat, Troncoso-Pastoriza and Hubaux 2022). Each coefficient over q_0
+   is then t = I + 2^-ratio · z / bound, for a small integer I.
+3. The coefficients go back into the slots.
+4. sin(2πt) / 2π removes I: a cosine of a fraction of the angle, then double-angle steps (Han and Ki 2020).
+"""
+
+import math
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from ringloom.ckks import state as equations
+from ringloom.ckks.algorithms import fourier
+from ringloom.ckks.algorithms.polynomials import Powers
+from ringloom.ckks.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.encoding import Slots
+from ringloom.ckks.state import Adjustment, State
+from ringloom.errors import InputError, StateError
+
+if TYPE_CHECKING:
+    from ringloom.ckks.evaluator import CkksEvaluator
+
+V = TypeVar("V")
+
+# sin(2πt) = cos(2π(t - 1/4)), and the cosine's argument is (t - 1/4) over this.
+_REACH = OVERFLOW_BOUND + 0.25
+# The diagonals of a stage may fall this far below the scale that they were planned for.
+_LEEWAY_BITS = 2
+
+
+class Request(NamedTuple):
+    """What is asked of one bootstrap. It keeps `period` slots: repeated, or if `masked` followed by zeros."""
+
+    levels: BootstrapLevels
+    bound: float
+    period: int
+    masked: bool
+    result: State
+
+    @property
+    def stages(self) -> list[range]:
+        bits = self.period.bit_length() - 1
+        return [range(stage.start, min(stage.stop, bits)) for stage in self.levels.stages if stage.start < bits]
+
+
+def padded_lengths(levels: BootstrapLevels) -> list[int]:
+    """The lengths that a vector with zeros after it is rounded up to. Each saves whole stages, and shares their keys."""
+    return [1 << stage.stop for stage in levels.stages]
+
+
+def request(
+    config: CkksConfig, x: State, bound: float, depth: int, scale: float | None, slots: int | None, length: int | None
+) -> Request:
+    """Checks the arguments of a bootstrap."""
+    result, levels = equations.bootstrap(config, x, depth, scale), config.bootstrap_levels
+    assert levels is not None
+    if isinstance(bound, bool) or not isinstance(bound, int | float | np.number) or not 2.0**-60 < bound < 2.0**100:
+        raise InputError(f"bound must be a positive number, at least the largest magnitude, not {bound!r}.")
+    if slots is not None and (not isinstance(slots, int) or slots < 1 or config.slots % slots):
+        raise InputError(f"slots must be a power of two of at most {config.slots}, not {slots!r}.")
+    if slots is None and length is not None:
+        period = next(size for size in padded_lengths(levels) if size >= min(length, config.slots))
+        return Request(levels, float(bound), period, period < config.slots, result)
+    return Request(levels, float(bound), max(slots or config.slots, 2), False, result)
+
+
+def _matrices(config: CkksConfig, asked: Request, inverse: bool) -> list[fourier.FourierStage]:
+    """Shortest strides first. The number of baby steps follows the whole stage, so that all periods share keys."""
+    return [
+        fourier.stage(part, asked.period, config.slots, inverse, asked.masked and not index, 2 << len(whole) // 2)
+        for index, (part, whole) in enumerate(zip(asked.stages, asked.levels.stages, strict=False))
+    ]
+
+
+def _apply(ev: "CkksEvaluator[V]", x: V, matrix: fourier.FourierStage, diagonal_scale: float) -> V:
+    state = ev.state(x)
+    result = State(state.depth + 1, state.scale * diagonal_scale / ev.config.group(state.depth))
+    return ev.transform([x], matrix, diagonal_scale, result)[0]
+
+
+def _to_coefficients(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
+    """Step 1. The first stage has short diagonals, so it is the one that depends on the scale and the bound."""
+    config, levels, state = ev.config, asked.levels, ev.state(x)
+    last, matrices = config.depths[-1], _matrices(config, asked, inverse=False)
+    # After the modulus is raised, a trace averages the periods. A mask leaves only one of them filled.
+    copies = config.slots // asked.period if asked.masked else 1
+    target = config.modulus(last) * 2.0**-levels.ratio_bits * math.sqrt(asked.period) * copies / asked.bound
+    start = config.max_depth
+    first_bits = levels.diagonal_bits - math.log2(config.slots / matrices[0].period) / 2
+    excess = first_bits - math.log2(target / state.scale * config.group(start))
+    if excess > 0 and state.depth < start:
+        # A level that would be thrown away takes the scale down instead.
+        factor = math.ceil(config.group(start - 1) * 2.0**-excess)
+        lowered = State(start, state.scale * factor / config.group(start - 1))
+        x, excess = (
+            ev.adjusted(x, Adjustment(start - 1, factor, lowered)),
+            excess + math.log2(lowered.scale / state.scale),
+        )
+    elif state.depth < start:
+        x = ev.adjusted(x, Adjustment(start, 1, State(start, state.scale)))
+
+    # What is left of the excess goes to the later stages, and wholly into the division where there is no stage.
+    later = range(start + 1, last)
+    shift = math.ceil(max(excess - _LEEWAY_BITS / 2, 0) / len(later))
+    if any(math.log2(config.group(depth)) - shift < levels.diagonal_bits - _LEEWAY_BITS for depth in later):
+        raise StateError(
+            f"A bootstrap cannot take a bound of {asked.bound:g} at scale 2^{math.log2(state.scale):.0f} and depth "
+            f"{state.depth}. Rescale first, or bootstrap one level earlier, or scale the values down."
+        )
+    x = _apply(ev, x, matrices[0], target / ev.state(x).scale * config.group(start) * 2.0 ** (shift * len(later)))
+    for index, depth in enumerate(later, 1):
+        if index < len(matrices):
+            x = _apply(ev, x, matrices[index], config.group(depth) * 2.0**-shift)
+        else:
+            factor, lowered = config.group(depth) >> shift, State(depth + 1, ev.state(x).scale * 2.0**-shift)
+            x = ev.adjusted(x, Adjustment(depth, factor, lowered) if shift else Adjustment(depth + 1, 1, lowered))
+    return x
+
+
+def end_depth(config: CkksConfig, depth: int) -> int:
+    """Where the reduction ends, for a result at `depth`: there, if the user's primes before it are like its own."""
+    width = math.log2(config.group(-1))
+    return next((level for level in range(depth) if abs(math.log2(config.group(level)) - width) > 0.01), depth)
+
+
+def _to_slots(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
+    """Steps 2 and 3. The real and imaginary parts of the result are t / (2·reach), at the scale of the primes."""
+    config, matrices = ev.config, _matrices(ev.config, asked, inverse=True)
+    copies = config.slots // asked.period
+    scale = config.modulus(config.depths[-1]) * copies * math.sqrt(asked.period) * 2 * _REACH
+    x = ev.raise_modulus(x, State(end - asked.levels.reduction_levels - len(matrices), scale))
+    for step in range(copies.bit_length() - 1):
+        x = ev.add(x, ev.rotate(x, asked.period << step))
+    # These scales do not depend on where the bootstrap starts, so one encoding of the diagonals serves every depth.
+    prime = config.scale_at(-1)
+    for matrix in reversed(matrices):
+        x = _apply(ev, x, matrix, prime * (prime / scale) ** (1 / len(matrices)))
+    return x
+
+
+@cache
+def _cosine(doublings: int) -> Slots:
+    """cos(2π·reach·u / 2^doublings) is even in u, so it is a polynomial of half the degree in T_2(u)."""
+    frequency = 2 * math.pi * _REACH / 2**doublings
+    return chebyshev.chebinterpolate(lambda y: np.cos(frequency * np.sqrt((1 + y) / 2)), COSINE_DEGREE // 2)
+
+
+def _reduce(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
+    """Step 4: from t / reach to z. The scales are worked out backwards, so that the last is the one asked for."""
+    config, levels = ev.config, asked.levels
+    sine_scale = asked.result.scale * asked.bound * 2.0**levels.ratio_bits / (2 * math.pi)
+    factor = math.ceil(sine_scale / config.scale_at(-1) / 4)
+    scales = {end: sine_scale / factor}
+    for depth in range(end - 1, end - 1 - levels.doublings, -1):
+        scales[depth] = math.sqrt(scales[depth + 1] * config.group(depth))
+    start = end - levels.doublings
+    square = Powers(ev, ev.add_plaintext(x, -0.25 / _REACH))[2]
+    x = Powers(ev, square).evaluate(_cosine(levels.doublings), State(start, scales[start]))
+    for _ in range(levels.doublings):
+        x = Powers(ev, x)[2]
+    if factor > 1 or asked.result.depth > end:
+        return ev.adjusted(x, Adjustment(asked.result.depth, factor, asked.result))
+    return ev.with_state(x, asked.result)
+
+
+def refresh(ev: "CkksEvaluator[V]", x: V, asked: Request, parts: int) -> list[V]:
+    """The real part of x, and with two `parts` the imaginary part too, each as a real ciphertext."""
+    end = end_depth(ev.config, asked.result.depth)
+    x = _to_slots(ev, _to_coefficients(ev, x, asked), asked, end)
+    conjugate = ev.conjugate(x)
+    results = [_reduce(ev, ev.add(x, conjugate), asked, end)]
+    if parts == 2:
+        results.append(_reduce(ev, ev.multiply_by_i(ev.subtract(conjugate, x)), asked, end))
+    return results

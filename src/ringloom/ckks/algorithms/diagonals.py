@@ -1,0 +1,127 @@
+"""Splits the diagonals of a matrix into baby and giant steps (Halevi and Shoup 2018)."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.encoding import Slots, Values, as_slots
+from ringloom.ckks.keys import signed_shift
+from ringloom.errors import InputError, MissingKeyError
+
+# In baby steps, which share their decomposition and are never divided by P.
+_GIANT_COST = 2.5
+_KEY_COST = 0.3
+
+
+def chain_steps(giants: Iterable[int], slots: int) -> list[tuple[int, int]]:
+    """Horner's rule for Σ roll(sum_g, g): each g, largest first, with the shift that follows the addition of its sum.
+
+    Evenly spaced giant steps then need one key between them, and take no more rotations.
+    """
+    ordered = sorted(giants, key=lambda giant: -(giant % slots))
+    return [(giant, (giant - following) % slots) for giant, following in zip(ordered, [*ordered[1:], 0], strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class ChainedMatrix(BlockMatrix):
+    """A matrix for `slots` slots, whose giant steps follow one another: see `chain_steps`."""
+
+    slots: int = 0
+
+    @cached_property
+    def shifts(self) -> frozenset[int]:
+        giants = (set(self.terms[self.terms[:, 0] == output, 1].tolist()) for output in range(self.outputs))
+        steps = {step for group in giants for _, step in chain_steps(group, self.slots)}
+        return frozenset(steps | set(self.terms[:, 3].tolist())) - {0}
+
+
+class Split(NamedTuple):
+    """shift = giant + baby, where the baby step lies in [low, low + step)."""
+
+    step: int
+    low: int
+    chained: bool
+
+    def babies(self, shifts: NDArray[np.int64]) -> NDArray[np.int64]:
+        return (shifts - self.low) % self.step + self.low
+
+
+def _splits(shifts: NDArray[np.int64], slots: int) -> Iterator[Split]:
+    stride = max(int(np.gcd.reduce(shifts)), 1)
+    steps = {1 << bits for bits in range(slots.bit_length())}
+    steps |= {stride * count for count in range(1, int(3 * len(shifts) ** 0.5) + 1)}
+    for step in sorted(steps):
+        for low in dict.fromkeys((0, -(step // 2), 1 - step)):
+            yield from (Split(step, low, chained) for chained in (False, True))
+
+
+@lru_cache(maxsize=64)
+def ranked_splits(shifts: tuple[int, ...], slots: int) -> tuple[tuple[Split, frozenset[int]], ...]:
+    """The ways to split these shifts, each with the keys that it needs, cheapest first."""
+    array, ranked = np.array(shifts, np.int64), {}
+    for split in _splits(array, slots):
+        babies = split.babies(array)
+        giants, steps = set(((array - babies) % slots).tolist()), set((babies % slots).tolist()) - {0}
+        keys = frozenset(steps | ({step for _, step in chain_steps(giants, slots)} if split.chained else giants)) - {0}
+        ranked[split, keys] = len(steps) + _GIANT_COST * len(giants - {0}) + _KEY_COST * len(keys)
+    return tuple(sorted(ranked, key=ranked.__getitem__))
+
+
+def arrange(by_shift: Mapping[int, Slots], split: Split, slots: int) -> BlockMatrix:
+    """The matrix of diagonals that have one period, each rotated against its giant step."""
+    shifts = np.array(list(by_shift), np.int64)
+    babies = split.babies(shifts)
+    giants, zeros = (shifts - babies) % slots, np.zeros_like(shifts)
+    values = np.stack([np.roll(row, -giant) for row, giant in zip(by_shift.values(), giants.tolist(), strict=True)])
+    terms = np.stack([zeros, giants, zeros, babies, np.arange(len(shifts))], axis=1)[np.lexsort((babies, giants))]
+    return ChainedMatrix(1, 1, terms, values, slots=slots) if split.chained else BlockMatrix(1, 1, terms, values)
+
+
+def as_shift(shift: object) -> int:
+    try:
+        return operator.index(shift)  # type: ignore[arg-type]
+    except TypeError:
+        raise InputError(f"A shift must be an integer, not {shift!r}.") from None
+
+
+def rotations_for(config: CkksConfig, shifts: Iterable[int]) -> list[int]:
+    """The rotation keys with which a matrix of these diagonals is applied fastest."""
+    distinct = tuple(sorted({signed_shift(config, as_shift(shift)) for shift in shifts} or {0}))
+    return sorted(signed_shift(config, shift) for shift in ranked_splits(distinct, config.slots)[0][1])
+
+
+def _shortest_period(rows: Sequence[Slots]) -> int:
+    period = max(map(len, rows))
+    while period > 1 and all(
+        np.array_equal(row[: period // 2], row[period // 2 : period]) for row in rows if len(row) > 1
+    ):
+        period //= 2
+    return period
+
+
+def matrix_for_keys(config: CkksConfig, given: Mapping[int, Values], has_key: Callable[[int], bool]) -> BlockMatrix:
+    """Checks a user's diagonals, and splits them in the cheapest way for which there are keys."""
+    if not isinstance(given, Mapping) or not given:
+        raise InputError("The diagonals must be a mapping from shift to values, with at least one entry.")
+    by_shift: dict[int, Slots] = {}
+    for key, values in given.items():
+        shift, row = signed_shift(config, as_shift(key)), np.atleast_1d(as_slots(config, values))
+        if row.ndim > 1:
+            raise InputError(f"The diagonal at {key} has shape {row.shape}. Give a vector or a number.")
+        by_shift[shift] = by_shift[shift] + row if shift in by_shift else row
+    period = _shortest_period(list(by_shift.values()))
+    by_shift = {shift: np.resize(by_shift[shift], period) for shift in sorted(by_shift)}
+    for split, keys in ranked_splits(tuple(by_shift), config.slots):
+        if all(map(has_key, keys)):
+            return arrange(by_shift, split, config.slots)
+    raise MissingKeyError(
+        "The rotation keys do not suffice for this linear transform. "
+        f"Make them with secret.evaluation_keys(rotations={rotations_for(config, by_shift)})."
+    )

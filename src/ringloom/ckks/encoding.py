@@ -1,0 +1,126 @@
+"""Between slot values and the coefficients of a polynomial: the canonical embedding.
+
+Slot j of m is m(ζ^(5^j)), for ζ = exp(iπ/N). Values that repeat every p slots belong to a polynomial in X^(N/2p), and
+are encoded in the ring of degree 2p.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.state import State
+from ringloom.errors import InputError
+from ringloom.rns import Residues, Runner
+
+Values = torch.Tensor | NDArray[Any] | Sequence[Any] | complex
+# float64 or complex128. The last axis is one period of the slots; with no axis, it is one number for all of them.
+Slots = NDArray[Any]
+
+_SHORTEST_PERIOD = 8
+_NAMED_POSITIONS = 100
+
+
+@cache
+def _tables(period: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.complex128]]:
+    """With 5^j = 4t + 1: t by j, j by t, and the twist ζ^k that makes the embedding a Fourier transform in t."""
+    powers = np.ones(1, np.int64)
+    while len(powers) < period:
+        powers = np.concatenate([powers, powers * pow(5, len(powers), 4 * period) % (4 * period)])
+    positions = (powers // 4).astype(np.intp)
+    return positions, np.argsort(positions), np.exp(0.5j * np.pi * np.arange(period) / period)
+
+
+@cache
+def _untwist(period: int) -> NDArray[np.complex128]:
+    return _tables(period)[2].conj() / period
+
+
+def to_coefficients(slots: Slots, scale: float) -> NDArray[np.float64]:
+    """[..., p] values to the 2p coefficients of scale·m, rounded."""
+    period = slots.shape[-1]
+    ordered = slots.take(_tables(period)[1], axis=-1).astype(np.complex128, copy=False)
+    packed = torch.fft.fft(torch.from_numpy(ordered)).numpy()
+    packed *= _untwist(period)
+    coefficients = np.empty((*slots.shape[:-1], 2 * period))
+    np.multiply(packed.real, scale, out=coefficients[..., :period])
+    np.multiply(packed.imag, scale, out=coefficients[..., period:])
+    return np.rint(coefficients, out=coefficients)
+
+
+def to_slots(coefficients: NDArray[np.float64], scale: float) -> NDArray[np.complex128]:
+    """Inverts `to_coefficients`."""
+    period = coefficients.shape[-1] // 2
+    positions, _, twist = _tables(period)
+    packed = (coefficients[..., :period] + 1j * coefficients[..., period:]) * (twist / scale)
+    return np.fft.ifft(packed, norm="forward").take(positions, axis=-1)
+
+
+def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Residues:
+    """[*batch, count, p] values as `count` polynomials in the NTT domain, no wider than their period needs."""
+    if rows.shape[-1] < _SHORTEST_PERIOD:
+        rows = np.tile(rows, _SHORTEST_PERIOD // rows.shape[-1])
+    return runner.from_integers(to_coefficients(rows, scale), basis)
+
+
+def as_numbers(values: Values, what: str = "The values") -> Slots:
+    """Finite numbers of any shape, or an `InputError` that names the positions of the others."""
+    try:
+        if isinstance(values, torch.Tensor):
+            wide = torch.complex128 if values.is_complex() else torch.float64
+            array = values.detach().to("cpu", wide).resolve_conj().resolve_neg().numpy()
+        else:
+            array = np.asarray(values)
+            if array.dtype.kind == "O" and all(isinstance(item, int | float) for item in array.flat):
+                array = array.astype(np.float64)
+            if array.dtype.kind not in "biufc":
+                raise TypeError(f"found {type(values).__name__} of {array.dtype}")
+            array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"{what} must be a tensor, an array, a list of numbers or a number: {error}.") from None
+    if not (finite := np.isfinite(array)).all():
+        indices = _positions(~finite)
+        raise InputError(f"{what} hold NaN or infinity, first at position {indices[0]}. Replace those.", indices)
+    return array
+
+
+def _positions(mask: NDArray[np.bool_]) -> list[tuple[int, ...]]:
+    return [tuple(index) for index in np.argwhere(mask)[:_NAMED_POSITIONS].tolist()]
+
+
+def as_slots(config: CkksConfig, values: Values, *, repeat: bool = False) -> Slots:
+    """Checks the values, and pads their last axis with zeros unless they repeat. A number fills every slot."""
+    array = as_numbers(values)
+    if array.ndim == 0:
+        return array
+    length = array.shape[-1]
+    if length > config.slots:
+        raise InputError(
+            f"The last axis has {length} values, and a ciphertext has {config.slots} slots. "
+            "Cut it into a batch of rows, or use a larger log_n."
+        )
+    if repeat and (not length or config.slots % length):
+        raise InputError(f"{length} values cannot repeat in {config.slots} slots. Give a power of two.")
+    if repeat or length == config.slots:
+        return array
+    padded = np.zeros((*array.shape[:-1], config.slots), array.dtype)
+    padded[..., :length] = array
+    return padded
+
+
+def check_fits(config: CkksConfig, slots: Slots, state: State) -> None:
+    """No coefficient exceeds the largest value times the scale, so values that pass cannot wrap around the modulus."""
+    limit = 2.0 ** (min(math.log2(config.modulus(state.depth)) - 1, 890) - math.log2(state.scale))
+    magnitudes = np.abs(slots)
+    if magnitudes.max(initial=0) >= limit:
+        indices = _positions(magnitudes >= limit)
+        raise InputError(
+            f"The value {slots[indices[0]]:g} at position {indices[0]} is too large: depth {state.depth} holds "
+            f"magnitudes below {limit:.3g} at this scale. Scale the values down.",
+            indices,
+        )

@@ -1,0 +1,265 @@
+"""The engine: CKKS operations for people who think in ciphertexts. It checks operands, and an evaluator computes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ringloom.ckks import operations
+from ringloom.ckks.algorithms.diagonals import as_shift, rotations_for
+from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.encoding import Values, as_numbers
+from ringloom.ckks.kernel_evaluator import KernelEvaluator
+from ringloom.ckks.keys import EvaluationKeys
+from ringloom.ckks.state import Adjustment, State
+from ringloom.ckks.values import Ciphertext, Content, Plaintext, Value, check_ciphertext, check_value
+from ringloom.errors import InputError, KeyMismatchError
+from ringloom.rns import Residues, Runner
+
+
+class _Undivided(Residues):
+    """A relinearized ciphertext that is still raised. It is divided by P when its data is first read."""
+
+    def __init__(self, runner: Runner, raised: Residues, basis: range) -> None:
+        self.__dict__.update(runner=runner, raised=raised, basis=basis)
+
+    @cached_property
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        fields = self.__dict__
+        raised = fields.get("raised")
+        if raised is not None:
+            fields["data"] = fields["runner"].run(operations.divide, raised, self.basis).data
+            fields["raised"] = None
+        return fields["data"]
+
+    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, range]]:
+        return Residues, (self.data, self.basis)
+
+
+class _EagerEvaluator(KernelEvaluator):
+    """A rescale that follows a relinearization shares its division. For odd moduli, rounding once or twice is the same."""
+
+    def _relinearize(self, x: Value, result: State) -> Value:
+        key, switching = self.key("relinearization", x.depth), self.config.switching(x.depth)
+        raised = self.runner.run(operations.relinearize, x.residues, key, switching, switching.basis)
+        return self._result(result, _Undivided(self.runner, raised, switching.modulus), x)
+
+    def adjusted(self, x: Value, adjustment: Adjustment) -> Value:
+        raised = x.residues.__dict__.get("raised")
+        if raised is None or adjustment.factor != 1 or adjustment.depth != x.depth:
+            return super().adjusted(x, adjustment)
+        basis = self.config.basis(adjustment.result.depth)
+        return self._result(adjustment.result, self.runner.run(operations.divide, raised, basis), x)
+
+
+def _content_of(plaintext: Plaintext | Values) -> Content:
+    if isinstance(plaintext, Plaintext):
+        return plaintext.content
+    values = as_numbers(plaintext)
+    return Content(values.dtype.kind != "c", values.shape[-1] if values.ndim else None)
+
+
+def _of_sum(a: Content, b: Content) -> Content:
+    return Content(a.real and b.real, None if a.length is None or b.length is None else max(a.length, b.length))
+
+
+def _of_product(a: Content, b: Content) -> Content:
+    return Content(a.real and b.real, min((x.length for x in (a, b) if x.length is not None), default=None))
+
+
+class CkksEngine:
+    """Computes on ciphertexts with evaluation keys, and never holds the secret. No method changes its arguments.
+
+    Operands at different depths are brought together at the right scale, and batch axes broadcast. `cache_bytes` bounds
+    the memory for what can be made again on use: the uniform halves of the keys, and encoded diagonals.
+    """
+
+    def __init__(
+        self,
+        config: CkksConfig,
+        keys: EvaluationKeys | None = None,
+        device: str | torch.device = "cpu",
+        *,
+        cache_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(config, CkksConfig) or not isinstance(keys, EvaluationKeys | None):
+            raise InputError("An engine takes a CkksConfig, and keys from secret.evaluation_keys().")
+        if keys is not None and keys.config != config:
+            raise KeyMismatchError(f"These keys are for {keys.config}, not for {config}.")
+        self.config, self.keys = config, keys
+        cache = shared_cache if cache_bytes is None else Cache(cache_bytes)
+        self.evaluator: KernelEvaluator = _EagerEvaluator(config, keys, Runner(config.ring, device), cache)
+        self.device = self.evaluator.runner.device
+
+    def __repr__(self) -> str:
+        return f"CkksEngine({self.config}, device='{self.device}')"
+
+    def _here(self, x: Value) -> Value:
+        if "raised" in x.residues.__dict__ and x.residues.__dict__["runner"].device == self.device:
+            return x
+        return (
+            x
+            if x.data.device == self.device
+            else replace(x, residues=Residues(x.data.to(self.device), x.residues.basis))
+        )
+
+    def _operand(self, x: Ciphertext) -> Value:
+        check_ciphertext(x, self.config, None if self.keys is None else self.keys.key_id, "this engine's keys")
+        return self._here(x)
+
+    def _pair(self, a: Ciphertext, b: Ciphertext) -> tuple[Value, Value]:
+        first, second = self._operand(a), self._operand(b)
+        if a.key_id != b.key_id:
+            raise KeyMismatchError("The two ciphertexts were encrypted under different secret keys.")
+        _check_batches(a.batch_shape, b.batch_shape)
+        return first, second
+
+    def _plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Value | Values:
+        if isinstance(plaintext, Ciphertext):
+            raise InputError("The second operand is a ciphertext. Use add or multiply for two ciphertexts.")
+        if isinstance(plaintext, Plaintext):
+            check_value(plaintext, self.config)
+            _check_batches(x.batch_shape, plaintext.batch_shape)
+            return self._here(plaintext)
+        values = as_numbers(plaintext)
+        _check_batches(x.batch_shape, values.shape[:-1])
+        return values
+
+    def _result(self, x: Value, content: Content, conceal: bool = False) -> Ciphertext:
+        assert isinstance(x, Ciphertext)
+        x = self.evaluator.conceal(x) if conceal else x
+        return Ciphertext(x.config, x.state, x.residues, x.key_id, x.seeds, content=content)
+
+    def _unary(self, operation: Callable[[Value], Value], x: Ciphertext) -> Ciphertext:
+        return self._result(operation(self._operand(x)), x.content)
+
+    def encode(self, values: Values, *, depth: int = 0, scale: float | None = None, repeat: bool = False) -> Plaintext:
+        """A plaintext to use many times. Zeros follow the values, unless they `repeat`; a number fills every slot."""
+        content, encoded = _content_of(values), self.evaluator.encode(values, depth=depth, scale=scale, repeat=repeat)
+        content = content._replace(length=None) if repeat else content
+        return Plaintext(self.config, encoded.state, encoded.residues, content=content)
+
+    def add(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
+        """a + b. At equal depth, the scales must be equal or differ by an integer factor."""
+        return self._result(self.evaluator.add(*self._pair(a, b)), _of_sum(a.content, b.content), conceal=True)
+
+    def subtract(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
+        """a - b, by the rules of `add`."""
+        return self._result(self.evaluator.subtract(*self._pair(a, b)), _of_sum(a.content, b.content), conceal=True)
+
+    def negate(self, x: Ciphertext) -> Ciphertext:
+        """-x."""
+        return self._unary(self.evaluator.negate, x)
+
+    def multiply(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
+        """a · b, with three components and the product of the scales: `relinearize` and `rescale` come next."""
+        return self._result(self.evaluator.multiply(*self._pair(a, b)), _of_product(a.content, b.content))
+
+    def add_plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Ciphertext:
+        """x + plaintext, for a `Plaintext`, a tensor or a number."""
+        result = self.evaluator.add_plaintext(self._operand(x), self._plaintext(x, plaintext))
+        return self._result(result, _of_sum(x.content, _content_of(plaintext)))
+
+    def multiply_plaintext(
+        self, x: Ciphertext, plaintext: Plaintext | Values, *, scale: float | None = None
+    ) -> Ciphertext:
+        """x · plaintext, to be rescaled. A tensor or a number is encoded at `scale`; with 1, an integer takes no level."""
+        result = self.evaluator.multiply_plaintext(self._operand(x), self._plaintext(x, plaintext), scale=scale)
+        return self._result(result, _of_product(x.content, _content_of(plaintext)), conceal=True)
+
+    def relinearize(self, x: Ciphertext) -> Ciphertext:
+        """x with two components."""
+        return self._unary(self.evaluator.relinearize, x)
+
+    def rescale(self, x: Ciphertext) -> Ciphertext:
+        """x one level deeper, its scale divided by that level's primes."""
+        return self._unary(self.evaluator.rescale, x)
+
+    def drop_to(self, x: Ciphertext, depth: int, scale: float | None = None) -> Ciphertext:
+        """x at a greater depth, and at the scale that products have there unless `scale` names another."""
+        return self._unary(lambda operand: self.evaluator.drop_to(operand, depth, scale), x)
+
+    def rotate(self, x: Ciphertext, shift: int) -> Ciphertext:
+        """As `torch.roll` over all slots: a positive shift moves values to higher slots."""
+        return self.rotate_many(x, [shift])[0]
+
+    def rotate_many(self, x: Ciphertext, shifts: Iterable[int]) -> list[Ciphertext]:
+        """`rotate` by each shift, in less time than one by one."""
+        if not isinstance(shifts, Iterable):
+            raise InputError(f"shifts must be a list of integers, not {shifts!r}.")
+        results = self.evaluator.rotate_many(self._operand(x), [as_shift(shift) for shift in shifts])
+        return [self._result(result, Content(x.content.real)) for result in results]
+
+    def conjugate(self, x: Ciphertext) -> Ciphertext:
+        """The complex conjugate of each slot."""
+        return self._unary(self.evaluator.conjugate, x)
+
+    def to_ntt(self, x: Ciphertext) -> Ciphertext:
+        """x in the NTT domain, where every operation leaves its result."""
+        return self._unary(self.evaluator.to_ntt, x)
+
+    def from_ntt(self, x: Ciphertext) -> Ciphertext:
+        """x in the coefficient domain. Every operation accepts both."""
+        return self._unary(self.evaluator.from_ntt, x)
+
+    def linear_transform(
+        self, x: Ciphertext, diagonals: Mapping[int, Values], *, scale: float | None = None
+    ) -> Ciphertext:
+        """Σ diagonals[k] · rotate(x, k), rescaled. Keys for each k will do; `rotations_for` names fewer and faster ones."""
+        result = self.evaluator.linear_transform(self._operand(x), diagonals, scale)
+        real = x.content.real and all(_content_of(diagonal).real for diagonal in diagonals.values())
+        return self._result(result, Content(real), conceal=True)
+
+    @staticmethod
+    def rotations_for(config: CkksConfig, shifts: Iterable[int]) -> list[int]:
+        """The rotation keys with which `linear_transform` is fastest on diagonals at these shifts."""
+        return rotations_for(config, shifts)
+
+    def polynomial(
+        self,
+        x: Ciphertext,
+        coefficients: Values,
+        *,
+        basis: str = "chebyshev",
+        interval: Sequence[float] = (-1, 1),
+        scale: float | None = None,
+    ) -> Ciphertext:
+        """Σ coefficients[k] · T_k(x), with `interval` mapped onto [-1, 1]; or Σ coefficients[k] · x^k in the "power" basis.
+
+        It takes ⌈log2(degree + 1)⌉ levels, and one more for the map unless 2 / (high - low) is an integer.
+        """
+        operand = self._operand(x)
+        result = self.evaluator.polynomial(operand, coefficients, basis=basis, interval=interval, scale=scale)
+        return self._result(result, Content(x.content.real and _content_of(coefficients).real), conceal=True)
+
+    def bootstrap(
+        self,
+        x: Ciphertext,
+        bound: float = 1.0,
+        *,
+        depth: int = 0,
+        scale: float | None = None,
+        slots: int | None = None,
+        real: bool | None = None,
+    ) -> Ciphertext:
+        """x, whose real and imaginary parts lie within ±bound, back at `depth`. The error is a share of the bound.
+
+        Real values and short vectors take less time, and the engine sees both from what was encrypted. `real=True`
+        discards the imaginary parts of any other x, and `slots` promises that the values repeat with that period.
+        """
+        operand = self._operand(x)
+        real = x.content.real if real is None else real
+        options = {"depth": depth, "scale": scale, "slots": slots, "length": x.content.length, "real": real}
+        result = self.evaluator.bootstrap(operand, bound, **options)  # type: ignore[arg-type]
+        return self._result(result, Content(real, x.content.length if slots is None else None))
+
+
+def _check_batches(a: tuple[int, ...], b: tuple[int, ...]) -> None:
+    try:
+        if a != b:
+            np.broadcast_shapes(a, b)
+    except ValueError:
+        raise InputError(f"Batches of shape {a} and {b} do not broadcast.") from None

@@ -1,0 +1,59 @@
+"""The noise that each step adds: the standard deviation of a slot's real part, before the division by the scale.
+
+Coefficients of variance v give a slot's real part the variance v·N/2. Noise that is a product with the secret is
+Laplace-distributed across the slots, and the rest is Gaussian.
+"""
+
+import math
+
+from ringloom.ckks.bootstrap_levels import BootstrapLevels
+from ringloom.ckks.config import CkksConfig
+from ringloom.rns.sampling import SIGMA
+
+# How much the modular reduction amplifies the rounding noise of one rescale, as an error in t, by its doublings.
+_REDUCTION_GAIN = {3: 220.0, 4: 220.0}
+# The roundings between slots-to-coefficients and coefficients-to-slots, each of which is felt in a coefficient.
+_COEFFICIENT_ROUNDINGS = 8
+
+
+def encoding(period: int) -> float:
+    """Of rounding the 2·period coefficients of a plaintext."""
+    return math.sqrt(period / 12)
+
+
+def fresh(config: CkksConfig) -> float:
+    """Of an encryption under the secret key, with its encoding."""
+    return math.sqrt(config.slots * (SIGMA**2 + 1 / 12))
+
+
+def rounding(config: CkksConfig, components: int = 2) -> float:
+    """Of a division: a rescale, the end of a key switch, or an encryption under the public key."""
+    weight = 2 * config.n / 3
+    return math.sqrt(config.slots / 12 * sum((1, weight, 2 * weight**2)[:components]))
+
+
+def key_error(config: CkksConfig, depth: int) -> float:
+    """Of the digits times the key's error, over P."""
+    switching, ring = config.switching(depth), config.ring
+    special = ring.product(range(switching.basis.start, switching.modulus.start))
+    digits = sum(len(digit) * (ring.product(digit) / special) ** 2 for digit in switching.digits)
+    return SIGMA * math.sqrt(config.slots * config.n * digits / 12)
+
+
+def key_switch(config: CkksConfig, depth: int) -> float:
+    """Of a rotation, a conjugation or a relinearization."""
+    return math.hypot(key_error(config, depth), rounding(config))
+
+
+def bootstrap(config: CkksConfig, levels: BootstrapLevels) -> float:
+    """Of a bootstrap, as a share of its bound. The rescale that ends it adds `rounding` at the result's scale."""
+    reduction = _REDUCTION_GAIN[levels.doublings] * rounding(config) / config.scale_at(-1)
+    coefficient = (
+        rounding(config) * math.sqrt(_COEFFICIENT_ROUNDINGS / config.slots) / config.modulus(config.depths[-1])
+    )
+    return math.hypot(reduction, coefficient) * 2.0**levels.ratio_bits
+
+
+def bootstrap_bias(levels: BootstrapLevels) -> float:
+    """The share of its value that the sine takes from a slot at the bound. It falls with the square of the value."""
+    return (2 * math.pi * 2.0**-levels.ratio_bits) ** 2 / 6

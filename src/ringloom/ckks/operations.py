@@ -1,0 +1,188 @@
+"""The CKKS operations on polynomials, written once against any RNS evaluator.
+
+A ciphertext is a tuple of polynomials in the NTT domain, and a plaintext a tuple of one. A key is its two halves, each
+a tuple with a polynomial for each digit. A *raised* ciphertext is P times its value, modulo Q·P.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from ringloom.ckks.config import Switching
+from ringloom.rns import Automorphism, RnsEvaluator
+from ringloom.rns.evaluator import P
+from ringloom.rns.key_switching import decompose, key_product
+
+Parts = tuple[P, ...]
+Key = tuple[tuple[P, ...], tuple[P, ...]]
+
+
+def restrict(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
+    return tuple(part if part.basis == basis else ev.restrict(part, basis) for part in x)
+
+
+def lift(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
+    return tuple(part if part.basis == basis else ev.lift(part, basis) for part in x)
+
+
+def divide(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
+    """A rescale, the division by P, or both at once."""
+    return tuple(part if part.basis == basis else ev.divide(part, basis) for part in x)
+
+
+def to_ntt(ev: RnsEvaluator[P], x: Parts[P]) -> Parts[P]:
+    return tuple(map(ev.ntt, x))
+
+
+def from_ntt(ev: RnsEvaluator[P], x: Parts[P]) -> Parts[P]:
+    return tuple(map(ev.inverse_ntt, x))
+
+
+def negate(ev: RnsEvaluator[P], x: Parts[P]) -> Parts[P]:
+    return tuple(map(ev.negate, x))
+
+
+def add(ev: RnsEvaluator[P], a: Parts[P], b: Parts[P], basis: range) -> Parts[P]:
+    a, b = restrict(ev, a, basis), restrict(ev, b, basis)
+    return (*map(ev.add, a, b), *a[len(b) :], *b[len(a) :])
+
+
+def add_raised(ev: RnsEvaluator[P], a: Parts[P], b: Parts[P]) -> Parts[P]:
+    """The sum of two ciphertexts of one depth, raised if either is."""
+    basis = max(a[0].basis, b[0].basis, key=len)
+    return add(ev, lift(ev, a, basis), lift(ev, b, basis), basis)
+
+
+def subtract(ev: RnsEvaluator[P], a: Parts[P], b: Parts[P], basis: range) -> Parts[P]:
+    a, b = restrict(ev, a, basis), restrict(ev, b, basis)
+    return (*map(ev.subtract, a, b), *a[len(b) :], *negate(ev, b[len(a) :]))
+
+
+def multiply(ev: RnsEvaluator[P], a: Parts[P], b: Parts[P], basis: range) -> Parts[P]:
+    """The product of two polynomials in the secret."""
+    a, b = restrict(ev, a, basis), restrict(ev, b, basis)
+    return tuple(
+        reduce(ev.add, (ev.multiply(x, b[power - i]) for i, x in enumerate(a) if 0 <= power - i < len(b)))
+        for power in range(len(a) + len(b) - 1)
+    )
+
+
+def adjust(ev: RnsEvaluator[P], x: Parts[P], factor: Parts[P] | None, start: range, basis: range) -> Parts[P]:
+    """The limbs of `start`, times an integer, divided down to `basis`."""
+    return divide(ev, restrict(ev, x, start) if factor is None else multiply(ev, x, factor, start), basis)
+
+
+def digits_of(ev: RnsEvaluator[P], x: P, switching: Switching) -> Parts[P]:
+    """The digits of x, each modulo Q·P."""
+    scaled = x if switching.factor == 1 else ev.multiply_integer(x, switching.factor)
+    return decompose(ev, scaled, switching.digits, switching.basis)
+
+
+def apply_key(ev: RnsEvaluator[P], digits: Parts[P], key: Key[P], rest: Parts[P]) -> Parts[P]:
+    """The raised ciphertext of x·s' + rest, from the digits of x. `rest` may be raised already."""
+    basis = digits[0].basis
+    return add(ev, tuple(key_product(ev, digits, half) for half in key), lift(ev, rest, basis), basis)
+
+
+def relinearize(ev: RnsEvaluator[P], x: Parts[P], key: Key[P], switching: Switching, basis: range) -> Parts[P]:
+    """Two components modulo `basis`: Q·P for a raised result, Q, or less than Q to rescale as well."""
+    return divide(ev, apply_key(ev, digits_of(ev, x[2], switching), key, x[:2]), basis)
+
+
+def switch_key(ev: RnsEvaluator[P], x: Parts[P], key: Key[P], switching: Switching) -> Parts[P]:
+    """The same message under the key's secret."""
+    return divide(ev, apply_key(ev, digits_of(ev, x[1], switching), key, x[:1]), switching.modulus)
+
+
+def rotate_raised(
+    ev: RnsEvaluator[P], x: Parts[P], key: Key[P], by: Automorphism, switching: Switching, addend: Parts[P] = ()
+) -> Parts[P]:
+    """x(X^galois) + addend, raised. Either may be raised already; only x's second component has to come down."""
+    (second,) = divide(ev, x[1:], switching.modulus)
+    digits = digits_of(ev, ev.automorphism(second, by), switching)
+    rotated = apply_key(ev, digits, key, (ev.automorphism(x[0], by),))
+    return add(ev, rotated, lift(ev, addend, switching.basis), switching.basis)
+
+
+def rotate(
+    ev: RnsEvaluator[P],
+    x: Parts[P],
+    keys: Sequence[Key[P]],
+    automorphisms: Sequence[Automorphism],
+    switching: Switching,
+    basis: range,
+) -> list[Parts[P]]:
+    """Each automorphism of x, modulo Q or raised. Several share one decomposition (Halevi and Shoup 2018)."""
+    if len(keys) == 1:
+        return [divide(ev, rotate_raised(ev, x, keys[0], automorphisms[0], switching), basis)]
+    digits = digits_of(ev, x[1], switching)
+    moved = ((tuple(ev.automorphism(d, by) for d in digits), ev.automorphism(x[0], by)) for by in automorphisms)
+    return [
+        divide(ev, apply_key(ev, rotated, key, (first,)), basis)
+        for (rotated, first), key in zip(moved, keys, strict=True)
+    ]
+
+
+def sum_products(
+    ev: RnsEvaluator[P],
+    operands: Sequence[Parts[P]],
+    terms: Sequence[tuple[int, tuple[int, ...]]],
+    key: Key[P] | None,
+    switching: Switching,
+    basis: range,
+) -> Parts[P]:
+    """Σ integer · Π operands[i] for terms (integer, indices), relinearized if need be and divided down to `basis`."""
+    modulus = switching.modulus
+    total: Parts[P] = ()
+    for integer, indices in terms:
+        term = reduce(lambda a, b: multiply(ev, a, b, modulus), (operands[index] for index in indices))
+        term = restrict(ev, term, modulus)
+        total = add(ev, total, term if integer == 1 else tuple(ev.multiply_integer(x, integer) for x in term), modulus)
+    return divide(ev, total, basis) if key is None else relinearize(ev, total, key, switching, basis)
+
+
+def inner_sums(
+    ev: RnsEvaluator[P],
+    babies: Sequence[Parts[P]],
+    diagonals: Sequence[Parts[P]],
+    sums: Sequence[Sequence[tuple[int, int]]],
+    basis: range,
+) -> list[Parts[P]]:
+    """For each list of pairs (i, j), Σ babies[i]·diagonals[j] modulo `basis`, which may be Q·P."""
+    steps = [lift(ev, baby, basis) for baby in babies]
+    products = ((multiply(ev, steps[i], diagonals[j], basis) for i, j in pairs) for pairs in sums)
+    return [reduce(lambda a, b: add(ev, a, b, basis), terms) for terms in products]
+
+
+def raise_modulus(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
+    """The same small coefficients modulo more primes. The message gains a small multiple of the old modulus."""
+    return tuple(ev.extend(part, basis, exact=True) for part in x)
+
+
+def mask(ev: RnsEvaluator[P], body: Parts[P], uniform: Parts[P], secret: Parts[P]) -> Parts[P]:
+    """(body - a·s, a), for a body in the coefficient domain."""
+    basis = uniform[0].basis
+    return (*subtract(ev, to_ntt(ev, body), multiply(ev, uniform, secret, basis), basis), *uniform)
+
+
+def key_digit(
+    ev: RnsEvaluator[P], error: Parts[P], uniform: Parts[P], secret: Parts[P], source: Parts[P], weight: Parts[P]
+) -> Parts[P]:
+    """e - a·s + weight·s', for an error in the coefficient domain."""
+    basis = uniform[0].basis
+    return add(ev, mask(ev, error, uniform, secret)[:1], multiply(ev, source, weight, basis), basis)
+
+
+def automorphism(ev: RnsEvaluator[P], x: Parts[P], by: Automorphism) -> Parts[P]:
+    return tuple(ev.automorphism(part, by) for part in x)
+
+
+def encrypt_zero(ev: RnsEvaluator[P], small: Parts[P], key: Key[P], basis: range) -> Parts[P]:
+    """(u·b + e_0, u·a + e_1), divided down to `basis`, for small = (u, e_0, e_1)."""
+    wide = small[0].basis
+    return divide(ev, add(ev, multiply(ev, (*key[0], *key[1]), small[:1], wide), small[1:], wide), basis)
+
+
+def decrypt(ev: RnsEvaluator[P], x: Parts[P], secret: Parts[P]) -> Parts[P]:
+    """Σ x_i·s^i."""
+    (s,) = restrict(ev, secret, x[0].basis)
+    return (reduce(lambda total, part: ev.add(ev.multiply(total, s), part), reversed(x)),)
