@@ -1,6 +1,6 @@
 """A linear map from some ciphertexts to others, as diagonals grouped into baby and giant steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,15 @@ class Counts(NamedTuple):
     products: int
 
 
+def chain_steps(giants: Iterable[int]) -> list[tuple[int, int]]:
+    """Horner's rule for Σ roll(sum_g, g): each g, largest first, with the shift that follows the addition of its sum.
+
+    Evenly spaced giant steps then need one key between them, and take no more rotations.
+    """
+    ordered = sorted(set(giants), reverse=True)
+    return [(giant, giant - following) for giant, following in zip(ordered, [*ordered[1:], 0], strict=True)]
+
+
 @dataclass(frozen=True, eq=False)
 class BlockMatrix:
     """y[output] = Σ_giant roll(Σ diagonal(number) · roll(x[input], baby), giant), as `torch.roll` shifts.
@@ -29,6 +38,8 @@ class BlockMatrix:
 
     `values` is float64 [diagonals, period]. With `codes`, it has a few values for each diagonal, and
     diagonal(n) = values[n, codes[n]]: the weights of a convolution or a batch recur in many slots.
+
+    If `chained`, no giant step is negative, and they follow one another as `chain_steps` says.
     """
 
     inputs: int
@@ -36,6 +47,7 @@ class BlockMatrix:
     terms: NDArray[np.int64]
     values: Floats
     codes: NDArray[np.uint8] | None = None
+    chained: bool = False
 
     @property
     def period(self) -> int:
@@ -51,7 +63,11 @@ class BlockMatrix:
     @cached_property
     def shifts(self) -> frozenset[int]:
         """The shifts that need a rotation key."""
-        return frozenset(np.unique(self.terms[:, [1, 3]]).tolist()) - {0}
+        giants = self.terms[:, 1].tolist()
+        if self.chained:
+            groups = (self.terms[self.terms[:, 0] == output, 1].tolist() for output in range(self.outputs))
+            giants = [shift for group in groups for _, shift in chain_steps(group)]
+        return frozenset(giants + self.terms[:, 3].tolist()) - {0}
 
     @cached_property
     def counts(self) -> Counts:
@@ -68,13 +84,17 @@ class BlockMatrix:
 
     def to_tensors(self) -> dict[str, torch.Tensor]:
         """The matrix as named plain tensors, which `from_tensors` reads."""
-        arrays = {"size": np.array([self.inputs, self.outputs]), "terms": self.terms, "values": self.values}
+        arrays = {
+            "size": np.array([self.inputs, self.outputs, self.chained]),
+            "terms": self.terms,
+            "values": self.values,
+        }
         if self.codes is not None:
             arrays["codes"] = self.codes
         return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, torch.Tensor]) -> "BlockMatrix":
-        inputs, outputs = tensors["size"].tolist()
+        inputs, outputs, chained = tensors["size"].tolist()
         codes = tensors["codes"].numpy() if "codes" in tensors else None
-        return cls(inputs, outputs, tensors["terms"].numpy(), tensors["values"].numpy(), codes)
+        return cls(inputs, outputs, tensors["terms"].numpy(), tensors["values"].numpy(), codes, bool(chained))

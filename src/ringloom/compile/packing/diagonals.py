@@ -22,6 +22,7 @@ from ringloom.compile.packing.steps import Keys, split_shifts
 
 # Diagonals with more values than this in all are stored as codes where they can be.
 _COMPACT_ABOVE = 1 << 18
+_CHAINED_BELOW = 1 << 22
 
 
 class Terms(NamedTuple):
@@ -67,15 +68,23 @@ class Diagonals:
         pieces = [np.unique(self.locate(entries)[0]) for entries in all_entries(self._reduction.core)]
         return np.unique(np.concatenate([np.zeros(0, np.int64), *pieces]))
 
+    @property
+    def is_chained(self) -> bool:
+        """Chained giant steps save keys. A very large matrix does without, so that ranks can share out its steps."""
+        return count_entries(self._reduction.core) < _CHAINED_BELOW
+
     def terms(self, labels: Integers, keys: Keys) -> Terms:
         pairs, shifts = np.divmod(labels, self._modulus)
         outputs, inputs = np.divmod(pairs, self._source.count)
         distinct, which = np.unique(shifts, return_inverse=True)
-        groups = len(self._reduction.inputs)
-        babies, giants = split_shifts(
-            distinct, self._modulus, keys, groups * self._source.count, groups * self._target.count
-        )
+        groups, chained = len(self._reduction.inputs), self.is_chained
+        counts = groups * self._source.count, groups * self._target.count
+        babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)
         return Terms(outputs, giants[which], inputs, babies[which])
+
+    def whole_shifts(self, terms: Terms) -> Integers:
+        half = self._modulus // 2
+        return (terms.babies + terms.giants + half) % self._modulus - half
 
     def moves_whole_ciphertexts(self, terms: Terms) -> bool:
         """Whether each diagonal is the gain in all the used slots, so that no product and no level is needed."""
@@ -102,7 +111,7 @@ class Diagonals:
             kept, numbers = _distinct_rows(values, members)
             table = np.stack([local_outputs, terms.giants[members], local_inputs, terms.babies[members], numbers], 1)
             own = values if len(kept) == len(values) else values[kept]
-            matrix = BlockMatrix(len(inputs), len(outputs), np.unique(table, axis=0), *_compact(own))
+            matrix = BlockMatrix(len(inputs), len(outputs), np.unique(table, axis=0), *_compact(own), self.is_chained)
             yield Part(inputs.tolist(), outputs.tolist(), matrix)
 
     def _fill(self, terms: Terms) -> Floats:

@@ -86,7 +86,7 @@ class Router:
         terms = diagonals.terms(diagonals.labels, self.keys)
         if not diagonals.moves_whole_ciphertexts(terms):
             return Route(reduction, tuple(diagonals.parts(terms)), ())
-        columns = (terms.outputs.tolist(), terms.inputs.tolist(), (terms.babies + terms.giants).tolist())
+        columns = (terms.outputs.tolist(), terms.inputs.tolist(), diagonals.whole_shifts(terms).tolist())
         return Route(reduction, (), tuple(zip(*columns, strict=True)))
 
     def _choose(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool) -> tuple[float, bool]:
@@ -114,11 +114,12 @@ class Router:
         work = inputs * (costs.ADDITION * (merged - 1) + costs.ROTATION * len(reduction.sums))
         work += outputs * costs.ROTATION * (len(reduction.folds) + len(reduction.spreads))
         if diagonals.moves_whole_ciphertexts(terms):
-            shifts = terms.babies + terms.giants
+            shifts = diagonals.whole_shifts(terms)
             work += costs.ROTATION * _count_pairs(terms.inputs, shifts) + costs.ADDITION * (products - outputs)
             levels = int(needs_mask or not float(core.gain).is_integer())
         else:
-            shifts = np.concatenate([terms.babies, terms.giants])
+            giants = np.unique(terms.giants)
+            shifts = np.concatenate([terms.babies, np.diff(giants, prepend=0) if diagonals.is_chained else giants])
             work += costs.BABY_STEP * _count_pairs(terms.inputs, terms.babies)
             work += costs.DECOMPOSITION * len(np.unique(terms.inputs[terms.babies != 0]))
             work += costs.ROTATION * _count_pairs(terms.outputs, terms.giants) + costs.RESCALE * outputs

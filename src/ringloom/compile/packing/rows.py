@@ -19,6 +19,7 @@ _ELEMENTWISE = (
     *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
     *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp),
 )
+_CONVERSIONS = ("double", "aten._to_copy.default")
 _MAX_TRIES = 64
 
 
@@ -66,7 +67,7 @@ def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> boo
                 joined, agree = _Rows(joined.axis), agree and joined.axis != op.get("axis")
             known.update(dict.fromkeys(op.results, joined))
             apart &= agree
-        elif isinstance(op, torch.Call) and op.get(torch.TARGET) == "double":
+        elif isinstance(op, torch.Call) and op.get(torch.TARGET) in _CONVERSIONS:
             known[op.result] = known[op.operands[0]]
         elif op.results:
             apart &= all(known[operand].axis is None for operand in op.operands)

@@ -23,30 +23,34 @@ class Keys:
 
 
 def split_shifts(
-    shifts: Integers, period: int, keys: Keys, inputs: float = 1, outputs: float = 1
+    shifts: Integers, period: int, keys: Keys, chained: bool, inputs: float, outputs: float
 ) -> tuple[Integers, Integers]:
     """The cheapest (baby, giant) with baby + giant = shift modulo `period`, for each of the distinct `shifts`.
 
-    One step is the shift's low bits and the other its high bits, both signed, so that layers share their keys. A baby
-    step is paid for `inputs` times and a giant step `outputs` times.
+    One step is the shift's low bits and the other its high bits, so that layers share their keys. A baby step is paid
+    for `inputs` times and a giant step `outputs` times. `chained` is that of the `BlockMatrix`.
     """
-    moduli = 1 << np.arange(width(period) + 1)[:, None]
-    low = _centre(shifts, moduli)
+    low = _centre(shifts, 1 << np.arange(width(period) + 1)[:, None])
     high = _centre(shifts - low, period)
-    (low_steps, low_keys), (high_steps, high_keys) = _count_steps(low, keys), _count_steps(high, keys)
-    babies, giants = np.stack([low_steps, high_steps]), np.stack([high_steps, low_steps])
-    work = inputs * (costs.BABY_STEP * babies + costs.DECOMPOSITION * (babies > 0)) + outputs * costs.ROTATION * giants
-    is_swapped, cut = np.unravel_index(np.argmin(work + low_keys + high_keys), work.shape)
-    return (high[cut], low[cut]) if is_swapped else (low[cut], high[cut])
+    babies, giants = np.concatenate([low, high]), np.concatenate([high, low])
+    if chained:
+        giants %= period
+    sorted_babies, sorted_giants = np.sort(babies), np.sort(giants)
+    baby_count, giant_count = _is_new(sorted_babies).sum(1), _is_new(sorted_giants).sum(1)
+    work = inputs * (costs.BABY_STEP * baby_count + costs.DECOMPOSITION * (baby_count > 0))
+    work += outputs * costs.ROTATION * giant_count
+    steps = np.diff(sorted_giants, prepend=0) if chained else sorted_giants
+    needed = np.sort(np.concatenate([sorted_babies, steps], axis=1))
+    best = np.argmin(work + [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)])
+    return babies[best], giants[best]
 
 
 def _centre(values: Integers, modulus: Integers | int) -> Integers:
     return (values + modulus // 2 & modulus - 1) - modulus // 2
 
 
-def _count_steps(steps: Integers, keys: Keys) -> tuple[Integers, np.ndarray]:
-    """For each row, the number of distinct nonzero steps and the cost of their keys."""
-    ordered = np.sort(steps)
-    is_new = ordered != 0
-    is_new[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
-    return is_new.sum(1), np.array([keys.cost(row[new]) for row, new in zip(ordered, is_new, strict=True)])
+def _is_new(rows: Integers) -> np.ndarray:
+    """Marks the first of each nonzero value in each sorted row."""
+    is_new = rows != 0
+    is_new[:, 1:] &= rows[:, 1:] != rows[:, :-1]
+    return is_new
