@@ -1,7 +1,7 @@
 """The one container that every ringloom file uses. It knows bytes and bit widths, and no cryptography."""
 
 from ringloom.storage.atomic import atomic_write
-from ringloom.storage.container import VERSION, Contents, Reader, Stream, kind_of, open_bytes, open_file
+from ringloom.storage.container import VERSION, Contents, Reader, Stream, Unsuitable, kind_of, open_bytes, open_file
 from ringloom.storage.fields import Fields
 from ringloom.storage.packing import packed_bytes
 from ringloom.storage.saveable import Format, Saveable, Tensors, contents_of, protect_secret, read_as, write_file
@@ -15,6 +15,7 @@ __all__ = [
     "Saveable",
     "Stream",
     "Tensors",
+    "Unsuitable",
     "atomic_write",
     "contents_of",
     "kind_of",

@@ -1,0 +1,3 @@
+"""The saved form of a circuit."""
+
+FORMATS = ()

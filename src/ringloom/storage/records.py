@@ -1,0 +1,97 @@
+"""Plain data to JSON fields and back, directed by type annotations. A file never names a class."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import torch
+
+from ringloom.errors import FormatError
+from ringloom.storage.container import Reader, Stream
+from ringloom.storage.fields import Fields
+from ringloom.storage.saveable import Tensors
+
+T = TypeVar("T")
+
+_MAX_NESTING = 64
+_DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+}
+
+
+class Codec(NamedTuple):
+    """The saved form of one type: `write` gives JSON, and may add tensors."""
+
+    write: Callable[[Any, Tensors], object]
+    read: Callable[[Fields, Reader], Any]
+
+
+def _write_tensor(tensor: torch.Tensor, tensors: Tensors) -> str:
+    name = f"t{len(tensors)}"
+    tensors[name] = Stream.of_array(tensor.detach().cpu().numpy())
+    return name
+
+
+def _plain(convert: Callable[[Any], object], read: Callable[[Fields], object]) -> Codec:
+    return Codec(lambda value, _: convert(value), lambda fields, _: read(fields))
+
+
+_BASIC: dict[object, Codec] = {
+    bool: _plain(bool, Fields.boolean),
+    int: _plain(int, lambda fields: fields.integer(-(2**63))),
+    float: _plain(float, Fields.number),
+    str: _plain(str, Fields.text),
+    torch.dtype: _plain(
+        lambda dtype: str(dtype).removeprefix("torch."), lambda fields: _DTYPES[fields.choice(_DTYPES)]
+    ),
+    torch.Tensor: Codec(_write_tensor, lambda fields, reader: torch.from_numpy(reader.array(fields.text()))),
+}
+
+
+@cache
+def _members(record: Any) -> dict[str, Any]:
+    hints = get_type_hints(record)
+    return {field.name: hints[field.name] for field in dataclasses.fields(record) if field.init}
+
+
+class Records:
+    """Handles dataclasses, `tuple[X, ...]`, literals, unions of JSON's own types, `X | None`, and the given codecs."""
+
+    def __init__(self, codecs: Mapping[Any, Codec]) -> None:
+        self._codecs = {**_BASIC, **codecs}
+
+    def write(self, annotation: Any, value: Any, tensors: Tensors) -> Any:
+        origin, arguments = get_origin(annotation), get_args(annotation)
+        if annotation in self._codecs:
+            return self._codecs[annotation].write(value, tensors)
+        if origin is Literal or value is None:
+            return value
+        if origin in (Union, UnionType):
+            return self.write(type(value) if type(value) in arguments else arguments[0], value, tensors)
+        if origin is tuple:
+            return [self.write(arguments[0], item, tensors) for item in value]
+        return {name: self.write(kind, getattr(value, name), tensors) for name, kind in _members(annotation).items()}
+
+    def read(self, record: type[T], fields: Fields, reader: Reader) -> T:
+        """Checks types only: what the values have to satisfy is the caller's to check."""
+        value: T = self._read(record, fields, reader, 0)
+        return value
+
+    def _read(self, annotation: Any, fields: Fields, reader: Reader, nesting: int) -> Any:
+        origin, arguments = get_origin(annotation), get_args(annotation)
+        if nesting > _MAX_NESTING:
+            raise FormatError(f"its fields are nested more than {_MAX_NESTING} deep")
+        if annotation in self._codecs:
+            return self._codecs[annotation].read(fields, reader)
+        if origin is Literal:
+            return fields.choice(arguments)
+        if origin in (Union, UnionType):
+            kind = type(fields.value) if type(fields.value) in arguments else arguments[0]
+            return None if kind is NoneType else self._read(kind, fields, reader, nesting)
+        if origin is tuple:
+            return tuple(self._read(arguments[0], entry, reader, nesting + 1) for entry in fields.entries())
+        members = _members(annotation).items()
+        return annotation(**{name: self._read(kind, fields[name], reader, nesting + 1) for name, kind in members})
