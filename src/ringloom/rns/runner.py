@@ -34,6 +34,12 @@ def _compiled(ring: Ring, device: Device, function: Function, arguments: Hashabl
     return _Compiled(trace(ring, device.torch_device, function, arguments), device)
 
 
+@lru_cache(maxsize=1 << 14)
+def _constant(ring: Ring, device: torch.device, integer: int, basis: range) -> Residues:
+    words = np.array([integer % q for q in ring.moduli[basis.start : basis.stop]], np.int64)
+    return Residues(torch.from_numpy(words.reshape(1, -1, 1)).to(device), basis)
+
+
 class Runner:
     """One ring on one device. Runners of equal rings share their plans, and any thread may call one."""
 
@@ -78,8 +84,7 @@ class Runner:
 
     def constant(self, integer: int, basis: range) -> Residues:
         """An integer in every word: a factor in either domain, and a constant polynomial in the NTT domain."""
-        words = np.array([integer % q for q in self.ring.moduli[basis.start : basis.stop]], np.int64)
-        return Residues(torch.from_numpy(words.reshape(1, -1, 1)).to(self.device), basis)
+        return _constant(self.ring, self.device, integer, basis)
 
     def from_integers(self, coefficients: NDArray[Any], basis: range, ntt: bool = True) -> Residues:
         """Polynomials from [*batch, count, N] whole numbers: int64, or finite float64 of any size.
