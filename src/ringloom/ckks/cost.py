@@ -179,7 +179,7 @@ class CostCounter(CkksEvaluator[State]):
             self._switch([shift], depth, wide)
             self.transfers += 4 * wide
         self._divide(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
-        nbytes = 16 * matrix.diagonal_count * max(matrix.period, 8) * limbs
+        nbytes = 16 * len(plan.numbers) * max(matrix.period, 8) * limbs
         self.encoded[matrix, diagonal_scale] = max(nbytes, self.encoded.get((matrix, diagonal_scale), 0))
         return [result] * matrix.outputs
 

@@ -40,7 +40,7 @@ class _Undivided(Residues):
 
 
 class _EagerEvaluator(KernelEvaluator):
-    """A rescale that follows a relinearization shares its division. For odd moduli, rounding once or twice is the same."""
+    """A rescale after a relinearization shares its division. For odd moduli, rounding once or twice is the same."""
 
     def _relinearize(self, x: Value, result: State) -> Value:
         key, switching = self.key("relinearization", x.depth), self.config.switching(x.depth)
@@ -166,7 +166,7 @@ class CkksEngine:
     def multiply_plaintext(
         self, x: Ciphertext, plaintext: Plaintext | Values, *, scale: float | None = None
     ) -> Ciphertext:
-        """x · plaintext, to be rescaled. A tensor or a number is encoded at `scale`; with 1, an integer takes no level."""
+        """x · plaintext, to be rescaled. Values are encoded at `scale`; at 1, an integer factor needs no rescale."""
         result = self.evaluator.multiply_plaintext(self._operand(x), self._plaintext(x, plaintext), scale=scale)
         return self._result(result, _of_product(x.content, _content_of(plaintext)), conceal=True)
 
@@ -208,7 +208,7 @@ class CkksEngine:
     def linear_transform(
         self, x: Ciphertext, diagonals: Mapping[int, Values], *, scale: float | None = None
     ) -> Ciphertext:
-        """Σ diagonals[k] · rotate(x, k), rescaled. Keys for each k will do; `rotations_for` names fewer and faster ones."""
+        """Σ diagonals[k] · rotate(x, k), rescaled. A key for each k will do; `rotations_for` names fewer."""
         result = self.evaluator.linear_transform(self._operand(x), diagonals, scale)
         real = x.content.real and all(_content_of(diagonal).real for diagonal in diagonals.values())
         return self._result(result, Content(real), conceal=True)
@@ -227,7 +227,7 @@ class CkksEngine:
         interval: Sequence[float] = (-1, 1),
         scale: float | None = None,
     ) -> Ciphertext:
-        """Σ coefficients[k] · T_k(x), with `interval` mapped onto [-1, 1]; or Σ coefficients[k] · x^k in the "power" basis.
+        """Σ coefficients[k] · T_k(x), with `interval` mapped onto [-1, 1]; in the "power" basis, with x^k for T_k.
 
         It takes ⌈log2(degree + 1)⌉ levels, and one more for the map unless 2 / (high - low) is an integer.
         """

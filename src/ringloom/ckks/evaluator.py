@@ -2,7 +2,7 @@
 
 An operation takes its result's state from the state equations, and leaves the arithmetic to a few primitives. Three
 evaluators supply those: on ciphertexts (`KernelEvaluator`), on clear vectors (`ClearEvaluator`), and on states alone,
-to count the work and the keys (`CostCounter`). The algorithms are written against this class, so each runs on all three.
+to count the work and the keys (`CostCounter`). The algorithms are written against this class, and run on all three.
 """
 
 from abc import ABC, abstractmethod
@@ -58,7 +58,7 @@ class CkksEvaluator(ABC, Generic[V]):
 
     @abstractmethod
     def transform(self, inputs: Sequence[V], matrix: BlockMatrix, diagonal_scale: float, result: State) -> list[V]:
-        """The matrix times inputs of one state, rescaled."""
+        """The matrix times inputs of one state, divided down to `result.depth`."""
 
     @abstractmethod
     def raise_modulus(self, x: V, result: State) -> V:
@@ -192,8 +192,13 @@ class CkksEvaluator(ABC, Generic[V]):
         equations.rotate(self.state(x))
         return self._automorphisms(self.to_ntt(x), ["conjugation"])[0]
 
-    def block_transform(self, inputs: Sequence[V], matrix: BlockMatrix, scale: float | None = None) -> list[V]:
-        """The matrix times several ciphertexts, one level deeper and at `scale`."""
+    def block_transform(
+        self, inputs: Sequence[V], matrix: BlockMatrix, scale: float | None = None, *, rescale: bool = True
+    ) -> list[V]:
+        """The matrix times several ciphertexts, one level deeper and at `scale`.
+
+        Without `rescale`, the results still await the rescale that takes them there, so that several can share it.
+        """
         if len(inputs) != matrix.inputs or self.config.slots % matrix.period:
             raise InputError(
                 f"A matrix for {matrix.inputs} ciphertexts of period {matrix.period} "
@@ -202,7 +207,9 @@ class CkksEvaluator(ABC, Generic[V]):
         inputs = self.align(inputs)
         source = max(map(self.state, inputs), key=lambda state: state.components)
         result = equations.linear_transform(self.config, source, scale)
-        return self.transform(inputs, matrix, result.scale / source.scale * self.config.group(source.depth), result)
+        group = self.config.group(source.depth)
+        unrescaled = State(source.depth, result.scale * group)
+        return self.transform(inputs, matrix, result.scale / source.scale * group, result if rescale else unrescaled)
 
     def linear_transform(self, x: V, by_shift: Mapping[int, Values], scale: float | None = None) -> V:
         """Σ by_shift[k] · rotate(x, k), in the cheapest baby and giant steps that the keys allow."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TypeGuard
 
 import numpy as np
@@ -73,14 +74,14 @@ class KernelEvaluator(CkksEvaluator[Value]):
         if 0 <= state.depth <= self.config.max_depth and slots.ndim:
             check_fits(self.config, slots, state)
         if slots.ndim == 0 and not slots.imag:
-            residues = self.runner.constant(_scaled(float(slots.real), state.scale), basis)
+            residues = _constant(self.runner, _scaled(float(slots.real), state.scale), basis)
         else:
             residues = encode_rows(self.runner, np.atleast_1d(slots)[..., None, :], state.scale, basis)
         return Plaintext(self.config, state, residues)
 
     def adjusted(self, x: Value, adjustment: Adjustment) -> Value:
         start, basis = self.config.basis(adjustment.depth), self.config.basis(adjustment.result.depth)
-        factor = None if adjustment.factor == 1 else self.runner.constant(adjustment.factor, start)
+        factor = None if adjustment.factor == 1 else _constant(self.runner, adjustment.factor, start)
         return self._result(adjustment.result, self.runner.run(operations.adjust, x.residues, factor, start, basis), x)
 
     def _sum(self, a: Value, b: Value, subtract: bool, result: State) -> Value:
@@ -152,17 +153,20 @@ class KernelEvaluator(CkksEvaluator[Value]):
                 encoded += [Residues(row, basis) for row in encode_rows(self.runner, rows, scale, basis).data.split(1)]
             return encoded
 
-        device, tables = self.runner.device, isinstance(matrix, FourierStage)
+        device, numbers = self.runner.device, plan_transform(matrix, self.config.slots).numbers
         # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
-        owner, key = (self.keys, (matrix, scale, device)) if tables else (matrix, (self.config.ring, scale, device))
-        known = self.cache.find(owner, key)
-        if known and not (known[0].basis.start <= basis.start and basis.stop <= known[0].basis.stop):
-            basis = range(min(basis.start, known[0].basis.start), max(basis.stop, known[0].basis.stop))
-            self.cache.forget(owner, key)
-        del known
-        nbytes, everything = 16 * matrix.diagonal_count * matrix.period * len(basis), range(matrix.diagonal_count)
-        kept = self.cache.get(owner, key, nbytes, lambda: encode(everything), device, 1 if tables else _WEIGHTS_SHARE)
-        return encode if kept is None else lambda numbers: [kept[number] for number in numbers]
+        owner, share = (self.keys, 1.0) if isinstance(matrix, FourierStage) else (matrix, _WEIGHTS_SHARE)
+        key = (matrix if owner is self.keys else self.config.ring, scale, device)
+        if known := self.cache.find(owner, key):
+            held, known = known[numbers[0]].basis, None
+            basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
+            if basis != held:
+                self.cache.forget(owner, key)
+        nbytes = 16 * len(numbers) * matrix.period * len(basis)
+        kept = self.cache.get(
+            owner, key, nbytes, lambda: dict(zip(numbers, encode(numbers), strict=True)), device, share
+        )
+        return encode if kept is None else lambda wanted: [kept[number] for number in wanted]
 
     def transform(
         self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
@@ -229,6 +233,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
         zero = encrypt_zero(self.keys.public, self.runner, x.depth, x.batch_shape)
         zero = zero if x.state.ntt else self.runner.run(operations.from_ntt, zero)
         return replace(x, residues=self.runner.run(operations.add, x.residues, zero, zero.basis), seeds=None)
+
+
+@lru_cache(maxsize=4096)
+def _constant(runner: Runner, integer: int, basis: range) -> Residues:
+    """Kept, so that a warm call copies nothing to its device."""
+    return runner.constant(integer, basis)
 
 
 def _scaled(value: float, scale: float) -> int:

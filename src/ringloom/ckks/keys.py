@@ -106,7 +106,7 @@ class PublicKey(Saveable):
         return encryption.public_basis(self.config, self.depth)
 
     def encrypt(self, values: Values, *, depth: int = 0, scale: float | None = None) -> Ciphertext:
-        """Encrypts real or complex values. Fewer than `config.slots` are padded with zeros; leading axes are a batch."""
+        """Encrypts real or complex values. Zeros pad the last axis to `config.slots`; the others are a batch."""
         return encryption.encrypt_public(self, values, depth, scale)
 
     def __repr__(self) -> str:

@@ -74,7 +74,7 @@ class SecretKey(Saveable):
         return self._runner.from_integers(coefficients[None], range(len(self.config.ring.moduli)))
 
     def encrypt(self, values: Values, *, depth: int = 0, scale: float | None = None) -> Ciphertext:
-        """Encrypts real or complex values. Fewer than `config.slots` are padded with zeros; leading axes are a batch."""
+        """Encrypts real or complex values. Zeros pad the last axis to `config.slots`; the others are a batch."""
         return encryption.encrypt_secret(self.config, self.key_id, self._residues, values, depth, scale)
 
     def decrypt(self, x: Ciphertext, *, complex: bool = False, flooding: float = 0.0) -> torch.Tensor:

@@ -4,8 +4,7 @@ import weakref
 from itertools import groupby
 from typing import NamedTuple
 
-from ringloom.ckks.algorithms.diagonals import ChainedMatrix, chain_steps
-from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
 from ringloom.ckks.config import Switching
 
 # One kernel reads each of its baby steps once, however many sums use it. Larger kernels take longer to compile.
@@ -27,12 +26,16 @@ class Batch(NamedTuple):
 
 
 class TransformPlan(NamedTuple):
-    """`babies` has the shifts of each input. A rotation is of the running total if `chained`, else of one sum."""
+    """`babies` has the shifts of each input, and `numbers` the diagonals in use.
+
+    A giant step rotates the running total if `chained`, and else one sum.
+    """
 
     babies: tuple[tuple[int, ...], ...]
     batches: tuple[Batch, ...]
     chained: bool
     giant_shifts: tuple[int, ...]
+    numbers: tuple[int, ...]
     products: int
     sums: int
 
@@ -70,7 +73,7 @@ def _sums(matrix: BlockMatrix, slots: int) -> list[_Sum]:
         for _, giant, source, baby, number in rows:
             by_giant.setdefault(giant % slots, []).append(((source, baby % slots), number))
         direct = [(giant, giant) for giant in by_giant]
-        for giant, shift in chain_steps(by_giant, slots) if isinstance(matrix, ChainedMatrix) else direct:
+        for giant, shift in chain_steps(by_giant) if matrix.chained else direct:
             terms = by_giant[giant]
             for start in range(0, len(terms), _TERMS_PER_KERNEL):
                 stop = start + _TERMS_PER_KERNEL
@@ -91,8 +94,9 @@ def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
         plans[slots] = TransformPlan(
             tuple(tuple(shift for source, shift in steps if shift and source == x) for x in range(matrix.inputs)),
             tuple(map(_batch, groups)),
-            isinstance(matrix, ChainedMatrix),
+            matrix.chained,
             tuple(shift for _, (_, shift) in sums if shift),
+            tuple(sorted(set(matrix.terms[:, 4].tolist()))),
             len(matrix.terms),
             len(sums),
         )

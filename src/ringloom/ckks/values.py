@@ -53,7 +53,7 @@ class Value:
 
     @property
     def components(self) -> int:
-        """The number of polynomials: 1 in a plaintext, 2 in a ciphertext, and 3 in a product until it is relinearized."""
+        """The number of polynomials: 1 in a plaintext, 2 in a ciphertext, 3 in a product not yet relinearized."""
         return self.state.components
 
     @property

@@ -50,7 +50,7 @@ class Request(NamedTuple):
 
 
 def padded_lengths(levels: BootstrapLevels) -> list[int]:
-    """The lengths that a vector with zeros after it is rounded up to. Each saves whole stages, and shares their keys."""
+    """The lengths that a vector with zeros after it is rounded up to. They save whole stages, and share keys."""
     return [1 << stage.stop for stage in levels.stages]
 
 

@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.keys import signed_shift
@@ -18,28 +17,6 @@ from ringloom.errors import InputError, MissingKeyError
 # In baby steps, which share their decomposition and are never divided by P.
 _GIANT_COST = 2.5
 _KEY_COST = 0.3
-
-
-def chain_steps(giants: Iterable[int], slots: int) -> list[tuple[int, int]]:
-    """Horner's rule for Σ roll(sum_g, g): each g, largest first, with the shift that follows the addition of its sum.
-
-    Evenly spaced giant steps then need one key between them, and take no more rotations.
-    """
-    ordered = sorted(giants, key=lambda giant: -(giant % slots))
-    return [(giant, (giant - following) % slots) for giant, following in zip(ordered, [*ordered[1:], 0], strict=True)]
-
-
-@dataclass(frozen=True, eq=False)
-class ChainedMatrix(BlockMatrix):
-    """A matrix for `slots` slots, whose giant steps follow one another: see `chain_steps`."""
-
-    slots: int = 0
-
-    @cached_property
-    def shifts(self) -> frozenset[int]:
-        giants = (set(self.terms[self.terms[:, 0] == output, 1].tolist()) for output in range(self.outputs))
-        steps = {step for group in giants for _, step in chain_steps(group, self.slots)}
-        return frozenset(steps | set(self.terms[:, 3].tolist())) - {0}
 
 
 class Split(NamedTuple):
@@ -69,7 +46,7 @@ def ranked_splits(shifts: tuple[int, ...], slots: int) -> tuple[tuple[Split, fro
     for split in _splits(array, slots):
         babies = split.babies(array)
         giants, steps = set(((array - babies) % slots).tolist()), set((babies % slots).tolist()) - {0}
-        keys = frozenset(steps | ({step for _, step in chain_steps(giants, slots)} if split.chained else giants)) - {0}
+        keys = frozenset(steps | ({step for _, step in chain_steps(giants)} if split.chained else giants)) - {0}
         ranked[split, keys] = len(steps) + _GIANT_COST * len(giants - {0}) + _KEY_COST * len(keys)
     return tuple(sorted(ranked, key=ranked.__getitem__))
 
@@ -81,7 +58,7 @@ def arrange(by_shift: Mapping[int, Slots], split: Split, slots: int) -> BlockMat
     giants, zeros = (shifts - babies) % slots, np.zeros_like(shifts)
     values = np.stack([np.roll(row, -giant) for row, giant in zip(by_shift.values(), giants.tolist(), strict=True)])
     terms = np.stack([zeros, giants, zeros, babies, np.arange(len(shifts))], axis=1)[np.lexsort((babies, giants))]
-    return ChainedMatrix(1, 1, terms, values, slots=slots) if split.chained else BlockMatrix(1, 1, terms, values)
+    return BlockMatrix(1, 1, terms, values, chained=split.chained)
 
 
 def as_shift(shift: object) -> int:

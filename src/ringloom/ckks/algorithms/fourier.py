@@ -9,12 +9,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from ringloom.ckks.algorithms.diagonals import ChainedMatrix, Split, arrange
+from ringloom.ckks.algorithms.diagonals import Split, arrange
+from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import Slots
 
 
 @dataclass(frozen=True, eq=False)
-class FourierStage(ChainedMatrix):
+class FourierStage(BlockMatrix):
     """One stage, with complex diagonals. Every bootstrap uses it, so its encoding is worth keeping."""
 
 
@@ -49,4 +50,4 @@ def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool, b
         mask = np.arange(slots) < period
         merged = {k: np.tile(row, slots // width) * np.roll(mask, 0 if inverse else k) for k, row in merged.items()}
     matrix = arrange(merged, Split(baby_steps << levels.start, 0, chained=True), slots)
-    return FourierStage(1, 1, matrix.terms, matrix.values, slots=slots)
+    return FourierStage(1, 1, matrix.terms, matrix.values, chained=True)

@@ -51,7 +51,7 @@ def _is_whole(slope: float) -> bool:
 
 
 def levels(coefficients: Values, basis: str = "chebyshev", interval: Sequence[float] = (-1, 1)) -> int:
-    """The levels that `evaluate` spends. Mapping the interval onto [-1, 1] takes one, unless the slope is an integer."""
+    """The levels that `evaluate` spends. Mapping the interval onto [-1, 1] takes one, unless its slope is whole."""
     array, slope, _ = _checked(coefficients, basis, interval)
     return equations.polynomial_levels(len(array) - 1) + (not _is_whole(slope))
 
