@@ -120,6 +120,11 @@ def scale_inputs(linear: LinearMap, scale: Tensor) -> LinearMap:
     return _scale_within(linear, scale, outputs=False) or compose(diagonal_map(linear.input_shape, scale), linear)
 
 
+def scales_in_place(linear: LinearMap, scale: Tensor, outputs: bool) -> bool:
+    """Whether scaling the inputs or the outputs changes only the weights of a map, and none of its structure."""
+    return _scale_within(linear, scale, outputs) is not None
+
+
 def _scale_within(linear: LinearMap, scale: Tensor, outputs: bool) -> LinearMap | None:
     """Scales the weights of one dense block or convolution, if the scale varies along nothing else."""
     if scale.numel() == 1:

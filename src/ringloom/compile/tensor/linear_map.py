@@ -83,6 +83,17 @@ class LinearMap:
             values = (values[:, None] * part.values).flatten()
         return Entries(rows, columns, values)
 
+    def equals(self, other: "LinearMap") -> bool:
+        """Whether two maps are the same, factor by factor."""
+
+        def parts(linear: LinearMap) -> list[object]:
+            blocks = [getattr(f.block, field.name) for f in linear.factors for field in fields(f.block)]
+            axes = [(f.inputs, f.outputs, type(f.block)) for f in linear.factors]
+            return [(linear.input_shape, linear.output_shape, linear.gain, axes), *blocks]
+
+        pairs = zip(parts(self), parts(other), strict=False)
+        return all(torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b for a, b in pairs)
+
     def map_values(self, function: Callable[[Tensor], Tensor]) -> "LinearMap":
         """Applies a multiplicative function, such as `abs` or `square`, to every entry."""
         factors = tuple(factor._replace(block=_map_values(factor.block, function)) for factor in self.factors)

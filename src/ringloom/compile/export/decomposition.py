@@ -1,0 +1,37 @@
+"""Spells an ATen call that has no rule in simpler calls, by torch's own decompositions."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from ringloom.compile.export.rules import Call
+from ringloom.compile.tensor.emitter import Traced
+
+
+def decompose(call: Call) -> GraphModule | None:
+    """A graph of other calls that takes `call.tensors`, if torch knows one."""
+    leaves, nesting = pytree.tree_flatten((call.args, call.kwargs))
+    spelled = decomposition_table.get(call.op, call.op)
+
+    def function(*tensors: Tensor) -> object:
+        given = iter(tensors)
+        filled = [next(given) if isinstance(leaf, Tensor | Traced) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, nesting)
+        return spelled(*args, **kwargs)
+
+    # In float64 no backend offers a fused kernel, which would hide the steps.
+    dtypes = [torch.float64 if dtype.is_floating_point else dtype for dtype in call.dtypes]
+    examples = [torch.empty(tensor.shape, dtype=dtype) for tensor, dtype in zip(call.tensors, dtypes, strict=True)]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = make_fx(function, tracing_mode="fake")(*examples)
+    except Exception:
+        return None
+    packets = {getattr(node.target, "overloadpacket", None) for node in module.graph.nodes}
+    same = call.op.overloadpacket in packets and call.op in {node.target for node in module.graph.nodes}
+    return None if same else module

@@ -1,0 +1,86 @@
+"""Checks the options of `build` that name positions and accuracies."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.errors import InputError
+
+
+def checked_position(position: object, count: int, option: str, noun: str) -> int:
+    if isinstance(position, bool) or not isinstance(position, Integral) or not 0 <= int(position) < count:
+        raise InputError(f"{option} names the {noun} {position!r}, but the positions run from 0 to {count - 1}")
+    return int(position)
+
+
+def broadcast_bound(bound: object, shape: tuple[int, ...], name: str) -> Tensor:
+    """A finite float64 tensor that broadcasts to `shape`."""
+    try:
+        tensor = torch.as_tensor(bound, dtype=torch.float64).detach().cpu().clone()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} must be a number or a tensor, not {bound!r}") from None
+    if tensor.dim() > len(shape) or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1], strict=False)):
+        raise InputError(f"{name} has the shape {tuple(tensor.shape)}, which does not broadcast to {shape}")
+    if not tensor.isfinite().all():
+        raise InputError(f"{name} must be finite")
+    return tensor
+
+
+def public_positions(public: Iterable[int] | int, count: int) -> set[int]:
+    given = public if isinstance(public, Iterable) else [public]
+    positions = {checked_position(position, count, "public", "input") for position in given}
+    if len(positions) == count:
+        raise InputError("every input is public, so there is nothing to encrypt; leave one out of public=")
+    return positions
+
+
+def checked_tolerance(tolerance: object) -> float:
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 < float(tolerance) < math.inf:
+        raise InputError(f"tolerance must be a positive number, such as 1e-3, not {tolerance!r}")
+    return float(tolerance)
+
+
+def absolute_bounds(atol: object, results: Sequence[Result]) -> tuple[Tensor | None, ...]:
+    """The bound that `atol` sets on each result; `None` where `tolerance` applies."""
+    given = atol if isinstance(atol, Mapping) else {} if atol is None else dict.fromkeys(range(len(results)), atol)
+    bounds: list[Tensor | None] = [None] * len(results)
+    for key, bound in given.items():
+        position = checked_position(key, len(results), "atol", "result")
+        tensor = broadcast_bound(bound, results[position].shape, f"atol of result {position}")
+        if not (tensor > 0).all():
+            raise InputError(f"atol of result {position} must be positive: CKKS is never exact")
+        bounds[position] = tensor
+    return tuple(bounds)
+
+
+def checked_feedback(feedback: object, steps: object, signature: Signature) -> tuple[dict[int, int], int]:
+    """The inputs that results return to, by result, and the number of calls in a row."""
+    if not feedback and steps is None:
+        return {}, 1
+    if not isinstance(feedback, Mapping) or not feedback:
+        raise InputError("feedback must be {output position: input position}, and steps has a meaning only with it")
+    if isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1:
+        raise InputError(f"with feedback, steps must say how many calls may follow each other, not {steps!r}")
+    pairs = {
+        checked_position(output, len(signature.results), "feedback", "result"): checked_position(
+            position, len(signature.arguments), "feedback", "input"
+        )
+        for output, position in feedback.items()
+    }
+    if len(set(pairs.values())) < len(pairs):
+        raise InputError("feedback sends two results to one input")
+    for output, position in pairs.items():
+        result, argument = signature.results[output], signature.arguments[position]
+        if argument.public:
+            raise InputError(
+                f"feedback sends result {output} to input {position}, which is public; results are encrypted"
+            )
+        if result.shape != argument.shape:
+            raise InputError(
+                f"feedback sends result {output} of shape {result.shape} to input {position} of shape {argument.shape}"
+            )
+    return pairs, int(steps)

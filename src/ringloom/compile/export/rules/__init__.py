@@ -1,0 +1,17 @@
+"""The rules that lower ATen calls on encrypted tensors, one family a module. Other calls are decomposed into these."""
+
+from ringloom.compile.export.rules import elementwise, gradients, layers, products, rearrangements, reductions
+from ringloom.compile.export.rules.table import RULES, Call, Unsupported, explain_missing
+
+__all__ = [
+    "RULES",
+    "Call",
+    "Unsupported",
+    "elementwise",
+    "explain_missing",
+    "gradients",
+    "layers",
+    "products",
+    "rearrangements",
+    "reductions",
+]

@@ -1,0 +1,303 @@
+"""Removes multiplications by constants, each of which would cost a level, and brings every value near a size of 1."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from ringloom.compile.tensor.blocks import Identity
+from ringloom.compile.tensor.compose import scale_inputs, scale_outputs, scales_in_place
+from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.gauges import Gauge, Variable, equate, is_one
+from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps import compact
+from ringloom.compile.tensor.merging import has_weights, merge_linear_maps
+from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.trials import Trials, survey
+from ringloom.compile.tensor.values import within
+from ringloom.ir import get_attribute
+from ringloom.ir.dialects import semantic
+from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
+from ringloom.ir.types import is_encrypted
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+_WORK = 2**24
+# A product or sum that is stored outside these sizes is scaled back, at the cost of a level.
+_SMALLEST, _LARGEST = 2.0**-10, 2.0**12
+# Columns this far apart get scales of their own.
+_COLUMN_RATIO = 8
+_ONE = torch.ones((), dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class FoldScalesPass(RewritePass):
+    """Moves each factor into the weights or coefficients of a neighbour, or into the scales of the `Signature`."""
+
+    name: ClassVar[str] = "fold-scales"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        folder = _Folder(compilation)
+        folder.assign(folder.block)
+        compilation.workspace[Signature] = folder.solve()
+        rewriter.changed(folder.rewrite())
+        merge_linear_maps(folder.block, compilation.material_bindings)
+
+
+class _Demand(NamedTuple):
+    """An operand that has to be stored with a certain gauge. Lower `urgency` is served first."""
+
+    urgency: float
+    op: Operation
+    index: int
+    gauge: Gauge
+
+
+class _Folder:
+    def __init__(self, compilation: Compilation) -> None:
+        self._trials = Trials(compilation)
+        self.block = self._trials.block
+        self._materials: Materials = compilation.material_bindings
+        self._seen = survey(self._trials, _WORK)
+        self._numbers = itertools.count()
+        self._gauges: dict[SSAValue, Gauge] = {}
+        self._depths: dict[SSAValue, int] = {}
+        self._demands: list[_Demand] = []
+        request, signature = self._trials.request, self._trials.signature
+        for position, (value, argument) in enumerate(zip(self.block.args, signature.arguments, strict=True)):
+            if not argument.public:
+                size = torch.maximum(argument.low.abs(), argument.high.abs())
+                if position in request.feedback.values() and self._seen[value].peak > 0:
+                    size = _ONE * self._seen[value].peak
+                scale = request.earlier.arguments[position].scale if request.earlier else _powers_of_two(size)
+                self._gauges[value], self._depths[value] = Gauge(scale), 0
+
+    def _stored(self, value: SSAValue, factor: Tensor) -> float:
+        """The largest element of a value as it would be stored; 1 for one that the samples leave at zero."""
+        seen = self._seen.get(value)
+        return ((seen.peaks / factor.abs()).max().item() if seen else 0.0) or 1.0
+
+    def _free(self, value: SSAValue, profile: Tensor = _ONE, accepts: Callable[[Tensor], bool] | None = None) -> Gauge:
+        return Gauge(profile * self._stored(value, profile), {Variable(next(self._numbers), accepts): 1})
+
+    def _demand(self, op: Operation, index: int, gauge: Gauge, urgent: bool = False) -> None:
+        """A demand that fails costs a level, so those on the longest paths go first."""
+        self._demands.append(_Demand(-torch.inf if urgent else 0.0, op, index, gauge))
+
+    def assign(self, block: Block) -> None:
+        for op in block.ops:
+            if op.regions:
+                self._assign_regions(op)
+            elif op.results and is_encrypted(result := op.results[0]):
+                gauge, cost = self._gauge(op)
+                self._gauges[result] = gauge
+                self._depths[result] = cost + max(self._depths.get(operand, 0) for operand in op.operands)
+                for variable, power in gauge.powers.items():
+                    variable.exponent = max(variable.exponent, abs(power))
+
+    def _gauge(self, op: Operation) -> tuple[Gauge, int]:
+        """The gauge of an operation's result, and the depth that it adds."""
+        result, given = op.results[0], self._gauges[op.operands[0]]
+        if isinstance(op, PolynomialOp):
+            self._demand(op, 0, Gauge(_ONE), urgent=True)
+            return self._free(result), (len(material_of(op, self._materials)) - 1).bit_length()
+        if isinstance(op, LinearOp):
+            return self._gauge_of_map(op, material_of(op, self._materials), given), 1
+        if isinstance(op, semantic.Negate):
+            return given * Gauge(-_ONE), 0
+        other, cost = op.operands[1], 0
+        if isinstance(op, semantic.Multiply):
+            constant = constant_of(other, self._materials)
+            if is_encrypted(other):
+                gauge, cost = given * self._gauges[other], 1
+            elif constant is not None and constant.all():
+                gauge = given * Gauge(constant)
+            else:
+                return self._free(result, _profile(given.factor), lambda _: True), 1
+            usable = _SMALLEST <= self._stored(result, gauge.factor) <= _LARGEST
+            return (gauge, cost) if usable else (self._free(result, _profile(gauge.factor), lambda _: True), cost + 1)
+        if not is_encrypted(other):
+            usable = self._stored(result, given.factor) <= _LARGEST
+            return (given, 0) if usable else (self._free(result, accepts=lambda _: True), 1)
+        order = sorted(range(2), key=lambda index: -self._depths[op.operands[index]])
+        gauge = self._common(result, [op.operands[index] for index in order])
+        for index in order:
+            self._demand(op, index, gauge)
+        return gauge, 0
+
+    def _common(self, value: SSAValue, sources: list[SSAValue]) -> Gauge:
+        """A free gauge for a value that joins others, with the columns of the one whose columns differ most."""
+        profiles = [_profile(self._gauges[source].factor) for source in sources]
+        return self._free(value, max(profiles, key=lambda each: (each.max() / each.min()).item()), lambda _: True)
+
+    def _gauge_of_map(self, op: Operation, linear: LinearMap, given: Gauge) -> Gauge:
+        result = op.results[0]
+        # Only a number passes through a map whatever the map is.
+        for variable in given.powers:
+            accepts = variable.accepts
+            variable.accepts = accepts and (lambda t, accepts=accepts: accepts(t) and scales_in_place(linear, t, False))
+        if has_weights(linear) or linear.gain == 0:
+            if given.factor.numel() > 1 and not scales_in_place(linear, given.factor, outputs=False):
+                return self._free(result, _carried(linear, given.factor.abs(), exactly=False))
+            return self._free(result, accepts=lambda tensor: scales_in_place(linear, tensor, outputs=True))
+        carried = _carried(linear, given.factor, exactly=True)
+        if carried is None:
+            return self._free(result)
+        if not _SMALLEST <= self._stored(result, carried * linear.gain) <= _LARGEST:
+            return self._free(result, _profile(carried))
+        for variable in given.powers:
+            variable.accepts = None
+        return Gauge(carried * linear.gain, given.powers)
+
+    def _assign_regions(self, op: Operation) -> None:
+        """Each value that a loop carries, or that branches give, has one gauge wherever it stands."""
+        blocks = [region.block for region in op.regions]
+        count = len(op.results)
+        ends = [block.last_op for block in blocks if block.last_op is not None]
+        gauges = {}
+        for index, result in enumerate(op.results):
+            if is_encrypted(result):
+                carried = [] if isinstance(op, scf.IfOp) else [block.args[index - count] for block in blocks]
+                entering = [op.operands[index - count]] if carried else []
+                gauges[index] = self._common(carried[0], entering) if carried else self._free(result)
+                if carried and self._stored(result, gauges[index].factor) > 1:
+                    gauges[index] = self._common(result, entering)
+                for value in (result, *carried):
+                    self._gauges[value], self._depths[value] = gauges[index], 0
+        for block in blocks:
+            self.assign(block)
+        for owner in ends if isinstance(op, scf.IfOp) else (*ends, op):
+            for index, gauge in gauges.items():
+                self._demand(owner, len(owner.operands) - count + index, gauge)
+        depth = max(self._depths.get(operand, 0) for owner in (op, *ends) for operand in owner.operands)
+        self._depths |= dict.fromkeys(op.results, depth)
+
+    def solve(self) -> Signature:
+        """Meets as many demands as it can, and then gives each result the scale that is nearest its gauge."""
+        request, signature, end = self._trials.request, self._trials.signature, self.block.last_op
+        assert isinstance(end, func.ReturnOp)
+        arguments = tuple(
+            argument if argument.public else replace(argument, scale=self._gauges[value].factor)
+            for value, argument in zip(self.block.args, signature.arguments, strict=True)
+        )
+        fixed = {output: arguments[position].scale for output, position in request.feedback.items()}
+        fixed |= {
+            index: result.scale for index, result in enumerate(request.earlier.results if request.earlier else ())
+        }
+        for index, scale in fixed.items():
+            self._demand(end, index, Gauge(scale), urgent=True)
+        for demand in sorted(self._demands, key=lambda each: each.urgency):
+            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge)
+        results = []
+        for index, (value, result) in enumerate(zip(end.operands, signature.results, strict=True)):
+            if index not in fixed:
+                factor = self._gauges[value].solved().factor
+                fixed[index] = _powers_of_two(
+                    factor.abs()
+                    if is_one(factor / _nearest(factor))
+                    else _profile(factor) * self._stored(value, _profile(factor)),
+                    1,
+                )
+                equate(self._gauges[value], Gauge(fixed[index]))
+                self._demand(end, index, Gauge(fixed[index]))
+            results.append(replace(result, scale=fixed[index]))
+        return replace(signature, arguments=arguments, results=tuple(results))
+
+    def rewrite(self) -> int:
+        """Writes each operation anew on stored values, and returns how many multiplications by constants are gone."""
+        factors = {value: gauge.solved().factor for value, gauge in self._gauges.items()}
+        wanted = {(demand.op, demand.index): demand.gauge.solved().factor for demand in self._demands}
+        stored: dict[SSAValue, SSAValue] = {}
+        folded = 0
+        for op in list(self.block.walk()):
+            emitter = Emitter.before(op, self._materials)
+            operands = [emitter.wrap(stored.get(operand, operand)) for operand in op.operands]
+            given = [factors.get(operand, _ONE) for operand in op.operands]
+            for index, operand in enumerate(operands):
+                if (op, index) in wanted:
+                    operands[index], given[index] = _times(operand, given[index] / wanted[op, index]), wanted[op, index]
+            if op.regions or not op.results or not is_encrypted(op.results[0]):
+                op.operands = [
+                    new.value if isinstance(new, Traced) else old
+                    for new, old in zip(operands, op.operands, strict=True)
+                ]
+                continue
+            factor = factors[op.results[0]]
+            result = self._restated(op, operands, given, factor)
+            if (bounds := within(op.results[0])) and result.value.owner.next_op is op:
+                ends = torch.stack([bound / factor for bound in bounds])
+                result.within(ends.min().item(), ends.max().item())
+            folded += isinstance(op, semantic.Multiply) and result is operands[0]
+            stored[op.results[0]] = result.value
+        return folded
+
+    def _restated(self, op: Operation, operands: list[Traced | Tensor], given: list[Tensor], factor: Tensor) -> Traced:
+        x = operands[0]
+        assert isinstance(x, Traced)
+        if isinstance(op, PolynomialOp):
+            return x.polynomial(material_of(op, self._materials) / factor, get_attribute(op, "margin"))
+        if isinstance(op, LinearOp):
+            linear = material_of(op, self._materials)
+            if (carried := _carried(linear, given[0], exactly=True)) is not None:
+                before, after = _ONE, compact(carried / factor)
+            else:
+                before, after = given[0], 1 / factor
+            if not scales_in_place(linear, before, outputs=False):
+                x, before = x * before, _ONE
+            linear = scale_inputs(linear, before)
+            if not scales_in_place(linear, after, outputs=True):
+                return _times(x.linear(linear), after)
+            linear = scale_outputs(linear, after)
+            return x.linear(replace(linear, gain=1.0) if is_one(_ONE * linear.gain) else linear)
+        if isinstance(op, semantic.Negate):
+            return _times(x, -given[0] / factor)
+        y = operands[1]
+        if isinstance(op, semantic.Multiply):
+            ratio = given[0] * given[1] / factor
+            if isinstance(y, Tensor):
+                return _times(x, y * ratio)
+            return _times(x * y, ratio) if y.encrypted else x * _times(y, ratio)
+        x, y = _times(x, given[0] / factor), _times(y, given[1] / factor)
+        return x + y if isinstance(op, semantic.Add) else x - y
+
+
+def _times(x: Traced | Tensor, factor: Tensor) -> Traced:
+    return x if is_one(factor) else x * factor
+
+
+def _nearest(size: Tensor) -> Tensor:
+    return 2 ** size.abs().log2().round()
+
+
+def _profile(factor: Tensor) -> Tensor:
+    """A gauge's sizes as powers of two, or just 1 if they are all alike."""
+    sizes = factor.abs()
+    return compact(_nearest(sizes / sizes.max())) if sizes.max() > _COLUMN_RATIO * sizes.min() else _ONE
+
+
+def _powers_of_two(size: Tensor, ratio: float = _COLUMN_RATIO) -> Tensor:
+    size = size.where(size > 0, size.max()) if size.max() > 0 else _ONE
+    return compact(_nearest(size if size.max() > ratio * size.min() else size.max()))
+
+
+def _carried(linear: LinearMap, factor: Tensor, exactly: bool) -> Tensor | None:
+    """The g with linear(factor · x) = g · linear(x), if there is one; or if not `exactly`, the sizes to expect."""
+    if factor.numel() == 1:
+        return factor
+    shape = (1,) * (len(linear.input_shape) - factor.dim()) + tuple(factor.shape)
+    # The factors along which the gauge is constant play no part, so a million rows cost nothing here.
+    active = [f for f in linear.factors if any(shape[axis] > 1 for axis in f.inputs)]
+    before = tuple(size if any(a in f.inputs for f in active) else 1 for a, size in enumerate(linear.input_shape))
+    after = tuple(size if any(a in f.outputs for f in active) else 1 for a, size in enumerate(linear.output_shape))
+    part = LinearMap(before, after, tuple(active)).map_values(torch.abs)
+    spread, ones = factor.reshape(shape).expand(before), torch.ones(before, dtype=torch.float64)
+    weight = part.apply(ones)
+    mean = (part.apply(spread) / weight).where(weight > 0, factor.abs().max())
+    if not exactly:
+        return _profile(mean)
+    alike = part.is_gather or all(isinstance(f.block, Identity) for f in active)
+    return compact(mean) if alike or is_one((part.apply(spread**2) / weight / mean**2)[weight > 0]) else None

@@ -1,0 +1,102 @@
+"""Chebyshev series on [−1, 1]: their values at a cost that does not grow with the degree, and weighted fits."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.polynomial import chebyshev
+from torch import Tensor
+
+_LAWSON_ROUNDS = 12
+
+
+def nodes(count: int) -> Tensor:
+    """cos(π (j + ½) / count), from 1 down to −1."""
+    return torch.cos((torch.arange(count, dtype=torch.float64) + 0.5) * (math.pi / count))
+
+
+def moments(values: Tensor, count: int) -> Tensor:
+    """The mean of values · T_k over the nodes, for each k below `count`."""
+    size = len(values)
+    turn = torch.exp(torch.arange(count, dtype=torch.float64) * (-0.5j * math.pi / size))
+    return (torch.fft.rfft(values, 2 * size)[:count] * turn).real / size
+
+
+def at_nodes(coefficients: Tensor, count: int) -> Tensor:
+    turn = torch.exp(torch.arange(len(coefficients), dtype=torch.float64) * (-0.5j * math.pi / count))
+    return torch.fft.fft(coefficients * turn, 2 * count)[:count].real
+
+
+def least_squares(values: Tensor, weights: Tensor, degree: int) -> Tensor:
+    """The series that minimises Σ weights · (p − values)² over the nodes. T_i T_j = (T_{i+j} + T_{|i−j|}) / 2."""
+    weights = weights / weights.mean() + 1e-11
+    sums, index = moments(weights, 2 * degree + 1), torch.arange(degree + 1)
+    factor = torch.linalg.cholesky((sums[index[:, None] + index] + sums[(index[:, None] - index).abs()]) / 2)
+    series = torch.zeros(degree + 1, dtype=torch.float64)
+    # The second round solves for what rounding left of the first, as the weights may span many orders of magnitude.
+    for _ in range(2):
+        residual = moments(weights * (values - at_nodes(series, len(values))), degree + 1)
+        series = series + torch.cholesky_solve(residual[:, None], factor)[:, 0]
+    return series
+
+
+def minimax(values: Tensor, importance: Tensor, degree: int) -> Tensor:
+    """Nearly minimises the largest importance · |p − values|, by Lawson's reweighting of least squares."""
+    weights, best, least = importance**2, values.new_zeros(1), math.inf
+    for _ in range(_LAWSON_ROUNDS if degree < 1000 else _LAWSON_ROUNDS // 2):
+        series = least_squares(values, weights, degree)
+        error = (at_nodes(series, len(values)) - values).abs() * importance
+        if error.max() < least:
+            best, least = series, error.max().item()
+        # The envelope, not the error itself, so that no weight dies at a zero that later moves.
+        reach = len(values) // (2 * degree + 2)
+        envelope = torch.max_pool1d(error[None], 2 * reach + 1, 1, reach)[0]
+        weights = weights * (envelope / envelope.max().clamp_min(1e-300) + 1e-3) ** 1.5
+    return best
+
+
+class Series:
+    """Σ c_k · T_k(x) as a differentiable function of a tensor. It is read from a fine table over arccos x."""
+
+    def __init__(self, coefficients: Tensor) -> None:
+        self.coefficients = coefficients
+        self._cells = max(2**15, 256 * len(coefficients))
+
+    @cached_property
+    def _table(self) -> Tensor:
+        return torch.fft.rfft(self.coefficients, 2 * self._cells).real.contiguous()
+
+    @cached_property
+    def derivative(self) -> "Series":
+        return Series(torch.from_numpy(chebyshev.chebder(self.coefficients.numpy())))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Differentiable.apply(x, self) if x.requires_grad else self.values(x)
+
+    def values(self, x: Tensor) -> Tensor:
+        if len(self.coefficients) <= 4:
+            return self._exactly(x)
+        place = x.clamp(-1, 1).nan_to_num_().acos_().mul_(self._cells / math.pi)
+        cell = place.long().clamp_max_(self._cells - 1)
+        result = self._table.take(cell).lerp_(self._table[1:].take(cell), place.sub_(cell))
+        if not (inside := x.abs() <= 1).all():
+            result[~inside] = self._exactly(x[~inside])
+        return result
+
+    def _exactly(self, x: Tensor) -> Tensor:
+        with np.errstate(all="ignore"):
+            return torch.as_tensor(chebyshev.chebval(x.detach().numpy(), self.coefficients.numpy()))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, series: Series) -> Tensor:
+        context.save_for_backward(x)
+        context.series = series
+        return series.values(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.series.derivative.values(context.saved_tensors[0]), None

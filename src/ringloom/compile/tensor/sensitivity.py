@@ -1,0 +1,130 @@
+"""How much an error in each value moves the results, from gradients on the samples."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.compile.tensor.trials import Trials
+from ringloom.ir.types import is_encrypted
+
+_WORK, _SAMPLES, _REPEATS = 2**24, 64, 4
+_GROUPS = 6
+_NUDGE = 1e-9
+
+
+@dataclass
+class Influence:
+    """For an operation of one operand: that operand [samples, n], and gradients at its result [groups, 2, samples, n]."""
+
+    operands: Tensor
+    gradients: Tensor
+
+
+@dataclass
+class Sensitivities:
+    """`norms` is the largest Euclidean norm of a target element's gradient at each value, over all rounds and calls."""
+
+    norms: dict[SSAValue, float] = field(default_factory=lambda: defaultdict(float))
+    influences: dict[Operation, list[Influence]] = field(default_factory=lambda: defaultdict(list))
+
+
+def group_of(result: int) -> int:
+    """Results are probed in a few groups. The last group is that of the guarded values."""
+    return result % _GROUPS
+
+
+def probe(
+    trials: Trials,
+    allowed: Sequence[Tensor],
+    guarded: Mapping[SSAValue, float],
+    recorded: Collection[Operation] = (),
+) -> Sensitivities:
+    """Gradients of the targets: the results in units of `allowed`, and the `guarded` values in units of their margins.
+
+    All of a Jacobian would take one pass for each target element. So each group of targets gets two: the gradient of
+    the element that random errors everywhere move most, and of a random sum that gives the mean over its elements.
+    """
+    found = Sensitivities()
+    generator = torch.Generator().manual_seed(0)
+    for numbers in trials.pieces(_WORK, _SAMPLES, _REPEATS):
+        _probe_piece(trials, numbers, allowed, guarded, recorded, generator, found)
+    return found
+
+
+def _probe_piece(
+    trials: Trials,
+    numbers: Tensor,
+    allowed: Sequence[Tensor],
+    guarded: Mapping[SSAValue, float],
+    recorded: Collection[Operation],
+    generator: torch.Generator,
+    found: Sensitivities,
+) -> None:
+    count = len(numbers)
+    guards: list[Tensor] = []
+    watched: list[tuple[SSAValue, Tensor]] = []
+    latest: dict[SSAValue, Tensor] = {}
+    operands: dict[SSAValue, list[Tensor]] = defaultdict(list)
+    outputs = {op.results[0]: op for op in recorded}
+
+    def watch(value: SSAValue, tensor: Tensor, nudged: bool) -> Tensor:
+        if not is_encrypted(value):
+            return tensor
+        if nudged:
+            tensor = tensor + torch.randn(tensor.shape, generator=generator) * (_NUDGE * tensor.abs().max())
+        else:
+            tensor = latest[value] = (
+                tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+            )
+            watched.append((value, tensor))
+            if value in outputs:
+                # A root has no finite slope at zero, which must not spoil the gradients of other elements.
+                source = latest[outputs[value].operands[0]]
+                source.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0))
+                operands[value].append(source.detach().reshape(count, -1))
+        if value in guarded:
+            guards.append(tensor.reshape(count, -1) / guarded[value])
+        return tensor
+
+    def targets(nudged: bool) -> list[Tensor]:
+        guards.clear()
+        results = trials.run(numbers, partial(watch, nudged=nudged))
+        groups: list[list[Tensor]] = [[] for _ in range(min(len(results), _GROUPS))]
+        for position, (result, bound) in enumerate(zip(results, allowed, strict=True)):
+            groups[group_of(position)].append((result / bound).reshape(count, -1))
+        return [torch.cat(group, 1) for group in (*groups, guards or [torch.zeros(count, 1)])]
+
+    moved = targets(nudged=True)
+    kept: dict[SSAValue, list[Tensor]] = defaultdict(list)
+    with torch.enable_grad():
+        exact = targets(nudged=False)
+    for target, other in zip(exact, moved, strict=True):
+        worst = (other - target.detach()).nan_to_num().abs().argmax(1, keepdim=True)
+        signs = torch.randint(2, target.shape, generator=generator) * 2.0 - 1
+        for mean, seed in enumerate(
+            [torch.zeros_like(target).scatter(1, worst, 1.0), signs / math.sqrt(target.shape[1])]
+        ):
+            tensors = [tensor for _, tensor in watched]
+            gradients: Sequence[Tensor | None] = [None] * len(tensors)
+            if target.requires_grad and not (mean and target.shape[1] == 1):
+                gradients = torch.autograd.grad(target, tensors, seed.double(), retain_graph=True, allow_unused=True)
+            rounds: dict[SSAValue, list[Tensor]] = defaultdict(list)
+            for (value, tensor), gradient in zip(watched, gradients, strict=True):
+                if gradient is not None or value in outputs:
+                    rounds[value].append(torch.zeros_like(tensor) if gradient is None else gradient)
+            for value, parts in rounds.items():
+                whole = (parts[0] if len(parts) == 1 else torch.stack(parts, 1)).reshape(count, -1)
+                norms = torch.linalg.vector_norm(whole, dim=1).nan_to_num(0.0, 0.0)
+                norm = (norms.square().mean().sqrt() if mean else norms.max()).item()
+                found.norms[value] = max(found.norms[value], norm)
+                if value in outputs:
+                    kept[value].append(whole.float().nan_to_num(0.0, 0.0, 0.0))
+    for value, parts in kept.items():
+        influence = Influence(torch.cat(operands[value], 1), torch.stack(parts).unflatten(0, (-1, 2)))
+        found.influences[outputs[value]].append(influence)
