@@ -24,7 +24,7 @@ PROHIBITIVE = 1e6
 # Listing an entry at compile time.
 ENTRY = 1e-7
 # For each bit of the period, the share that a polynomial's cost grows by: what repeats bootstraps sooner.
-PERIOD_BIT = 0.02
+PERIOD_BIT = 0.06
 
 
 def polynomial(degree: int) -> float:

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch import nn
+
+from ringloom.compile.export import capture_circuit
+from ringloom.compile.packing.batches import row_inputs
+from ringloom.compile.passes.packing import Pack
+from ringloom.compile.passes.tensor import tensor_passes
+from ringloom.pipeline import Pipeline
+
+MODEL = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(2, 3)).eval()
+
+
+def proved(function, *example, public=()):
+    captured = capture_circuit(function, example, ranges=(-1, 1), public=public)
+    return row_inputs(function, example, Pipeline([*tensor_passes(), Pack(64)]).run(captured))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (MODEL, (0,)),
+        (lambda x: (x * x).sum(1), (0,)),
+        (lambda x: x + x.mean(0), ()),
+        (lambda x: x.cumsum(0), ()),
+        (lambda x: x.flip(0), ()),
+        (lambda x: x / len(x), ()),
+        (lambda x: x.sum(0, keepdim=True), ()),
+        (lambda x: x * (1 + torch.arange(len(x)))[:, None], ()),
+    ],
+)
+def test_other_row_counts_are_allowed_only_where_they_give_the_same_rows(function, expected, rows):
+    assert proved(function, torch.zeros(rows, 4)) == expected
+
+
+def test_a_function_of_a_fixed_batch_is_judged_by_its_program():
+    assert proved(lambda x: x.view(2, 2, 2).sum(1), torch.zeros(2, 4)) == (0,)
+    assert proved(lambda x: x.view(1, 2, 2).sum(1), torch.zeros(1, 4)) == ()
+    assert proved(torch.export.export(MODEL, (torch.zeros(2, 4),)), torch.zeros(2, 4)) == (0,)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_public_rows_follow_the_encrypted_ones_and_weights_do_not(rows):
+    example = torch.zeros(rows, 4), torch.zeros(rows, 4), torch.zeros(4)
+    assert proved(lambda x, p, w: x * p * w, *example, public=[1]) == (0, 1)
