@@ -8,9 +8,24 @@ from typing import Any
 
 _EXPORTS = {
     "ringloom.pipeline": (
-        "Compilation CompileWorkspace DecisionRecord Pass PassError PassReport PassResult PassStats Pipeline "
+        "Compilation CompileWorkspace DecisionRecord PassError Pass PassReport PassResult PassStats Pipeline "
         "RewritePass Rewriter"
     ),
+    "ringloom.ir.specs": "InputSpec encrypted message plaintext static",
+    "ringloom.compile.capture_fx": "capture",
+    "ringloom.compile.passes.program": "EliminateDeadValuesPass ReuseIntermediatesPass ValidateExecutableGraphPass",
+    "ringloom.compile.passes.ckks": (
+        "AssignCkksStatesPass InsertMultiplyNttTransitionsPass InsertPlaintextPreparationPass "
+        "InsertRelinearizationPass InsertRescalePass LateRelinearizationPass LateRescalePass LowerLogicalToCkksPass "
+        "LowerMessagePreparationPass LowerSemanticToLogicalPass ValidateCipherStatesPass"
+    ),
+    "ringloom.compile.passes.control": "HoistInvariantsPass InlineCallsPass PropagateConstantsPass UnrollLoopsPass",
+    "ringloom.compile.passes.algebra": (
+        "MergeRotationsPass RebalancePolynomialsPass RebalanceProductsPass SimplifyArithmeticPass"
+    ),
+    "ringloom.compile.pipelines.optimization": "default_optimization_pipeline",
+    "ringloom.compile.pipelines.circuit": "default_circuit_pipeline",
+    "ringloom.compile.passes.planning": "AssignLevelsPass CheckAccuracyPass SelectParametersPass",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -1,14 +1,14 @@
 """Edits to a program that passes share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from xdsl.dialects import func, scf
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from ringloom.ir.builder import Builder
 from ringloom.ir.dialects import core
-from ringloom.ir.program import Program
+from ringloom.ir.program import Program, clone_operation
 from ringloom.ir.types import OpenType, retype, state_of
 
 
@@ -137,3 +137,22 @@ def _cast_operands(op: Operation, start: int, types: Sequence[Attribute]) -> Non
             if source is not value and not value.uses:
                 assert isinstance(value.owner, Operation)
                 erase(value.owner)
+
+
+def inline_block(
+    block: Block, arguments: Sequence[SSAValue], builder: Builder, on_copy: Callable[[Operation], None] | None = None
+) -> list[SSAValue]:
+    """Copies a block, applied to `arguments`, to the builder's place. Returns what its terminator hands on."""
+    values: dict[SSAValue, SSAValue] = dict(zip(block.args, arguments, strict=True))
+    *body, end = block.ops
+    for op in body:
+        copy = builder.insert(clone_operation(op, values), keep_location=True)
+        if on_copy is not None:
+            for each in copy.walk():
+                on_copy(each)
+    return [values.get(value, value) for value in end.operands]
+
+
+def is_attached(op: Operation, program: Program) -> bool:
+    """Whether an operation is still part of the program."""
+    return op.get_toplevel_object() is program.module

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from ringloom.errors import FormatError, RingloomError
 from ringloom.ir import Program
@@ -31,7 +31,6 @@ class PassSequence(Generic[AnyPass]):
     """The editing and the running that both kinds of pipeline share."""
 
     passes: tuple[AnyPass, ...] = ()
-    _error: ClassVar[type[PassError]] = PassError
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "passes", tuple(self.passes))
@@ -84,11 +83,11 @@ class PassSequence(Generic[AnyPass]):
         for name, step in zip(self.names, self.passes, strict=True):
             result = invoke(step, compilation)
             if not isinstance(result, PassResult) or not isinstance(result.program, Program):
-                raise self._error(f"the pass {name!r} must return a PassResult that holds a Program")
+                raise PassError(f"the pass {name!r} must return a PassResult that holds a Program")
             try:
                 result.program.verify()
             except FormatError as error:
-                raise self._error(f"the pass {name!r} returned an invalid program: {error}") from error
+                raise PassError(f"the pass {name!r} returned an invalid program: {error}") from error
             report = PassReport(name, result.stats, tuple(result.diagnostics), tuple(result.decisions))
             compilation = replace(compilation, program=result.program, reports=(*compilation.reports, report))
             if observer is not None:

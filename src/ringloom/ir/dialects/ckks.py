@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation
 
+from ringloom.ir import ckks_state as equations
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.operations import Op, define_operation, specs_among
 from ringloom.ir.types import state_of
@@ -33,9 +34,10 @@ def _define_preparation(operation: str, source_role: str) -> type[Op]:
     return define_operation(
         f"ringloom.ckks.prepare.{operation}.{source_role}",
         f"{'plaintext' if source_role == 'plaintext' else 'message'}, encrypted -> plaintext",
-        f"The {source_role} value as a plaintext to {operation} at the ciphertext's depth; `scale` overrides `scale_mode`.",
+        f"The {source_role} value as a plaintext to {operation}, at the ciphertext's depth and by `scale_mode`",
         attributes={"operation": (operation,), "source_role": (source_role,), "scale_mode": modes, "scale?": float},
         aliases=source_role == "plaintext",
+        state=equations.prepare,
         check=_check_source,
     )
 
@@ -53,6 +55,11 @@ def _check_rotate_many(op: Operation) -> Iterator[str]:
         yield "there must be one result for each shift"
 
 
+def _check_bootstrap(op: Operation) -> Iterator[str]:
+    if len(op.operands) != len(op.results) or len(op.operands) > 2:
+        yield "it takes one operand or two, and has as many results"
+
+
 def _check_polynomial(op: Operation) -> Iterator[str]:
     coefficients, interval = get_attribute(op, "coefficients"), get_attribute(op, "interval", (-1, 1))
     if not coefficients or len(interval) != 2 or not all(type(c) in (int, float) for c in (*coefficients, *interval)):
@@ -67,32 +74,54 @@ PREPARE = {
 Encode = define_operation(
     "ringloom.ckks.encode",
     "message -> plaintext",
-    "The plaintext that holds the values, at `depth` and `scale`; with `repeat` they fill the slots.",
-    attributes={"depth?": int, "scale?": float, "repeat?": bool},
+    "The values at `depth` and `scale`. With `repeat` they fill the slots, and with `broadcast` a single one does",
+    attributes={"depth?": int, "scale?": float, "repeat?": bool, "broadcast?": bool},
+    state=equations.encode,
 )
-Add = define_operation("ringloom.ckks.add", _BINARY, "x + y, at the greater depth", commutative=True)
-Subtract = define_operation("ringloom.ckks.subtract", _BINARY, "x − y, at the greater depth")
-Negate = define_operation("ringloom.ckks.negate", _UNARY, "−x")
+Add = define_operation(
+    "ringloom.ckks.add", _BINARY, "x + y, at the greater depth", commutative=True, state=equations.add
+)
+Subtract = define_operation("ringloom.ckks.subtract", _BINARY, "x − y, at the greater depth", state=equations.add)
+Negate = define_operation("ringloom.ckks.negate", _UNARY, "−x", state=equations.negate)
 Multiply = define_operation(
-    "ringloom.ckks.multiply", _BINARY, "x · y, with three components and the product of the scales", commutative=True
+    "ringloom.ckks.multiply",
+    _BINARY,
+    "x · y, with three components and the product of the scales",
+    commutative=True,
+    state=equations.multiply,
 )
-AddPlaintext = define_operation("ringloom.ckks.add_plaintext", _WITH_PLAINTEXT, "x + p")
+AddPlaintext = define_operation("ringloom.ckks.add_plaintext", _WITH_PLAINTEXT, "x + p", state=equations.add)
 MultiplyPlaintext = define_operation(
-    "ringloom.ckks.multiply_plaintext", _WITH_PLAINTEXT, "x · p, with the product of the scales"
+    "ringloom.ckks.multiply_plaintext",
+    _WITH_PLAINTEXT,
+    "x · p, with the product of the scales",
+    state=equations.multiply,
 )
-Relinearize = define_operation("ringloom.ckks.relinearize", _KEYED, "x with two components")
+Relinearize = define_operation(
+    "ringloom.ckks.relinearize", _KEYED, "x with two components", state=equations.relinearize
+)
 Rescale = define_operation(
     "ringloom.ckks.rescale",
     "encrypted, plaintext? -> encrypted",
     "x one level deeper, its scale divided by the product of that level's primes",
     attributes={"condition": ("always", "plaintext_scale_not_one")},
     check=_check_rescale,
+    state=equations.rescale,
 )
 DropTo = define_operation(
-    "ringloom.ckks.drop_to", _UNARY, "x at a greater `depth`", attributes={"depth": int, "scale?": float}
+    "ringloom.ckks.drop_to",
+    _UNARY,
+    "x at a greater `depth`",
+    aliases=True,
+    attributes={"depth": int, "scale?": float},
+    state=equations.drop_to,
 )
 Rotate = define_operation(
-    "ringloom.ckks.rotate", _KEYED, "z[i] = x[(i − shift) mod slots]", attributes={"shift": int, "dimension?": (-1,)}
+    "ringloom.ckks.rotate",
+    _KEYED,
+    "z[i] = x[(i − shift) mod slots]",
+    attributes={"shift": int, "dimension?": (-1,)},
+    state=equations.rotate,
 )
 RotateMany = define_operation(
     "ringloom.ckks.rotate_many",
@@ -100,28 +129,37 @@ RotateMany = define_operation(
     "rotate(x, k) for each k in `shifts`, with one decomposition of x",
     attributes={"shifts": tuple},
     check=_check_rotate_many,
+    state=equations.rotate,
 )
-Conjugate = define_operation("ringloom.ckks.conjugate", _KEYED, "The complex conjugate of each slot.")
-ToNtt = define_operation("ringloom.ckks.to_ntt", _UNARY, "x in the NTT domain", aliases=True)
-FromNtt = define_operation("ringloom.ckks.from_ntt", _UNARY, "x in the coefficient domain", aliases=True)
+Conjugate = define_operation(
+    "ringloom.ckks.conjugate", _KEYED, "The complex conjugate of each slot.", state=equations.rotate
+)
+ToNtt = define_operation("ringloom.ckks.to_ntt", _UNARY, "x in the NTT domain", aliases=True, state=equations.to_ntt)
+FromNtt = define_operation(
+    "ringloom.ckks.from_ntt", _UNARY, "x in the coefficient domain", aliases=True, state=equations.from_ntt
+)
 BlockTransform = define_operation(
     "ringloom.ckks.block_transform",
     "encrypted+, material -> encrypted+",
     "A matrix of diagonals, in blocks of one ciphertext each, applied to the operands and rescaled",
-    attributes={"scale?": float},
+    attributes={"scale?": float, "rescale?": bool},
+    state=equations.block_transform,
 )
 Polynomial = define_operation(
     "ringloom.ckks.polynomial",
     _UNARY,
     "Σ coefficients[k] · B_k(x) in `basis` on `interval`, relinearized and rescaled",
-    attributes={"coefficients": tuple, "basis?": str, "interval?": tuple, "scale?": float},
+    attributes={"coefficients": tuple, "basis?": ("chebyshev", "power"), "interval?": tuple, "scale?": float},
     check=_check_polynomial,
+    state=equations.polynomial,
 )
 Bootstrap = define_operation(
     "ringloom.ckks.bootstrap",
     "encrypted+ -> encrypted+",
-    "x, whose values lie within ±`bound` and repeat every `slots`, back at `depth`; two `real` operands share one bootstrap",
+    "x, within ±`bound` and repeating every `slots`, back at `depth`; two `real` operands share the work",
     attributes={"bound?": float, "depth?": int, "slots?": int, "scale?": float, "real?": bool},
+    state=equations.bootstrap,
+    check=_check_bootstrap,
 )
 
 OPERATION_SPECS = (*(cls.spec for cls in PREPARE.values()), *specs_among(globals()))

@@ -18,19 +18,25 @@ KIND, TARGET, ARGUMENTS = "ringloom.call.kind", "ringloom.call.target", "ringloo
 
 # Deterministic functions that change no argument and touch nothing else. Each is allowed as `torch.NAME`, as
 # `torch.nn.functional.NAME`, as the method NAME and as `aten.NAME.OVERLOAD`, wherever torch has that spelling.
-_AUDITED_TEXT = """
-    abs add addmm amax amin arange argmax argmin atan bmm cat ceil clamp clamp_max clamp_min clip clone conj cos cosh cumsum
-    diag div dot einsum elu eq erf exp expm1 eye floor full full_like gather ge gelu gt hardtanh index index_select
-    layer_norm le leaky_relu linear log log1p log_softmax logical_and logical_not logical_or lt masked_fill matmul max
-    maximum mean min minimum mm mul mv ne neg norm ones ones_like outer pad pow prod reciprocal relu remainder repeat
-    repeat_interleave roll round rsqrt rsub sigmoid sign silu sin sinh softmax softplus sqrt square stack std sub sum tan
-    tanh tile tril triu true_divide var where zeros zeros_like flip all any
-    avg_pool1d avg_pool2d adaptive_avg_pool2d max_pool2d conv1d conv2d convolution constant_pad_nd embedding
-    linalg_vector_norm scalar_tensor _softmax _log_softmax _to_copy
-    alias chunk contiguous detach double expand expand_as flatten float narrow permute reshape select slice split squeeze t
-    to transpose unbind unflatten unsqueeze view dim numel size item
+_FRESH_TEXT = """
+    _log_softmax _softmax _to_copy abs adaptive_avg_pool2d add addcdiv addcmul addmm all amax amin any arange argmax
+    argmin atan avg_pool1d avg_pool2d bitwise_and bitwise_not bitwise_or bmm cat ceil clamp clamp_max clamp_min clip
+    clone constant_pad_nd conv1d conv2d convolution cos cosh cumsum diag dim div dot elu embedding eq erf exp expm1
+    eye flip floor full full_like gather ge gelu gt hardtanh index index_select item layer_norm le leaky_relu lerp
+    linalg_vector_norm linear linspace log log10 log1p log2 log_softmax logical_and logical_not logical_or lt
+    masked_fill matmul max max_pool2d maximum mean min minimum mm mul mv native_layer_norm ne neg new_full new_ones
+    new_zeros norm numel ones ones_like outer pad pow prod reciprocal relu remainder repeat repeat_interleave roll
+    round rsqrt rsub scalar_tensor sgn sigmoid sign silu sin sinh size softmax softplus sort sqrt square stack std
+    sub sum tan tanh tile topk tril triu true_divide var where zeros zeros_like
 """
-_AUDITED = frozenset(_AUDITED_TEXT.split())
+# These may return a view of an argument.
+_VIEWS_TEXT = """
+    _unsafe_view alias as_strided chunk conj contiguous detach diagonal double einsum expand expand_as flatten float
+    narrow permute reshape select slice split split_with_sizes squeeze t to transpose type_as unbind unflatten
+    unfold unsqueeze view view_as
+"""
+_VIEWS = frozenset((*_VIEWS_TEXT.split(), "getitem", "pos"))
+_AUDITED = frozenset((_FRESH_TEXT + _VIEWS_TEXT).split())
 _OPERATORS = {
     f"_operator.{name}": getattr(operator, name)
     for name in "add sub mul truediv floordiv mod pow neg pos abs matmul getitem lt le gt ge eq ne".split()  # noqa: SIM905
@@ -103,6 +109,11 @@ def audited_callable(op: Operation) -> Callable[..., Any] | None:
     if in_place or "out" in kwargs or kwargs.get("inplace"):
         return None
     return audited_target(get_attribute(op, KIND), target)
+
+
+def may_alias(op: Operation) -> bool:
+    """Whether the result of a call may share the storage of an operand."""
+    return audited_callable(op) is None or not _VIEWS.isdisjoint(get_attribute(op, TARGET).split("."))
 
 
 def _check_call(op: Operation) -> Iterator[str]:

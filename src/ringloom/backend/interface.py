@@ -1,0 +1,125 @@
+"""The boundary of an entry function: binds and checks its arguments, and gives its results their structure."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.keys import PublicKey
+from ringloom.ckks.values import Ciphertext, Plaintext, Value
+from ringloom.errors import InputError, KeyMismatchError, StateError
+from ringloom.ir import Program, get_attribute, value_role
+from ringloom.ir.analysis.state import declared_state
+from ringloom.ir.descriptors import decode_structure, load_json
+from ringloom.ir.dialects import arith
+from ringloom.ir.specs import input_spec_of
+
+INPUT_NAMES, OUTPUT_STRUCTURE = "ringloom.input_names", "ringloom.output_structure"
+
+
+def _metadata(program: Program, function: FuncOp, name: str) -> Any:
+    """A module attribute, which describes the function `main` or the only one."""
+    described = function.sym_name.data == "main" or len(program.functions) == 1
+    return get_attribute(program.module, name) if described else None
+
+
+def argument_names(program: Program, function: FuncOp) -> tuple[str, ...]:
+    """The recorded names while they fit the function's arguments, and otherwise those that the text gives them."""
+    hints = tuple(argument.name_hint or f"arg{argument.index}" for argument in function.args)
+    for names in (_metadata(program, function, INPUT_NAMES), hints):
+        if (
+            isinstance(names, tuple)
+            and all(isinstance(n, str) for n in names)
+            and len(set(names)) == len(names) == len(hints)
+        ):
+            return names
+    return tuple(f"arg{index}" for index in range(len(hints)))
+
+
+def bind_arguments(names: Sequence[str], arguments: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
+    """One value for each name, from positional and keyword arguments."""
+    rest = names[len(arguments) :]
+    if len(arguments) > len(names) or set(keywords) != set(rest):
+        given = ", ".join((f"{len(arguments)} by position", *keywords))
+        raise InputError(f"The program takes ({', '.join(names)}), but was given: {given}.")
+    return [*arguments, *(keywords[name] for name in rest)]
+
+
+def needs_encryption(argument: SSAValue, value: object) -> bool:
+    """Whether clear values stand where the program takes a ciphertext."""
+    return value_role(argument) == "encrypted" and isinstance(value, torch.Tensor | np.ndarray | list | tuple)
+
+
+def encrypt_argument(name: str, argument: SSAValue, values: Any, key: PublicKey) -> Ciphertext:
+    """Encrypts clear values in the state that an argument declares, once their shape has been checked."""
+    spec, state = input_spec_of(argument), declared_state(argument, key.config)
+    if spec is not None:
+        shape, slots = tuple(np.shape(values)), key.config.slots if spec.slots == "full" else spec.slots
+        if shape[-1:] != (slots,) or (spec.batch_mode == "none" and len(shape) > 1):
+            wanted = f"({slots},)" if spec.batch_mode == "none" else f"(..., {slots})"
+            raise InputError(f"{name} must have the shape {wanted}, not {shape}. Declare its `slots` and `batch_mode`.")
+    return key.encrypt(values, depth=state.get("depth", 0), scale=state.get("scale"))
+
+
+def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> Callable[[Any], Any]:
+    """A function that returns a value fit for an argument, and refuses one of another role or state."""
+    role, state, kind = value_role(argument), declared_state(argument, config), argument.type
+    spec = input_spec_of(argument)
+    if arith.is_scalar_type(kind):
+        return lambda value: arith.to_scalar(value, kind)
+    expected = {"encrypted": Ciphertext, "plaintext": Plaintext}.get(role or "")
+    exact = [(fact, state[fact]) for fact in ("depth", "components") if fact in state]
+    scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
+
+    def check(value: Any) -> Any:
+        # An evaluator other than the engine has values of its own, with a state like the engine's.
+        if expected is None or not hasattr(value, "state"):
+            if expected is not None or (role == "message" and isinstance(value, Value)):
+                raise InputError(f"{name} has the role {role}, but was given a {type(value).__name__}.")
+            return value
+        if isinstance(value, Value):
+            if not isinstance(value, expected):
+                raise InputError(f"{name} must be a {expected.__name__}, not a {type(value).__name__}.")
+            if config is not None and value.config is not config and value.config != config:
+                raise KeyMismatchError(f"{name} was made for {value.config}, but the program runs with {config}.")
+            if single and value.batch_shape:
+                raise InputError(f'{name} is a batch of {value.batch_shape}. Declare it with batch_mode="any".')
+        for fact, wanted in exact:
+            if getattr(value.state, fact) != wanted:
+                raise StateError(f"{name} has {fact} {getattr(value.state, fact)}, but the program declares {wanted}.")
+        if scale is not None and not math.isclose(value.state.scale, scale, rel_tol=1e-14):
+            raise StateError(f"{name} has scale {value.state.scale}, but the program declares {scale}.")
+        return value
+
+    return check
+
+
+class _Uses(Sequence[None]):
+    """Stands for any number of results, and notes which are read."""
+
+    def __init__(self) -> None:
+        self.read: set[int] = set()
+
+    def __len__(self) -> int:
+        return 2**31
+
+    def __getitem__(self, index: Any) -> Any:
+        self.read.add(index)
+
+
+def result_builder(program: Program, function: FuncOp) -> Callable[[Sequence[object]], Any]:
+    """Gives the flat results their recorded structure while that fits them: otherwise `None`, the one, or a tuple.
+
+    Raises `FormatError` for a malformed record.
+    """
+    if (text := _metadata(program, function, OUTPUT_STRUCTURE)) is not None:
+        descriptor, uses = load_json(text), _Uses()
+        decode_structure(descriptor, uses, "result")
+        if uses.read == set(range(len(function.function_type.outputs))):
+            return lambda values: decode_structure(descriptor, values, "result")
+    return lambda values: tuple(values) if len(values) > 1 else values[0] if values else None

@@ -1,0 +1,51 @@
+"""Runs one entry function of a program, operation by operation, once it has passed the readiness check."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from ringloom.backend import interface
+from ringloom.backend.context import ExecutionContext
+from ringloom.backend.readiness import ProgramNotReadyError, ReadinessReport, check_readiness, public_key_diagnostics
+from ringloom.ckks.values import Ciphertext
+from ringloom.ir import Program
+from ringloom.ir.analysis.state import config_in, declared_state
+from ringloom.ir.ckks_state import NTT
+
+
+def run_program(
+    program: Program,
+    /,
+    *arguments: object,
+    workspace: MutableMapping[Any, Any] | None = None,
+    entry: str = "main",
+    **keywords: object,
+) -> Any:
+    """Runs `entry` on the arguments. A tensor given for an encrypted one is encrypted with `workspace["public_key"]`.
+
+    Raises `ProgramNotReadyError` before any resolver, handler or operation has run.
+    """
+    workspace = {} if workspace is None else workspace
+    report = check_readiness(program, workspace, entry=entry)
+    if not report.runnable:
+        raise ProgramNotReadyError(report)
+    function = program.function(entry)
+    names = interface.argument_names(program, function)
+    bound = list(zip(names, function.args, interface.bind_arguments(names, arguments, keywords), strict=True))
+    clear = [name for name, argument, value in bound if interface.needs_encryption(argument, value)]
+    if clear and (problems := tuple(public_key_diagnostics(workspace, clear))):
+        raise ProgramNotReadyError(ReadinessReport(report.diagnostics + problems))
+
+    context, config, values = ExecutionContext(program, workspace), config_in(workspace), []
+    for name, argument, value in bound:
+        if name in clear:
+            value = interface.encrypt_argument(name, argument, value, workspace["public_key"])
+        value = interface.argument_check(name, argument, config)(value)
+        if (
+            config
+            and isinstance(value, Ciphertext)
+            and not value.state.ntt
+            and declared_state(argument).get("domain") == NTT
+        ):
+            value = context.engine.to_ntt(value)
+        values.append(value)
+    return interface.result_builder(program, function)(context.prepare_function(entry)(*values))

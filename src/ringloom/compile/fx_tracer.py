@@ -1,0 +1,111 @@
+"""Traces a function with torch.fx, leaving it untouched, and notes the source line of each node."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from xdsl.dialects.builtin import LocationAttr
+
+import ringloom
+from ringloom.errors import CaptureError, RingloomError
+from ringloom.ir.locations import Source, make_location
+from ringloom.ir.specs import InputSpec
+
+_LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, ringloom))
+
+
+@dataclass
+class Trace:
+    """A graph, the tensors that its `get_attr` nodes name, and the source of each node."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    sources: dict[fx.Node, Source] = field(default_factory=dict)
+
+    def location(self, node: fx.Node) -> LocationAttr:
+        return make_location(self.sources[node].file, self.sources[node].line)
+
+
+def _user_source(frames: Iterable[tuple[FrameType, int]]) -> Source:
+    """The first of the frames that belongs to neither torch nor ringloom."""
+    places = (Source(frame.f_code.co_filename, line) for frame, line in frames)
+    return next((place for place in places if not place.file.startswith(_LIBRARIES)), Source())
+
+
+def _here() -> Source:
+    return _user_source(traceback.walk_stack(inspect.currentframe()))
+
+
+def call_with(function: Callable[..., Any], values: Mapping[str, object]) -> Any:
+    """Calls a function with values by name, also for parameters that are positional only."""
+    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    bound = signature.bind_partial()
+    bound.arguments.update(values)
+    bound.apply_defaults()
+    return function(*bound.args, **bound.kwargs)
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self, function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> None:
+        super().__init__()
+        self.found = Trace(tensors=dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {})
+        self._function, self._specs = function, specs
+        self._constants: dict[int, fx.Node] = {}
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> tuple[Any, list[Any]]:
+        values = {
+            name: spec.static_value if spec.role == "static" else self.create_proxy("placeholder", name, (), {})
+            for name, spec in self._specs.items()
+        }
+        function = self._function.forward if isinstance(self._function, torch.nn.Module) else self._function
+        return (lambda: call_with(function, values)), []
+
+    def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(kind, target, *args, **kwargs)
+        self.found.sources[node] = _here()
+        return node
+
+    def create_arg(self, a: Any) -> Any:
+        """A tensor is kept here, where fx would store it on the user's module."""
+        if not isinstance(a, torch.Tensor):
+            return super().create_arg(a)
+        if id(a) not in self._constants:
+            buffers = (name for name, buffer in self.root.named_buffers() if buffer is a)
+            symbol = next(buffers, f"captured/{len(self._constants)}")
+            self.found.tensors[symbol] = a
+            self._constants[id(a)] = self.create_node("get_attr", symbol, (), {})
+        return self._constants[id(a)]
+
+    def call_module(self, m: torch.nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A module that the function only closes over has no path to be called by, so it is traced through."""
+        owned = m is not self.root and m in (self.submodule_paths or ())
+        return super().call_module(m, forward, args, kwargs) if owned else forward(*args, **kwargs)
+
+    def to_bool(self, obj: fx.Proxy) -> NoReturn:
+        raise CaptureError(
+            f"{_here()}: Python cannot branch on a value that is known only when the program runs. "
+            "Declare it with static(value), or compute both sides and combine them."
+        )
+
+    def iter(self, obj: fx.Proxy) -> Iterator[Any]:
+        raise CaptureError(f"{_here()}: Python cannot iterate over a value that is known only when the program runs.")
+
+
+def trace_function(function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> Trace:
+    """Runs a function once, with the static values and a proxy for each other input."""
+    tracer = _Tracer(function, specs)
+    root = function if isinstance(function, torch.nn.Module) or inspect.isfunction(function) else lambda: None
+    try:
+        tracer.found.graph = tracer.trace(root)
+    except RingloomError:
+        raise
+    except Exception as error:
+        source = _user_source(reversed(list(traceback.walk_tb(error.__traceback__))))
+        raise CaptureError(f"{source}: tracing failed with {type(error).__name__}: {error}") from error
+    return tracer.found

@@ -1,0 +1,130 @@
+"""Algebraic identities."""
+
+import cmath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xdsl.ir import SSAValue
+
+from ringloom.compile.passes.algebra.levels import Arithmetic, Level
+from ringloom.ir import Builder
+from ringloom.ir.analysis.constants import literal
+from ringloom.ir.operations import Op
+from ringloom.ir.rewriting import replace
+from ringloom.ir.types import is_encrypted
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+
+@dataclass(frozen=True)
+class SimplifyArithmeticPass(RewritePass):
+    """Removes x + 0, x · 1 and −(−x), folds negations and chains of constants, and factors x·a + y·a.
+
+    A product with ±1 or 2 becomes free of levels. At the `ckks` level a product sets a scale, so only negations fold there.
+    """
+
+    name: ClassVar[str] = "simplify-arithmetic"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        arithmetic = Arithmetic(compilation.program)
+        for op, level in arithmetic.operations():
+            if op.parent is None:
+                continue
+            original = op
+            while (value := _Rules(arithmetic, op, level).first()) is not None:
+                operands = op.operands[:]
+                (rewriter.replace if op is original else _substitute)(op, value)
+                arithmetic.erase_unused(operands)
+                if not (isinstance(value.owner, Op) and arithmetic.level_of(value.owner) is level):
+                    break
+                op = value.owner
+            if original.parent is not None:
+                rewriter.kept()
+
+
+def _substitute(op: Op, value: SSAValue) -> None:
+    replace(op, [value])
+
+
+def _with_number(op: Op) -> tuple[SSAValue, Any] | None:
+    """The encrypted operand and the constant of a binary operation that has one."""
+    for x, other in (op.operands[:], op.operands[::-1]):
+        if is_encrypted(x) and (number := literal(other)) is not None:
+            return x, number
+    return None
+
+
+class _Rules:
+    """Each rule gives a value equal to the result of one operation, and builds nothing unless it applies."""
+
+    def __init__(self, arithmetic: Arithmetic, op: Op, level: Level) -> None:
+        self._arithmetic, self._op, self._level = arithmetic, op, level
+        self._builder = Builder.before(op)
+
+    def first(self) -> SSAValue | None:
+        op, level = self._op, self._level
+        if isinstance(op, level.negate):
+            inner = self._arithmetic.source(op.operands[0], level.negate)
+            return inner and self._existing(inner.operands[0])
+        if isinstance(op, level.rotate):
+            return None
+        rules = self._product_rules() if type(op) is level.multiply else self._sum_rules()
+        return next((value for value in rules if value is not None), None)
+
+    def _existing(self, value: SSAValue) -> SSAValue | None:
+        return value if self._arithmetic.effects.share(self._op.result, value) else None
+
+    def _emit(self, cls: type[Op], *operands: SSAValue) -> SSAValue:
+        return self._builder.create(cls, operands, self._op.result_types, self._op.attributes).result
+
+    def _chain(self, x: SSAValue, number: Any) -> SSAValue | None:
+        """Joins the constant to that of a like operation before it."""
+        inner = self._arithmetic.source(x, type(self._op))
+        if inner is None or not x.has_one_use() or (pair := _with_number(inner)) is None:
+            return None
+        total = pair[1] * number if type(inner) is self._level.multiply else pair[1] + number
+        return self._emit(type(inner), pair[0], self._builder.constant(total)) if cmath.isfinite(total) else None
+
+    def _product_rules(self) -> Iterator[SSAValue | None]:
+        if (pair := _with_number(self._op)) is None:
+            return
+        x, number = pair
+        yield self._existing(x) if number == 1 else None
+        yield self._chain(x, number)
+        yield self._emit(self._level.negate, x) if number == -1 else None
+        yield self._emit(self._level.add, x, x) if number == 2 else None
+        if negation := self._arithmetic.source(x, self._level.negate):
+            yield self._emit(type(self._op), negation.operands[0], self._builder.constant(-number))
+
+    def _sum_rules(self) -> Iterator[SSAValue | None]:
+        op, level, source = self._op, self._level, self._arithmetic.source
+        (a, b), adds = op.operands, isinstance(op, level.add)
+        if (pair := _with_number(op)) is not None:
+            x, number = pair
+            if number == 0:
+                yield self._existing(x) if adds or x is a else self._emit(level.negate, x)
+            if adds:
+                yield self._chain(x, number)
+            elif x is a:
+                yield self._emit(level.add, x, self._builder.constant(-number))
+        if is_encrypted(a) and is_encrypted(b):
+            if negation := source(b, level.negate):
+                yield self._emit(level.subtract if adds else level.add, a, negation.operands[0])
+            if adds and (negation := source(a, level.negate)):
+                yield self._emit(level.subtract, b, negation.operands[0])
+            yield self._factor(source(a, level.multiply), source(b, level.multiply))
+
+    def _factor(self, left: Op | None, right: Op | None) -> SSAValue | None:
+        """x·a ± y·a = (x ± y)·a, where nothing else uses the products."""
+        if (
+            left is None
+            or right is None
+            or not all(p.result.has_one_use() and p.parent is self._op.parent for p in (left, right))
+        ):
+            return None
+        for shared, x in (left.operands[:], left.operands[::-1]):
+            for other, y in (right.operands[:], right.operands[::-1]):
+                same = shared is other or (literal(shared) is not None and literal(shared) == literal(other))
+                if same and is_encrypted(x) and is_encrypted(y) and x.type == y.type:
+                    return self._emit(type(left), self._builder.emit(type(self._op), x, y, type=x.type), shared)
+        return None

@@ -1,0 +1,28 @@
+"""The optimisations that hold at the `semantic` and `logical` levels, before any depth is assigned."""
+
+from ringloom.compile.passes import algebra, control, program
+from ringloom.pipeline import Pipeline
+
+
+def default_optimization_pipeline() -> Pipeline:
+    """Inlines, folds constants and branches, unrolls short loops, simplifies, rebalances, reuses and hoists.
+
+    It may change the rotation keys and the depth that a program needs, so run it before lowering.
+    """
+    return Pipeline(
+        (
+            control.InlineCallsPass(),
+            control.PropagateConstantsPass(),
+            control.UnrollLoopsPass(),
+            control.PropagateConstantsPass(),
+            program.EliminateDeadValuesPass(),
+            algebra.MergeRotationsPass(),
+            algebra.SimplifyArithmeticPass(),
+            program.ReuseIntermediatesPass(),
+            algebra.RebalancePolynomialsPass(),
+            algebra.RebalanceProductsPass(),
+            control.HoistInvariantsPass(),
+            program.ReuseIntermediatesPass(),
+            program.EliminateDeadValuesPass(),
+        )
+    )

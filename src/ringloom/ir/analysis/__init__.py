@@ -1,0 +1,1 @@
+"""Analyses of a program. Each reads it and changes nothing; `dataflow` is the solver under them."""

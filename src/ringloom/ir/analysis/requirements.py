@@ -1,0 +1,121 @@
+"""What running one entry function needs: operations, materials, resources, an engine and keys."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.ir import Operation
+
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.keys import KeyName, KeyRequest
+from ringloom.ckks.state import fresh
+from ringloom.errors import RingloomError
+from ringloom.ir.analysis.control import CallGraph
+from ringloom.ir.analysis.state import CkksStates
+from ringloom.ir.attributes import get_attribute
+from ringloom.ir.catalog import spec_of
+from ringloom.ir.dialects import ckks, core, torch
+from ringloom.ir.operations import Op, operation_name
+from ringloom.ir.program import Program
+from ringloom.ir.types import OPEN, State
+
+_NEEDS_ENGINE = ("ringloom.ckks.", "ringloom.rns.", "ringloom.ntt.", "ringloom.fusion.")
+
+
+@dataclass(frozen=True)
+class ProgramRequirements:
+    """The needs of an entry and all that it calls. `keys` names each key with the shallowest depth of its use."""
+
+    operations: frozenset[str]
+    materials: frozenset[str]
+    resources: frozenset[str]
+    torch_targets: frozenset[str]
+    needs_engine: bool
+    keys: KeyRequest
+
+    @property
+    def rotations(self) -> tuple[int, ...]:
+        """The shifts to pass to `SecretKey.evaluation_keys`."""
+        return self.keys.rotations
+
+
+def entry_operations(program: Program, entry: func.FuncOp) -> list[Operation]:
+    """The operations of a function and of those that it calls."""
+    functions = dict.fromkeys((entry, *CallGraph(program).reached_from(entry)))
+    return [op for function in functions for op in function.body.walk()]
+
+
+def analyze_requirements(
+    program: Program,
+    *,
+    entry: str = "main",
+    config: CkksConfig | None = None,
+    materials: Mapping[str, Any] | None = None,
+) -> ProgramRequirements:
+    """Reads a program's needs. With a `config`, shifts are reduced to its slots; a matrix's come from `materials`."""
+    operations = entry_operations(program, program.function(entry))
+    sound = [op for op in operations if (spec := spec_of(op)) is not None and not spec.problems(op)]
+    states = CkksStates(config).solve(program)
+    depths: dict[KeyName, int] = {}
+    for op in sound:
+        state = states.get(op.operands[0], OPEN) if op.operands else OPEN
+        for key in _keys_of(op, state, materials or {}):
+            name = key % config.slots if config is not None and isinstance(key, int) else key
+            if name != 0:
+                depths[name] = min(state.get("depth", 0), depths.get(name, state.get("depth", 0)))
+    names = frozenset(map(operation_name, operations))
+
+    def strings(cls: type[Op], attribute: str) -> set[str]:
+        return {get_attribute(op, attribute) for op in sound if isinstance(op, cls)}
+
+    by_attribute = {
+        get_attribute(op, "material") for op in sound if isinstance(op, Op) and "material" in op.spec.attributes
+    }
+    return ProgramRequirements(
+        operations=names,
+        materials=frozenset(strings(core.MaterialRef, "symbol") | by_attribute),
+        resources=frozenset(strings(core.ResourceRef, "symbol")),
+        torch_targets=frozenset(strings(torch.Call, torch.TARGET)),
+        needs_engine=any(name.startswith(_NEEDS_ENGINE) for name in names),
+        keys=KeyRequest.of(depths) | _bootstrap_keys(sound, config),
+    )
+
+
+def _bootstrap_keys(operations: list[Operation], config: CkksConfig | None) -> KeyRequest:
+    """The keys that the bootstraps use. Without a configuration that can bootstrap, only the one that all of them do."""
+    names = ("depth", "slots", "real")
+    forms = {(len(op.operands), *map(op.get, names)) for op in operations if isinstance(op, ckks.Bootstrap)}
+    if not forms or config is None or config.bootstrap_levels is None:
+        return KeyRequest.of({"to_sparse": 0} if forms else {})
+    counter, x = CostCounter(config), fresh(config, config.max_depth)
+    for count, depth, slots, real in forms:
+        # A bootstrap that cannot be done is for the state analysis to report.
+        with suppress(RingloomError):
+            if count == 1:
+                counter.bootstrap(x, depth=depth or 0, slots=slots, real=bool(real))
+            else:
+                counter.bootstrap_pair(x, x, depth=depth or 0, slots=slots)
+    return counter.keys
+
+
+def _keys_of(op: Operation, state: State, materials: Mapping[str, Any]) -> Iterator[KeyName]:
+    """The keys that an operation takes from the engine; one that has keys as operands takes none."""
+    if isinstance(op, ckks.BlockTransform) and isinstance(source := op.operands[-1].owner, core.MaterialRef):
+        matrix = materials.get(get_attribute(source, "symbol"))
+        yield from matrix.shifts if isinstance(matrix, BlockMatrix) else ()
+    elif len(op.operands) != 1:
+        return
+    elif isinstance(op, ckks.Rotate):
+        yield op.get("shift")
+    elif isinstance(op, ckks.RotateMany):
+        yield from op.get("shifts")
+    elif isinstance(op, ckks.Conjugate):
+        yield "conjugation"
+    elif (isinstance(op, ckks.Relinearize) and state.get("components") != 2) or (
+        isinstance(op, ckks.Polynomial) and any(op.get("coefficients")[2:])
+    ):
+        yield "relinearization"

@@ -1,0 +1,59 @@
+"""Pipelines over a program and its workspace."""
+
+import inspect
+from collections.abc import MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from ringloom.compile.pipelines.interpreted import interpreted_passes
+from ringloom.ir import Program
+from ringloom.pipeline import Compilation, CompileWorkspace, PassReport, PassResult
+from ringloom.pipeline.rewrite import compilation_over
+from ringloom.pipeline.sequence import PassSequence
+
+
+class Workspace(CompileWorkspace):
+    """What a run may use, by name: `engine`, `evaluation_keys`, `public_key`, `materials`, `resources`,
+    `material_resolver`, `resource_resolver`, `handlers` and `torch_handlers`; and whatever passes attach."""
+
+
+class Pass(Protocol):
+    """One step of a `PassPipeline`. It may edit the program, which the pipeline owns."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, program: Program, workspace: MutableMapping[Any, Any], /) -> PassResult: ...
+
+
+@dataclass(frozen=True)
+class PipelineResult:
+    """The final program, the caller's own workspace, and a report for each pass."""
+
+    program: Program
+    workspace: MutableMapping[Any, Any]
+    reports: tuple[PassReport, ...]
+
+
+class PassPipeline(PassSequence[Pass]):
+    """Passes that run in the order given. That it completes is no evidence that the program can run."""
+
+    def run(self, program: Program, workspace: MutableMapping[Any, Any] | None = None) -> PipelineResult:
+        """Runs the passes on one clone of the program, and verifies it after each."""
+        compilation = self._run(compilation_over(program, Workspace() if workspace is None else workspace), _invoke)
+        reports = tuple(replace(report, decisions=()) for report in compilation.reports)
+        return PipelineResult(compilation.program, compilation.workspace, reports)
+
+
+def _invoke(step: Any, compilation: Compilation) -> PassResult:
+    """A pass that takes only a compilation gets one over the same program and workspace."""
+    try:
+        inspect.signature(step.run).bind(compilation.program, compilation.workspace)
+    except TypeError:
+        return step.run(compilation)
+    return step.run(compilation.program, compilation.workspace)
+
+
+def default_pipeline() -> PassPipeline:
+    """Lowers captured arithmetic to `ckks`, inserts relinearizations and rescales, and moves them behind sums."""
+    return PassPipeline(interpreted_passes())
