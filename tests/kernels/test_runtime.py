@@ -53,3 +53,14 @@ def test_a_view_keeps_its_block_out_of_the_pool():
 def test_running_out_of_memory_is_named():
     with pytest.raises(DeviceError, match="Out of memory"):
         memory.empty((1 << 58,))
+
+
+def test_the_pool_drops_its_oldest_blocks_and_lends_larger_ones(monkeypatch):
+    monkeypatch.setattr(memory, "_IDLE_LIMIT", 8 << 20)
+    pool = memory.Pool()
+    blocks = [pool.take(megabytes << 20) for megabytes in (3, 4, 2)]
+    for block in blocks:
+        pool.give(block)
+    assert pool.take(1 << 19) not in blocks
+    assert [pool.take(3 << 20), pool.take(2 << 20)] == blocks[1:]
+    assert pool.take(3 << 20) not in blocks

@@ -38,7 +38,7 @@ def dot(ev, a, b):
     return (reduce(ev.add, map(ev.multiply, a, b)),)
 
 
-@pytest.mark.parametrize("count", [1, 11, 12, 70])
+@pytest.mark.parametrize("count", [1, 12, 16, 17, 70])
 @pytest.mark.parametrize("width", [1, 2, 8, 16, 32])
 def test_sums_of_products_do_not_overflow(device, count, width):
     q = z.moduli_of(RING, ALL)

@@ -10,8 +10,8 @@ from enum import Enum
 
 from ringloom.kernels import language as lang
 
-# Eleven products of 50-bit residues, plus q, keep a Montgomery reduction's result below 2^52.
-MAX_TERMS = 11
+# Of one step: enough for a basis conversion, and few enough for the registers and the prefetcher.
+MAX_TERMS = 16
 
 
 class Form(Enum):

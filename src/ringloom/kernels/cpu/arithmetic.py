@@ -272,7 +272,7 @@ class IntegerArithmetic(Arithmetic):
                 high = out.integer("add", high, out.integer("lshr", low, 52))
                 total = Value(out.integer("sub", high, excess), 1 + len(pairs) / 4)
                 if not prescaled:
-                    total = self._below(self.times_twiddle(total, self.radix), 2)
+                    total = self._below(self.times_twiddle(self._below(total, self.headroom), self.radix), 2)
             for negative, factor in singles:
                 value = Value(self._residue(factor), 1)
                 if negative:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from ringloom.errors import DeviceError
 
 _SMALL = 1 << 16  # bytes; the system's allocator reuses these well enough
 _HUGE_PAGE = 1 << 21
-_IDLE_LIMIT = 1 << 30
+_IDLE_LIMIT = 3 << 29
 # Blocks start at different multiples of this many bytes, so that equal positions fall in different cache sets.
 _COLOUR_STEP, _COLOURS = 9 * 64, 64
 
@@ -27,34 +28,51 @@ class _Block:
     size: int
 
 
+def _size_class(size: int) -> int:
+    step = 1 << (size.bit_length() - 4)
+    return -(-size // step) * step
+
+
 class Pool:
     """Takes no lock, because a lease can end inside any allocation: single list operations are atomic."""
 
     def __init__(self) -> None:
-        self._idle: dict[int, list[_Block]] = defaultdict(list)
-        self._idle_bytes = 0
+        self._idle: dict[int, list[tuple[float, _Block]]] = defaultdict(list)  # by size, with the time of return
+        self._idle_bytes = 0  # an estimate, which `_trim` corrects
         self.blocks_mapped = 0
 
     def take(self, size: int) -> _Block:
-        step = 1 << (size.bit_length() - 3)
-        size = -(-size // step) * step
-        try:
-            block = self._idle[size].pop()
-        except IndexError:
-            return self._map(size)
-        self._idle_bytes -= size
-        return block
+        """The smallest idle block that is at most twice too large; among equals the latest, which may be in cache."""
+        wanted = candidate = _size_class(size)
+        while candidate <= 2 * wanted:
+            try:
+                _, block = self._idle[candidate].pop()
+            except IndexError:
+                candidate = _size_class(candidate + 1)
+            else:
+                self._idle_bytes -= candidate
+                return block
+        return self._map(wanted)
 
     def give(self, block: _Block) -> None:
-        if self._idle_bytes + block.size > _IDLE_LIMIT:
-            self.release()
-        if block.size <= _IDLE_LIMIT:
-            self._idle_bytes += block.size
-            self._idle[block.size].append(block)
+        self._idle[block.size].append((time.monotonic(), block))
+        self._idle_bytes += block.size
+        if self._idle_bytes > _IDLE_LIMIT:
+            self._trim(_IDLE_LIMIT * 7 // 8)
 
     def release(self) -> None:
         """Returns every idle block to the system."""
-        self._idle, self._idle_bytes = defaultdict(list), 0
+        self._trim(0)
+
+    def _trim(self, limit: int) -> None:
+        """Drops the blocks that have been idle longest."""
+        ages = sorted((when, size) for size, blocks in self._idle.copy().items() for when, _ in blocks.copy())
+        total = sum(size for _, size in ages)
+        for _, size in ages:
+            if total > limit:
+                del self._idle[size][:1]
+                total -= size
+        self._idle_bytes = total
 
     def _map(self, size: int) -> _Block:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE

@@ -9,7 +9,7 @@ from ringloom.kernels.selection import Form, Limb, Scratch, Stage, Step
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
 TILE = 2048
 _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
-_MOST_ROWS = 5
+_MOST_ROWS = 8
 
 # The steps of a stage, each with the distance of its row from the task's first.
 TaskStage = list[tuple[int, Step]]
