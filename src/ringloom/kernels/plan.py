@@ -2,16 +2,18 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import TypeVar
 
 from ringloom.kernels import language as lang
 from ringloom.kernels.selection import Dot, Limb, Stage, Step, Transform, select
 
 # Temporaries start this many words past their neighbour's end, so that equal positions fall in different cache sets.
 STAGGER = 72
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,22 +200,28 @@ def _launches(stores: list[Store], n: int) -> Iterator[Launch]:
 def _linear_scan(
     phases: Sequence[Sequence[Launch]], placed: set[lang.Buffer | lang.Permutation]
 ) -> tuple[dict[lang.Buffer, int], int]:
-    """Gives each temporary the lowest offset that is free from its first phase to its last; also the total."""
+    """Gives each temporary an offset that is free from its first phase to its last; also the total."""
     lifetimes: dict[lang.Buffer, tuple[int, int]] = {}
     for index, phase in enumerate(phases):
         for step in (step for launch in phase for step in launch.steps):
             for location in step.locations:
                 if isinstance(location, Limb) and location.buffer not in placed:
                     lifetimes[location.buffer] = (lifetimes.get(location.buffer, (index,))[0], index)
+    return first_fit(
+        {buffer: (buffer.parts * buffer.part_stride + STAGGER, *life) for buffer, life in lifetimes.items()}
+    )
+
+
+def first_fit(lives: Mapping[T, tuple[int, int, int]]) -> tuple[dict[T, int], int]:
+    """The lowest free offset for each (size, first, last), taken in order of `first`; also the total size."""
     offsets, total = {}, 0
-    active: list[tuple[int, int, int]] = []  # start, end, last phase
-    for buffer, (first, last) in lifetimes.items():
-        active = [interval for interval in active if interval[2] >= first]
-        size, offset = buffer.parts * buffer.part_stride + STAGGER, 0
+    active: list[tuple[int, int, int]] = []  # start, end, last
+    for owner, (size, first, last) in lives.items():
+        active, offset = [interval for interval in active if interval[2] >= first], 0
         for start, end, _ in active:
             if offset + size <= start:
                 break
             offset = end
         insort(active, (offset, offset + size, last))
-        offsets[buffer], total = offset, max(total, offset + size)
+        offsets[owner], total = offset, max(total, offset + size)
     return offsets, total
