@@ -142,6 +142,7 @@ def _tie(linear: LinearMap, known: Axes, backward: bool) -> _Ties:
 
 def _is_reshape(linear: LinearMap) -> bool:
     factors = sorted(linear.factors, key=lambda factor: factor.inputs)
-    inputs, outputs = ([axis for factor in factors for axis in factor[side]] for side in range(2))
+    inputs = [axis for factor in factors for axis in factor.inputs]
+    outputs = [axis for factor in factors for axis in factor.outputs]
     is_identity = all(isinstance(factor.block, Identity) for factor in factors)
     return is_identity and inputs == sorted(inputs) and outputs == sorted(outputs)

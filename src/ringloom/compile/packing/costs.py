@@ -8,8 +8,8 @@ DECOMPOSITION = 0.5
 BABY_STEP = 0.35
 ADDITION = 0.02
 PLAINTEXT_PRODUCT = 0.02
-# Reading and storing an encoded diagonal that fills the ring. One that repeats costs its share.
-DIAGONAL = 0.1
+# Encoding, keeping and reading a diagonal that fills the ring. One that repeats costs its share.
+DIAGONAL = 0.25
 RESCALE = 0.25
 MULTIPLICATION = 1.2
 # One more level makes everything before it larger, or brings the next bootstrap of each ciphertext nearer.

@@ -99,7 +99,7 @@ class Diagonals:
         values = self._fill(terms)
         if empty := sorted(set(range(self._target.count)) - set(terms.outputs.tolist())):
             zeros = np.zeros(len(empty), np.int64)
-            terms = Terms(*map(np.append, terms, (empty, zeros, zeros, zeros)))
+            terms = Terms(*np.concatenate([np.stack(terms), np.stack([np.array(empty), zeros, zeros, zeros])], axis=1))
             values = np.concatenate([values, np.zeros((len(empty), values.shape[1]))])
         size = self._source.count + self._target.count
         links = (np.ones(len(values)), (terms.inputs, self._source.count + terms.outputs))
@@ -120,16 +120,14 @@ class Diagonals:
         period = reduction.diagonal_period
         offsets = terms.babies if self._source.period > self._target.period else -terms.giants
         values = np.zeros((len(self.labels), period))
-        pairs, shifts = np.divmod(self.labels, self._modulus)
-        if (size := (pairs.max(initial=0) + 1) * self._modulus) <= values.size:
-            lookup = np.zeros(size, np.int64)
-            lookup[pairs * self._modulus + shifts] = np.arange(len(values))
-            find = lookup.take
-        else:
-            find = self.labels.searchsorted
+        # A table is faster than a search, where the labels are dense enough for one.
+        table = None
+        if (size := self.labels.max(initial=0) + 1) <= values.size:
+            table = np.zeros(size, np.int64)
+            table[self.labels] = np.arange(len(values))
         for entries in all_entries(reduction.core):
             labels, slots = self.locate(entries)
-            numbers = find(labels)
+            numbers = self.labels.searchsorted(labels) if table is None else table[labels]
             values.ravel()[numbers * period + (slots + offsets[numbers] & period - 1)] = entries.values
         steps = [1 << number for number in range(width(period)) if reduction.repeats >> number & 1]
         for row in values if steps else ():
@@ -141,7 +139,8 @@ class Diagonals:
 def _distinct_rows(values: Floats, members: Integers) -> tuple[list[int], list[int]]:
     """The first of each set of equal rows among `members`, and for each member the number of its set."""
     seen: dict[bytes, int] = {}
-    kept, numbers = [], []
+    kept: list[int] = []
+    numbers = []
     for member in members.tolist():
         number = seen.setdefault(hashlib.sha256(values[member]).digest(), len(seen))
         if number == len(kept):

@@ -49,8 +49,8 @@ class Binder:
 
     def vector(self, values: Floats) -> str:
         """A period of slots, stored for its shortest period, or as a scalar."""
-        while len(values) > 1 and np.array_equal(*np.split(values, 2)):
-            values = values[: len(values) // 2]
+        while (half := len(values) // 2) and np.array_equal(values[:half], values[half:]):
+            values = values[:half]
         digest = hashlib.sha256(values.tobytes()).digest()
         if digest not in self._symbols:
             self._symbols[digest] = self._compilation.bind("slots", torch.tensor(values).squeeze(0))

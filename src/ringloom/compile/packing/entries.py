@@ -107,7 +107,9 @@ def _summarize(block: Block) -> _Summary:
             bool((sample.values == 1).all()) and bool((block_entries(block).values == 1).all())
         )
         digest = hashlib.blake2b(sample.rows.tobytes() + sample.columns.tobytes()).digest()
-        _SUMMARIES[block] = _Summary((type(block), block.shape, count, all_ones, digest), count, all_ones, sample)
+        _SUMMARIES[block] = _Summary(
+            (type(block).__name__, block.shape, count, all_ones, digest), count, all_ones, sample
+        )
     return _SUMMARIES[block]
 
 

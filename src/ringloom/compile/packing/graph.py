@@ -42,8 +42,8 @@ def assign_layouts(
     function: func.FuncOp, materials: Materials, request: PackingRequest, router: Router
 ) -> dict[SSAValue, Layout]:
     """A layout for each encrypted value. Where the request fixes one that differs, the caller converts."""
-    arguments, results = function.body.block.args, returned(function)
-    values = [*arguments]
+    arguments: Sequence[SSAValue] = function.body.block.args
+    results, values = returned(function), list(arguments)
     for op in function.body.walk():
         values += [
             *(argument for region in op.regions for block in region.blocks for argument in block.args),

@@ -71,7 +71,7 @@ class Router:
         if not source.gather:
             return linear, source
         gathered = self.gathered(linear, source.gather)
-        return gathered and (gathered, replace(source, shape=gathered.input_shape, gather=()))
+        return (gathered, replace(source, shape=gathered.input_shape, gather=())) if gathered else None
 
     def _assemble(self, reduction: Reduction) -> Route:
         diagonals = Diagonals(reduction)

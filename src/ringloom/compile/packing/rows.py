@@ -80,7 +80,7 @@ def _follow_regions(op: Operation, known: _Known, rows: int, materials: Material
     edges = {*op.results, *(argument for block in blocks for argument in block.args)}
     while True:
         verdicts = [_follow(block, known, rows, materials) for block in blocks]
-        found = {}
+        found: dict[SSAValue, _Rows] = {}
         for group in carried_values(op):
             joined, agree = _join(group, len(shape_of(group[0])), known)
             verdicts.append(agree)
@@ -105,7 +105,8 @@ def _join(values: Sequence[SSAValue], rank: int, known: _Known) -> tuple[_Rows, 
 
 
 def _through_map(linear: LinearMap, before: _Rows, rows: int) -> _Rows:
-    axis, uniform = None, set()
+    axis = None
+    uniform: set[int] = set()
     for inputs, outputs, block in linear.factors:
         if before.axis in inputs:
             if isinstance(block, Identity) and inputs[0] == before.axis and linear.output_shape[outputs[0]] % rows == 0:
