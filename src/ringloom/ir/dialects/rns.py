@@ -119,9 +119,7 @@ Extend = define_operation(
     attributes={"exact?": bool},
     check=schema(_widens, NTT),
 )
-Lift = define_operation(
-    "ringloom.rns.lift", _UNARY, "x times the primes that a wider basis adds", check=schema(_widens)
-)
+Lift = define_operation("ringloom.rns.lift", _UNARY, "x times the primes a wider basis adds", check=schema(_widens))
 Divide = define_operation(
     "ringloom.rns.divide", _UNARY, "x over the primes that a narrower basis drops, rounded", check=schema(contains, NTT)
 )

@@ -1,0 +1,95 @@
+"""`ProgramExecutable`: a linked program."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation
+
+from ringloom.backend import interface
+from ringloom.backend.context import ExecutionContext
+from ringloom.backend.graph import replayed
+from ringloom.backend.schedule import REFERENCES, observing
+from ringloom.ckks import Ciphertext, CkksEngine, PublicKey
+from ringloom.ir.analysis.constants import rounds_of
+from ringloom.ir.analysis.control import CallGraph, blocks_of
+from ringloom.ir.analysis.state import config_in, declared_state
+from ringloom.ir.analysis.weights import weight_values
+from ringloom.ir.blocks import STRUCTURED
+from ringloom.ir.ckks_state import NTT
+from ringloom.progress import progress
+
+
+class ProgramExecutable:
+    """A program with its implementations and materials bound. Call it as its entry function, from any thread.
+
+    Each call checks the arguments against the states that the program was compiled for.
+    """
+
+    def __init__(self, context: ExecutionContext, entry: str = "main") -> None:
+        self.context, self.program = context, context.program
+        self._function = function = self.program.function(entry)
+        self._names = interface.argument_names(self.program, function)
+        self._checks = [self._check(name, argument) for name, argument in zip(self._names, function.args, strict=True)]
+        self._run = replayed(context.prepare_function(entry), context)
+        self._build = interface.result_builder(self.program, function)
+        self._engine = context.engine if config_in(context.workspace) else None
+        self._steps: int | None = None
+
+    def _check(self, name: str, argument: Any) -> Callable[[Any], Any]:
+        workspace = self.context.workspace
+        check, key = interface.argument_check(name, argument, config_in(workspace)), workspace.get("public_key")
+        rests = declared_state(argument).get("domain") == NTT
+
+        def accept(value: Any) -> Any:
+            if isinstance(key, PublicKey) and interface.needs_encryption(argument, value):
+                value = interface.encrypt_argument(name, argument, value, key)
+            value = check(value)
+            moved = rests and isinstance(value, Ciphertext) and not value.state.ntt
+            return self.context.engine.to_ntt(value) if moved else value
+
+        return accept
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
+        if keywords or len(arguments) != len(self._names):
+            arguments = tuple(interface.bind_arguments(self._names, arguments, keywords))
+        return self.run_checked(*[check(value) for check, value in zip(self._checks, arguments, strict=True)])
+
+    def run_checked(self, *arguments: object) -> Any:
+        """Runs on arguments whose roles and states the caller has already compared with the program's."""
+        return self._build([self._conceal(x) if isinstance(x, Ciphertext) else x for x in self._run(*arguments)])
+
+    def _conceal(self, x: Ciphertext) -> Ciphertext:
+        return self._engine.evaluator.conceal(x) if isinstance(self._engine, CkksEngine) else x
+
+    def run_with_progress(self, description: str, *arguments: object) -> Any:
+        """A call that shows a progress bar on a terminal, once it has proved slow."""
+        if self._steps is None:
+            self._steps = self._count(
+                self._function.body.block, weight_values(self.program), CallGraph(self.program), ()
+            )
+        with progress(description, self._steps) as advance:
+
+            def observer(op: Operation, run: Callable[[], Any]) -> Any:
+                result = run()
+                advance()
+                return result
+
+            with observing(observer):
+                return self(*arguments)
+
+    def _count(self, block: Block, weights: set[Any], calls: CallGraph, active: tuple[Operation, ...]) -> int:
+        """About how many steps a block takes: a loop of unknown length counts one round."""
+        total = 0
+        for op in list(block.ops)[:-1]:
+            if isinstance(op, STRUCTURED):
+                rounds = rounds_of(op) if isinstance(op, scf.ForOp) else None
+                total += (rounds or 1) * sum(self._count(inner, weights, calls, active) for inner in blocks_of(op))
+            elif isinstance(op, func.CallOp) and (callee := calls.callee(op)) and callee not in active:
+                total += self._count(callee.body.block, weights, calls, (*active, callee))
+            elif not (isinstance(op, REFERENCES) or (op.results and op.results[0] in weights)):
+                total += 1 + sum(x in weights and not isinstance(x.owner, REFERENCES) for x in op.operands)
+        return total
+
+    def __repr__(self) -> str:
+        return f"ProgramExecutable({', '.join(self._names)})"

@@ -1,0 +1,133 @@
+"""Splits a run of operations without effects into the groups that become regions, and orders them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ir.dialects import ntt, rns
+from ringloom.ir.dialects.fusion import is_fusible
+from ringloom.ir.rewriting import producer
+from ringloom.ir.types import MaterialType
+
+_CONVERSIONS = (rns.Extend, rns.Divide, ntt.Forward, ntt.Inverse)
+
+
+def is_view(op: Operation | None) -> bool:
+    """Whether an operation only names memory or a constant, so that each region that needs it can have a copy."""
+    while isinstance(op, rns.Restrict):
+        op = producer(op.operands[0])
+    return isinstance(op, rns.Unpack | rns.Constant)
+
+
+def reads(op: Operation) -> Iterator[SSAValue]:
+    """The values that an operation or its regions use, looking through views."""
+    for inner in op.walk() if op.regions else (op,):
+        for value in inner.operands:
+            while is_view(view := producer(value)) and view is not None and view.operands:
+                value = view.operands[0]
+            yield value
+
+
+def group_operations(
+    ops: Sequence[Operation], weights: Collection[SSAValue], max_operations: int, max_conversions: int
+) -> list[list[Operation]]:
+    """Groups in an order that can run. A group is fusible throughout, or is one other operation. Views are left out.
+
+    Work on `weights` alone that converts a basis or a domain stays apart from the rest, so that it is done once.
+    """
+    ops = [op for op in ops if not is_view(op)]
+    position = {op: index for index, op in enumerate(ops)}
+    sources = {op: [p for value in reads(op) if (p := producer(value)) in position and p is not None] for op in ops}
+    once = _done_once(ops, sources, weights)
+    joint = {op for op in ops if is_fusible(op)}
+    stage = _stages(ops, sources, joint - once)
+
+    leader = {op: op for op in ops}
+
+    def find(op: Operation) -> Operation:
+        while leader[op] is not op:
+            leader[op] = leader[leader[op]]
+            op = leader[op]
+        return op
+
+    first_reader: dict[tuple[SSAValue, int], Operation] = {}
+    for op in ops:
+        if op in joint:
+            near = [p for p in sources[op] if p in joint and stage[p] == stage[op] and (p in once) == (op in once)]
+            if op not in once:
+                # Readers of one input share its load. Keys do not count: they would tie unrelated work together.
+                shared = (x for x in reads(op) if x not in weights and not isinstance(x.type, MaterialType))
+                near += [first_reader.setdefault((x, stage[op]), op) for x in shared]
+            for other in near:
+                leader[find(other)] = find(op)
+    members = defaultdict(list)
+    for op in ops:
+        members[find(op)].append(op)
+    groups = [piece for group in members.values() for piece in _cut(group, max_operations, max_conversions)]
+    return _in_dependency_order(groups, sources, position)
+
+
+def _done_once(
+    ops: Sequence[Operation], sources: dict[Operation, list[Operation]], weights: Collection[SSAValue]
+) -> set[Operation]:
+    once = {op for op in ops if isinstance(op, _CONVERSIONS) and op.results[0] in weights}
+    for op in reversed(ops):
+        if op in once:
+            once.update(sources[op])
+    return once
+
+
+def _stages(
+    ops: Sequence[Operation], sources: dict[Operation, list[Operation]], joint: set[Operation]
+) -> dict[Operation, int]:
+    """A number for each operation such that no path between two joint operations of one stage leaves the joint ones.
+
+    Each joint operation is as late as its users allow, so that it is fused with them rather than stored.
+    """
+    stage: dict[Operation, int] = {}
+    for op in ops:
+        stage[op] = max((stage[p] + (op in joint and p not in joint) for p in sources[op]), default=0)
+    latest: dict[Operation, int] = {}
+    for op in reversed(ops):
+        if op in joint:
+            stage[op] = latest.get(op, stage[op])
+        for p in sources[op]:
+            latest[p] = min(latest.get(p, stage[op]), stage[op])
+    return stage
+
+
+def _cut(group: list[Operation], max_operations: int, max_conversions: int) -> Iterator[list[Operation]]:
+    """Cuts a long group, where possible before a key switch rather than inside one."""
+    start = conversions = 0
+    settled = False
+    for index, op in enumerate(group):
+        if index - start >= max_operations or (conversions >= max_conversions and settled and _opens(op)):
+            yield group[start:index]
+            start, conversions = index, 0
+        conversions += isinstance(op, _CONVERSIONS)
+        settled = isinstance(op, rns.Divide | rns.Pack)
+    yield group[start:]
+
+
+def _opens(op: Operation) -> bool:
+    return not isinstance(op, rns.Divide | rns.Pack | rns.Lift)
+
+
+def _in_dependency_order(
+    groups: list[list[Operation]], sources: dict[Operation, list[Operation]], position: dict[Operation, int]
+) -> list[list[Operation]]:
+    """Each group where its last operation stood, or earlier if another needs it."""
+    groups.sort(key=lambda group: position[group[-1]])
+    home = {op: index for index, group in enumerate(groups) for op in group}
+    ordered, seen = [], set()
+    stack = [(index, False) for index in reversed(range(len(groups)))]
+    while stack:
+        index, ready = stack.pop()
+        if ready:
+            ordered.append(groups[index])
+        elif index not in seen:
+            seen.add(index)
+            needed = sorted({home[p] for op in groups[index] for p in sources[op]}, reverse=True)
+            stack += [(index, True), *((other, False) for other in needed)]
+    return ordered

@@ -1,0 +1,110 @@
+"""From the operations of the engine to arithmetic on polynomials."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.backend.context import ExecutionContext
+from ringloom.backend.keys import prepare_on
+from ringloom.backend.linking import keys_in
+from ringloom.backend.registry import REQUESTED
+from ringloom.ckks import CkksConfig
+from ringloom.compile.passes.lowering.recorder import LoweringEvaluator
+from ringloom.errors import StateError
+from ringloom.ir import Builder, EncryptedType, get_attribute, state_of, value_role
+from ringloom.ir.analysis.constants import literal
+from ringloom.ir.analysis.state import config_in
+from ringloom.ir.blocks import executed_operations
+from ringloom.ir.ckks_state import known_state, state_facts
+from ringloom.ir.dialects import ckks, core, rns
+from ringloom.ir.key_operands import KEYED, key_names
+from ringloom.ir.locations import describe
+from ringloom.ir.operations import Op
+from ringloom.pipeline import Compilation, PassError, RewritePass, Rewriter
+
+# The value of `ringloom.implementation` that requests this lowering.
+LOWERING = "rns"
+PRIMITIVES = (
+    *(ckks.Add, ckks.Subtract, ckks.Negate, ckks.Multiply, ckks.AddPlaintext, ckks.MultiplyPlaintext),
+    *(ckks.Rescale, ckks.DropTo, ckks.ToNtt, ckks.FromNtt, *KEYED),
+)
+# These fuse their own steps, and as one operation each they keep a program small. They are lowered on request.
+COMPOSITES = (ckks.Polynomial, ckks.BlockTransform, ckks.Bootstrap)
+
+
+def obstacle(op: Op, compilation: Compilation, config: CkksConfig | None) -> str | None:
+    """What keeps an operation from being lowered, if anything does."""
+    if problems := op.spec.problems(op):
+        return problems[0]
+    if config is None:
+        return "it awaits a configuration: set workspace[CkksConfig]"
+    if op.get(core.OBLIGATIONS):
+        return "it still owes a relinearization or a rescale"
+    for position, value in enumerate(op.operands):
+        if value_role(value) is not None and known_state(state_of(value)) is None:
+            return f"operand {position} awaits its depth, scale and components"
+    if isinstance(op, KEYED) and len(op.operands) > 1 and not _operand_keys(op).keys() >= set(key_names(op, config)):
+        return "the types of its key operands do not name the keys that it needs"
+    if isinstance(op, ckks.BlockTransform) and _symbol(op.operands[-1]) not in compilation.material_bindings:
+        return "its matrix is not bound"
+    return None
+
+
+def _symbol(value: SSAValue) -> str | None:
+    return value.owner.get("symbol") if isinstance(value.owner, core.MaterialRef) else None
+
+
+def _operand_keys(op: Operation) -> dict[Any, SSAValue]:
+    return {state_of(value)["key"]: value for value in op.operands if "key" in state_of(value)}
+
+
+@dataclass(frozen=True)
+class LowerCkksToRnsPass(RewritePass):
+    """Lowers each primitive operation whose states are known, unless it requests an implementation.
+
+    `ringloom.implementation = "rns"` requests the lowering, also of a polynomial, a transform or a bootstrap.
+    """
+
+    name: ClassVar[str] = "lower-ckks-to-rns"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        config, context = config_in(compilation.workspace), ExecutionContext(compilation.program, {})
+        for op in executed_operations(compilation.program):
+            requested = get_attribute(op, REQUESTED)
+            if not isinstance(op, (*PRIMITIVES, *COMPOSITES)):
+                continue
+            if requested != LOWERING and (requested is not None or isinstance(op, COMPOSITES)):
+                rewriter.kept()
+            elif problem := obstacle(op, compilation, config):
+                if requested == LOWERING:
+                    raise PassError(f"{describe(op)} requests its lowering, but {problem}.")
+                rewriter.skip(op, problem)
+            else:
+                assert config is not None
+                try:
+                    rewriter.replace(op, *_lower(op, compilation, config, context))
+                except StateError as error:
+                    raise StateError(f"{describe(op)}: {error}") from None
+
+
+def _lower(op: Op, compilation: Compilation, config: CkksConfig, context: ExecutionContext) -> list[SSAValue]:
+    """Runs the operation's own implementation, on the evaluator that records."""
+    builder = Builder.before(op)
+    evaluator = LoweringEvaluator(config, keys_in(compilation.workspace), compilation, builder, _operand_keys(op))
+
+    def operand(value: SSAValue) -> object:
+        if value_role(value) is None or (state := known_state(state_of(value))) is None:
+            return compilation.material_bindings[_symbol(value) or ""]
+        if isinstance(value.owner, ckks.Encode) and isinstance(number := literal(value.owner.operands[0]), int | float):
+            return evaluator.encode(number, depth=state.depth, scale=state.scale)
+        return evaluator.unpack(value, state)
+
+    values = op.operands[:1] if isinstance(op, KEYED) else op.operands
+    given = {value: operand(value) for value in dict.fromkeys(values)}
+    results = prepare_on(evaluator, op, context)(*(given[value] for value in values))
+    packed = []
+    for old, new in zip(op.results, results if len(op.results) > 1 else [results], strict=True):
+        kind = EncryptedType.of({**state_of(old), **state_facts(new.state)})
+        packed.append(builder.emit(rns.Pack, *(part.value for part in new.residues.parts), type=kind))
+    return packed

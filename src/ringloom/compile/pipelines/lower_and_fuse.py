@@ -1,0 +1,70 @@
+"""The default recipe from any level to fused kernels, which `compile` and every server run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ringloom.backend import OperationBackend
+from ringloom.ckks import EvaluationKeys
+from ringloom.compile.passes import ckks, fusion, lowering, memory, program
+from ringloom.errors import InputError
+from ringloom.pipeline import Pass, Pipeline
+
+
+def default_lower_and_fuse_pipeline(
+    backend: OperationBackend | None = None,
+    *,
+    resources: Mapping[str, Any] | None = None,
+    keys: EvaluationKeys | None = None,
+) -> Pipeline:
+    """Lowers and fuses for a backend, and binds what `keys` and `resources` (data by symbol) can supply.
+
+    It inserts no rescale and no relinearization. To have those, put their passes before "assign-ckks-states".
+    """
+    backend = OperationBackend() if backend is None else backend
+    if not isinstance(backend, OperationBackend) or not isinstance(keys, EvaluationKeys | None):
+        raise InputError("The pipeline takes an OperationBackend, and keys from secret.evaluation_keys().")
+    if not isinstance(resources, Mapping | None):
+        raise InputError(f"resources must map symbols to their data, not be a {type(resources).__name__}.")
+    prepare = lowering.PrepareOperandsPass(resources, keys)
+    return Pipeline((*passes_to_ckks(keys), *passes_to_kernels(backend, prepare)))
+
+
+def passes_to_ckks(keys: EvaluationKeys | None = None) -> tuple[Pass, ...]:
+    """The start of the recipe, whose result can be linked and runs each operation whole."""
+    return (
+        # 1. Facts and cleanup.
+        lowering.ResolveTensorFactsPass(keys),
+        program.EliminateDeadValuesPass(),
+        program.ReuseIntermediatesPass(),
+        # 2. From meaning to CKKS.
+        ckks.LowerSemanticToLogicalPass(),
+        ckks.InsertPlaintextPreparationPass(),
+        ckks.InsertMultiplyNttTransitionsPass(),
+        ckks.LowerLogicalToCkksPass(obligations=False),
+        lowering.ResolveKeyOperandsPass(),
+        # 3. Depths, scales and encodings.
+        ckks.AssignCkksStatesPass(),
+        ckks.LowerMessagePreparationPass(),
+    )
+
+
+def passes_to_kernels(backend: OperationBackend, prepare: Pass) -> tuple[Pass, ...]:
+    """The rest of the recipe, for `ckks` operations whose states are in their types."""
+    return (
+        lowering.SelectNttSchedulePass(backend),
+        # 4. Hoisting, and the operands that are still missing.
+        lowering.HoistRotationsPass(backend),
+        prepare,
+        # 5. Lowering and fusion.
+        lowering.SelectExecutionPass(backend),
+        lowering.LowerCkksToRnsPass(),
+        prepare,
+        lowering.CancelInversesPass(),
+        program.EliminateDeadValuesPass(),
+        program.ReuseIntermediatesPass(),
+        lowering.ShareDivisionsPass(),
+        fusion.FormFusionRegionsPass(),
+        # 6. Cleanup, and the order that needs the least memory.
+        program.EliminateDeadValuesPass(),
+        memory.ScheduleForMemoryPass(),
+    )
