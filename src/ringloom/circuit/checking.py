@@ -1,0 +1,81 @@
+"""Compares a circuit's plan with its source on given inputs."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ringloom.circuit import tensors
+from ringloom.circuit.interface import Interface
+from ringloom.circuit.report import format_table
+from ringloom.errors import InputError
+
+if TYPE_CHECKING:
+    from ringloom.compile.tensor.reference import LayerError, Reference
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What `Circuit.check` found. It prints as a table.
+
+    `layers` has the error of approximation after each layer. `errors` has the largest error of each result, noise
+    included, and `allowed` the largest that the tolerance allows there. `overruns` names each range that was left.
+    """
+
+    layers: tuple[LayerError, ...]
+    errors: tuple[float, ...]
+    allowed: tuple[float, ...]
+    overruns: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no range was overrun and every result is within its tolerance."""
+        return not self.overruns and all(error <= most for error, most in zip(self.errors, self.allowed, strict=True))
+
+    def __str__(self) -> str:
+        rows = [(x.layer, os.path.basename(x.source), f"{x.magnitude:.3g}", f"{x.error:.2g}") for x in self.layers]
+        results = (
+            f"Result {position}: error {error:.2g}, {'within' if error <= most else 'ABOVE'} the allowed {most:.2g}"
+            for position, (error, most) in enumerate(zip(self.errors, self.allowed, strict=True))
+        )
+        table = format_table(("Layer", "Source", "Largest value", "Approximation error"), rows)
+        return "\n".join([table, *results, *(f"Overrun: {overrun}" for overrun in self.overruns)])
+
+    __repr__ = __str__
+
+
+def compare(
+    interface: Interface,
+    reference: Reference,
+    inputs: Sequence[Tensor],
+    simulated: Sequence[Tensor],
+    allowed: tuple[float, ...],
+) -> Check:
+    """`simulated` holds the plan's results on these inputs."""
+    overruns = []
+    for position, x in enumerate(inputs):
+        try:
+            tensors.to_chunks(interface, position, x)
+        except InputError as error:
+            overruns.append(str(error))
+    rows, calls = tensors.to_calls(interface, inputs, check_range=False)
+    calls = [[x * spec.unit for x, spec in zip(call, interface.inputs, strict=True)] for call in calls]
+
+    layers: dict[tuple[str, str], LayerError] = {}
+    for row in (row for call in calls for row in reference.compare(call)):
+        old = layers.get((row.layer, row.source), row)
+        worst = {"error": max(old.error, row.error), "magnitude": max(old.magnitude, row.magnitude)}
+        layers[row.layer, row.source] = replace(row, **worst, overrun=old.overrun or row.overrun)  # type: ignore[arg-type]
+    overruns += [f"{row.layer} at {row.source}: {row.overrun}".lstrip() for row in layers.values() if row.overrun]
+
+    errors = []
+    for result, chunks in zip(simulated, zip(*map(reference.exact, calls), strict=True), strict=True):
+        exact = chunks[0] if rows is None else torch.cat(chunks)[:rows]
+        errors.append((result.double() - exact).abs().nan_to_num(math.inf, math.inf).max().item())
+    return Check(tuple(layers.values()), tuple(errors), allowed, tuple(overruns))

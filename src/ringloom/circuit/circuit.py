@@ -1,0 +1,120 @@
+"""`Circuit`: a built function, with its weights and its plan."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringloom.circuit import tensors
+from ringloom.circuit.checking import Check, compare
+from ringloom.circuit.client import Client
+from ringloom.circuit.interface import Interface
+from ringloom.circuit.report import Report
+from ringloom.circuit.server import Server
+from ringloom.ckks import CkksConfig, EvaluationKeys
+from ringloom.ckks.clear import ClearEvaluator
+from ringloom.ckks.layout import Floats
+from ringloom.compile.planning.simulation import Simulator
+from ringloom.errors import InputError, RingloomError
+from ringloom.ir import Program
+from ringloom.pipeline import Compilation
+from ringloom.progress import track
+from ringloom.storage import Saveable
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from ringloom.compile.tensor.reference import Reference
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit(Saveable):
+    """A function built for encrypted inputs. It holds the weights, and its servers share their encoded form.
+
+    `interface` is the part to give to clients. `compilation` holds the program of CKKS operations and its materials.
+    """
+
+    interface: Interface
+    compilation: Compilation
+    summary: Report
+    reference: "Reference | None" = None
+
+    @property
+    def config(self) -> CkksConfig:
+        """The parameters."""
+        return self.interface.config
+
+    @property
+    def program(self) -> Program:
+        """The planned CKKS operations, with one argument and one result for each ciphertext."""
+        return self.compilation.program
+
+    def report(self) -> Report:
+        """The costs and the error of one call, by layer."""
+        return self.summary
+
+    def new_client(self) -> Client:
+        """A client with a fresh secret key."""
+        return self.interface.new_client(allow_insecure=True)
+
+    def server(
+        self,
+        evaluation_keys: EvaluationKeys,
+        device: str | torch.device = "cpu",
+        *,
+        group: "ProcessGroup | None" = None,
+    ) -> Server:
+        """A server for the client that these keys come from.
+
+        With a `torch.distributed` process group, every rank makes the same calls, and they share the work.
+        """
+        if group is not None:
+            from ringloom.circuit.ranks import DistributedServer
+
+            return DistributedServer(self, evaluation_keys, device, group)
+        return Server(self, evaluation_keys, device)
+
+    def simulate(self, *inputs: object, noise: bool = True) -> Any:
+        """What encrypting, running and decrypting would give: the planned program in the clear, without keys.
+
+        It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
+        """
+        given = self._tensors(inputs)
+        return tensors.nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True)))
+
+    def check(self, *inputs: object) -> Check:
+        """Compares the plan with the source on these inputs, layer by layer, and names the ranges that they overrun."""
+        if self.reference is None:
+            raise RingloomError(
+                "This circuit was built without the tensor passes, so it has no source to compare with."
+            )
+        given = self._tensors(inputs)
+        simulated = self._simulate(given, noisy=True, check_range=False)
+        return compare(self.interface, self.reference, given, simulated, self.summary.allowed)
+
+    def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor]:
+        count = len(self.interface.inputs)
+        if len(inputs) == 1 < count and isinstance(inputs[0], tuple):
+            inputs = inputs[0]
+        if len(inputs) != count:
+            raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
+        return [tensors.as_tensor(value, position) for position, value in enumerate(inputs)]
+
+    def _simulate(self, inputs: list[Tensor], noisy: bool, check_range: bool) -> list[Tensor]:
+        interface, random = self.interface, np.random.default_rng(0)
+        rows, calls = tensors.to_calls(interface, inputs, check_range=check_range)
+        layouts = [spec.layout for spec in interface.inputs], [spec.layout for spec in interface.outputs]
+        simulator = Simulator(self.compilation, ClearEvaluator(self.config, noisy=noisy), *layouts)
+        results = []
+        for spec, chunks in zip(
+            interface.outputs, zip(*map(simulator, track(calls, "Simulating")), strict=True), strict=True
+        ):
+            values: Floats = np.stack(chunks)
+            flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
+            results.append(tensors.from_chunks(spec, flooded, rows))
+        return results
+
+    def __repr__(self) -> str:
+        return f"Circuit({self.interface!r})"

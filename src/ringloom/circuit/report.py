@@ -1,0 +1,131 @@
+"""What a circuit costs and how exact it is, known before any key exists."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ringloom.ckks import CkksConfig
+from ringloom.errors import RingloomError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The work that comes from one place in the source.
+
+    `depth` is the multiplicative depth from the inputs to its result, and `levels_left` what that result can still
+    take. `noise` is the part of the allowed error that the noise of this layer and all earlier ones uses up.
+    """
+
+    name: str
+    source: str
+    depth: int
+    levels_left: int
+    rotations: int
+    multiplications: int
+    bootstraps: int
+    seconds: float
+    noise: float
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The costs of one call with inputs of the example's shape. It prints as a table with a row for each layer.
+
+    `multiplications` counts products of two ciphertexts, and `rotations` leaves out those inside bootstraps.
+    `key_bytes` and `input_bytes` are sizes as saved. `memory_bytes` (of a server, keys included), `seconds` (of a warm
+    call on one thread) and `errors` (absolute, one for each result) are estimates.
+    """
+
+    config: CkksConfig
+    layers: tuple[Layer, ...]
+    depth: int
+    rotations: int
+    multiplications: int
+    bootstraps: int
+    key_bytes: int
+    input_bytes: int
+    memory_bytes: int
+    seconds: float
+    errors: tuple[float, ...]
+    allowed: tuple[float, ...]
+    """The largest error that the tolerance allows in each result."""
+    choices: tuple[str, ...] = ()
+    """The parameters that were weighed, the chosen ones first."""
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        config = self.config
+        security = "INSECURE (security=None)" if config.security is None else f"{config.security}-bit security"
+        errors = (f"{error:.2g} ({most:.2g} allowed)" for error, most in zip(self.errors, self.allowed, strict=True))
+        lines = [
+            f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, "
+            f"log2(QP) = {config.modulus_bits}, {security}",
+            self._table(),
+            f"Keys {_size(self.key_bytes)}, inputs {_size(self.input_bytes)}, server memory {_size(self.memory_bytes)}",
+            f"Largest error: {', '.join(errors)}",
+            *(f"{'Weighed' if number else 'Chosen'}: {choice}" for number, choice in enumerate(self.choices)),
+            *self.notes,
+        ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def plot(self) -> Figure:
+        """A Matplotlib figure of depth, levels left and noise along the model."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise RingloomError("plot() needs Matplotlib. Install it with: pip install 'ringloom[plot]'") from None
+
+        places = range(len(self.layers))
+        figure = Figure(figsize=(max(6.0, 0.22 * len(places)), 6), layout="constrained")
+        above, below = figure.subplots(2, sharex=True)
+        above.step(places, [layer.depth for layer in self.layers], where="mid", label="depth")
+        above.step(places, [layer.levels_left for layer in self.layers], where="mid", label="levels left")
+        if restored := [(place, layer.levels_left) for place, layer in enumerate(self.layers) if layer.bootstraps]:
+            above.plot(*zip(*restored, strict=True), "^", label="bootstrap")
+        above.legend()
+        below.plot(places, [layer.noise for layer in self.layers], marker=".")
+        below.set(ylabel="noise, as a share of the allowed error", ylim=(0, None))
+        below.set_xticks(places, [layer.name or layer.source for layer in self.layers], rotation=90)
+        return figure
+
+    def _table(self) -> str:
+        header = ("Layer", "Source", "Depth", "Rotations", "Products", "Bootstraps", "Time", "Share")
+        rows = [(layer.name, layer.source, *self._cells(layer)) for layer in self.layers]
+        return format_table(header, rows, ("Total", "", *self._cells(self)))
+
+    def _cells(self, part: Layer | Report) -> tuple[object, ...]:
+        share = f"{part.seconds / self.seconds:.0%}" if self.seconds else ""
+        return part.depth, part.rotations, part.multiplications, part.bootstraps, duration(part.seconds), share
+
+
+def format_table(header: tuple[str, ...], rows: list[tuple[object, ...]], footer: tuple[object, ...] = ()) -> str:
+    """Plain text, with the first two columns to the left and the others to the right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE, show_footer=bool(footer), show_edge=False, pad_edge=False)
+    for column, title in enumerate(header):
+        table.add_column(title, str(footer[column]) if footer else "", justify="left" if column < 2 else "right")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=240, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _size(count: int) -> str:
+    unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= pair[0] or pair[1] == "kB")
+    return f"{count / unit:.3g} {name}"

@@ -1,0 +1,130 @@
+"""The side of a circuit that computes. It holds evaluation keys and weights, and no secret."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ringloom.circuit import tensors
+from ringloom.circuit.encrypted import EncryptedTensor, check_origin
+from ringloom.circuit.execution import link_circuit
+from ringloom.ckks import Ciphertext, EvaluationKeys, State
+from ringloom.ckks.keys import signed_shift
+from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
+from ringloom.progress import track
+
+if TYPE_CHECKING:
+    from ringloom.circuit.circuit import Circuit
+
+
+class Server:
+    """Runs a circuit for the one client whose evaluation keys it has. Many threads may call it at once."""
+
+    def __init__(self, circuit: Circuit, evaluation_keys: EvaluationKeys, device: str | torch.device = "cpu") -> None:
+        self.circuit, self.evaluation_keys, self.device = circuit, evaluation_keys, device
+        self._interface = circuit.interface
+        self._check_keys()
+        self._link()
+
+    def __call__(self, *inputs: object) -> Any:
+        """Takes all the inputs in order, or the tuple that `encrypt` gave and then the public ones.
+
+        Returns encrypted tensors in the structure that the function returns, which `Client.decrypt` takes whole.
+        """
+        interface, given = self._interface, self._in_order(inputs)
+        encrypted = {position: self._checked(position, given[position]) for position in interface.encrypted_positions}
+        public = {at: self._public(at, value) for at, value in enumerate(given) if at not in encrypted}
+        rows = tensors.common_rows(interface, {at: tuple(x.shape) for at, x in (encrypted | public).items()})
+        steps = max((x.steps + 1 for x in encrypted.values() if x.role == "result"), default=0)
+        if steps > interface.steps:
+            raise StateError(
+                f"This result has been fed back {interface.steps} times, which is all that the circuit was built for. "
+                "Decrypt it and encrypt it again, or build with more steps."
+            )
+
+        chunks = [
+            encrypted[at].chunks if at in encrypted else [[x] for x in tensors.to_chunks(interface, at, public[at])]
+            for at in range(len(given))
+        ]
+        calls = [[x for parts in call for x in parts] for call in tensors.by_call(interface, chunks, rows)]
+        results = [tensors.split_results(interface, flat) for flat in self._run_calls(calls)]
+
+        shapes = [spec.shape if rows is None else (rows, *spec.shape[1:]) for spec in interface.outputs]
+        leaves = (
+            EncryptedTensor(shape, parts, interface.identity, "result", position, steps)
+            for position, (shape, parts) in enumerate(zip(shapes, zip(*results, strict=True), strict=True))
+        )
+        return tensors.nest(interface.structure, leaves)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Server, (self.circuit, self.evaluation_keys, self.device)
+
+    def __repr__(self) -> str:
+        return f"Server({self._interface!r}, key_id={self.evaluation_keys.key_id.hex()}, device='{self.device}')"
+
+    def _link(self) -> None:
+        self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
+
+    def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
+        return [self._run(*call) for call in track(calls, "Running")]
+
+    def _check_keys(self) -> None:
+        keys, config, way_out = self.evaluation_keys, self._interface.config, "made from this circuit's interface"
+        if not isinstance(keys, EvaluationKeys):
+            raise InputError(f"A server takes client.evaluation_keys, not a {type(keys).__name__}.")
+        if keys.config != config:
+            raise KeyMismatchError(
+                f"These keys belong to another interface: they are for {keys.config}, and the circuit has {config}. "
+                f"Use the keys of a client {way_out}."
+            )
+        if lacking := keys.request.lacks(self._interface.keys).depths:
+            names = [f"rotation by {signed_shift(config, n)}" if isinstance(n, int) else n for n, _ in lacking]
+            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+            raise MissingKeyError(
+                f"The circuit needs keys that are missing or start too deep: {listed}. "
+                f"These may belong to another interface: use the keys of a client {way_out}."
+            )
+
+    def _in_order(self, inputs: tuple[object, ...]) -> list[object]:
+        def is_bundle(value: object) -> bool:
+            return isinstance(value, tuple | list) and any(isinstance(each, EncryptedTensor) for each in value)
+
+        specs = self._interface.inputs
+        flat = [each for value in inputs for each in (value if is_bundle(value) else [value])]  # type: ignore[attr-defined]
+        if len(flat) != len(specs):
+            kinds = ", ".join("public" if spec.public else "encrypted" for spec in specs)
+            raise InputError(f"The server takes {len(specs)} inputs ({kinds}), and got {len(flat)}.")
+        secret, clear = ([x for x in flat if isinstance(x, EncryptedTensor) is wanted] for wanted in (True, False))
+        if any(map(is_bundle, inputs)) and len(secret) == len(self._interface.encrypted_positions):
+            return [(clear if spec.public else secret).pop(0) for spec in specs]
+        return flat
+
+    def _public(self, position: int, value: object) -> torch.Tensor:
+        if isinstance(value, EncryptedTensor):
+            raise InputError(f"Input {position} is public: give the server a plain tensor there, not an encrypted one.")
+        return tensors.as_tensor(value, position)
+
+    def _checked(self, position: int, x: object) -> EncryptedTensor:
+        interface, spec = self._interface, self._interface.inputs[position]
+        if not isinstance(x, EncryptedTensor):
+            raise InputError(f"Input {position} has to come from client.encrypt, and this is a {type(x).__name__}.")
+        check_origin(x, interface, self.evaluation_keys.key_id, f"Input {position}", "this server")
+        if x.role == "input" and x.position != position:
+            raise InputError(
+                f"What was encrypted as input {x.position} stands where input {position} belongs. "
+                f"Keep the order, or encrypt it with input={position}."
+            )
+        feeds = {number: output.feeds for number, output in enumerate(interface.outputs)}
+        if x.role != "input" and feeds.get(x.position) != position:
+            raise InputError(
+                f"Result {x.position} stands where input {position} belongs. Decrypt it and encrypt it again, "
+                f"or build with feedback={{{x.position}: {position}}}."
+            )
+        assert spec.layout is not None
+        count = tensors.count_chunks(interface, tensors.count_rows(interface, position, x.shape))
+        state = State(spec.depth, interface.config.scale_at(spec.depth))
+        if not x.holds(count, spec.layout.count) or any(part.state != state for chunk in x.chunks for part in chunk):
+            raise StateError(f"The ciphertexts of input {position} are not those that encrypt gives. Encrypt it again.")
+        return x

@@ -1,0 +1,116 @@
+"""Estimates the error of a planned program, by running it in the clear with and without modelled noise."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.clear import ClearEvaluator
+from ringloom.compile.passes.packing import Packing
+from ringloom.compile.planning import noise
+from ringloom.compile.planning.operations import times_run
+from ringloom.compile.planning.problem import Profile, plan_request
+from ringloom.compile.planning.simulation import ExactEvaluator, Simulator
+from ringloom.compile.tensor.request import Request, Samples
+from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.pipeline import Compilation
+
+# Samples, and draws of the noise for each, by the work of one run: operations times slots.
+_EFFORTS = ((2**22, 4, 8), (2**25, 2, 6), (math.inf, 1, 4))
+# A program that repeats its operations more often than this is judged by its sensitivities alone.
+_MOST_REPEATS = 40
+# The sensitivities cover every calibration input and the simulation only a few, but they are cruder. They count for
+# this factor at the most beside a simulation, and this many times over without one.
+_DOUBT = 2.0
+_FLOAT_ROUNDINGS = 4
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """A workspace entry. `share` is the part of the tolerance that the noise takes: the plan is good up to 1.
+
+    For each result, `noise` bounds the noise of a slot and `flooding` is the deviation that `decrypt` adds, both in
+    the program's units; `errors` is the largest error in the user's.
+    """
+
+    share: float
+    noise: tuple[float, ...]
+    flooding: tuple[float, ...]
+    errors: tuple[float, ...]
+
+
+def estimate_accuracy(compilation: Compilation) -> Accuracy:
+    results: tuple[Result, ...] = compilation.workspace[Signature].results
+    request, predicted = plan_request(compilation), compilation.workspace[Profile].share
+    room = [(result.allowed - result.approximation) / result.scale for result in results]
+    tails = _simulated_tails(compilation)
+    if tails is None:
+        tails = [each * predicted * _DOUBT for each in room]
+    elif 0 < (simulated := _share(tails, room)) < predicted:
+        tails = [each * min(predicted / simulated, _DOUBT) for each in tails]
+    share, bounds = _share(tails, room), tuple(each.max().item() for each in tails)
+
+    flooding = request.flooding or (0.0,) * len(results)
+    if request.shareable and not any(flooding):
+        flooding = tuple(_flooding(each) for each in room)
+    if any(flooding):
+        tails = [each + noise.TAIL * deviation for each, deviation in zip(tails, flooding, strict=True)]
+        hidden = max(bound / deviation for bound, deviation in zip(bounds, flooding, strict=True))
+        share = max(hidden * noise.flooding_factor(results), exceeding if (exceeding := _share(tails, room)) > 1 else 0)
+    errors = tuple(_error(result, tail) for result, tail in zip(results, tails, strict=True))
+    return Accuracy(share, bounds, flooding, errors)
+
+
+def strictness(compilation: Compilation) -> float:
+    """How many times smaller than the tolerance allows the noise has to be: 1, but for flooding."""
+    if not plan_request(compilation).shareable:
+        return 1.0
+    return 2 * noise.TAIL / noise.FLOODING_SHARE * noise.flooding_factor(compilation.workspace[Signature].results)
+
+
+def _flooding(room: Tensor) -> float:
+    """A power of two, as the interface shows it, and the room comes from calibration."""
+    return noise.power_of_two_above(room.min().item() * noise.FLOODING_SHARE / noise.TAIL) / 2
+
+
+def _share(tails: list[Tensor], room: list[Tensor]) -> float:
+    return max(
+        (tail / each).nan_to_num(math.inf, math.inf).max().item() for tail, each in zip(tails, room, strict=True)
+    )
+
+
+def _error(result: Result, tail: Tensor) -> float:
+    """With the rounding of the result's own type, in which the source computes too."""
+    rounding = torch.finfo(result.dtype).eps * _FLOAT_ROUNDINGS if result.dtype.is_floating_point else 0.0
+    error = result.approximation + tail * result.scale
+    return torch.maximum(error, torch.minimum(error + rounding * result.magnitude, result.allowed)).max().item()
+
+
+def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:
+    """TAIL deviations of each element of each result, in the program's units, at its worst feedback step."""
+    workspace = compilation.workspace
+    request: Request = workspace[Request]
+    packing: Packing = workspace[Packing]
+    operations = list(compilation.program.function().body.walk())
+    calls = request.steps + 1 if request.feedback else 1
+    runs = calls * sum(map(times_run, operations))
+    if runs > _MOST_REPEATS * len(operations) or not workspace[Samples].inputs:
+        return None
+    work = runs * workspace[CkksConfig].slots
+    samples, draws = next((samples, draws) for limit, samples, draws in _EFFORTS if work <= limit)
+    evaluators = ExactEvaluator(workspace[CkksConfig]), ClearEvaluator(workspace[CkksConfig])
+    clean, noisy = (Simulator(compilation, evaluator, packing.inputs, packing.results) for evaluator in evaluators)
+    squares = []
+    for sample in workspace[Samples].inputs[:samples]:
+        inputs = [x / argument.scale for x, argument in zip(sample, workspace[Signature].arguments, strict=True)]
+        steps = zip(
+            clean.steps(inputs, request.feedback, calls),
+            noisy.steps(inputs, request.feedback, calls, draws),
+            strict=True,
+        )
+        squares.append([[np.mean((y - x) ** 2, axis=0) for x, y in zip(*step, strict=True)] for step in steps])
+    by_result = (np.array([[step[k] for step in run] for run in squares]) for k in range(len(packing.results)))
+    return [torch.as_tensor(noise.TAIL * np.sqrt(each.mean(axis=0).max(axis=0))) for each in by_result]

@@ -1,0 +1,165 @@
+"""The time and the keys that operations take under one configuration, as `CostCounter` counts them."""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ckks import CkksConfig, KeyRequest, State
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter
+from ringloom.ckks.state import fresh
+from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used, material_of
+from ringloom.ir import Program, get_attribute, state_of
+from ringloom.ir.analysis.requirements import analyze_requirements
+from ringloom.ir.dialects import ckks, core, logical
+from ringloom.ir.operations import Op
+from ringloom.ir.types import is_encrypted
+
+# No bootstrap takes fewer transforms of one limb.
+_LEAST_BOOTSTRAP_TRANSFORMS = 4000
+_HELD_BY_A_SWITCH, _HELD_BY_A_BOOTSTRAP = 3, 24
+
+
+class Work(NamedTuple):
+    """`encoded_bytes` is the memory of the plaintexts that the work keeps, and `working_bytes` what it needs meanwhile."""
+
+    seconds: float = 0.0
+    rotations: int = 0
+    multiplications: int = 0
+    bootstraps: int = 0
+    encoded_bytes: int = 0
+    working_bytes: int = 0
+
+
+class Costs:
+    def __init__(self, config: CkksConfig, materials: Materials) -> None:
+        self.config, self._materials = config, materials
+        self._kinds: dict[Operation, Hashable] = {}
+        self._seconds: dict[tuple[Hashable, int], float] = {}
+
+    @staticmethod
+    def least_bootstrap_seconds(log_n: int) -> float:
+        return _LEAST_BOOTSTRAP_TRANSFORMS * DEFAULT_COSTS.transform * 2.0 ** (log_n - 16)
+
+    def logical(self, op: Operation, depth: int) -> float:
+        """The seconds of a logical operation on operands at a depth, with its rescale."""
+        if op not in self._kinds:
+            pattern = tuple(map(bool, get_attribute(op, "coefficients", ())))
+            matrix = material_of(op.operands[-1], self._materials) if isinstance(op, logical.BlockTransform) else None
+            self._kinds[op] = op.name, len(encrypted_operands(op)), levels_used(op, self._materials), pattern, matrix
+        key = self._kinds[op], depth
+        if key not in self._seconds:
+            counter = CostCounter(self.config)
+            self._count_logical(counter, op, fresh(self.config, depth))
+            self._seconds[key] = counter.seconds
+        return self._seconds[key]
+
+    def _count_logical(self, counter: CostCounter, op: Operation, x: State) -> None:
+        if isinstance(op, logical.BlockTransform):
+            counter.block_transform([x] * (len(op.operands) - 1), material_of(op.operands[-1], self._materials))
+        elif isinstance(op, logical.Polynomial):
+            counter.polynomial(x, op.get("coefficients"))
+        elif isinstance(op, logical.Rotate):
+            counter.rotate(x, op.get("shift"))
+        elif levels_used(op, self._materials):
+            counter.multiply_rescale(x, State(x.depth, x.scale, len(encrypted_operands(op))))
+        else:
+            counter.add(x, x)
+
+    def bootstraps(self, count: int, period: int | None, depth: int) -> float:
+        """The seconds to bring so many real ciphertexts back to a depth."""
+        pairs = count // 2 if count > 1 and self.pairs(period, depth) else 0
+        singles = (count - 2 * pairs) * self._bootstrap(period, 1, depth)
+        return singles + (pairs and pairs * self._bootstrap(period, 2, depth))
+
+    def pairs(self, period: int | None, depth: int) -> bool:
+        """Whether two ciphertexts are restored sooner together than apart."""
+        return self._bootstrap(period, 2, depth) < 2 * self._bootstrap(period, 1, depth)
+
+    def _bootstrap(self, period: int | None, count: int, depth: int) -> float:
+        """Counting a bootstrap is slow, so the depths between the two ends are interpolated."""
+        ends = (0, self.config.max_depth)
+        return float(
+            np.interp(depth, ends, [_bootstrap_work(self.config, period, count, end)[0].seconds for end in ends])
+        )
+
+    def ckks(self, op: Operation) -> Work:
+        """The work of one operation of a lowered program. That of a bootstrap shows as seconds alone."""
+        if isinstance(op, ckks.Bootstrap):
+            return self._bootstrap_of(op)[0]
+        if not isinstance(op, Op) or (count := _COUNTS.get(type(op))) is None:
+            return Work()
+        counter = CostCounter(self.config)
+        operands = [self._operand(value) for value in op.operands]
+        count(counter, op, *operands)
+        if isinstance(op, ckks.Encode) and isinstance(op.operands[0].owner, core.MaterialRef):
+            return Work(encoded_bytes=16 * operands[0].numel() * len(self.config.basis(op.get("depth"))))
+        held = _ciphertexts_held(op, operands[-1]) * _ciphertext_bytes(
+            self.config, state_of(op.operands[0]).get("depth", 0)
+        )
+        return Work(counter.seconds, counter.rotations, counter.multiplications, 0, counter.encoded_bytes, held)
+
+    def _operand(self, value: SSAValue) -> object:
+        facts = state_of(value)
+        if "scale" in facts:
+            return State(facts["depth"], facts["scale"], facts["components"] if is_encrypted(value) else 1)
+        return material_of(value, self._materials)
+
+    def _bootstrap_of(self, op: Op) -> tuple[Work, KeyRequest]:
+        return _bootstrap_work(self.config, op.get("slots"), len(op.operands), op.get("depth"))
+
+    def keys(self, program: Program) -> KeyRequest:
+        """Every key that a lowered program uses, each from the shallowest depth of its use."""
+        keys = analyze_requirements(program, config=self.config, materials=self._materials).keys
+        for op in program.walk():
+            if isinstance(op, ckks.Bootstrap):
+                keys |= self._bootstrap_of(op)[1]
+        return keys
+
+
+@lru_cache(maxsize=1024)
+def _bootstrap_work(config: CkksConfig, period: int | None, count: int, depth: int) -> tuple[Work, KeyRequest]:
+    counter, x = CostCounter(config), fresh(config, config.max_depth)
+    if count == 2:
+        counter.bootstrap_pair(x, x, depth=depth, slots=period)
+    else:
+        counter.bootstrap(x, depth=depth, slots=period, real=True)
+    held = _HELD_BY_A_BOOTSTRAP * _ciphertext_bytes(config, config.depths[0])
+    return Work(counter.seconds, 0, 0, 1, counter.encoded_bytes, held), counter.keys
+
+
+def _ciphertext_bytes(config: CkksConfig, depth: int) -> int:
+    """With the special primes, as inside a key switch."""
+    return 16 * config.n * len(config.switching(depth).basis)
+
+
+def _ciphertexts_held(op: Op, last_operand: object) -> int:
+    """Baby steps and inner sums, the powers of a polynomial, or the temporaries of a key switch."""
+    if isinstance(last_operand, BlockMatrix):
+        return last_operand.counts.baby_steps + last_operand.counts.giant_steps + _HELD_BY_A_SWITCH
+    return 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
+
+
+def _count_encode(counter: CostCounter, op: Op, values: object) -> None:
+    counter.encode_at(np.empty(counter.config.slots), State(op.get("depth"), op.get("scale"), 1))
+
+
+_COUNTS: dict[type, Callable[..., object]] = {
+    ckks.Add: lambda counter, op, a, b: counter.add(a, b),
+    ckks.Subtract: lambda counter, op, a, b: counter.add(a, b),
+    ckks.AddPlaintext: lambda counter, op, a, b: counter.add(a, b),
+    ckks.Multiply: lambda counter, op, a, b: counter.multiply(a, b),
+    ckks.MultiplyPlaintext: lambda counter, op, a, b: counter.multiply(a, b),
+    ckks.Negate: lambda counter, op, x: counter.negate(x),
+    ckks.Relinearize: lambda counter, op, x: counter.relinearize(x),
+    ckks.Rescale: lambda counter, op, x: counter.rescale(x),
+    ckks.Rotate: lambda counter, op, x: counter.rotate(x, op.get("shift")),
+    ckks.DropTo: lambda counter, op, x: counter.drop_to(x, op.get("depth"), op.get("scale")),
+    ckks.Polynomial: lambda counter, op, x: counter.polynomial(x, op.get("coefficients")),
+    ckks.BlockTransform: lambda counter, op, *xs: counter.block_transform(xs[:-1], xs[-1], op.get("scale")),
+    ckks.Encode: _count_encode,
+}

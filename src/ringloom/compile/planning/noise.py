@@ -1,0 +1,84 @@
+"""How much of the tolerance a plan's noise takes, from the sensitivities alone, and how much room values need.
+
+A *share* is TAIL deviations of the noise in the worst element of a result, over the error that approximation has left
+that element. A plan meets its tolerance when its share is at most 1. Shares of independent sources add as squares.
+"""
+
+import math
+
+import numpy as np
+from xdsl.ir import Operation
+
+from ringloom.ckks import CkksConfig, noise
+from ringloom.compile.tensor.signature import Result
+from ringloom.ir import get_attribute
+
+# A slot's noise is a product of two Gaussians, one from the key, so its tails are heavier than a Gaussian's.
+TAIL = 7.0
+SPARE_BITS = 10
+"""In the modulus of a result, above its largest value: a wrong result then shows as a huge one."""
+STATISTICAL_BITS, DECRYPTIONS = 30, 2**10
+"""Flooding hides the key to within 2^-30, over so many shared results."""
+FLOODING_SHARE = 0.75
+_LARGEST_BOOTSTRAP_SHARE = 0.5
+
+
+def rounding_deviation(log_n: int, scale_bits: float) -> float:
+    """In the real part of a slot, from one rescale or key switch: √(N/2 · 1/12 · 2N/3) over the scale."""
+    return 2.0 ** (log_n - scale_bits) / 6
+
+
+def roundings(op: Operation | None) -> float:
+    """The noise that an operation adds, in rounding deviations. None stands for an encryption or a drop."""
+    coefficients = None if op is None else get_attribute(op, "coefficients")
+    if coefficients is not None:
+        # An error in T_2 reaches T_k some k/2 times larger, on average over the interval.
+        return 1.0 + float(np.linalg.norm(np.arange(len(coefficients)) * np.array(coefficients)))
+    return 0.5 if op is not None and op.name.endswith(("add", "subtract", "negate")) else 1.0
+
+
+def bootstrap_share(config: CkksConfig, magnitude: float, sensitivity: float) -> float:
+    """The sine's bias is no random error, but it reaches its full size only at the bound, and so counts once."""
+    levels = config.bootstrap_levels
+    assert levels is not None
+    return sensitivity * magnitude * (TAIL * noise.bootstrap(config, levels) + noise.bootstrap_bias(levels))
+
+
+def can_bootstrap(config: CkksConfig, magnitude: float, sensitivity: float) -> bool:
+    """Whether one bootstrap of such a value would leave enough of the tolerance for all the rest."""
+    return config.precision_bits is not None and (
+        bootstrap_share(config, magnitude, sensitivity) <= _LARGEST_BOOTSTRAP_SHARE
+    )
+
+
+def headroom_bits(bound: float) -> int:
+    """The bits above the scale that a result within ±bound needs in its modulus."""
+    return max(math.ceil(math.log2(bound)) + SPARE_BITS, 2)
+
+
+def lowest_level(config: CkksConfig, bound: float) -> int:
+    """The lowest level with that room, to within the half bit by which primes miss their size; or one too high."""
+    for level in range(config.max_depth + 1):
+        depth = config.max_depth - level
+        if math.log2(config.modulus(depth) / config.scale_at(depth)) + 0.5 >= headroom_bits(bound):
+            return level
+    return config.max_depth + 1
+
+
+def result_bound(result: Result) -> float:
+    """A power of two above the result's slots. An all-zero result still holds its error."""
+    return power_of_two_above(((result.magnitude + result.allowed) / result.scale).max().item())
+
+
+def flooding_factor(results: tuple[Result, ...]) -> float:
+    """By how much the flooding has to exceed TAIL deviations of the noise of each element.
+
+    For an error of length t, deviation √(12·q)·2^(s/2)·t gives s bits over q decryptions (Li, Micciancio, Schultz and
+    Sorrell 2022), and t is at most √elements times the bound on one element.
+    """
+    elements = sum(math.prod(result.shape) for result in results)
+    return math.sqrt(12 * DECRYPTIONS * 2**STATISTICAL_BITS * elements)
+
+
+def power_of_two_above(value: float) -> float:
+    return 2.0 ** math.ceil(math.log2(max(value, 2.0**-200)))

@@ -1,0 +1,280 @@
+"""Chooses the ring, the scale and whether to bootstrap: the fastest plan that is secure and meets the tolerance.
+
+Each option is first priced at the scale that the sensitivities call for. Only the cheapest is then lowered and
+simulated; if it misses the tolerance, it is priced again with more bits, and competes again.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.bootstrap_levels import BootstrapLevels
+from ringloom.ckks.config import MAX_DEPTH
+from ringloom.ckks.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
+from ringloom.compile.passes.packing import Pack
+from ringloom.compile.planning import noise
+from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, strictness
+from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.forecast import Forecast
+from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
+from ringloom.compile.planning.lowering import lower
+from ringloom.compile.planning.operations import levels_used, path_depths
+from ringloom.compile.planning.problem import Profile, level_graph, plan_request, profile_of, result_bounds
+from ringloom.compile.planning.unrolling import unroll_to_fill
+from ringloom.errors import InputError, PlanningError, SecurityError
+from ringloom.ir.rewriting import reconcile_types
+from ringloom.kernels.language import MAX_PRIME_BITS
+from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
+
+_SCALE_BITS = range(20, 101)
+_LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
+# Aim for a quarter of the tolerance, which costs little and leaves room for a retrained model. Where that does not
+# fit the ring, try up to so many bits fewer, as only the simulation can tell.
+_AIM, _DOUBTFUL_BITS = 0.25, 4
+_TOY_RINGS = range(8, 13)
+_BOOTSTRAP_DEPTHS, _TOY_BOOTSTRAP_DEPTH, _DEPTHS_TRIED = 30, 14, 5
+_AMPLE_DEPTH = 8
+# A larger ring is tried while each is this much faster than the last.
+_WORTH_A_RING = 0.9
+# A plan whose keys pass this size is taken only for want of another.
+_KEY_MEMORY_BYTES = 8e9
+_ATTEMPTS = 12
+
+
+@dataclass(frozen=True)
+class Option:
+    """A packed program with parameters under which it has levels."""
+
+    compilation: Compilation
+    config: CkksConfig
+    levels: Levels
+    profile: Profile
+    heavy: bool = False
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.heavy, self.levels.placement.seconds
+
+    def __str__(self) -> str:
+        config, seconds = self.config, self.levels.placement.seconds
+        how = "bootstrapping" if config.precision_bits else "no bootstrapping"
+        keys = ", with keys too large for memory" if self.heavy else ""
+        return (
+            f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, {how}: {seconds:.3g} s{keys}"
+        )
+
+
+def fork(compilation: Compilation) -> Compilation:
+    """A copy to try things on."""
+    workspace, materials = CompileWorkspace(compilation.workspace), dict(compilation.material_bindings)
+    return Compilation(compilation.program.clone(), workspace, (), materials)
+
+
+def lower_to_ckks(compilation: Compilation, config: CkksConfig) -> int:
+    """Lowers a packed program in place, leaves its `Profile`, and returns the number of operations that it replaced."""
+    graph, costs = level_graph(compilation), Costs(config, compilation.material_bindings)
+    levels = assign_levels(graph, costs, plan_request(compilation).input_depths)
+    if levels is None:
+        raise PlanningError(_too_shallow(compilation, config))
+    compilation.workspace[Profile] = profile_of(graph, levels, config)
+    replaced = lower(graph, levels, costs)
+    reconcile_types(compilation.program)
+    return len(replaced)
+
+
+def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
+    return PlanningError(
+        f"No plan meets the tolerance. The best, with {config}, has {accuracy.share:.3g} times the noise that is "
+        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. {advice}"
+    )
+
+
+class Search:
+    def __init__(self, compilation: Compilation) -> None:
+        self._source, self._request = compilation, plan_request(compilation)
+        self._forecast, self._strictness = Forecast.of(compilation), strictness(compilation)
+        self._headroom = max(map(noise.headroom_bits, result_bounds(compilation)))
+        self._packed: dict[int, Compilation] = {}
+
+    def run(self) -> list[Option]:
+        """The chosen option, and then the others that were weighed."""
+        fixed = self._request.config
+        if fixed is not None:
+            if (option := self._fit(fixed)) is None:
+                raise PlanningError(_too_shallow(self._pack(fixed.log_n), fixed))
+            return [option]
+        options = list(self._first_options())
+        missed: list[tuple[Accuracy, CkksConfig]] = []
+        while options and len(missed) < _ATTEMPTS:
+            best, *options = sorted(options, key=lambda option: option.rank)
+            trial = fork(best.compilation)
+            trial.workspace[CkksConfig] = best.config
+            lower_to_ckks(trial, best.config)
+            keys = Costs(best.config, trial.material_bindings).keys(trial.program)
+            if options and not best.heavy and keys.memory_bytes(best.config) > _KEY_MEMORY_BYTES:
+                options.append(replace(best, heavy=True))
+            elif (accuracy := estimate_accuracy(trial)).share <= 1:
+                return [best, *options]
+            else:
+                missed.append((accuracy, best.config))
+                options += filter(None, [self._more_precise(best, accuracy.share)])
+        if missed:
+            raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), "Allow more with tolerance= or atol=.")
+        raise PlanningError(self._nothing_fits())
+
+    def _first_options(self) -> Iterator[Option]:
+        security, fastest = self._request.security, math.inf
+        toy = min(max((self._forecast.elements - 1).bit_length() + 1, _TOY_RINGS.start), _TOY_RINGS[-1])
+        for log_n in [toy] if security is None else DENSE_LIMITS[security]:
+            if option := self._leveled(log_n, self._bits(log_n), _DOUBTFUL_BITS):
+                yield option
+                seconds, earlier = option.levels.placement.seconds, fastest
+                fastest = min(fastest, seconds)
+                if seconds > _WORTH_A_RING * earlier or not self._may_gain_from_a_larger_ring(option):
+                    break
+        for log_n in [toy] if security is None else SPARSE_LIMITS.get(security, ()):
+            if fastest < Costs.least_bootstrap_seconds(log_n):
+                return
+            if option := self._bootstrapped(log_n, self._bits(log_n), _LEAST_PRECISION_BITS):
+                yield option
+                if option.config.max_depth >= _AMPLE_DEPTH:
+                    return
+
+    def _may_gain_from_a_larger_ring(self, option: Option) -> bool:
+        """Twice the ring costs twice as much, unless it halves the ciphertexts or the digits of a key."""
+        config = option.config
+        return self._forecast.elements > config.slots // 2 or len(config.switching(0).digits) > 3
+
+    def _bits(self, log_n: int) -> int:
+        share = self._forecast.sensitivity * self._strictness * noise.TAIL * noise.rounding_deviation(log_n, 0)
+        # A scale near N has too few primes around it, and leaves a polynomial no precision.
+        least = max(_SCALE_BITS.start, log_n + 10)
+        return min(max(math.ceil(math.log2(max(share / _AIM, 1))), least), _SCALE_BITS[-1])
+
+    def _pack(self, log_n: int) -> Compilation:
+        if log_n not in self._packed:
+            self._packed[log_n] = Pipeline((Pack(1 << log_n - 1),)).run(fork(self._source))
+        return self._packed[log_n]
+
+    def _leveled(self, log_n: int, bits: int, fewer: int = 0) -> Option | None:
+        """Without bootstrapping, at the largest scale up to `bits` that fits."""
+        least, limit = max(bits - fewer, _SCALE_BITS.start), modulus_limit(log_n, self._request.security)
+        if self._forecast.depth > MAX_DEPTH or (self._forecast.depth + 2) * least + self._headroom > limit:
+            return None
+        compilation = self._pack(log_n)
+        if (depth := depth_without_bootstrapping(level_graph(compilation))) is None:
+            if _logical_depth(compilation) > MAX_DEPTH:
+                return None
+            compilation = fork(compilation)
+            unroll_to_fill(compilation.program, compilation.material_bindings, None)
+            depth = depth_without_bootstrapping(level_graph(compilation))
+        if depth is None or depth > MAX_DEPTH:
+            return None
+        # Wider scales come last: they serve where the ring has too few primes of the narrower ones.
+        for each in (*range(bits, least - 1, -1), *range(bits + 1, min(bits + 8, _SCALE_BITS.stop))):
+            try:
+                config = CkksConfig(log_n, depth, each, self._request.security, first_bits=each + self._headroom)
+            except (SecurityError, InputError):
+                continue
+            return self._price(compilation, config)
+        return None
+
+    def _bootstrapped(self, log_n: int, bits: int, least_precision: int) -> Option | None:
+        """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
+        precision = max(least_precision, _USUAL_PRECISION_BITS)
+        while True:
+            config = next(self._bootstrap_configs(log_n, bits, precision), None)
+            if config is None:
+                return None
+            probe = self._fit(config)
+            excess = 2.0 if probe is None else math.log2(max(self._bootstrap_share(probe), 2.0**-30) / _BOOTSTRAP_AIM)
+            if probe is not None and excess <= 0:
+                break
+            precision += math.ceil(excess)
+        precision = max(precision + math.ceil(excess), least_precision)
+        # Only with levels as wide as its own can a bootstrap that restores fewer of them start lower.
+        own_bits = BootstrapLevels(log_n, precision).reduction_bits
+        widths = {bits, own_bits} if bits < own_bits <= MAX_PRIME_BITS else {bits}
+        configs = [config for width in sorted(widths) for config in self._bootstrap_configs(log_n, width, precision)]
+        options = (option for option in map(self._fit, configs) if option and self._bootstrap_share(option) < 1)
+        return min([probe, *options], key=lambda option: option.rank)
+
+    def _bootstrap_share(self, option: Option) -> float:
+        return option.profile.bootstrap_share * self._strictness
+
+    def _bootstrap_configs(self, log_n: int, bits: int, precision: int) -> Iterator[CkksConfig]:
+        security, found = self._request.security, 0
+        most = _TOY_BOOTSTRAP_DEPTH if security is None else _BOOTSTRAP_DEPTHS
+        for depth in range(most, max(self._forecast.deepest_operation, 2) - 1, -1):
+            try:
+                yield CkksConfig.for_bootstrapping(log_n, precision, security, scale_bits=bits, max_depth=depth)
+            except (SecurityError, InputError):
+                continue
+            if (found := found + 1) == (2 if security is None else _DEPTHS_TRIED):
+                return
+
+    def _fit(self, config: CkksConfig) -> Option | None:
+        """Under given parameters, with the loops as they are or unrolled, whichever is faster."""
+        packed = self._pack(config.log_n)
+        options = [self._price(packed, config)]
+        bootstraps = config.precision_bits is not None
+        if self._forecast.has_loops and (bootstraps or _logical_depth(packed) <= config.max_depth):
+            unrolled = fork(packed)
+            if unroll_to_fill(unrolled.program, unrolled.material_bindings, config.max_depth if bootstraps else None):
+                options.append(self._price(unrolled, config))
+        return min(filter(None, options), key=lambda option: option.rank, default=None)
+
+    def _price(self, compilation: Compilation, config: CkksConfig) -> Option | None:
+        graph = level_graph(compilation)
+        levels = assign_levels(graph, Costs(config, compilation.material_bindings), self._request.input_depths)
+        return None if levels is None else Option(compilation, config, levels, profile_of(graph, levels, config))
+
+    def _more_precise(self, option: Option, share: float) -> Option | None:
+        config, profile = option.config, option.profile
+        more = math.ceil(math.log2(min(share, 2.0**12)) + 0.5)
+        bits = min(config.scale_bits + more, _SCALE_BITS[-1])
+        if config.precision_bits is None:
+            better = self._leveled(config.log_n, bits, min(more - 1, 1)) if bits > config.scale_bits else None
+            larger = config.log_n + 1 in DENSE_LIMITS.get(self._request.security or 0, ())
+            return better or (self._leveled(config.log_n + 1, min(bits + 1, _SCALE_BITS[-1])) if larger else None)
+        precision = config.precision_bits + (more if 2 * profile.bootstrap_share > profile.rounding_share else 0)
+        return self._bootstrapped(config.log_n, bits, precision)
+
+    def _nothing_fits(self) -> str:
+        forecast, security = self._forecast, self._request.security
+        need = f"a depth of at least {forecast.depth}" + (" in each step" if forecast.has_feedback else "")
+        reason = (
+            "bootstrapping is not precise enough for this tolerance" + " and noise flooding" * self._request.shareable
+            if security is None or security in SPARSE_LIMITS
+            else f"bootstrapping has no parameters at {security}-bit security"
+        )
+        return (
+            f"The model needs {need}, at about {self._bits(16)} bits a level. No ring has room for that, and {reason}. "
+            "Allow more error with tolerance=, use fewer layers or smoother activations, or use security=128."
+        )
+
+
+def _logical_depth(compilation: Compilation) -> int:
+    levels = partial(levels_used, materials=compilation.material_bindings)
+    return max(path_depths(compilation.program.function().body.block, levels).values(), default=0)
+
+
+def _too_shallow(packed: Compilation, config: CkksConfig) -> str:
+    request, depth = plan_request(packed), _logical_depth(packed)
+    if request.bounds is not None:
+        return (
+            f"The model needs a depth of {depth}, and the inputs of this interface do not have the levels for it. "
+            "Build without interface= and make new keys, or allow more error with tolerance=."
+        )
+    if config.precision_bits is not None:
+        return (
+            f"{config} cannot run this model: a polynomial needs more levels than lie between two bootstraps, or a "
+            "bootstrap's error would pass the tolerance. Raise max_depth or precision_bits, or leave config= out."
+        )
+    loops = " in each step, without end" if depth_without_bootstrapping(level_graph(packed)) is None else ""
+    return (
+        f"The model needs a depth of {depth}{loops}, and {noise.SPARE_BITS} spare bits above its results; {config} "
+        "does not have that. Raise max_depth or first_bits, use CkksConfig.for_bootstrapping(), or leave config= out."
+    )
