@@ -10,7 +10,7 @@ import triton
 
 from ringloom.kernels.gpu.compiler import compile_kernel
 from ringloom.kernels.gpu.kernel import Butterflies, Quotient, Tiling
-from ringloom.kernels.gpu.linker import Tables
+from ringloom.kernels.gpu.linker import link
 from ringloom.kernels.selection import MAX_TERMS
 from ringloom.rns import Automorphism, Runner
 from tests.rns import integers as z
@@ -20,7 +20,7 @@ CAPABILITIES = [80, 90]
 
 
 def launches(ring, function, *arguments):
-    return Tables(Runner(ring).plan(function, *arguments), Tiling(), torch.device("cpu")).launches
+    return link(Runner(ring).plan(function, *arguments), Tiling(), torch.device("cpu")).launches
 
 
 def assert_compiles_cleanly(kernel, capability, folder):

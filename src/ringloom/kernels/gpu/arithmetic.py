@@ -69,7 +69,7 @@ class Emitter:
         return x
 
     def products(self, terms: Sequence[tuple[bool, Value, Value]], prescaled: bool) -> Value:
-        """Σ ±a·b, accumulated in 128 bits and reduced once. Eleven operands below 2^56 keep the high word below 2^52.
+        """Σ ±a·b, accumulated in 128 bits and reduced once. Operands below 2^56 keep the high word far below that.
 
         Montgomery's reduction divides by 2^64: either a factor of each product is a residue `prescaled` by that, or
         the sum is multiplied by it afterwards.

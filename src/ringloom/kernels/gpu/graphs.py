@@ -1,14 +1,10 @@
 """Replays launches as CUDA graphs. This module and `CudaDevice` are the only code that needs a real GPU."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-
-
-def note_reads(plan: object, arguments: Sequence[torch.Tensor]) -> None:
-    pass
 
 
 def _capture(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:

@@ -28,11 +28,26 @@ _ALIGNMENT = 16  # words: a cache line
 
 @dataclass(frozen=True)
 class GridLaunch:
-    """A kernel over `jobs` consecutive records, from word `start` of the table."""
+    """A kernel over `jobs` consecutive records from word `start` of the table, and as many again for each further one
+    of `entries`, which lie `stride` words apart."""
 
     kernel: Kernel
     start: int
     jobs: int
+    stride: int
+    entries: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """Launches in order, with the table of one batch entry. `owned` is the memory that it has fixed addresses of."""
+
+    launches: tuple[GridLaunch, ...]
+    homes: torch.Tensor
+    offsets: torch.Tensor
+    workspace_words: int
+    outputs: int  # so many of the last arguments are written
+    owned: tuple[object, ...]
 
 
 @lru_cache(maxsize=512)
@@ -44,15 +59,24 @@ def _twiddle_table(device: torch.device, log_n: int, q: int, inverse: bool) -> t
     return torch.from_numpy(np.stack([twiddles, quotients], axis=1)).to(device)
 
 
-class Tables:
-    """A plan in the kernels' terms. It owns the twiddles that its records point to."""
+def aligned(words: int) -> int:
+    return -(-words // _ALIGNMENT) * _ALIGNMENT
 
-    def __init__(self, plan: Plan, tiling: Tiling, device: torch.device) -> None:
+
+def link(plan: Plan, tiling: Tiling, device: torch.device) -> Tables:
+    return _Linker(plan, device).link(tiling)
+
+
+class _Linker:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan, self._device = plan, device
         self._bases = {x: WORKSPACE + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
         self._twiddles: dict[tuple[int, bool], torch.Tensor] = {}
-        self._arena_words = self.workspace_words = -(-plan.arena.width // _ALIGNMENT) * _ALIGNMENT
-        self.launches: list[GridLaunch] = []
+        self._arena_words = self._workspace_words = aligned(plan.arena.width)
+
+    def link(self, tiling: Tiling) -> Tables:
+        plan = self._plan
+        grids_in_order: list[tuple[Kernel, int, int]] = []
         words: list[tuple[int, int]] = []
         heads = [[(ZERO, word) for word in prime_constants(q)] for q in plan.moduli]
         for phase in plan.phases:
@@ -63,13 +87,15 @@ class Tables:
             for fused, rows in work:
                 grids[fused.level, fused.kernel] += [(row, fused) for row in rows]
             for (_, kernel), jobs in grids.items():
-                self.launches.append(GridLaunch(kernel, len(words), len(jobs)))
+                grids_in_order.append((kernel, len(words), len(jobs)))
                 # Jobs of one row are neighbours in the grid, and find its twiddles and shared operands in cache.
                 for row, fused in sorted(jobs, key=lambda job: job[0]):
                     words += [*heads[row], *(self._word(slot, row, scratch) for slot in fused.slots)]
-        self.homes = torch.tensor([home for home, _ in words], dtype=torch.int64, device=device)
-        offsets = np.array([offset for _, offset in words], np.uint64).view(np.int64)
-        self.offsets = torch.from_numpy(offsets).to(device)
+        columns = np.array(words, np.uint64).view(np.int64).reshape(-1, 2).T.copy()
+        homes, offsets = torch.from_numpy(columns).to(self._device)
+        launches = tuple(GridLaunch(*grid, stride=len(words)) for grid in grids_in_order)
+        owned = tuple(self._twiddles.values())
+        return Tables(launches, homes, offsets, self._workspace_words, len(plan.outputs), owned)
 
     def _place_scratch(self, work: Sequence[tuple[Fused, range]]) -> dict[tuple[Scratch, int], int]:
         """The workspace offset of each scratch limb on each row. A place is free after its last reader's level."""
@@ -92,7 +118,7 @@ class Tables:
                     end += n
                 places[value, row] = free.pop()
                 freed_after[last].append(places[value, row])
-        self.workspace_words = max(self.workspace_words, end)
+        self._workspace_words = max(self._workspace_words, end)
         return places
 
     def _word(self, slot: Slot, row: int, scratch: dict[tuple[Scratch, int], int]) -> tuple[int, int]:

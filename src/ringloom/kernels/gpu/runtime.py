@@ -15,7 +15,7 @@ import torch
 
 from ringloom.errors import DeviceError
 from ringloom.kernels import tables
-from ringloom.kernels.gpu import graphs
+from ringloom.kernels.gpu import graphs, linker, recording
 from ringloom.kernels.gpu.kernel import INTERPRETER_TILING, Kernel, Tiling
 from ringloom.kernels.gpu.linker import WORKSPACE, GridLaunch, Tables
 from ringloom.kernels.plan import Plan
@@ -31,7 +31,7 @@ def _permutation(device: torch.device, log_n: int, galois: int) -> torch.Tensor:
     return torch.from_numpy(tables.automorphism_indices(log_n, galois).astype(np.int32)).to(device)
 
 
-class _TritonDevice(ABC):
+class TritonDevice(ABC):
     """All that a GPU and the interpreter share, which is everything but how a kernel starts."""
 
     tiling: Tiling
@@ -52,14 +52,35 @@ class _TritonDevice(ABC):
         return _permutation(self.torch_device, log_n, galois)
 
     def link(self, plan: Plan) -> "_LinkedPlan":
-        return _LinkedPlan(self, Tables(plan, self.tiling, self.torch_device))
+        return _LinkedPlan(self, linker.link(plan, self.tiling, self.torch_device))
+
+    def record(
+        self, function: recording.Function, inputs: Sequence[torch.Tensor]
+    ) -> tuple[Sequence[torch.Tensor], recording.Function | None]:
+        """`function(inputs)`, and one graph that does the same for any inputs of their shapes and strides.
+
+        There is no graph if the function does anything with its inputs but run plans on views of them.
+        """
+        results, merged = recording.record(function, inputs)
+        if merged is None:
+            return results, None
+        linked = _LinkedPlan(self, merged.tables)
+
+        def replay(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            outputs = [self.empty((words,)) for words in merged.output_words]
+            linked([*tensors, *outputs], 1)
+            return [outputs[index].as_strided(*view) for index, view in merged.results]
+
+        return results, replay
 
     def issue(self, linked: Tables, bases: torch.Tensor, table: torch.Tensor) -> None:
         """Fills `table` from each entry's `bases`, and starts every kernel. It allocates nothing."""
         torch.index_select(bases, 1, linked.homes, out=table)
         table += linked.offsets
         for launch in linked.launches:
-            self._launch(launch, table, (launch.start, launch.jobs, table.shape[1], len(table) * launch.jobs))
+            self._launch(
+                launch, table, (launch.start, launch.jobs, launch.stride, len(table) * launch.entries * launch.jobs)
+            )
 
     @abstractmethod
     def _launch(self, launch: GridLaunch, table: torch.Tensor, numbers: tuple[int, int, int, int]) -> None: ...
@@ -70,7 +91,7 @@ class _TritonDevice(ABC):
 
 
 class _LinkedPlan:
-    def __init__(self, device: _TritonDevice, linked: Tables) -> None:
+    def __init__(self, device: TritonDevice, linked: Tables) -> None:
         self.device, self.tables = device, linked
         self.graphs = graphs.PlanGraphs(lambda bases, table: device.issue(linked, bases, table), len(linked.offsets))
         self._piece = max(1, _PIECE_WORDS // max(1, linked.workspace_words + len(linked.offsets)))
@@ -80,10 +101,10 @@ class _LinkedPlan:
         workspace = self.device.empty((min(batch, self._piece), words))
         addresses = np.array([0, workspace.data_ptr(), *(x.data_ptr() for x in arguments)], np.int64)
         strides = np.array([0, 8 * words, *(8 * x.stride(0) if x.ndim == 4 else 0 for x in arguments)], np.int64)
-        graphs.note_reads(self, arguments)
         for first in range(0, batch, self._piece):
             bases = addresses + strides * np.arange(first, min(batch, first + self._piece))[:, None]
             bases[:, WORKSPACE] -= first * strides[WORKSPACE]
+            recording.note(self.tables, [workspace, *arguments], bases)
             self.device.run(self, torch.from_numpy(bases))
 
 
@@ -97,7 +118,7 @@ def _loaded_kernel(kernel: Kernel, index: int) -> Any:
 
 
 @dataclass(frozen=True)
-class CudaDevice(_TritonDevice):
+class CudaDevice(TritonDevice):
     index: int
     tiling: Tiling = field(default_factory=Tiling)
 
@@ -115,7 +136,7 @@ class CudaDevice(_TritonDevice):
 
 
 @dataclass(frozen=True)
-class InterpretedDevice(_TritonDevice):
+class InterpretedDevice(TritonDevice):
     """The same kernels and tables, run by Triton's interpreter on tensors in host memory."""
 
     tiling: Tiling = INTERPRETER_TILING
