@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -43,9 +43,7 @@ def read_config(fields: Fields) -> CkksConfig:
     except InputError as error:
         raise FormatError(f"its parameters are invalid ({error})") from None
     if fields["chain"].hexadecimal(8) != _chain_digest(config):
-        raise Unsuitable(
-            "has other primes than this ringloom derives from its parameters. Use one version on both sides"
-        )
+        raise Unsuitable("has other primes than this ringloom derives for it. Use one version on both sides")
     return config
 
 
@@ -235,13 +233,13 @@ def load_keys_lazily(path: str | os.PathLike[str]) -> EvaluationKeys:
     """Checks the whole file, but holds a key in memory only once it is used. The file has to stay in place."""
     deferred = partial(_read_keys, deferred_path=os.path.abspath(path) if os.path.isfile(path) else None)
     with open_file(path) as reader:
-        return read_as(reader, Format(EVALUATION_KEYS.kind, EvaluationKeys, _write_keys, deferred))
+        return read_as(reader, replace(EVALUATION_KEYS, read=deferred))
 
 
-SECRET_KEY = Format("secret key", SecretKey, _write_secret, _read_secret)
-PUBLIC_KEY = Format("public key", PublicKey, _write_public, _read_public)
-EVALUATION_KEYS = Format("evaluation keys", EvaluationKeys, _write_keys, _read_keys)
-CIPHERTEXT = Format("ciphertext", Ciphertext, _write_ciphertext, _read_ciphertext)
+SECRET_KEY = Format("secret key", "SecretKey", _write_secret, _read_secret)
+PUBLIC_KEY = Format("public key", "PublicKey", _write_public, _read_public)
+EVALUATION_KEYS = Format("evaluation keys", "EvaluationKeys", _write_keys, _read_keys)
+CIPHERTEXT = Format("ciphertext", "Ciphertext", _write_ciphertext, _read_ciphertext)
 
 
 def formats() -> tuple[Format[Any], ...]:

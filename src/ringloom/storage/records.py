@@ -1,6 +1,7 @@
 """Plain data to JSON fields and back, directed by type annotations. A file never names a class."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import NoneType, UnionType
@@ -35,6 +36,15 @@ def _write_tensor(tensor: torch.Tensor, tensors: Tensors) -> str:
     return name
 
 
+def _write_float(value: float) -> float | str:
+    """JSON has no infinity."""
+    return str(float(value)) if math.isinf(value) else float(value)
+
+
+def _read_float(fields: Fields) -> float:
+    return float(fields.choice(("inf", "-inf"))) if isinstance(fields.value, str) else fields.number()
+
+
 def _plain(convert: Callable[[Any], object], read: Callable[[Fields], object]) -> Codec:
     return Codec(lambda value, _: convert(value), lambda fields, _: read(fields))
 
@@ -42,7 +52,7 @@ def _plain(convert: Callable[[Any], object], read: Callable[[Fields], object]) -
 _BASIC: dict[object, Codec] = {
     bool: _plain(bool, Fields.boolean),
     int: _plain(int, lambda fields: fields.integer(-(2**63))),
-    float: _plain(float, Fields.number),
+    float: _plain(_write_float, _read_float),
     str: _plain(str, Fields.text),
     torch.dtype: _plain(
         lambda dtype: str(dtype).removeprefix("torch."), lambda fields: _DTYPES[fields.choice(_DTYPES)]
@@ -54,11 +64,13 @@ _BASIC: dict[object, Codec] = {
 @cache
 def _members(record: Any) -> dict[str, Any]:
     hints = get_type_hints(record)
+    if not dataclasses.is_dataclass(record):
+        return hints
     return {field.name: hints[field.name] for field in dataclasses.fields(record) if field.init}
 
 
 class Records:
-    """Handles dataclasses, `tuple[X, ...]`, literals, unions of JSON's own types, `X | None`, and the given codecs."""
+    """Handles dataclasses, named tuples, `tuple[X, ...]`, literals, `X | None`, `str | int`, and the given codecs."""
 
     def __init__(self, codecs: Mapping[Any, Codec]) -> None:
         self._codecs = {**_BASIC, **codecs}

@@ -20,10 +20,13 @@ SECRET_KINDS = frozenset({"secret key", "client"})
 
 @dataclass(frozen=True)
 class Format(Generic[T]):
-    """The saved form of one class. `write` adds tensors and returns fields. `read` has to check all that it reads."""
+    """The saved form of one class. `write` adds tensors and returns fields. `read` has to check all that it reads.
+
+    The class is given by name, so that listing the formats need not import it.
+    """
 
     kind: str
-    type: type[T]
+    class_name: str
     write: Callable[[T, Tensors], Mapping[str, object]]
     read: Callable[[Fields, Reader], T]
 
@@ -58,7 +61,7 @@ def contents_of(value: Saveable) -> Contents:
     """What the file of `value` would hold, and its size. No residue is packed yet."""
     owner = next(base for base in type(value).__mro__ if Saveable in base.__bases__)
     formats = importlib.import_module(owner.__module__.rpartition(".")[0] + ".saved").formats()
-    form: Format[Saveable] = next(form for form in formats if form.type is owner)
+    form: Format[Saveable] = next(form for form in formats if form.class_name == owner.__name__)
     return form.contents(value)
 
 

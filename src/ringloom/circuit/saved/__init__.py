@@ -36,6 +36,7 @@ def from_bytes(data: bytes | bytearray | memoryview) -> Any:
 
 def load_as(path: str | os.PathLike[str], *types: type[T]) -> T:
     """As `load`, but a file of any other kind is refused before its content is read."""
+    names = [kind.__name__ for kind in types]
     with open_file(path) as reader:
-        value: T = read_as(reader, *(form for form in formats() if form.type in types))
+        value: T = read_as(reader, *(form for form in formats() if form.class_name in names))
         return value

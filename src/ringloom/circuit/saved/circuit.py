@@ -1,3 +1,55 @@
-"""The saved form of a circuit."""
+"""The saved form of a circuit: interface, report, program text and materials.
 
-FORMATS = ()
+The compiler is imported only when a circuit is read or written, so that a client never loads it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ringloom.circuit.report import Report
+from ringloom.circuit.saved.interface import CODECS, INTERFACE
+from ringloom.ckks import CkksConfig
+from ringloom.errors import FormatError
+from ringloom.storage import Fields, Format, Reader, Tensors
+from ringloom.storage.records import Records
+
+if TYPE_CHECKING:
+    from ringloom.circuit.circuit import Circuit
+
+_RECORDS = Records(CODECS)
+
+
+def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
+    from ringloom.circuit.saved import programs
+
+    reference = circuit.reference
+    return {
+        "interface": INTERFACE.write(circuit.interface, tensors),
+        "report": _RECORDS.write(Report, circuit.report(), tensors),
+        "program": programs.write_text(circuit.program.to_text(locations=True), tensors),
+        "materials": programs.write_materials(circuit.compilation.material_bindings, tensors),
+        "reference": None if reference is None else programs.write_reference(reference, tensors),
+    }
+
+
+def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
+    from ringloom.circuit.circuit import Circuit
+    from ringloom.circuit.saved import programs
+    from ringloom.ir import Program
+    from ringloom.pipeline import Compilation, CompileWorkspace
+
+    interface, report = INTERFACE.read(fields["interface"], reader), _RECORDS.read(Report, fields["report"], reader)
+    program = Program.parse(programs.read_text(fields["program"], reader), source_name="its program")
+    materials = programs.read_materials(fields["materials"], reader)
+    arguments = sum(spec.layout.count if spec.layout else 1 for spec in interface.inputs)
+    results = sum(spec.layout.count for spec in interface.outputs)
+    signatures = [main.function_type for main in program.functions if main.sym_name.data == "main"]
+    if [(len(kind.inputs), len(kind.outputs)) for kind in signatures] != [(arguments, results)]:
+        raise FormatError("its program does not fit its interface")
+    compilation = Compilation(program, CompileWorkspace({CkksConfig: interface.config}), (), materials)
+    reference = programs.read_reference(fields["reference"], reader) if fields["reference"] else None
+    return Circuit(interface, compilation, report, reference)
+
+
+FORMATS = (Format("circuit", "Circuit", _write_circuit, _read_circuit),)

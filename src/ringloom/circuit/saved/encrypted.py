@@ -74,8 +74,8 @@ def _read_nested(fields: Fields, reader: Reader) -> Any:
     return nest(structure, (_read_tensor(leaf, reader, f"{index}.") for index, leaf in enumerate(leaves)))
 
 
-_SINGLE = Format("encrypted tensor", EncryptedTensor, _write_tensor, _read_tensor)
-_NESTED = Format("encrypted tensors", object, _write_nested, _read_nested)
+_SINGLE = Format("encrypted tensor", "EncryptedTensor", _write_tensor, _read_tensor)
+_NESTED = Format("encrypted tensors", "", _write_nested, _read_nested)
 FORMATS: tuple[Format[Any], ...] = (_SINGLE, _NESTED)
 
 

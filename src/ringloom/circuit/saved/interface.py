@@ -48,9 +48,7 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
         _check_tensor(output, config)
         _require(all(0 <= x < 2.0**500 for x in (output.bound, output.noise, output.flooding)), "a bound is invalid")
         _require(output.feeds in (None, *interface.encrypted_positions), "a result feeds an input that is not there")
-    _require(
-        set(interface.row_inputs) <= set(range(len(interface.inputs))), "it has rows in an input that is not there"
-    )
+    _require(set(interface.row_inputs) <= set(range(len(interface.inputs))), "its rows name an absent input")
     if interface.row_inputs:
         shapes = [interface.inputs[at].shape for at in interface.row_inputs] + [out.shape for out in interface.outputs]
         _require(all(shapes) and len({shape[0] for shape in shapes}) == 1, "its rows differ in number")
@@ -84,7 +82,7 @@ def _require(condition: bool, fault: str) -> None:
         raise FormatError(fault)
 
 
-INTERFACE = Format("interface", Interface, _write_interface, _read_interface)
+INTERFACE = Format("interface", "Interface", _write_interface, _read_interface)
 
 
 def _holder(kind: str, holder: Any, attribute: str, key: Format[SecretKey] | Format[PublicKey]) -> Format[Any]:
@@ -99,7 +97,7 @@ def _holder(kind: str, holder: Any, attribute: str, key: Format[SecretKey] | For
     def read(fields: Fields, reader: Reader) -> Any:
         return holder(INTERFACE.read(fields["interface"], reader), key.read(fields["key"], reader))
 
-    return Format(kind, holder, write, read)
+    return Format(kind, holder.__name__, write, read)
 
 
 FORMATS = (

@@ -1,0 +1,5 @@
+"""`python -m ringloom`, which `torchrun -m ringloom` also starts."""
+
+from ringloom.cli import main
+
+main()

@@ -1,0 +1,121 @@
+"""The facts that `ringloom inspect` shows of each kind of file, as JSON values."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ringloom.circuit.client import Client, Encryptor
+from ringloom.circuit.interface import Input, Interface, Output
+from ringloom.circuit.saved import formats
+from ringloom.circuit.saved.encrypted import named_leaves
+from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
+from ringloom.ckks.keys import signed_shift
+from ringloom.storage import open_file, read_as
+from ringloom.storage.saveable import SECRET_KINDS
+
+if TYPE_CHECKING:
+    from ringloom.circuit.circuit import Circuit
+
+Facts = dict[str, object]
+
+
+def describe_file(path: Path) -> Facts:
+    with open_file(path) as reader:
+        value = read_as(reader, *formats())
+    container = {"kind": reader.kind, "format_version": reader.version, "bytes": reader.size}
+    return {**container, "holds_a_secret": reader.kind in SECRET_KINDS, **_KINDS[reader.kind](value)}
+
+
+def _config(config: CkksConfig) -> Facts:
+    sizes = {name: getattr(config, name) for name in ("log_n", "max_depth", "scale_bits", "modulus_bits")}
+    security = config.security or "none: toy parameters that protect nothing"
+    return {"security": security, "parameters": {**sizes, "bootstraps": config.precision_bits is not None}}
+
+
+def _owner(value: Ciphertext | SecretKey | PublicKey | EvaluationKeys) -> Facts:
+    return {**_config(value.config), "key_id": value.key_id.hex()}
+
+
+def _request(config: CkksConfig, request: KeyRequest) -> Facts:
+    rotations = sorted(signed_shift(config, shift) for shift in request.rotations)
+    return {"rotations": rotations, "other_keys": [name for name, _ in request if isinstance(name, str)]}
+
+
+def _state(x: Ciphertext) -> Facts:
+    return {"depth": x.depth, "scale": x.scale, "components": x.components}
+
+
+def _tensor(position: int, spec: Input | Output) -> Facts:
+    return {"position": position, "shape": list(spec.shape), "dtype": str(spec.dtype).removeprefix("torch.")}
+
+
+def _interface(interface: Interface) -> Facts:
+    inputs = [
+        {
+            **_tensor(position, spec),
+            "range": [spec.low.min().item(), spec.high.max().item()],
+            "public": spec.public,
+            "any_rows": position in interface.row_inputs,
+        }
+        for position, spec in enumerate(interface.inputs)
+    ]
+    results = [
+        {
+            **_tensor(position, spec),
+            "shareable": spec.flooding > 0,
+            **({} if spec.feeds is None else {"feeds": spec.feeds}),
+        }
+        for position, spec in enumerate(interface.outputs)
+    ]
+    return {
+        **_config(interface.config),
+        "interface": interface.identity.hex(),
+        "inputs": inputs,
+        "results": results,
+        **_request(interface.config, interface.keys),
+        "key_bytes": interface.keys.saved_bytes(interface.config),
+    }
+
+
+def _circuit(circuit: "Circuit") -> Facts:
+    report = circuit.report()
+    costs = {name: getattr(report, name) for name in ("depth", "rotations", "multiplications", "bootstraps")}
+    estimates = {"seconds": report.seconds, "memory_bytes": report.memory_bytes, "errors": list(report.errors)}
+    return {**_interface(circuit.interface), "costs": costs, "estimates": estimates}
+
+
+def _client(client: Client) -> Facts:
+    return {**_owner(client.secret), **_interface(client.interface)}
+
+
+def _encryptor(encryptor: Encryptor) -> Facts:
+    return {**_owner(encryptor.public_key), **_interface(encryptor.interface)}
+
+
+def _encrypted(tree: Any) -> Facts:
+    leaves = [leaf for _, leaf in named_leaves(tree)]
+    tensors = [
+        {
+            "role": leaf.role,
+            "position": leaf.position,
+            "shape": list(leaf.shape),
+            "ciphertexts": sum(map(len, leaf.chunks)),
+            **_state(leaf.chunks[0][0]),
+        }
+        for leaf in leaves
+    ]
+    return {**_owner(leaves[0].chunks[0][0]), "interface": leaves[0].interface.hex(), "tensors": tensors}
+
+
+_KINDS: dict[str, Callable[[Any], Facts]] = {
+    "circuit": _circuit,
+    "interface": _interface,
+    "client": _client,
+    "encryptor": _encryptor,
+    "encrypted tensor": _encrypted,
+    "encrypted tensors": _encrypted,
+    "secret key": _owner,
+    "public key": _owner,
+    "evaluation keys": lambda keys: {**_owner(keys), **_request(keys.config, keys.request)},
+    "ciphertext": lambda x: {**_owner(x), **_state(x), "batch": list(x.batch_shape)},
+}

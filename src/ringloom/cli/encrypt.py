@@ -1,0 +1,51 @@
+"""`ringloom encrypt`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_if_insecure
+from ringloom.cli.table import CsvOptions
+from ringloom.errors import InputError
+
+
+def encrypt(
+    key: Annotated[Path, typer.Argument(help="The secret key or the public key that `keygen` wrote.")],
+    data: Annotated[list[Path], typer.Argument(help="A .npy, .safetensors or CSV file for each encrypted input.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to send to the server.")],
+    position: Annotated[int | None, typer.Option("--input", min=0, help="Encrypt only this input, from 0.")] = None,
+    decimal: Decimal = None,
+    skip_rows: SkipRows = None,
+    columns: Columns = None,
+    force: Force = False,
+) -> None:
+    """Encrypt the inputs of a circuit.
+
+    \b
+    Examples:
+      ringloom encrypt me.secret x.npy -o x.enc
+      ringloom encrypt me.public ages.csv --input 1 -o ages.enc
+    """
+    from ringloom.circuit.client import Client, Encryptor
+    from ringloom.circuit.saved import load_as
+    from ringloom.circuit.saved.encrypted import save_nested
+    from ringloom.cli.data import read_data
+
+    check_outputs([output], [key, *data], force)
+    holder: Client | Encryptor = load_as(key, Client, Encryptor)
+    interface = holder.interface
+    warn_if_insecure(interface.config)
+    positions = interface.encrypted_positions
+    if position is not None:
+        if position not in positions:
+            raise InputError(f"There is no encrypted input {position}. Choose --input among {list(positions)}.")
+        positions = (position,)
+    if len(data) != len(positions):
+        raise InputError(
+            f"The inputs {list(positions)} need a data file each, and there are {len(data)}. "
+            "Give them in order, or one alone with --input."
+        )
+    options = CsvOptions(decimal, skip_rows, columns)
+    values = [read_data(path, interface.inputs[at].shape, options) for path, at in zip(data, positions, strict=True)]
+    save_nested(holder.encrypt(*values, input=position), output, force=force)

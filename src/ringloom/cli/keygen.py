@@ -1,0 +1,54 @@
+"""`ringloom keygen`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ringloom.cli.options import check_outputs, warn_if_insecure
+from ringloom.errors import InputError, SecurityError
+
+
+def keygen(
+    interface: Annotated[Path, typer.Argument(help="The interface that `build` wrote.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The secret key. Keep it; never send it.")],
+    evaluation_keys: Annotated[Path, typer.Option(help="The keys to send to the server.")],
+    public_key: Annotated[Path | None, typer.Option(help="A key with which others can encrypt for you.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace existing files, a secret key too.")] = False,
+    allow_insecure: Annotated[bool, typer.Option("--allow-insecure", help="Accept toy parameters.")] = False,
+) -> None:
+    """Make a secret key, and the keys that a server needs.
+
+    \b
+    Example:
+      ringloom keygen model.interface -o me.secret --evaluation-keys me.keys
+    """
+    from ringloom.circuit.interface import Interface
+    from ringloom.circuit.saved import load_as
+
+    outputs = [path for path in (output, evaluation_keys, public_key) if path]
+    check_outputs(outputs, [interface], force)
+    if not force and (existing := next(filter(os.path.isfile, outputs), None)):
+        raise InputError(f"{existing} exists. Choose another name, or replace it with --force.")
+    loaded = load_as(interface, Interface)
+    if loaded.config.security is None and not allow_insecure:
+        raise SecurityError(
+            f"{interface} was built with security=None, and data encrypted for it is not safe. "
+            "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
+        )
+    warn_if_insecure(loaded.config)
+    client = loaded.new_client(allow_insecure)
+    # The large file goes first: if the disk is full, an earlier secret key is still there.
+    client.evaluation_keys.save(evaluation_keys, force=force)
+    created = [evaluation_keys]
+    try:
+        if public_key:
+            client.encryptor().save(public_key, force=force)
+            created.append(public_key)
+        client.save(output, force=force)
+    except BaseException:
+        # What is encrypted for keys whose secret was lost can never be read.
+        for path in filter(os.path.isfile, created):
+            path.unlink()
+        raise

@@ -1,0 +1,56 @@
+"""Loads the model that `ringloom build` names. Either form runs code, so only for models that you trust."""
+
+import importlib
+import os
+import runpy
+import sys
+from functools import reduce
+from pathlib import Path
+
+import torch
+
+from ringloom.errors import FormatError, InputError
+
+
+def load_model(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
+    """A model from `FILE.pt2`, `MODULE:ATTRIBUTE` or `FILE.py:ATTRIBUTE`, and the examples that it carries, if any."""
+    if name.endswith(".pt2"):
+        return _load_exported(name)
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        raise InputError(f"{name} names no model. Give a .pt2 file from torch.export.save, or MODULE:ATTRIBUTE.")
+    sys.path.insert(0, os.path.abspath(Path(source).parent if source.endswith(".py") else "."))
+    try:
+        names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    except Exception as error:  # It is the user's own code, and may raise anything.
+        raise InputError(f"Importing {source} failed with {type(error).__name__}: {error}") from error
+    first, *rest = attribute.split(".")
+    try:
+        model = reduce(getattr, rest, names[first])
+    except (KeyError, AttributeError):
+        raise InputError(f"{source} has no attribute {attribute}. Check its spelling.") from None
+    if isinstance(model, type):
+        raise InputError(f"{name} is a class. Name an instance that holds its trained weights.")
+    return model, ()
+
+
+def _load_exported(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
+    if not os.path.isfile(name):
+        raise FormatError(f"There is no file {name}. Check the path.")
+    try:
+        program = torch.export.load(name)
+    except Exception as error:  # torch.export raises many kinds on a damaged archive.
+        cause = str(error).strip().partition("\n")[0]
+        raise FormatError(f"{name} cannot be loaded ({cause}). Write it again with torch.export.save.") from error
+    inputs = program.graph_signature.user_inputs
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in inputs]
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        raise InputError(f"{name} has inputs that are not tensors. Export a module that takes tensors only.")
+    # A dynamic size counts as that of the exported example.
+    return program, tuple(torch.zeros([int(size) for size in value.shape], dtype=value.dtype) for value in values)
+
+
+def input_dtype(model: object) -> torch.dtype:
+    """That of the model's weights, or the default."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module | torch.export.ExportedProgram) else ()
+    return next((weight.dtype for weight in weights), torch.get_default_dtype())

@@ -1,0 +1,47 @@
+"""Options and checks that several commands share."""
+
+import os
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ringloom.errors import InputError
+
+if TYPE_CHECKING:
+    from ringloom.ckks import CkksConfig
+
+
+class DecimalMark(StrEnum):
+    POINT = "."
+    COMMA = ","
+
+
+Decimal = Annotated[DecimalMark | None, typer.Option(help="The decimal mark of CSV data. Detected by default.")]
+SkipRows = Annotated[int | None, typer.Option(min=0, help="The rows above the data in CSV. Detected by default.")]
+Columns = Annotated[str | None, typer.Option(metavar="A,B", help="The CSV columns to use, by name and in order.")]
+Force = Annotated[bool, typer.Option("--force", help="Write over a file even if it holds a secret key.")]
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path], force: bool) -> None:
+    """Refuses, before any long work, outputs that cannot be written or that would destroy something."""
+    from ringloom.storage import protect_secret
+
+    taken = {os.path.realpath(path) for path in inputs}
+    for path in filter(None, outputs):
+        real = Path(os.path.realpath(path))
+        if str(real) in taken:
+            raise InputError(f"{path} is named twice, so writing it would destroy a file in use. Choose another name.")
+        taken.add(str(real))
+        if os.path.isdir(path) or not (os.path.exists(path) or os.path.isdir(real.parent)):
+            raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
+        if not force:
+            protect_secret(path)
+
+
+def warn_if_insecure(config: "CkksConfig") -> None:
+    if config.security is None:
+        print("warning: These are toy parameters (security=None). The data is not protected.", file=sys.stderr)
