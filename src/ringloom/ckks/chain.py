@@ -7,8 +7,10 @@ from ringloom.errors import InputError
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.rns import primes_below, primes_near
 
-# Primes cannot lie on both sides of 2^50, and a scale that all of them miss on one side runs away.
-_BELOW_LARGEST = 1 - 2.0**-18
+# Transforms are faster for primes up to each of these widths, and the last is the widest of all.
+PRIME_WIDTHS = (44, 47, MAX_PRIME_BITS)
+# A scale needs primes on both sides of it, or it runs away. This leaves some hundreds between it and a width's end.
+_HEADROOM = 2.0**32
 _FURTHEST_PRIME_BITS = 3
 
 
@@ -18,8 +20,10 @@ def group_size(bits: float) -> int:
 
 
 def nominal(bits: float) -> float:
-    """2^bits, or just under it where the group's primes would have to be the largest possible."""
-    return min(2.0**bits, (2.0**MAX_PRIME_BITS * _BELOW_LARGEST) ** group_size(bits))
+    """2^bits, or just under it where half of the nearest primes would be of the next width."""
+    size = group_size(bits)
+    width = next(width for width in PRIME_WIDTHS if width * size >= bits)
+    return min(2.0**bits, (2.0**width - _HEADROOM) ** size)
 
 
 class PrimeSupply:

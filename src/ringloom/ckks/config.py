@@ -20,7 +20,7 @@ _LIMITS = {
     "scale_bits": (20, 100),
     "first_bits": (20, 400),
     "digits": (1, 2 * MAX_DEPTH),
-    "precision_bits": (4, 30),
+    "precision_bits": (4, 26),
 }
 _SPARE_BITS = 10
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
+from ringloom.ckks.chain import PRIME_WIDTHS
 from ringloom.rns import primes_below
 
 # P exceeds each digit by this much, which keeps the key's error below the rounding error of the division.
 MARGIN_BITS = 4
 # What one limb costs, in transforms: by the width of its prime, as a term of a basis conversion, and as part of a key.
-_TRANSFORM_COSTS = {44: 1.0, 47: 1.1, 50: 1.2}
+_TRANSFORM_COSTS = dict(zip(PRIME_WIDTHS, (1.0, 1.15, 1.3), strict=True))
 _CONVERSION_COST = 0.05
 _KEY_COST = 0.4
 _SLACK_BITS = 1e-3

@@ -68,7 +68,7 @@ def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Resi
     return runner.from_integers(to_coefficients(rows, scale), basis)
 
 
-def as_numbers(values: Values, what: str = "The values") -> Slots:
+def as_numbers(values: object, what: str = "The values") -> Slots:
     """Finite numbers of any shape, or an `InputError` that names the positions of the others."""
     try:
         if isinstance(values, torch.Tensor):
@@ -93,7 +93,7 @@ def _positions(mask: NDArray[np.bool_]) -> list[tuple[int, ...]]:
     return [tuple(index) for index in np.argwhere(mask)[:_NAMED_POSITIONS].tolist()]
 
 
-def as_slots(config: CkksConfig, values: Values, *, repeat: bool = False) -> Slots:
+def as_slots(config: CkksConfig, values: object, *, repeat: bool = False) -> Slots:
     """Checks the values, and pads their last axis with zeros unless they repeat. A number fills every slot."""
     array = as_numbers(values)
     if array.ndim == 0:
@@ -117,6 +117,8 @@ def check_fits(config: CkksConfig, slots: Slots, state: State) -> None:
     """No coefficient exceeds the largest value times the scale, so values that pass cannot wrap around the modulus."""
     limit = 2.0 ** (min(math.log2(config.modulus(state.depth)) - 1, 890) - math.log2(state.scale))
     magnitudes = np.abs(slots)
+    if state.scale == 1 and (slots != np.rint(np.atleast_1d(slots)[..., :1])).any():
+        raise InputError("At a scale of 1, only one whole number for all slots can be encoded. Use a larger scale.")
     if magnitudes.max(initial=0) >= limit:
         indices = _positions(magnitudes >= limit)
         raise InputError(

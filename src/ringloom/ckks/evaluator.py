@@ -16,7 +16,7 @@ from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms import bootstrapping, diagonals, polynomials
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.encoding import Slots, Values, as_slots
+from ringloom.ckks.encoding import Slots, Values, as_slots, check_fits
 from ringloom.ckks.keys import KeyName
 from ringloom.ckks.state import Adjustment, State
 from ringloom.errors import InputError
@@ -98,8 +98,12 @@ class CkksEvaluator(ABC, Generic[V]):
 
     def encode(self, values: Values, *, depth: int = 0, scale: float | None = None, repeat: bool = False) -> V:
         """With `repeat`, the values fill the slots over and over; without, zeros follow them."""
-        state = equations.fresh(self.config, depth, scale, components=1)
-        return self.encode_at(as_slots(self.config, values, repeat=repeat), state)
+        return self._encode_given(values, equations.fresh(self.config, depth, scale, components=1), repeat)
+
+    def _encode_given(self, values: object, state: State, repeat: bool = False) -> V:
+        slots = as_slots(self.config, values, repeat=repeat)
+        check_fits(self.config, slots, state)
+        return self.encode_at(slots, state)
 
     def _aligned(self, x: V, adjustment: Adjustment) -> V:
         """x at the adjustment's scale. Limbs that only have to be left out are still there."""
@@ -138,8 +142,7 @@ class CkksEvaluator(ABC, Generic[V]):
     def add_plaintext(self, x: V, plaintext: V | Values) -> V:
         if self.is_value(plaintext):
             return self.add(x, plaintext)
-        slots = as_slots(self.config, plaintext)  # type: ignore[arg-type]
-        return self.add(x, self.encode_at(slots, equations.plaintext_for_sum(self.state(x))))
+        return self.add(x, self._encode_given(plaintext, equations.plaintext_for_sum(self.state(x))))
 
     def multiply_plaintext(self, x: V, plaintext: V | Values, *, scale: float | None = None) -> V:
         """`scale` is that at which values are encoded. The default leads to the next depth's usual scale."""
@@ -147,7 +150,7 @@ class CkksEvaluator(ABC, Generic[V]):
             return self.multiply(x, plaintext)
         state = equations.plaintext_for_product(self.config, self.state(x), scale)
         equations.multiply(self.config, self.state(x), state)
-        return self.multiply(x, self.encode_at(as_slots(self.config, plaintext), state))  # type: ignore[arg-type]
+        return self.multiply(x, self._encode_given(plaintext, state))
 
     def multiply_by_i(self, x: V) -> V:
         """Exact, and at no level: i in every slot is the monomial X^(N/2)."""
@@ -215,6 +218,9 @@ class CkksEvaluator(ABC, Generic[V]):
         """Σ by_shift[k] · rotate(x, k), in the cheapest baby and giant steps that the keys allow."""
         depth = self.state(x).depth
         matrix = diagonals.matrix_for_keys(self.config, by_shift, lambda shift: self.has_key(shift, depth))
+        check_fits(
+            self.config, np.abs(matrix.values).max(), equations.plaintext_for_product(self.config, self.state(x))
+        )
         return self.block_transform([x], matrix, scale)[0]
 
     def polynomial(

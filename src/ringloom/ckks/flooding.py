@@ -20,7 +20,7 @@ def _weights(sigma: float) -> Iterator[int]:
     missing, weight = (sigma / _BASE_SIGMA) ** 2 - 1, 1
     yield weight
     while missing > 0:
-        weight *= min(_RADIX, math.ceil(math.sqrt(missing) / weight))
+        weight *= max(1, min(_RADIX, math.floor(math.sqrt(missing) / weight)))
         missing -= weight**2
         yield weight
 

@@ -12,7 +12,7 @@ from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.encoding import Slots, check_fits, encode_rows
+from ringloom.ckks.encoding import Slots, encode_rows
 from ringloom.ckks.encryption import encrypt_zero, uniform_rows
 from ringloom.ckks.evaluator import CkksEvaluator
 from ringloom.ckks.keys import EvaluationKeys, KeyName, find_key, galois_element
@@ -71,8 +71,6 @@ class KernelEvaluator(CkksEvaluator[Value]):
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
-        if 0 <= state.depth <= self.config.max_depth and slots.ndim:
-            check_fits(self.config, slots, state)
         if slots.ndim == 0 and not slots.imag:
             residues = _constant(self.runner, _scaled(float(slots.real), state.scale), basis)
         else:

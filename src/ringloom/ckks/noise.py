@@ -10,20 +10,20 @@ from ringloom.ckks.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.config import CkksConfig
 from ringloom.rns.sampling import SIGMA
 
-# How much the modular reduction amplifies the rounding noise of one rescale, as an error in t, by its doublings.
-_REDUCTION_GAIN = {3: 220.0, 4: 220.0}
+# How much the modular reduction amplifies the rounding noise of one rescale, measured as an error in t.
+_REDUCTION_GAIN = 200
 # The roundings between slots-to-coefficients and coefficients-to-slots, each of which is felt in a coefficient.
 _COEFFICIENT_ROUNDINGS = 8
 
 
 def encoding(period: int) -> float:
-    """Of rounding the 2·period coefficients of a plaintext."""
-    return math.sqrt(period / 12)
+    """Of rounding the coefficients of a real plaintext. They come in equal pairs, so all of the error is real too."""
+    return math.sqrt(period / 6)
 
 
 def fresh(config: CkksConfig) -> float:
     """Of an encryption under the secret key, with its encoding."""
-    return math.sqrt(config.slots * (SIGMA**2 + 1 / 12))
+    return math.hypot(SIGMA * math.sqrt(config.slots), encoding(config.slots))
 
 
 def rounding(config: CkksConfig, components: int = 2) -> float:
@@ -47,7 +47,7 @@ def key_switch(config: CkksConfig, depth: int) -> float:
 
 def bootstrap(config: CkksConfig, levels: BootstrapLevels) -> float:
     """Of a bootstrap, as a share of its bound. The rescale that ends it adds `rounding` at the result's scale."""
-    reduction = _REDUCTION_GAIN[levels.doublings] * rounding(config) / config.scale_at(-1)
+    reduction = _REDUCTION_GAIN * rounding(config) / config.scale_at(-1)
     coefficient = (
         rounding(config) * math.sqrt(_COEFFICIENT_ROUNDINGS / config.slots) / config.modulus(config.depths[-1])
     )

@@ -21,7 +21,7 @@ from ringloom.ckks.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, Bootst
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Slots
 from ringloom.ckks.state import Adjustment, State
-from ringloom.errors import InputError, StateError
+from ringloom.errors import InputError, MissingKeyError, StateError
 
 if TYPE_CHECKING:
     from ringloom.ckks.evaluator import CkksEvaluator
@@ -172,6 +172,10 @@ def _reduce(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
 def refresh(ev: "CkksEvaluator[V]", x: V, asked: Request, parts: int) -> list[V]:
     """The real part of x, and with two `parts` the imaginary part too, each as a real ciphertext."""
     end = end_depth(ev.config, asked.result.depth)
+    if not ev.has_key("to_sparse", ev.config.depths[-1]):
+        raise MissingKeyError(
+            "There are no keys for a bootstrap. Make them with secret.evaluation_keys(bootstrap=True)."
+        )
     x = _to_slots(ev, _to_coefficients(ev, x, asked), asked, end)
     conjugate = ev.conjugate(x)
     results = [_reduce(ev, ev.add(x, conjugate), asked, end)]

@@ -1,0 +1,106 @@
+import gc
+
+import numpy as np
+import pytest
+
+import ringloom as rl
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.clear import ClearEvaluator
+from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.transform_plan import plan_transform
+from tests.ckks.rigs import make_rig
+
+CONFIG = rl.CkksConfig(8, 4, security=None)
+SHIFTS = {
+    "none": [0],
+    "one": [5],
+    "band": range(-10, 11),
+    "dense": range(128),
+    "strided": range(0, 120, 6),
+    "window": [row * 16 + column for row in (-1, 0, 1) for column in (-1, 0, 1)],
+    "wrapped": [3, 131, -125, 64, -64],
+}
+
+
+@pytest.mark.parametrize("best_keys", [False, True])
+@pytest.mark.parametrize("shifts", SHIFTS.values(), ids=SHIFTS)
+def test_it_is_the_sum_of_diagonals_times_rotations(shifts, best_keys):
+    rig = make_rig(CONFIG, rotations=rl.CkksEngine.rotations_for(CONFIG, shifts) if best_keys else shifts)
+    values, diagonals = rig.values(2), {shift: rig.values(complex=shift == 5) for shift in shifts}
+    result = rig.engine.linear_transform(rig.secret.encrypt(values, depth=1), diagonals)
+    rig.check(result, sum(diagonal * np.roll(values, shift, -1) for shift, diagonal in diagonals.items()))
+    assert (result.depth, result.scale, result.components) == (2, CONFIG.scale_at(2), 2)
+
+
+def test_a_dense_matrix_needs_about_the_square_root_of_its_rotations():
+    rotations = rl.CkksEngine.rotations_for(CONFIG, range(128))
+    assert len(rotations) <= 17
+    rig = make_rig(CONFIG, rotations=[7])
+    with pytest.raises(rl.MissingKeyError, match=str(rotations).replace("[", r"\[")):
+        rig.engine.linear_transform(rig.secret.encrypt([1.0]), dict.fromkeys(range(128), 1.0))
+
+
+def test_numbers_short_vectors_and_a_scale_of_ones_choice():
+    rig = make_rig(CONFIG, rotations=[1, 2])
+    values, pattern = rig.values(), np.tile([1.0, -2.0], 64)
+    x = rig.secret.encrypt(values, scale=1.3 * 2**38)
+    result = rig.engine.linear_transform(x, {0: 2.0, 1: [3.0], 2: pattern}, scale=1.7 * 2**41)
+    rig.check(result, 2 * values + 3 * np.eye(128)[0] * np.roll(values, 1) + pattern * np.roll(values, 2))
+    assert result.scale == 1.7 * 2**41
+
+
+@pytest.mark.parametrize(
+    "wrong", [{}, [1.0], {0.5: 1.0}, {0: np.ones((2, 4))}, {0: np.ones(129)}, {0: [np.nan]}, {0: 1e300}]
+)
+def test_wrong_diagonals_are_refused(wrong):
+    rig = make_rig(CONFIG)
+    with pytest.raises(rl.InputError):
+        rig.engine.linear_transform(rig.secret.encrypt([1.0]), wrong)
+
+
+def random_matrix(random, inputs, outputs, babies, giants, period, chained):
+    grid = [(o, g, i, b) for o in range(outputs) for g in giants for i in range(inputs) for b in babies]
+    rows = [(*row, random.integers(20)) for row in grid if row[1:] == grid[0][1:] or random.random() < 0.9]
+    return BlockMatrix(inputs, outputs, np.array(rows), random.uniform(-1, 1, (20, period)), chained=chained)
+
+
+@pytest.mark.parametrize(
+    ("shape", "raised"),
+    [
+        ((1, 1, range(-4, 4), [0, 8], 128, False), True),
+        ((2, 3, [0, 1], [-16, 0, 8], 32, False), False),
+        ((2, 2, range(6), [8, 16, 40], 4, True), None),
+        ((9, 1, range(10), [0, 16], 64, True), True),
+        ((3, 2, [0], [0], 1, False), False),
+    ],
+)
+def test_block_matrices_on_all_three_evaluators(shape, raised):
+    matrix = random_matrix(np.random.default_rng(0), *shape)
+    assert raised in (None, plan_transform(matrix, 128).stays_raised(CONFIG.switching(1)))
+    rig = make_rig(CONFIG, rotations=dict.fromkeys(matrix.shifts, 1))
+    evaluator, clear, counter = rig.engine.evaluator, ClearEvaluator(CONFIG), CostCounter(CONFIG)
+    values = rig.values(matrix.inputs)
+    inputs = [rig.secret.encrypt(row, depth=int(index == 0)) for index, row in enumerate(values)]
+    results = evaluator.block_transform(inputs, matrix)
+    deferred = evaluator.block_transform(inputs, matrix, rescale=False)
+    simulated = clear.block_transform([clear.encrypt(row, depth=1) for row in values], matrix)
+    for expected, x, later, y in zip(matrix.apply(values), results, deferred, simulated, strict=True):
+        rig.check(x, expected)
+        rig.check(evaluator.rescale(later), expected)
+        np.testing.assert_allclose(y.slots, expected, atol=1e-7)
+    assert counter.block_transform([x.state for x in inputs], matrix) == [x.state for x in results]
+    assert set(counter.keys.rotations) == {shift % 128 for shift in matrix.shifts}
+    assert counter.rotations == matrix.counts.baby_steps + matrix.counts.giant_steps
+
+
+def test_diagonals_are_encoded_once_and_go_with_their_matrix():
+    matrix = random_matrix(np.random.default_rng(0), 1, 1, [0], [0], 16, False)
+    rig = make_rig(CONFIG, cache_bytes=1 << 20)
+    evaluator, x, counter = rig.engine.evaluator, rig.secret.encrypt(rig.values()), CostCounter(CONFIG)
+    for _ in range(2):
+        evaluator.block_transform([x], matrix)
+        counter.block_transform([x.state], matrix)
+        assert evaluator.cache.nbytes == counter.encoded_bytes == 8 * 32 * 5
+    del matrix, counter
+    gc.collect()
+    assert evaluator.cache.nbytes == 0
