@@ -1,0 +1,112 @@
+"""A server that is one of several ranks, which all make the same calls and share the work of each."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.distributed import ProcessGroup
+
+from ringloom.backend.communicator import Communicator
+from ringloom.circuit.execution import link_circuit
+from ringloom.circuit.server import Server
+from ringloom.ckks import Ciphertext, EvaluationKeys
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.compile.passes.distribution import PartitionPass
+from ringloom.errors import InputError
+from ringloom.ir.dialects.distributed import GROUP
+from ringloom.kernels import open_device
+from ringloom.pipeline import Compilation, Pipeline
+from ringloom.progress import track
+
+if TYPE_CHECKING:
+    from ringloom.circuit.circuit import Circuit
+
+Call = Callable[..., Sequence[Ciphertext]]
+
+
+class DistributedServer(Server):
+    """Every rank gives all the inputs and gets all the results. Threads take turns.
+
+    A batch of several runs of the program is dealt out whole. One run, or too few for the ranks, goes through the
+    partitioned program. Each of the two is linked on first use, so a rank encodes only the weights that it needs.
+    """
+
+    def __init__(
+        self, circuit: Circuit, evaluation_keys: EvaluationKeys, device: str | torch.device, group: ProcessGroup
+    ) -> None:
+        self._group, self._lock = group, threading.Lock()
+        super().__init__(circuit, evaluation_keys, device)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A server of several ranks belongs to its process group, and cannot be copied or pickled.")
+
+    def _link(self) -> None:
+        self._ranks = Communicator(self._group, self.circuit.config, open_device(self.device).torch_device)
+        self._partition = PartitionPass(self._ranks.rank, self._ranks.size)
+        compilation = self.circuit.compilation
+        program = (self._interface.identity, str(compilation.program), *compilation.material_bindings.values())
+        self._agree("the circuit", program)
+        self._agree("the evaluation keys", [self.evaluation_keys.key_id])
+
+    def _agree(self, subject: str, parts: Iterable[object]) -> None:
+        """Partial results of different weights or inputs would add up to a wrong answer without any other sign."""
+        digests = self._ranks.share(f"a check of {subject}", _digest(parts))
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise InputError(f"Rank {others[0]} differs from rank 0 in {subject}. Give every rank the same.")
+
+    @cached_property
+    def _whole(self) -> Call:
+        return link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
+
+    @cached_property
+    def _share(self) -> Call:
+        whole = self.circuit.compilation
+        workspace = {**whole.workspace, "resources": {**whole.workspace.get("resources", {}), GROUP: self._group}}
+        own = Compilation(whole.program, workspace, material_bindings=dict(whole.material_bindings))
+        return link_circuit(Pipeline([self._partition]).run(own), self.evaluation_keys, self.device)
+
+    @cached_property
+    def _speedup(self) -> float:
+        """Of one run, by partitioning."""
+        compilation = self.circuit.compilation
+        alone, together = (each.schedule(compilation).seconds for each in (PartitionPass(0, 1), self._partition))
+        return alone / together if together else 1.0
+
+    def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
+        rank, size = self._ranks.rank, self._ranks.size
+        shown = (lambda items: track(items, "Running")) if rank == 0 else iter
+        with self._lock:
+            self._agree("the inputs", [x for call in calls for x in call])
+            if len(calls) < 2 or len(calls) / self._speedup < -(-len(calls) // size):
+                return [self._share(*call) for call in shown(calls)]
+            own = [self._whole(*call) for call in shown(calls[rank::size])]
+            count = len(self.circuit.program.function().function_type.outputs)
+            return [
+                [
+                    self._ranks.broadcast(own[number // size][index] if number % size == rank else None, number % size)
+                    for index in range(count)
+                ]
+                for number in range(len(calls))
+            ]
+
+
+def _digest(parts: Iterable[object]) -> str:
+    """It tells mistakes apart. Ranks trust each other, so for a ciphertext the sum of its random words will do."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, BlockMatrix):
+            part = _digest(part.to_tensors().values())
+        elif isinstance(part, Ciphertext):
+            part = part.data.sum().item()
+        elif isinstance(part, torch.Tensor | np.ndarray):
+            array = torch.as_tensor(part).detach().cpu().contiguous()
+            digest.update(array.flatten().view(torch.uint8).numpy())
+            part = tuple(array.shape)
+        digest.update(repr(part if isinstance(part, str | bytes | int | float | tuple) else type(part)).encode())
+    return digest.hexdigest()

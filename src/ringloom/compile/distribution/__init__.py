@@ -1,0 +1,1 @@
+"""Decides which rank runs what: `prices` weighs it, `shares` splits a transform, `schedule` places the rest."""
