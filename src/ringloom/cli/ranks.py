@@ -41,7 +41,7 @@ def joined(device: str, timeout: float) -> Iterator[Place]:
         dist.init_process_group("nccl" if memory.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
     except (RuntimeError, ValueError) as error:
         raise DeviceError(
-            f"The ranks did not meet within {timeout:g} seconds. Check torchrun's options, or raise --timeout. ({error})"
+            f"The ranks did not meet within {timeout:g} seconds. Check torchrun's options or raise --timeout. ({error})"
         ) from error
     yield Place(device, dist.group.WORLD, dist.get_rank())
     # After an error this would wait for the lost rank, and the process is about to end anyway.

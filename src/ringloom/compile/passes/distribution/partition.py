@@ -20,11 +20,11 @@ from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class PartitionPass(RewritePass):
-    """Leaves of `main` what `rank` of `ranks` runs, with its transfers. Every rank takes all arguments and gets all results.
+    """Leaves of `main` what `rank` of `ranks` runs, with its transfers.
 
     Independent ciphertexts and bootstraps go to different ranks, and a linear transform is divided by its diagonals,
-    wherever that repays messages of `latency` seconds at `bandwidth` bytes a second. Bind the process group to the
-    resource "ranks".
+    wherever that repays messages of `latency` seconds at `bandwidth` bytes a second. Every rank takes all the
+    arguments and gets all the results. Bind the process group to the resource "ranks".
     """
 
     rank: int = 0
