@@ -22,6 +22,7 @@ def deepest(log_n, security, scale_bits):
             return rl.CkksConfig(log_n, depth, scale_bits, security)
         except rl.SecurityError:
             continue
+    raise AssertionError("Not even depth 0 fits.")
 
 
 @pytest.mark.parametrize(("security", "log_n"), [(level, n) for level, row in TABLE.items() for n in row])

@@ -1,6 +1,7 @@
 """Noise against its formulas, against the clear evaluator's, and against SEAL's."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -97,4 +98,4 @@ def test_flooding_is_never_narrower_than_asked_and_leaves_no_gaps():
     for sigma in np.geomspace(100, 2.0**90, 500):
         weights = list(_weights(sigma))
         assert sigma * (1 - 1e-12) <= _BASE_SIGMA * math.hypot(*weights) < 1.5 * sigma
-        assert all(b % a == 0 and b <= 8 * a for a, b in zip(weights, weights[1:], strict=False))
+        assert all(b % a == 0 and b <= 8 * a for a, b in pairwise(weights))

@@ -120,8 +120,8 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
         shape = np.broadcast_shapes(*(baby.shape for baby in babies.values()))
         dtype = np.result_type(matrix.values, *(x.slots for x in inputs))
         totals, inner, product = (np.zeros(shape, dtype) for shape in ((matrix.outputs, *shape), shape, shape))
-        rows = matrix.terms.tolist()
-        for (output, giant, source, baby, number), following in zip(rows, [*rows[1:], []], strict=True):
+        rows: list[list[int]] = matrix.terms.tolist()
+        for (output, giant, source, baby, number), following in zip(rows, [*rows[1:], [-1]], strict=True):
             inner += np.multiply(babies[source, baby % config.slots], matrix.diagonal(number), out=product)
             if following[:2] != [output, giant]:
                 totals[output] += np.roll(inner.reshape(*shape[:-2], -1), giant, -1).reshape(shape)

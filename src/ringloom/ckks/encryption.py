@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ringloom.ckks import operations
 from ringloom.ckks import state as equations
 from ringloom.ckks.cache import shared_cache
+from ringloom.ckks.capturing import refuse_in_capture
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Values, as_numbers, as_slots, check_fits, to_coefficients
 from ringloom.ckks.state import State
@@ -60,6 +61,7 @@ def encrypt_secret(
     config: CkksConfig, key_id: bytes, secret: Residues, values: Values, depth: int, scale: float | None
 ) -> Ciphertext:
     """(m + e - a·s, a), with a fresh seed for each a."""
+    refuse_in_capture("Encryption")
     state, runner = equations.fresh(config, depth, scale), Runner(config.ring)
     message, content = _message(config, values, state)
     basis, batch, error = config.basis(depth), message.shape[:-2], errors(message.shape)
@@ -91,6 +93,7 @@ def encrypt_zero(key: "PublicKey", runner: Runner, depth: int, batch: tuple[int,
 
 
 def encrypt_public(key: "PublicKey", values: Values, depth: int, scale: float | None) -> Ciphertext:
+    refuse_in_capture("Encryption")
     config = key.config
     state, runner = equations.fresh(config, depth, scale), Runner(config.ring)
     message, content = _message(config, values, state)

@@ -27,7 +27,7 @@ class _Undivided(Residues):
         self.__dict__.update(runner=runner, raised=raised, basis=basis)
 
     @cached_property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    def data(self) -> torch.Tensor:
         fields = self.__dict__
         raised = fields.get("raised")
         if raised is not None:
@@ -89,13 +89,13 @@ class CkksEngine:
             raise InputError("An engine takes a CkksConfig, and keys from secret.evaluation_keys().")
         if keys is not None and keys.config != config:
             raise KeyMismatchError(f"These keys are for {keys.config}, not for {config}.")
-        self.config, self.keys = config, keys
+        self.config, self.keys, self.device_name = config, keys, str(device)
         cache = shared_cache if cache_bytes is None else Cache(cache_bytes)
         self.evaluator: KernelEvaluator = _EagerEvaluator(config, keys, Runner(config.ring, device), cache)
         self.device = self.evaluator.runner.device
 
     def __repr__(self) -> str:
-        return f"CkksEngine({self.config}, device='{self.device}')"
+        return f"CkksEngine({self.config}, device='{self.device_name}')"
 
     def _here(self, x: Value) -> Value:
         if "raised" in x.residues.__dict__ and x.residues.__dict__["runner"].device == self.device:

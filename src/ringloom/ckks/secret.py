@@ -12,6 +12,7 @@ import torch
 from ringloom.ckks import encryption, operations
 from ringloom.ckks.algorithms.bootstrapping import padded_lengths
 from ringloom.ckks.algorithms.diagonals import as_shift
+from ringloom.ckks.capturing import refuse_in_capture
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.cost import CostCounter
 from ringloom.ckks.encoding import Values, to_slots
@@ -53,6 +54,7 @@ class SecretKey(Saveable):
     @classmethod
     def generate(cls, config: CkksConfig) -> "SecretKey":
         """A new key, from the operating system's randomness."""
+        refuse_in_capture("Key generation")
         if not isinstance(config, CkksConfig):
             raise InputError(f"A secret key is generated from a CkksConfig, not from {type(config).__name__}.")
         coefficients = sampling.ternary(sampling.fresh_seed(), config.n).astype(np.int8)
@@ -83,6 +85,7 @@ class SecretKey(Saveable):
         `flooding` adds fresh Gaussian noise of at least that standard deviation to each slot, to drown the
         ciphertext's own noise in a result that others will see.
         """
+        refuse_in_capture("Decryption")
         check_ciphertext(x, self.config, self.key_id, "this secret key")
         if not 0 <= flooding < math.inf:
             raise InputError(f"flooding must be a standard deviation, not {flooding!r}.")
@@ -100,6 +103,7 @@ class SecretKey(Saveable):
 
     def public_key(self, depth: int = 0) -> PublicKey:
         """A key with which others can encrypt, at `depth` or deeper."""
+        refuse_in_capture("Key generation")
         basis, seed = encryption.public_basis(self.config, fresh(self.config, depth).depth), sampling.fresh_seed()
         data = self._key_digit(seed, basis, self._residues, self._residues, 0)
         return PublicKey(self.config, self.key_id, depth, data, seed)
@@ -122,6 +126,7 @@ class SecretKey(Saveable):
 
     def keys_for(self, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
         """Exactly the keys of a request, and a public key."""
+        refuse_in_capture("Key generation")
         config, runner, secret = self.config, self._runner, self._residues
         request.check(config)
         # The sparse secret lives only here. It encrypts nothing but the last depth's key.
