@@ -131,7 +131,7 @@ def test_the_scale_follows_the_tolerance(tolerance):
     client = circuit.new_client()
     error = (client.decrypt(circuit.server(client.evaluation_keys)(client.encrypt(x))) - x**3).abs().max()
     assert error <= circuit.report().errors[0] <= tolerance
-    assert error > tolerance / 1000
+    assert error > tolerance / 10_000
 
 
 def test_an_impossible_tolerance_is_refused():

@@ -134,7 +134,7 @@ def _interface_of(compilation: Compilation, rows: tuple[int, ...], steps: int) -
         Output(spec.shape, spec.dtype, spec.scale, layout, bound, power_of_two_above(noise), flooding, feedback.get(at))
         for at, (spec, layout, bound, noise, flooding) in enumerate(parts)
     )
-    keys = Costs(config, compilation.material_bindings).keys(compilation.program)
+    keys = Costs.of(config, compilation).keys(compilation.program)
     return Interface(config, keys, tuple(inputs), outputs, signature.structure, rows, steps)
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from ringloom.circuit.interface import Interface
 from ringloom.ckks import Ciphertext
+from ringloom.errors import KeyMismatchError
 from ringloom.storage import Saveable
 
 

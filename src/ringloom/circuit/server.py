@@ -68,7 +68,7 @@ class Server:
         self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
-        return [self._run(*call) for call in track(calls, "Running")]
+        return [self._run(*call) for call in (track(calls, "Running") if len(calls) > 1 else calls)]
 
     def _check_keys(self) -> None:
         keys, config, way_out = self.evaluation_keys, self._interface.config, "made from this circuit's interface"

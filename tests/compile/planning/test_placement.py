@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ringloom.compile.planning.placement import Node, depth_needed, place
+from ringloom.compile.planning.placement import Node, place
 
 
 def random_graph(rng, size, top):
@@ -89,7 +89,6 @@ def test_a_bootstrap_restores_only_the_levels_that_are_used():
 def test_a_graph_too_deep_has_no_placement():
     nodes = chain(5, 4, [])
     assert place(nodes) is None
-    assert depth_needed(nodes) == 5
 
 
 def test_a_wide_random_graph_gets_a_valid_placement():

@@ -1,5 +1,6 @@
 """Estimates the error of a planned program, by running it in the clear with and without modelled noise."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -20,8 +21,8 @@ from ringloom.pipeline import Compilation
 
 # Samples, and draws of the noise for each, by the work of one run: operations times slots.
 _EFFORTS = ((2**22, 4, 8), (2**25, 2, 6), (math.inf, 1, 4))
-# A program that repeats its operations more often than this is judged by its sensitivities alone.
-_MOST_REPEATS = 40
+# A program whose loops or feedback steps take it past this work is judged by its sensitivities alone.
+_MOST_REPEATED_WORK = 2**23
 # The sensitivities cover every calibration input and the simulation only a few, but they are cruder. They count for
 # this factor at the most beside a simulation, and this many times over without one.
 _DOUBT = 2.0
@@ -40,9 +41,15 @@ class Accuracy:
     noise: tuple[float, ...]
     flooding: tuple[float, ...]
     errors: tuple[float, ...]
+    digest: bytes
+    """Of the program that was judged, so that it is judged only once."""
 
 
 def estimate_accuracy(compilation: Compilation) -> Accuracy:
+    digest = hashlib.sha256(compilation.program.to_text().encode()).digest()
+    known: Accuracy | None = compilation.workspace.get(Accuracy)
+    if known is not None and known.digest == digest:
+        return known
     results: tuple[Result, ...] = compilation.workspace[Signature].results
     request, predicted = plan_request(compilation), compilation.workspace[Profile].share
     room = [(result.allowed - result.approximation) / result.scale for result in results]
@@ -61,7 +68,7 @@ def estimate_accuracy(compilation: Compilation) -> Accuracy:
         hidden = max(bound / deviation for bound, deviation in zip(bounds, flooding, strict=True))
         share = max(hidden * noise.flooding_factor(results), exceeding if (exceeding := _share(tails, room)) > 1 else 0)
     errors = tuple(_error(result, tail) for result, tail in zip(results, tails, strict=True))
-    return Accuracy(share, bounds, flooding, errors)
+    return Accuracy(share, bounds, flooding, errors, digest)
 
 
 def strictness(compilation: Compilation) -> float:
@@ -97,9 +104,9 @@ def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:
     operations = list(compilation.program.function().body.walk())
     calls = request.steps + 1 if request.feedback else 1
     runs = calls * sum(map(times_run, operations))
-    if runs > _MOST_REPEATS * len(operations) or not workspace[Samples].inputs:
-        return None
     work = runs * workspace[CkksConfig].slots
+    if (runs > 2 * len(operations) and work > _MOST_REPEATED_WORK) or not workspace[Samples].inputs:
+        return None
     samples, draws = next((samples, draws) for limit, samples, draws in _EFFORTS if work <= limit)
     evaluators = ExactEvaluator(workspace[CkksConfig]), ClearEvaluator(workspace[CkksConfig])
     clean, noisy = (Simulator(compilation, evaluator, packing.inputs, packing.results) for evaluator in evaluators)

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter
+from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.state import fresh
 from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used, material_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.dialects import ckks, core, logical
-from ringloom.ir.operations import Op
+from ringloom.ir.operations import Materials, Op
 from ringloom.ir.types import is_encrypted
+from ringloom.pipeline import Compilation
 
 # No bootstrap takes fewer transforms of one limb.
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
@@ -25,7 +26,7 @@ _HELD_BY_A_SWITCH, _HELD_BY_A_BOOTSTRAP = 3, 24
 
 
 class Work(NamedTuple):
-    """`encoded_bytes` is the memory of the plaintexts that the work keeps, and `working_bytes` what it needs meanwhile."""
+    """`encoded_bytes` is the memory of the plaintexts that the work keeps, and `working_bytes` of its temporaries."""
 
     seconds: float = 0.0
     rotations: int = 0
@@ -36,10 +37,15 @@ class Work(NamedTuple):
 
 
 class Costs:
-    def __init__(self, config: CkksConfig, materials: Materials) -> None:
-        self.config, self._materials = config, materials
+    def __init__(self, config: CkksConfig, materials: Materials, model: CostModel = DEFAULT_COSTS) -> None:
+        self.config, self._materials, self._model = config, materials, model
         self._kinds: dict[Operation, Hashable] = {}
         self._seconds: dict[tuple[Hashable, int], float] = {}
+
+    @classmethod
+    def of(cls, config: CkksConfig, compilation: Compilation) -> Self:
+        """A `CostModel` in the workspace takes the place of the default one."""
+        return cls(config, compilation.material_bindings, compilation.workspace.get(CostModel, DEFAULT_COSTS))
 
     @staticmethod
     def least_bootstrap_seconds(log_n: int) -> float:
@@ -53,7 +59,7 @@ class Costs:
             self._kinds[op] = op.name, len(encrypted_operands(op)), levels_used(op, self._materials), pattern, matrix
         key = self._kinds[op], depth
         if key not in self._seconds:
-            counter = CostCounter(self.config)
+            counter = CostCounter(self.config, self._model)
             self._count_logical(counter, op, fresh(self.config, depth))
             self._seconds[key] = counter.seconds
         return self._seconds[key]
@@ -84,7 +90,9 @@ class Costs:
         """Counting a bootstrap is slow, so the depths between the two ends are interpolated."""
         ends = (0, self.config.max_depth)
         return float(
-            np.interp(depth, ends, [_bootstrap_work(self.config, period, count, end)[0].seconds for end in ends])
+            np.interp(
+                depth, ends, [_bootstrap_work(self.config, self._model, period, count, end)[0].seconds for end in ends]
+            )
         )
 
     def ckks(self, op: Operation) -> Work:
@@ -93,7 +101,7 @@ class Costs:
             return self._bootstrap_of(op)[0]
         if not isinstance(op, Op) or (count := _COUNTS.get(type(op))) is None:
             return Work()
-        counter = CostCounter(self.config)
+        counter = CostCounter(self.config, self._model)
         operands = [self._operand(value) for value in op.operands]
         count(counter, op, *operands)
         if isinstance(op, ckks.Encode) and isinstance(op.operands[0].owner, core.MaterialRef):
@@ -110,7 +118,7 @@ class Costs:
         return material_of(value, self._materials)
 
     def _bootstrap_of(self, op: Op) -> tuple[Work, KeyRequest]:
-        return _bootstrap_work(self.config, op.get("slots"), len(op.operands), op.get("depth"))
+        return _bootstrap_work(self.config, self._model, op.get("slots"), len(op.operands), op.get("depth"))
 
     def keys(self, program: Program) -> KeyRequest:
         """Every key that a lowered program uses, each from the shallowest depth of its use."""
@@ -122,8 +130,10 @@ class Costs:
 
 
 @lru_cache(maxsize=1024)
-def _bootstrap_work(config: CkksConfig, period: int | None, count: int, depth: int) -> tuple[Work, KeyRequest]:
-    counter, x = CostCounter(config), fresh(config, config.max_depth)
+def _bootstrap_work(
+    config: CkksConfig, model: CostModel, period: int | None, count: int, depth: int
+) -> tuple[Work, KeyRequest]:
+    counter, x = CostCounter(config, model), fresh(config, config.max_depth)
     if count == 2:
         counter.bootstrap_pair(x, x, depth=depth, slots=period)
     else:

@@ -8,6 +8,9 @@ from ringloom.compile.planning.graph import Carry, Group, LevelGraph
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
 
+# So many levels are tried for the values that a loop carries, evenly spaced. Each then falls to what is used of it.
+_CARRIED_LEVELS = 4
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -34,7 +37,7 @@ def assign_levels(graph: LevelGraph, costs: Costs, input_depths: Mapping[int, in
     for owner in dict.fromkeys(carry.owner for carry in search.free):
         own = [carry for carry in search.free if carry.owner is owner]
         start = best.carried if best else search.lowest
-        for level in range(search.top + 1):
+        for level in sorted({search.top * part // _CARRIED_LEVELS for part in range(1, _CARRIED_LEVELS + 1)}):
             levels = {carry: max(level, search.lowest[carry]) for carry in own}
             best = search.better(best, search.solve({**start, **levels}))
     return best

@@ -6,13 +6,12 @@ take a bootstrapped copy of it. Its state is the set of levels demanded of each 
 shortest path of Orion (Ebel, Garimella and Reagen 2025); on any other graph a beam keeps the states few.
 """
 
-import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_SEARCH_STEPS = 60_000
-_WIDTHS = range(12, 257)
+_SEARCH_STEPS = 30_000
+_WIDTHS = range(12, 129)
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,10 @@ class _Choice(NamedTuple):
 
 
 class _Path(NamedTuple):
-    """`owed` estimates the bootstraps that the open demands will cause, so that unlike paths can be ranked."""
+    """`demands` has a bit mask of levels for each live value. `owed` estimates the bootstraps that they will cause, so
+    that unlike paths can be ranked."""
 
+    demands: list[int]
     seconds: float
     owed: float
     choices: _Choice | None
@@ -63,42 +64,50 @@ def place(nodes: Sequence[Node]) -> Placement | None:
     price = [node.bootstrap[-1] / len(node.bootstrap) if node.bootstrap else 0.0 for node in nodes]
     for number, node in enumerate(nodes):
         price[number] = price[number] or max((price[operand] for operand in node.operands), default=0.0)
+    # A fresh input meets any demand for free, so the search need not tell its demands apart.
+    top = max((node.ceiling + node.levels for node in nodes), default=0)
+    free = {n for n, node in enumerate(nodes) if reach[n] == top and not (node.operands or any(node.seconds))}
 
-    # A state has a bit mask of demanded levels for each entry of `live`.
     live: list[int] = []
-    paths: dict[tuple[int, ...], _Path] = {(): _Path(0.0, 0.0, None)}
+    paths = [_Path([], 0.0, 0.0, None)]
     for number in reversed(range(len(nodes))):
-        node = nodes[number]
         own = live.index(number) if number in live else None
         if own is not None:
             del live[own]
-        added = [operand for operand in dict.fromkeys(node.operands) if operand not in live]
+        operands = sorted(set(nodes[number].operands) - free)
+        added = [operand for operand in operands if operand not in live]
         live += added
-        columns = [(live.index(operand), price[operand]) for operand in set(node.operands)]
-        extended: dict[tuple[int, ...], _Path] = {}
-        for state, path in paths.items():
-            others = [*state, *[0] * len(added)]
-            demands = 0 if own is None else others.pop(own)
-            settled = path.owed - price[number] * _highest(demands)
-            for level, restored in _options(node, demands, reach[number]):
-                seconds = path.seconds + node.seconds[level] + (0.0 if restored is None else node.bootstrap[restored])
-                masks, owed = others.copy(), settled
-                for column, each in columns:
-                    owed += each * max(level + node.levels - _highest(masks[column]), 0)
-                    masks[column] |= 1 << level + node.levels
-                key = tuple(masks)
-                if key not in extended or seconds < extended[key].seconds:
-                    extended[key] = _Path(seconds, owed, _Choice(level, restored, path.choices))
-        paths = _prune(extended, width)
-    return _unwind(paths[()])
+        columns = [(live.index(operand), price[operand]) for operand in operands]
+        step = _Step(nodes[number], reach[number], price[number], own, len(added), columns)
+        paths = _prune([extended for path in paths for extended in step.extend(path)], width)
+
+    levels, restored = _unwind(paths[0])
+    for node, level in zip(nodes, levels, strict=True):
+        for operand in free.intersection(node.operands):
+            levels[operand] = max(levels[operand], level + node.levels)
+    return Placement(tuple(levels), restored, paths[0].seconds)
 
 
-def depth_needed(nodes: Sequence[Node]) -> int:
-    """The levels that the longest path uses up, without bootstrapping."""
-    used: list[int] = []
-    for node in nodes:
-        used.append(node.levels + max((used[operand] for operand in node.operands), default=0))
-    return max((level + node.floor for level, node in zip(used, nodes, strict=True)), default=0)
+class _Step(NamedTuple):
+    """A node's turn: it settles the demands in column `own`, and makes its own in `columns`, each with its price."""
+
+    node: Node
+    reach: int
+    price: float
+    own: int | None
+    new_columns: int
+    columns: list[tuple[int, float]]
+
+    def extend(self, path: _Path) -> Iterator[_Path]:
+        node, others = self.node, path.demands + [0] * self.new_columns
+        demands = 0 if self.own is None else others.pop(self.own)
+        for level, restored in _options(node, demands, self.reach):
+            seconds = path.seconds + node.seconds[level] + (0.0 if restored is None else node.bootstrap[restored])
+            masks, owed, needed = others.copy(), path.owed - self.price * _highest(demands), level + node.levels
+            for column, price in self.columns:
+                owed += price * max(needed - _highest(masks[column]), 0)
+                masks[column] |= 1 << needed
+            yield _Path(masks, seconds, owed, _Choice(level, restored, path.choices))
 
 
 def _highest_levels(nodes: Sequence[Node]) -> list[int]:
@@ -125,16 +134,22 @@ def _options(node: Node, demands: int, reach: int) -> list[tuple[int, int | None
     return options
 
 
-def _prune(paths: dict[tuple[int, ...], _Path], width: int) -> dict[tuple[int, ...], _Path]:
-    """The `width` most promising paths, and the best one for each highest demand, as `owed` is only an estimate."""
-    if len(paths) <= width:
-        return paths
-    ranked = heapq.nsmallest(4 * width, paths.items(), key=lambda item: item[1].seconds + item[1].owed)
-    leaders = {_highest(max(state)): (state, path) for state, path in reversed(ranked)}
-    return dict([*ranked[:width], *leaders.values()])
+def _prune(paths: list[_Path], width: int) -> list[_Path]:
+    """Keeps the fastest of the paths that agree in the highest and the lowest demand on each value. Of those it keeps
+    the `width` most promising, and the best for each highest demand, as `owed` is only an estimate."""
+    unlike: dict[tuple[int, ...], _Path] = {}
+    for path in paths:
+        key = tuple([1 << mask.bit_length() | mask & -mask for mask in path.demands])
+        if key not in unlike or path.seconds < unlike[key].seconds:
+            unlike[key] = path
+    if len(unlike) <= width:
+        return list(unlike.values())
+    ranked = sorted(unlike.values(), key=lambda path: path.seconds + path.owed)
+    leaders = {_highest(max(path.demands)): rank for rank, path in reversed(list(enumerate(ranked)))}
+    return ranked[:width] + [ranked[rank] for rank in leaders.values() if rank >= width]
 
 
-def _unwind(path: _Path) -> Placement:
+def _unwind(path: _Path) -> tuple[list[int], dict[int, int]]:
     levels: list[int] = []
     restored = {}
     choice = path.choices
@@ -143,4 +158,4 @@ def _unwind(path: _Path) -> Placement:
             restored[len(levels)] = choice.restored
         levels.append(choice.level)
         choice = choice.later
-    return Placement(tuple(levels), restored, path.seconds)
+    return levels, restored

@@ -6,6 +6,7 @@ simulated; if it misses the tolerance, it is priced again with more bits, and co
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,12 +31,14 @@ from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
 _SCALE_BITS = range(20, 101)
 _LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
-# Aim for a quarter of the tolerance, which costs little and leaves room for a retrained model. Where that does not
+# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not
 # fit the ring, try up to so many bits fewer, as only the simulation can tell.
 _AIM, _DOUBTFUL_BITS = 0.25, 4
+_FREE_BITS, _FREE = 3, 1.02
 _TOY_RINGS = range(8, 13)
-_BOOTSTRAP_DEPTHS, _TOY_BOOTSTRAP_DEPTH, _DEPTHS_TRIED = 30, 14, 5
-_AMPLE_DEPTH = 8
+_BOOTSTRAP_DEPTHS, _TOY_BOOTSTRAP_DEPTH, _PATIENCE = 30, 14, 3
+# Beyond this ring a bootstrap only costs more, so the next is tried only if this one has no plan.
+_AMPLE_RING = 16
 # A larger ring is tried while each is this much faster than the last.
 _WORTH_A_RING = 0.9
 # A plan whose keys pass this size is taken only for want of another.
@@ -74,7 +77,7 @@ def fork(compilation: Compilation) -> Compilation:
 
 def lower_to_ckks(compilation: Compilation, config: CkksConfig) -> int:
     """Lowers a packed program in place, leaves its `Profile`, and returns the number of operations that it replaced."""
-    graph, costs = level_graph(compilation), Costs(config, compilation.material_bindings)
+    graph, costs = level_graph(compilation), Costs.of(config, compilation)
     levels = assign_levels(graph, costs, plan_request(compilation).input_depths)
     if levels is None:
         raise PlanningError(_too_shallow(compilation, config))
@@ -112,10 +115,11 @@ class Search:
             trial = fork(best.compilation)
             trial.workspace[CkksConfig] = best.config
             lower_to_ckks(trial, best.config)
-            keys = Costs(best.config, trial.material_bindings).keys(trial.program)
+            keys = Costs.of(best.config, trial).keys(trial.program)
             if options and not best.heavy and keys.memory_bytes(best.config) > _KEY_MEMORY_BYTES:
                 options.append(replace(best, heavy=True))
             elif (accuracy := estimate_accuracy(trial)).share <= 1:
+                best.compilation.workspace[Accuracy] = accuracy
                 return [best, *options]
             else:
                 missed.append((accuracy, best.config))
@@ -139,7 +143,7 @@ class Search:
                 return
             if option := self._bootstrapped(log_n, self._bits(log_n), _LEAST_PRECISION_BITS):
                 yield option
-                if option.config.max_depth >= _AMPLE_DEPTH:
+                if log_n >= _AMPLE_RING:
                     return
 
     def _may_gain_from_a_larger_ring(self, option: Option) -> bool:
@@ -178,42 +182,66 @@ class Search:
                 config = CkksConfig(log_n, depth, each, self._request.security, first_bits=each + self._headroom)
             except (SecurityError, InputError):
                 continue
-            return self._price(compilation, config)
+            return self._widened(option) if (option := self._price(compilation, config)) else None
         return None
+
+    def _widened(self, option: Option) -> Option:
+        """With more bits where they come free. They leave room for a retrained model behind the same interface."""
+        config, seconds = option.config, option.levels.placement.seconds
+        for more in range(_FREE_BITS, 0, -1):
+            with suppress(SecurityError, InputError):
+                wider = replace(
+                    config, scale_bits=config.scale_bits + more, first_bits=config.scale_bits + more + self._headroom
+                )
+                if (
+                    other := self._price(option.compilation, wider)
+                ) and other.levels.placement.seconds <= _FREE * seconds:
+                    return other
+        return option
 
     def _bootstrapped(self, log_n: int, bits: int, least_precision: int) -> Option | None:
         """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
         precision = max(least_precision, _USUAL_PRECISION_BITS)
         while True:
-            config = next(self._bootstrap_configs(log_n, bits, precision), None)
-            if config is None:
+            if (config := self._bootstrap_config(log_n, bits, precision, _BOOTSTRAP_DEPTHS)) is None:
                 return None
             probe = self._fit(config)
-            excess = 2.0 if probe is None else math.log2(max(self._bootstrap_share(probe), 2.0**-30) / _BOOTSTRAP_AIM)
+            excess = 2 if probe is None else math.ceil(math.log2(self._bootstrap_share(probe) / _BOOTSTRAP_AIM))
             if probe is not None and excess <= 0:
                 break
-            precision += math.ceil(excess)
-        precision = max(precision + math.ceil(excess), least_precision)
+            precision += excess
+        precision = max(precision + excess, least_precision)
         # Only with levels as wide as its own can a bootstrap that restores fewer of them start lower.
-        own_bits = BootstrapLevels(log_n, precision).reduction_bits
-        widths = {bits, own_bits} if bits < own_bits <= MAX_PRIME_BITS else {bits}
-        configs = [config for width in sorted(widths) for config in self._bootstrap_configs(log_n, width, precision)]
-        options = (option for option in map(self._fit, configs) if option and self._bootstrap_share(option) < 1)
+        own_bits = BootstrapLevels(log_n, precision, bits).reduction_bits
+        widths = [bits, own_bits] if bits < own_bits <= MAX_PRIME_BITS else [bits]
+        options = [option for width in widths for option in self._by_depth(log_n, width, precision)]
         return min([probe, *options], key=lambda option: option.rank)
 
-    def _bootstrap_share(self, option: Option) -> float:
-        return option.profile.bootstrap_share * self._strictness
-
-    def _bootstrap_configs(self, log_n: int, bits: int, precision: int) -> Iterator[CkksConfig]:
-        security, found = self._request.security, 0
-        most = _TOY_BOOTSTRAP_DEPTH if security is None else _BOOTSTRAP_DEPTHS
-        for depth in range(most, max(self._forecast.deepest_operation, 2) - 1, -1):
-            try:
-                yield CkksConfig.for_bootstrapping(log_n, precision, security, scale_bits=bits, max_depth=depth)
-            except (SecurityError, InputError):
-                continue
-            if (found := found + 1) == (2 if security is None else _DEPTHS_TRIED):
+    def _by_depth(self, log_n: int, bits: int, precision: int) -> Iterator[Option]:
+        """Fewer levels leave more room for P, which makes all else faster, until more bootstraps outweigh that."""
+        most, fastest, patience = _BOOTSTRAP_DEPTHS, math.inf, _PATIENCE
+        while patience and (config := self._bootstrap_config(log_n, bits, precision, most)):
+            if (option := self._fit(config)) is None or self._bootstrap_share(option) >= 1:
                 return
+            yield option
+            placement = option.levels.placement
+            patience, fastest = (
+                _PATIENCE if placement.seconds < fastest else patience - 1,
+                min(fastest, placement.seconds),
+            )
+            most = min(config.max_depth - 1, max((*placement.levels, *placement.restored.values())))
+
+    def _bootstrap_share(self, option: Option) -> float:
+        return max(option.profile.bootstrap_share * self._strictness, 2.0**-30)
+
+    def _bootstrap_config(self, log_n: int, bits: int, precision: int, most: int) -> CkksConfig | None:
+        """With as many levels as fit, up to `most`."""
+        security = self._request.security
+        most = min(most, _TOY_BOOTSTRAP_DEPTH) if security is None else most
+        for depth in range(most, max(self._forecast.deepest_operation, 1) - 1, -1):
+            with suppress(SecurityError, InputError):
+                return CkksConfig.for_bootstrapping(log_n, precision, security, scale_bits=bits, max_depth=depth)
+        return None
 
     def _fit(self, config: CkksConfig) -> Option | None:
         """Under given parameters, with the loops as they are or unrolled, whichever is faster."""
@@ -228,7 +256,7 @@ class Search:
 
     def _price(self, compilation: Compilation, config: CkksConfig) -> Option | None:
         graph = level_graph(compilation)
-        levels = assign_levels(graph, Costs(config, compilation.material_bindings), self._request.input_depths)
+        levels = assign_levels(graph, Costs.of(config, compilation), self._request.input_depths)
         return None if levels is None else Option(compilation, config, levels, profile_of(graph, levels, config))
 
     def _more_precise(self, option: Option, share: float) -> Option | None:

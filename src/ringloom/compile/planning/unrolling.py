@@ -13,7 +13,9 @@ from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.unrolling import unroll
 
 # A factor that divides the rounds leaves no remainder to emit, and is taken if it is at least this share of the best.
-_NEARLY_AS_LARGE = 0.8
+_NEARLY_AS_LARGE = 0.7
+# A long loop's body grows by no more than this factor.
+_MOST_COPIES = 8
 
 
 def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -> bool:
@@ -23,7 +25,7 @@ def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -
         rounds, depth = rounds_of(loop), depth_per_round(loop, partial(levels_used, materials=materials))
         if rounds is None or not depth:
             continue
-        most = rounds if levels is None else min(levels // depth, rounds)
+        most = rounds if levels is None else min(levels // depth, _MOST_COPIES if rounds > 2 * _MOST_COPIES else rounds)
         divisors = (factor for factor in range(most, 0, -1) if rounds % factor == 0)
         factor = divisor if (divisor := next(divisors, 0)) >= _NEARLY_AS_LARGE * most else most
         if factor > 1 or factor == rounds:
