@@ -16,7 +16,7 @@ from ringloom.compile.planning.operations import Materials, encrypted_operands, 
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.dialects import ckks, core, logical
-from ringloom.ir.operations import Materials, Op
+from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
