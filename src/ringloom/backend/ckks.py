@@ -73,13 +73,13 @@ def _rotate_many(op: Op, context: ExecutionContext) -> Step:
 
 def _block_transform(op: Op, context: ExecutionContext) -> Step:
     evaluator, options = _evaluator(context), _options(op, "scale", "rescale")
-    conceal = getattr(evaluator, "conceal", lambda x: x)
+    conceal = None if context.conceals_results else getattr(evaluator, "conceal", None)
 
     def step(*operands: Any) -> Any:
         *inputs, matrix = operands
         if not isinstance(matrix, BlockMatrix) or matrix.outputs != len(op.results):
             raise InputError(f"{describe(op)} needs a BlockMatrix with {len(op.results)} outputs as its material.")
-        return _several([conceal(x) for x in evaluator.block_transform(inputs, matrix, **options)])
+        return _several([conceal(x) if conceal else x for x in evaluator.block_transform(inputs, matrix, **options)])
 
     return step
 

@@ -18,6 +18,9 @@ from ringloom.ir.locations import describe
 class ExecutionContext:
     """A program with its workspace, its materials (the workspace's unless given) and a registry."""
 
+    conceals_results = False
+    """Whether the caller hides transparent results itself, so that implementations need not."""
+
     def __init__(
         self,
         program: Program,

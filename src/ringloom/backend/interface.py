@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.keys import PublicKey
+from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.ir import Program, get_attribute, value_role
@@ -77,8 +78,9 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
     scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
 
     def check(value: Any) -> Any:
-        # An evaluator other than the engine has values of its own, with a state like the engine's.
-        if expected is None or not hasattr(value, "state"):
+        # An evaluator other than the engine has values of its own, which have a state or are one.
+        actual = getattr(value, "state", value)
+        if expected is None or not isinstance(actual, State):
             if expected is not None or (role == "message" and isinstance(value, Value)):
                 raise InputError(f"{name} has the role {role}, but was given a {type(value).__name__}.")
             return value
@@ -90,10 +92,10 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
             if single and value.batch_shape:
                 raise InputError(f'{name} is a batch of {value.batch_shape}. Declare it with batch_mode="any".')
         for fact, wanted in exact:
-            if getattr(value.state, fact) != wanted:
-                raise StateError(f"{name} has {fact} {getattr(value.state, fact)}, but the program declares {wanted}.")
-        if scale is not None and not math.isclose(value.state.scale, scale, rel_tol=1e-14):
-            raise StateError(f"{name} has scale {value.state.scale}, but the program declares {scale}.")
+            if getattr(actual, fact) != wanted:
+                raise StateError(f"{name} has {fact} {getattr(actual, fact)}, but the program declares {wanted}.")
+        if scale is not None and not math.isclose(actual.scale, scale, rel_tol=1e-14):
+            raise StateError(f"{name} has scale {actual.scale}, but the program declares {scale}.")
         return value
 
     return check

@@ -26,6 +26,18 @@ _EXPORTS = {
     "ringloom.compile.pipelines.optimization": "default_optimization_pipeline",
     "ringloom.compile.pipelines.circuit": "default_circuit_pipeline",
     "ringloom.compile.passes.planning": "AssignLevelsPass CheckAccuracyPass SelectParametersPass",
+    "ringloom.compile.passes.distribution": "PartitionPass",
+    "ringloom.compile.pipelines.lower_and_fuse": "default_lower_and_fuse_pipeline",
+    "ringloom.compile.passes.lowering": (
+        "CancelInversesPass HoistRotationsPass LowerCkksToRnsPass PrepareOperandsPass ResolveKeyOperandsPass "
+        "ResolveTensorFactsPass SelectExecutionPass SelectNttSchedulePass ShareDivisionsPass"
+    ),
+    "ringloom.compile.passes.fusion": "FormFusionRegionsPass",
+    "ringloom.compile.passes.memory": "ScheduleForMemoryPass",
+    "ringloom.compile.eager.capture": "capture_eager",
+    "ringloom.compile.callable.function": "CompiledFunction CompileStats compile",
+    "ringloom.compile.callable.signature": "ArgumentSignature CallSignature",
+    "ringloom.backend.profiler": "Profile profile",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

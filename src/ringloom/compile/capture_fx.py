@@ -73,7 +73,7 @@ def _target_symbol(node: fx.Node) -> str:
 
 
 class _Lowering:
-    """Emits one graph. For each encrypted value it tracks the length of the last axis, and whether there may be more."""
+    """Emits one graph. It tracks the length of each encrypted value's last axis, and whether there may be more."""
 
     def __init__(self, trace: Trace, inputs: Mapping[str, InputSpec]) -> None:
         self.builder = Builder(Block(arg_types=[spec.argument_type() for spec in inputs.values()]))

@@ -32,14 +32,14 @@ class Trace:
         return make_location(self.sources[node].file, self.sources[node].line)
 
 
-def _user_source(frames: Iterable[tuple[FrameType, int]]) -> Source:
+def user_source(frames: Iterable[tuple[FrameType, int]]) -> Source:
     """The first of the frames that belongs to neither torch nor ringloom."""
     places = (Source(frame.f_code.co_filename, line) for frame, line in frames)
     return next((place for place in places if not place.file.startswith(_LIBRARIES)), Source())
 
 
 def _here() -> Source:
-    return _user_source(traceback.walk_stack(inspect.currentframe()))
+    return user_source(traceback.walk_stack(inspect.currentframe()))
 
 
 def call_with(function: Callable[..., Any], values: Mapping[str, object]) -> Any:
@@ -106,6 +106,6 @@ def trace_function(function: Callable[..., Any], specs: Mapping[str, InputSpec])
     except RingloomError:
         raise
     except Exception as error:
-        source = _user_source(reversed(list(traceback.walk_tb(error.__traceback__))))
+        source = user_source(reversed(list(traceback.walk_tb(error.__traceback__))))
         raise CaptureError(f"{source}: tracing failed with {type(error).__name__}: {error}") from error
     return tracer.found

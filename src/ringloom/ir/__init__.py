@@ -1,5 +1,7 @@
 """The intermediate representation: programs, role types, operations and their analyses."""
 
+from ringloom.ir.analysis.dataflow import BackwardAnalysis, ForwardAnalysis
+from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.attributes import get_attribute, set_attribute
 from ringloom.ir.builder import Builder
 from ringloom.ir.catalog import create_ir_context, operation_catalog
@@ -16,15 +18,18 @@ from ringloom.ir.types import (
 )
 
 __all__ = [
+    "BackwardAnalysis",
     "Builder",
     "Effect",
     "EncryptedType",
+    "ForwardAnalysis",
     "MaterialType",
     "MessageType",
     "OperationSpec",
     "PlaintextType",
     "Program",
     "ResourceType",
+    "analyze_requirements",
     "create_ir_context",
     "define_operation",
     "get_attribute",

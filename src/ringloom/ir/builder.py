@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import LocationAttr
@@ -12,9 +12,8 @@ from ringloom.ir.attributes import Value, to_attribute
 from ringloom.ir.descriptors import dump_json, encode_literal
 from ringloom.ir.dialects import core, torch
 from ringloom.ir.operations import Op
+from ringloom.ir.program import AnyOperation
 from ringloom.ir.types import ENCRYPTED, MATERIAL, MESSAGE, PLAINTEXT, STATIC, is_encrypted
-
-AnyOperation = TypeVar("AnyOperation", bound=Operation)
 
 _OPEN_TYPES = {"encrypted": ENCRYPTED, "message": MESSAGE, "plaintext": PLAINTEXT, "material": MATERIAL}
 

@@ -75,7 +75,8 @@ def decode_literal(data: Json) -> Any:
 def encode_structure(value: object, index_of: Callable[[Any], int | None], index_key: str) -> Json:
     """Describes nested tuples, lists, mappings and slices.
 
-    `index_of` gives the position of a leaf that is an SSA value, and `None` for a literal. `index_key` is "operand" or "result".
+    `index_of` gives the position of a leaf that is an SSA value, and `None` for a literal.
+    `index_key` is "operand" or "result".
     """
 
     def encode(item: object) -> Json:

@@ -1,6 +1,6 @@
 """Source locations: the user's line, and the layer of the model, that an operation came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, NameLoc, NoneAttr, StringAttr, UnknownLoc
@@ -16,9 +16,10 @@ class Source:
     file: str = ""
     line: int = 0
     layer: str = ""
+    column: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.file else ""
+        place = f"{self.file}:{self.line}{f':{self.column}' if self.column else ''}" if self.file else ""
         return f"{place} ({self.layer})" if place and self.layer else place or self.layer
 
 
@@ -37,7 +38,7 @@ def source_of(op: Operation) -> Source:
     if isinstance(location, NameLoc):
         layer, location = location.desc.data, location.location
     if isinstance(location, FileLineColLoc):
-        return Source(location.filename.data, location.line.data, layer)
+        return Source(location.filename.data, location.line.data, layer, location.column.data)
     return Source(layer=layer)
 
 

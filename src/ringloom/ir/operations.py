@@ -40,7 +40,7 @@ StateEquation = Callable[[Operation, Sequence[State], "CkksConfig | None"], Sequ
 class OperationSpec:
     """The executable schema of an operation. Readiness enforces it; parsing does not.
 
-    An entry of `operands` or `results` is a kind of type ("encrypted", "message", "plaintext", "material", ...), several
+    An entry of `operands` or `results` is a kind of type ("encrypted", "message", "material", ...), several
     joined by `|`, or "any". One entry may end in `?` (optional), `*` (any number) or `+` (at least one).
     A key of `attributes` that ends in `?` is optional; its value is a Python type, or a tuple of the allowed values.
     """
@@ -159,7 +159,7 @@ def define_operation(
 ) -> type[Op]:
     """Makes the class of an operation and enters it in the catalog, so that it parses, prints and is checked.
 
-    `signature` reads like "encrypted, message|plaintext -> encrypted"; `OperationSpec` explains it and the other fields.
+    `signature` reads like "encrypted, message|plaintext -> encrypted"; `OperationSpec` explains every field.
     """
     operands, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
     spec = OperationSpec(

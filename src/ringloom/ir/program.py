@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -14,11 +14,16 @@ from ringloom.ir import text as program_text
 from ringloom.ir.attributes import Value, to_attribute
 from ringloom.ir.verification import verify_module
 
+if TYPE_CHECKING:
+    from ringloom.ckks import CkksConfig
+
+AnyOperation = TypeVar("AnyOperation", bound=Operation)
+
 VERSIONS = {"ringloom.schema_version": "1", "ringloom.dialect_version": "0.1"}
 
 
 class Program:
-    """A computation as typed SSA values, at any mixture of levels. Its structure is verified; whether it can run is not."""
+    """A computation as typed SSA values, at any mixture of levels. Only its structure is verified."""
 
     def __init__(self, module: ModuleOp) -> None:
         if not isinstance(module, ModuleOp):
@@ -103,6 +108,16 @@ class Program:
 
         return run_program(self, *arguments, workspace=workspace, entry=entry, **keywords)
 
+    def to_svg(self, *, entry: str = "main", config: "CkksConfig | None" = None) -> str:
+        """A picture of a function, with depth and scale on its edges where they are known or follow from `config`."""
+        from ringloom.ir.picture import draw_function
+
+        return draw_function(self, entry, config)
+
+    def _repr_svg_(self) -> str | None:
+        names = [function.sym_name.data for function in self.functions if not function.is_declaration]
+        return self.to_svg(entry="main" if "main" in names else names[0]) if names else None
+
     def __str__(self) -> str:
         return self.to_text()
 
@@ -116,6 +131,38 @@ def _module(functions: list[FuncOp], attributes: Mapping[str, Value] | None) -> 
     )
 
 
-def clone_operation(op: Any, values: dict[SSAValue, SSAValue]) -> Any:
+def clone_operation(op: AnyOperation, values: dict[SSAValue, SSAValue]) -> AnyOperation:
     """A copy of an operation and its regions, whose operands are mapped by `values`, which gains the new values."""
-    return op.clone(values) if op.regions else op.clone_without_regions(values)
+    return _clone(op, values, {})
+
+
+def _clone(op: AnyOperation, values: dict[SSAValue, SSAValue], blocks: dict[Block, Block]) -> AnyOperation:
+    """In one walk, where xDSL takes three, and with every name hint as it is."""
+    copy = op.create(
+        operands=[values.get(operand, operand) for operand in op.operands],
+        result_types=op.result_types,
+        properties=op.properties,
+        attributes=op.attributes,
+        location=op.location,
+        successors=[blocks.get(successor, successor) for successor in op.successors],
+        regions=[_clone_region(region, values, blocks) for region in op.regions],
+    )
+    for old, new in zip(op.results, copy.results, strict=True):
+        values[old], new._name = new, old.name_hint
+    return copy
+
+
+def _clone_region(region: Region, values: dict[SSAValue, SSAValue], blocks: dict[Block, Block]) -> Region:
+    for block in region.blocks:
+        blocks[block] = Block(arg_types=block.arg_types)
+        blocks[block]._name = block.name_hint
+        for old, new in zip(block.args, blocks[block].args, strict=True):
+            values[old], new._name, new.location = new, old.name_hint, old.location
+    for block in region.blocks:
+        blocks[block].add_ops(_clone(op, values, blocks) for op in block.ops)
+    copy = Region([blocks[block] for block in region.blocks])
+    if region.first_block is not region.last_block:
+        # A block may use what a later one defines.
+        for op in copy.walk():
+            op.operands = [values.get(operand, operand) for operand in op.operands]
+    return copy

@@ -17,7 +17,7 @@ def is_terminator(op: Operation) -> bool:
 
 
 def leaf_operations(program: Program) -> list[Operation]:
-    """The operations of every function, in order and at any nesting, without terminators and owners of regions or successors."""
+    """The operations of every function, at any nesting, but for terminators and owners of regions or successors."""
     return [
         op
         for function in program.functions
@@ -46,6 +46,7 @@ def erase(op: Operation) -> None:
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:
     """Moves the uses of an operation's results to other values, which inherit missing name hints, and removes it."""
     for result, value in zip(op.results, values, strict=True):
+        result.name_hint = result.name_hint or None
         result.replace_all_uses_with(value)
     erase(op)
 

@@ -1,14 +1,19 @@
 """Reads and writes program text."""
 
+import math
 import re
 from collections import Counter
+from contextlib import suppress
 from io import StringIO
+from typing import Any
 
-from xdsl.dialects.builtin import LocationAttr, ModuleOp, UnregisteredOp
-from xdsl.ir import Attribute, Operation
-from xdsl.parser import Parser
+from xdsl.dialects.builtin import IntegerType, LocationAttr, ModuleOp, UnregisteredOp
+from xdsl.ir import Attribute, Operation, SSAValue, TypeAttribute
+from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input, Span
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 from ringloom.errors import FormatError
 from ringloom.ir.catalog import create_ir_context
@@ -18,8 +23,11 @@ from ringloom.ir.types import OpenType
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
+MAX_INTEGER_BITS = 4096
+MAX_DENSE_ELEMENTS = 2**22
 
 _ALIAS_FROM_LENGTH = 72
+_NUMBERED = re.compile(r"(_\d+)+$")
 _BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|->|>=|[(\[{<>}\])]')
 
 
@@ -27,13 +35,31 @@ def _ours(name: str) -> str:
     return "ringloom" + name[len("fhelium") :] if name.startswith("fhelium.") else name
 
 
+class _Lexer(MLIRLexer):
+    """Reads strings in linear time, and beyond ASCII. xDSL's own pattern is exponential on a malformed one."""
+
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
+
+    def _lex_string_literal(self, start_pos: int) -> MLIRToken:
+        if self._unescaped_characters_regex.match(self.input.content, start_pos) is None:
+            raise ParseError(Span(start_pos, self.pos, self.input), "a string is not closed, or has a bad escape")
+        token = super()._lex_string_literal(start_pos)
+        if token.kind is MLIRTokenKind.BYTES_LIT and isinstance(token.span, StringLiteral):
+            with suppress(UnicodeDecodeError):
+                token.span.bytes_contents.decode()
+                return MLIRToken(MLIRTokenKind.STRING_LIT, token.span)
+        return token
+
+
 class _Parser(Parser):
     """Reads the prefix `fhelium.` as `ringloom.`, and locates in the text each operation that states no location."""
 
     def __init__(self, text: str, name: str) -> None:
-        super().__init__(create_ir_context(), text, name)
+        super().__init__(create_ir_context(), "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
         self._line, self._counted = 1, 0
         self._located_until = -1
+        self._dense_elements = 0
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         return super()._get_op_by_name(_ours(name))
@@ -49,6 +75,20 @@ class _Parser(Parser):
             _ours(attr_name), is_type, is_opaque, starting_opaque_pos
         )
         return parsed.of(parsed.state) if isinstance(parsed, OpenType) else parsed
+
+    def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
+        kind = super()._parse_optional_integer_or_float_type()
+        if isinstance(kind, IntegerType) and kind.width.data > MAX_INTEGER_BITS:
+            self.raise_error(f"an integer type is limited to {MAX_INTEGER_BITS} bits")
+        return kind
+
+    def _parse_dense_literal_type(self) -> Any:
+        """One value can stand for a whole tensor, so the length of the text is no bound."""
+        kind = super()._parse_dense_literal_type()
+        self._dense_elements += abs(math.prod(kind.get_shape()))
+        if self._dense_elements > MAX_DENSE_ELEMENTS:
+            self.raise_error(f"dense literals are limited to {MAX_DENSE_ELEMENTS} elements; bind data as materials")
+        return kind
 
     def parse_optional_location(self) -> LocationAttr | None:
         location = super().parse_optional_location()
@@ -113,6 +153,12 @@ class _Printer(Printer):
         if attribute not in self.spellings:
             self.spellings[attribute] = str(attribute)
         self.print_string(self.spellings[attribute])
+
+    def print_ssa_value(self, value: SSAValue) -> str:
+        # The printer numbers equal hints with suffixes, which a hint of its own must not look like.
+        if value not in self._ssa_values and value.name_hint is not None:
+            value.name_hint = _NUMBERED.sub("", value.name_hint) or None
+        return super().print_ssa_value(value)
 
     def print_op(self, op: Operation) -> None:
         generic = self.print_generic_format

@@ -14,7 +14,8 @@ from ringloom.ir.rewriting import inline_block, replace
 def unroll(loop: scf.ForOp, factor: int, on_copy: Callable[[Operation, float], None] | None = None) -> None:
     """Replaces a loop by one whose round is `factor` rounds, and the rounds that are left over.
 
-    No loop remains that would run only once. `on_copy` gets each copied operation, and the share of the rounds that it runs in.
+    No loop remains that would run only once.
+    `on_copy` gets each copied operation, and the share of the rounds that it runs in.
     """
     rounds, start, step = rounds_of(loop), literal(loop.lb), literal(loop.step)
     assert rounds is not None

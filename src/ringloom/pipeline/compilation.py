@@ -9,7 +9,7 @@ from ringloom.pipeline.results import PassReport
 
 
 class CompileWorkspace(dict[Any, Any]):
-    """The caller's inputs and the passes' products, keyed by a type or a string. An entry's owner defines its meaning."""
+    """The caller's inputs and the passes' products, by type or by name. An entry's owner defines its meaning."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(getattr(key, '__name__', None) or repr(key) for key in self)})"

@@ -15,7 +15,7 @@ _MAX_DIAGNOSTICS = 100
 
 
 class Rewriter:
-    """A pass's account of its candidates. Report each by one call; other insertions and removals are counted for you."""
+    """A pass's account of its candidates. Report each by one call; insertions and removals are counted for you."""
 
     def __init__(self, program: Program) -> None:
         self._program = program

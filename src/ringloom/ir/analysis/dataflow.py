@@ -1,4 +1,4 @@
-"""The worklist solver: it carries the facts of an analysis along SSA values, loops, branches and calls to a fixed point."""
+"""The worklist solver: it carries facts along SSA values, loops, branches and calls to a fixed point."""
 
 import heapq
 from abc import ABC, abstractmethod
@@ -57,7 +57,7 @@ class ForwardAnalysis(Analysis[Fact]):
 
 
 class BackwardAnalysis(Analysis[Fact]):
-    """An analysis from uses to definitions. `transfer` gets every operation, and what is handed on is joined to that."""
+    """An analysis from uses to definitions. `transfer` gets every operation; what is handed on joins that."""
 
     def solve(self, program: Program) -> dict[SSAValue, Fact]:
         """The fact of each value."""
@@ -65,7 +65,7 @@ class BackwardAnalysis(Analysis[Fact]):
 
 
 class _Solver(Generic[Fact]):
-    """Visits waiting operations in a fixed order, so that straight code takes one sweep and a loop settles before what follows."""
+    """Visits in a fixed order, so that straight code takes one sweep and a loop settles before what follows."""
 
     def __init__(self, analysis: Analysis[Fact], program: Program, order: Iterable[Operation]) -> None:
         self.analysis = analysis

@@ -86,7 +86,7 @@ def analyze_requirements(
 
 
 def _bootstrap_keys(operations: list[Operation], config: CkksConfig | None) -> KeyRequest:
-    """The keys that the bootstraps use. Without a configuration that can bootstrap, only the one that all of them do."""
+    """The keys that the bootstraps use. Without a configuration for them, only the one that all do."""
     names = ("depth", "slots", "real")
     forms = {(len(op.operands), *map(op.get, names)) for op in operations if isinstance(op, ckks.Bootstrap)}
     if not forms or config is None or config.bootstrap_levels is None:

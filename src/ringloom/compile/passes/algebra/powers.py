@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class MultiplicativeDepth(ForwardAnalysis[int]):
-    """The levels on the longest path to each value. It only guides choices, so a loop counts for its first few rounds."""
+    """The levels on the longest path to each value. It only guides choices, so a loop counts a few rounds."""
 
     def initial(self, value: SSAValue) -> int:
         return 0
@@ -72,7 +72,7 @@ class Products:
 def _combine(
     factors: Counter[SSAValue], leaf: Callable[[SSAValue], T], depth: Callable[[T], int], multiply: Callable[[T, T], T]
 ) -> T:
-    """Squares for the exponents, gives each public factor to the shallowest part, then joins the two shallowest in turn."""
+    """Squares for the exponents, then gives the shallowest part a public factor or the next part, in turn."""
     order = count()
     public = [leaf(x) for x, exponent in factors.items() if not is_encrypted(x) for _ in range(exponent)]
     parts: list[tuple[int, int, T]] = []

@@ -31,7 +31,7 @@ class _Polynomial:
 
 @dataclass(frozen=True)
 class RebalancePolynomialsPass(RewritePass):
-    """Evaluates a polynomial with constant coefficients by Estrin's scheme, in ⌈log2(degree + 1)⌉ levels, where that is fewer.
+    """Evaluates a polynomial with constant coefficients in ⌈log2(degree + 1)⌉ levels, by Estrin's scheme.
 
     It multiplies out only products with a single term, so it brings in no cancellation that the source did not have.
     """

@@ -19,7 +19,7 @@ _MAX_SHARED_FACTORS = 2
 
 @dataclass(frozen=True)
 class RebalanceProductsPass(RewritePass):
-    """Regroups a product of many factors to the least depth, with powers by squaring: x·x·x·x·x·x·x·x takes three levels."""
+    """Regroups a product to the least depth, with powers by squaring: x·x·x·x·x·x·x·x takes three levels."""
 
     name: ClassVar[str] = "rebalance-products"
 

@@ -20,7 +20,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 class SimplifyArithmeticPass(RewritePass):
     """Removes x + 0, x · 1 and −(−x), folds negations and chains of constants, and factors x·a + y·a.
 
-    A product with ±1 or 2 becomes free of levels. At the `ckks` level a product sets a scale, so only negations fold there.
+    A product with ±1 or 2 then takes no level. A `ckks` product sets a scale, so only negations fold there.
     """
 
     name: ClassVar[str] = "simplify-arithmetic"

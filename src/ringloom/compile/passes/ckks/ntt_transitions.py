@@ -16,7 +16,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class InsertMultiplyNttTransitionsPass(RewritePass):
-    """Puts `to_ntt` on each factor known to be in the coefficient domain. Ciphertexts rest in the NTT domain, so few are."""
+    """Puts `to_ntt` on each factor known to be in the coefficient domain. Few are: they rest in the other."""
 
     name: ClassVar[str] = "insert-multiply-ntt-transitions"
 

@@ -61,7 +61,7 @@ def _materialise(value: SSAValue, fact: Known) -> SSAValue | None:
 
 
 def _without_control(op: Operation, facts: dict[SSAValue, Known | None]) -> list[SSAValue] | None:
-    """What takes the place of the results of an operation whose choice is settled. The code that runs is put before it."""
+    """The results of an operation whose choice is settled. The code that runs is put before it."""
     if isinstance(op, scf.ForOp):
         return list(op.iter_args) if rounds_of(op) == 0 else None
     if isinstance(op, scf.IfOp | upstream.SelectOp) and (condition := facts.get(op.operands[0])) is not None:

@@ -16,7 +16,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class EliminateDeadValuesPass(RewritePass):
-    """Removes unused operations that have no effect, unused values of loops and branches, and unused private functions."""
+    """Removes what is unused: operations with no effect, values of loops and branches, and private functions."""
 
     name: ClassVar[str] = "eliminate-dead-values"
 

@@ -1,0 +1,11 @@
+builtin.module attributes {fhelium.schema_version = "1", fhelium.dialect_version = "0.1", fhelium.frontend = "torch.fx", fhelium.program_name = "blend", fhelium.input_names = ["u", "gain"], fhelium.output_structure = "{\22entries\22:[[\22mixed\22,{\22kind\22:\22ssa\22,\22result\22:0}],[\22rest\22,{\22items\22:[{\22kind\22:\22ssa\22,\22result\22:1}],\22kind\22:\22list\22}]],\22kind\22:\22mapping\22}"} {
+  func.func @main(%u: !fhelium.encrypted<{input_spec = "{\22batch_mode\22:\22none\22,\22level\22:0,\22role\22:\22encrypted\22,\22scale\22:null,\22slots\22:\22full\22,\22static_value\22:null}"}>, %gain: !fhelium.message<{role = "message"}>) -> (!fhelium.encrypted<{}>, !fhelium.encrypted<{}>) {
+    %roll = "fhelium.semantic.roll"(%u) {shift = -3 : i64, dimension = -1 : i64} : (!fhelium.encrypted<{input_spec = "{\22batch_mode\22:\22none\22,\22level\22:0,\22role\22:\22encrypted\22,\22scale\22:null,\22slots\22:\22full\22,\22static_value\22:null}"}>) -> !fhelium.encrypted<{}>
+    %flip = "torch.call"(%gain) {fhelium.call.kind = "function", fhelium.call.target = "torch.flip", fhelium.call.arguments = "{\22args\22:{\22items\22:[{\22kind\22:\22ssa\22,\22operand\22:0}],\22kind\22:\22tuple\22},\22kwargs\22:{\22entries\22:[[\22dims\22,{\22items\22:[{\22kind\22:\22literal\22,\22value\22:0}],\22kind\22:\22list\22}]],\22kind\22:\22mapping\22}}", fhelium.role = "message"} : (!fhelium.message<{role = "message"}>) -> !fhelium.message<{role = "message"}>
+    %mul = "fhelium.semantic.multiply"(%roll, %flip) {fhelium.frontend.target = "_operator.mul"} : (!fhelium.encrypted<{}>, !fhelium.message<{role = "message"}>) -> !fhelium.encrypted<{}>
+    %literal = "fhelium.constant"() {fhelium.literal = "0.75"} : () -> !fhelium.message<{role = "static"}>
+    %sub = "fhelium.semantic.subtract"(%literal, %mul) {fhelium.frontend.target = "_operator.sub"} : (!fhelium.message<{role = "static"}>, !fhelium.encrypted<{}>) -> !fhelium.encrypted<{}>
+    %mul_1 = "fhelium.semantic.multiply"(%sub, %roll) {fhelium.frontend.target = "_operator.mul"} : (!fhelium.encrypted<{}>, !fhelium.encrypted<{}>) -> !fhelium.encrypted<{}>
+    func.return %mul_1, %sub : !fhelium.encrypted<{}>, !fhelium.encrypted<{}>
+  }
+}
