@@ -37,7 +37,18 @@ def test_other_row_counts_are_allowed_only_where_they_give_the_same_rows(functio
 def test_a_function_of_a_fixed_batch_is_judged_by_its_program():
     assert proved(lambda x: x.view(2, 2, 2).sum(1), torch.zeros(2, 4)) == (0,)
     assert proved(lambda x: x.view(1, 2, 2).sum(1), torch.zeros(1, 4)) == ()
-    assert proved(torch.export.export(MODEL, (torch.zeros(2, 4),)), torch.zeros(2, 4)) == (0,)
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x + x.mean(0)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_exported_program_is_asked_again_too(rows):
+    x = torch.zeros(rows, 4)
+    assert proved(torch.export.export(MODEL, (x,)), x) == (0,)
+    assert proved(torch.export.export(Centre(), (x,)), x) == ()
 
 
 @pytest.mark.parametrize("rows", [1, 2])

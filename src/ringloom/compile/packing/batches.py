@@ -39,7 +39,7 @@ def row_inputs(function: Any, example: object, compilation: Compilation) -> tupl
     other = 5 if rows == 3 else 3
     _, nesting = flatten_example(example)
     samples = [sample.to(argument.dtype) for sample, argument in zip(request.samples, signature.arguments, strict=True)]
-    call = function.module() if isinstance(function, ExportedProgram) else function
+    call = _unguarded(function) if isinstance(function, ExportedProgram) else function
 
     def batch(picked: Tensor) -> tuple[object, ...]:
         """The arguments, with the given rows of the samples."""
@@ -70,6 +70,13 @@ def row_inputs(function: Any, example: object, compilation: Compilation) -> tupl
         return ()
     is_proved = independent_rows(wider.program.function(), wider.material_bindings) == positions
     return positions if is_proved and all(len(result) == other for result in together) else ()
+
+
+def _unguarded(exported: ExportedProgram) -> Any:
+    """The graph as a module that takes any shapes that its operations do."""
+    module: Any = exported.module(check_guards=False)
+    module.validate_inputs = False
+    return module
 
 
 def _agree(together: Tensor, batches: Sequence[Tensor]) -> bool:
