@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ringloom.kernels.language import MAX_PRIME_BITS, MIN_LOG_N
 
@@ -39,6 +40,7 @@ class Automorphism:
     galois: int
 
 
+@lru_cache(maxsize=1 << 17)
 def is_prime(n: int) -> bool:
     """Exact for n below 2^61. Importing a library for this would take longer than the search for a ring's primes."""
     if n < 2 or any(n % p == 0 for p in _WITNESSES):
