@@ -42,7 +42,7 @@ def test_the_stages_multiply_to_the_embedding_of_bit_reversed_coefficients():
         return columns
 
     stages = [
-        [dense(fourier.stage(part, 32, 32, inverse, False, 2)) for part in (range(2), range(2, 5))]
+        [dense(fourier.stage(part, 32, 32, inverse, False)) for part in (range(2), range(2, 5))]
         for inverse in (False, True)
     ]
     exponents = np.outer([pow(5, j, 128) for j in range(32)], [int(f"{k:05b}"[::-1], 2) for k in range(32)])

@@ -13,6 +13,10 @@ from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import plan_transform
 
 _REFERENCE_LOG_N = 16
+# Of the arithmetic's time when N doubles. It is well over two because the limbs outgrow one cache after another.
+_GROWTH = 2.8
+# An elementwise operation mostly finds its operands in the last cache, where the one before it left them.
+_CACHED_SHARE = 0.3
 # A plaintext's Fourier transform and rounding, in transforms of one limb.
 _FOURIER_COST = 8
 
@@ -25,10 +29,10 @@ class CostModel:
     are fixed, so that a model gets the same plan on every machine.
     """
 
-    transform: float = 70e-6
-    product: float = 3.5e-6
-    transfer: float = 16e-6
-    call: float = 60e-6
+    transform: float = 80e-6
+    product: float = 5.5e-6
+    transfer: float = 24e-6
+    call: float = 30e-6
 
     def scaled(self, factor: float) -> "CostModel":
         """For a machine on which everything takes `factor` times as long."""
@@ -55,10 +59,9 @@ class CostCounter(CkksEvaluator[State]):
     @property
     def seconds(self) -> float:
         """With the diagonals encoded and the keys' uniform halves at hand."""
-        model, log_n = self.model, self.config.log_n
-        limbs = self.transforms * model.transform * log_n / _REFERENCE_LOG_N
-        limbs += self.products * model.product + self.transfers * model.transfer
-        return limbs * 2.0 ** (log_n - _REFERENCE_LOG_N) + self.calls * model.call
+        model, doublings = self.model, self.config.log_n - _REFERENCE_LOG_N
+        arithmetic = (self.transforms * model.transform + self.products * model.product) * _GROWTH**doublings
+        return arithmetic + self.transfers * model.transfer * 2.0**doublings + self.calls * model.call
 
     @property
     def keys(self) -> KeyRequest:
@@ -73,21 +76,21 @@ class CostCounter(CkksEvaluator[State]):
 
     def _elementwise(self, limbs: int, transfers: float, products: float = 0) -> None:
         self.calls += 1
-        self.transfers += limbs * transfers
+        self.transfers += limbs * transfers * _CACHED_SHARE
         self.products += limbs * products
 
     def _divide(self, limbs: int, kept: int, count: int) -> None:
         if limbs > kept:
             self.transforms += count * limbs
             self.products += count * (limbs - kept + 2) * kept
-            self.transfers += count * kept
+            self.transfers += count * kept * _CACHED_SHARE
 
     def _decompose(self, switching: Switching) -> None:
         wide = len(switching.basis)
         self.calls += 1
         self.transforms += len(switching.digits) * wide
         self.products += sum((len(digit) + 1) * (wide - len(digit)) for digit in switching.digits)
-        self.transfers += 2 * len(switching.modulus)
+        self.transfers += 3 * len(switching.modulus)
 
     def _apply_key(self, name: KeyName, depth: int) -> None:
         switching = self.config.switching(depth)
@@ -120,7 +123,7 @@ class CostCounter(CkksEvaluator[State]):
 
     def adjusted(self, x: State, adjustment: Adjustment) -> State:
         limbs = self._limbs(adjustment.depth)
-        self._elementwise(limbs, 2 * x.components, x.components)
+        self._elementwise(limbs, 2 * x.components)
         self._divide(limbs, self._limbs(adjustment.result.depth), x.components)
         return adjustment.result
 
@@ -173,7 +176,7 @@ class CostCounter(CkksEvaluator[State]):
         self.calls += len(plan.batches) + matrix.outputs
         self.products += 2 * (plan.products + plan.sums) * limbs
         babies = sum(len(batch.babies) for batch in plan.batches)
-        self.transfers += (plan.products * matrix.period / self.config.slots + 2 * (babies + plan.sums)) * limbs
+        self.transfers += (plan.products * plan.width + 2 * (babies + plan.sums)) * limbs
         for shift in plan.giant_shifts:
             self._divide(wide if plan.chained else limbs, narrow, 1)
             self._switch([shift], depth, wide)

@@ -77,6 +77,9 @@ class CkksEngine:
     the memory for what can be made again on use: the uniform halves of the keys, and encoded diagonals.
     """
 
+    # A linked program's own engine turns this off, and conceals only the program's results.
+    conceals = True
+
     def __init__(
         self,
         config: CkksConfig,
@@ -130,7 +133,7 @@ class CkksEngine:
 
     def _result(self, x: Value, content: Content, conceal: bool = False) -> Ciphertext:
         assert isinstance(x, Ciphertext)
-        x = self.evaluator.conceal(x) if conceal else x
+        x = self.evaluator.conceal(x) if conceal and self.conceals else x
         return Ciphertext(x.config, x.state, x.residues, x.key_id, x.seeds, content=content)
 
     def _unary(self, operation: Callable[[Value], Value], x: Ciphertext) -> Ciphertext:

@@ -9,8 +9,8 @@ from ringloom.ckks.config import Switching
 
 # One kernel reads each of its baby steps once, however many sums use it. Larger kernels take longer to compile.
 _TERMS_PER_KERNEL = 64
-# What one limb costs as the factor of a baby step's two components, in transforms.
-_PRODUCT_COST = 0.45
+# In limbs of a division: multiplying a baby step's two components by one limb, and reading that limb at full width.
+_PRODUCT_COST, _READING_COST = 0.15, 0.25
 
 
 class Batch(NamedTuple):
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 class TransformPlan(NamedTuple):
-    """`babies` has the shifts of each input, and `numbers` the diagonals in use.
+    """`babies` has the shifts of each input, `numbers` the diagonals in use, and `width` their share of the slots.
 
     A giant step rotates the running total if `chained`, and else one sum.
     """
@@ -38,6 +38,7 @@ class TransformPlan(NamedTuple):
     numbers: tuple[int, ...]
     products: int
     sums: int
+    width: float
 
     @property
     def baby_steps(self) -> int:
@@ -50,7 +51,7 @@ class TransformPlan(NamedTuple):
         """
         specials = len(switching.basis) - len(switching.modulus)
         saved = (2 * self.baby_steps - len(self.giant_shifts)) * len(switching.basis)
-        return saved > _PRODUCT_COST * self.products * specials
+        return saved > (_PRODUCT_COST + _READING_COST * self.width) * self.products * specials
 
 
 _plans: weakref.WeakKeyDictionary[BlockMatrix, dict[int, TransformPlan]] = weakref.WeakKeyDictionary()
@@ -99,5 +100,6 @@ def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
             tuple(sorted(set(matrix.terms[:, 4].tolist()))),
             len(matrix.terms),
             len(sums),
+            matrix.period / slots,
         )
     return plans[slots]

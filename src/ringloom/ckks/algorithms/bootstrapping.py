@@ -71,11 +71,9 @@ def request(
 
 
 def _matrices(config: CkksConfig, asked: Request, inverse: bool) -> list[fourier.FourierStage]:
-    """Shortest strides first. The number of baby steps follows the whole stage, so that all periods share keys."""
-    return [
-        fourier.stage(part, asked.period, config.slots, inverse, asked.masked and not index, 2 << len(whole) // 2)
-        for index, (part, whole) in enumerate(zip(asked.stages, asked.levels.stages, strict=False))
-    ]
+    """Shortest strides first."""
+    stages = enumerate(asked.stages)
+    return [fourier.stage(part, asked.period, config.slots, inverse, asked.masked and not i) for i, part in stages]
 
 
 def _apply(ev: "CkksEvaluator[V]", x: V, matrix: fourier.FourierStage, diagonal_scale: float) -> V:

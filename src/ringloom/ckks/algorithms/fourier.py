@@ -32,7 +32,7 @@ def _butterflies(level: int, period: int, inverse: bool) -> dict[int, Slots]:
 
 
 @lru_cache(maxsize=64)
-def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool, baby_steps: int) -> FourierStage:
+def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool) -> FourierStage:
     """These levels of the embedding of values that repeat every `period` slots.
 
     With `masked`, it reads only the first period of its input; the inverse writes only the first of its output.
@@ -49,5 +49,7 @@ def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool, b
     if masked:
         mask = np.arange(slots) < period
         merged = {k: np.tile(row, slots // width) * np.roll(mask, 0 if inverse else k) for k, row in merged.items()}
+    # A giant step costs about four baby steps.
+    baby_steps = 1 << ((len(merged) - 1).bit_length() + 2) // 2
     matrix = arrange(merged, Split(baby_steps << levels.start, 0, chained=True), slots)
     return FourierStage(1, 1, matrix.terms, matrix.values, chained=True)
