@@ -1,8 +1,10 @@
 """Spells an ATen call that has no rule in simpler calls, by torch's own decompositions."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.fx import GraphModule
@@ -13,10 +15,30 @@ from ringloom.compile.export.rules import Call
 from ringloom.compile.tensor.emitter import Traced
 
 
+def _lstm_cell(
+    x: Tensor, state: list[Tensor], weight: Tensor, recurrent: Tensor, *biases: Tensor
+) -> tuple[Tensor, Tensor]:
+    admit, forget, new, emit = (F.linear(x, weight, *biases[:1]) + F.linear(state[0], recurrent, *biases[1:])).chunk(
+        4, -1
+    )
+    cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(x: Tensor, state: Tensor, weight: Tensor, recurrent: Tensor, *biases: Tensor) -> Tensor:
+    given, kept = F.linear(x, weight, *biases[:1]).chunk(3, -1), F.linear(state, recurrent, *biases[1:]).chunk(3, -1)
+    new = (given[2] + (given[0] + kept[0]).sigmoid() * kept[2]).tanh()
+    return new + (given[1] + kept[1]).sigmoid() * (state - new)
+
+
+# Torch's own cells write each gate back into one tensor, which would put the gates in a row and triple the depth.
+_CELLS: dict[str, Callable[..., object]] = {"lstm_cell": _lstm_cell, "gru_cell": _gru_cell}
+
+
 def decompose(call: Call) -> GraphModule | None:
     """A graph of other calls that takes `call.tensors`, if torch knows one."""
     leaves, nesting = pytree.tree_flatten((call.args, call.kwargs))
-    spelled = decomposition_table.get(call.op, call.op)
+    spelled = _CELLS.get(call.name) or decomposition_table.get(call.op, call.op)
 
     def function(*tensors: Tensor) -> object:
         given = iter(tensors)

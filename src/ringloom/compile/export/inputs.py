@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 from ringloom.compile.export.options import broadcast_bound, checked_position
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.margins import widen
-from ringloom.compile.tensor.request import column_axis
 from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import InputError, PlanningError
 
@@ -142,7 +141,7 @@ def _observed_range(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
         return samples.new_zeros(()), samples.new_ones(())
     flat = samples.reshape(len(samples), -1)
     low, high = _rounded(*(samples.new_tensor(bound) for bound in widen(flat.amin(1), flat.amax(1))))
-    if samples.dim() in (2, 3) and column_axis(tuple(samples.shape[1:])) is not None:
+    if samples.dim() in (2, 3):
         table = samples.reshape(-1, samples.shape[-1])
         least, most = table.amin(0), table.amax(0)
         # A column that mostly rests at one value, like a pixel at the border, says little about its size.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ringloom.ckks.capturing import current_capture
 from ringloom.errors import CaptureError, InputError
 
 State = TypeVar("State")
@@ -48,6 +49,8 @@ def repeat(n: int, body: Callable[[State], State], state: State) -> State:
         raise InputError(
             f"repeat needs a fixed count from zero up, not {n!r}; for one given at run time use torch.while_loop"
         )
+    if not torch.compiler.is_dynamo_compiling() and (eager := current_capture.get()) is not None:
+        return eager.repeat(int(n), body, state)
     # A gradient through the loop needs every round, and the markers mean nothing inside `torch.cond`'s own tracer.
     if (
         torch.compiler.is_dynamo_compiling()

@@ -1,6 +1,7 @@
 """Walks a graph of ATen calls: folds constants, leaves public work to run time, and lowers encrypted work by rule."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from ringloom.ir.dialects.torch import audited_target
 from ringloom.ir.locations import Source, make_location
 
 # These read only the shape of their first operand, or always give the same answer on it.
-_SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "sym_size", "sym_numel", "zero")
+_SHAPE_ONLY = re.compile(r"\w+_like|new_(zeros|ones|full|empty)|sym_(size|numel)|zero")
 _IGNORED = ("_assert", "sym_constrain", "_linalg_check")
 
 
@@ -138,7 +139,7 @@ class Lowering:
     def _call(self, op: OpOverload, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         call = Call(self.emitter, op, node, *pytree.tree_map(_in_float64, (tuple(args), kwargs)))
-        if name.endswith(_SHAPE_ONLY) and isinstance(args[0], Traced):
+        if _SHAPE_ONLY.fullmatch(name) and isinstance(args[0], Traced):
             like = torch.zeros(args[0].shape, dtype=_in_float64(node.args[0].meta["val"].dtype))
             call = Call(self.emitter, op, node, (like, *call.args[1:]), call.kwargs)
         call.refuse_randomness()

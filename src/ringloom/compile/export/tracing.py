@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -13,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.fx.traceback
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 import ringloom
+from ringloom.compile.export import substitutes
 from ringloom.compile.export.loops import keeping_loops
 from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import CaptureError, RingloomError
@@ -31,6 +32,7 @@ from ringloom.ir.locations import Source
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(ringloom.__file__) + os.sep, "<eval", "<frozen")
 _SOURCE = "ringloom.source"
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +76,9 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
             if not entry.notes.gradients:
                 return _from_export(exported, entry.notes.structure)
             # Export takes the operands of a gradient for constants. The tracer beneath it does not.
-            with torch.fx.traceback.preserve_node_meta():
-                module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", _allow_non_fake_inputs=True)(
-                    *examples
-                )
+            module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", _allow_non_fake_inputs=True)(
+                *examples
+            )
             return _finish(module, [None] * len(examples), module.graph.output_node().args[0], entry.notes.structure)
         except Exception as error:
             raise _explain(error) from error
@@ -137,10 +138,18 @@ class _Notes(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if _taking_gradient():
             self.gradients = True
-            func = _SMOOTH_FORMS.get(func, func)
-        source = self._source(sys._getframe(1), getattr(func, "__name__", "").split(".")[0].strip("_"))
+            func = substitutes.UNDER_GRADIENTS.get(func, func)
+        name = getattr(func, "__name__", "").split(".")[0]
+        source = self._source(
+            sys._getframe(1), "repeat" if name.endswith("_loop") and "while" not in name else name.strip("_")
+        )
+        if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], Tensor) and _is_real(args[0]):
+            # A batch norm counts its calls in training mode, which is reported later and with more to say.
+            if not isinstance(sys._getframe(1).f_locals.get("self"), nn.modules.batchnorm._BatchNorm):
+                raise CaptureError("a tensor from outside the function is changed in place; clone it first")
+            return args[0]
         with torch.fx.traceback.annotate({_SOURCE: (source.file, source.line, source.layer)}):
-            return func(*args, **(kwargs or {}))
+            return substitutes.ALWAYS.get(func, func)(*args, **(kwargs or {}))
 
     def _source(self, frame: FrameType | None, operation: str) -> Source:
         place, modules = ("", 0), []
@@ -157,6 +166,10 @@ class _Notes(TorchFunctionMode):
             return Source(*place, operation)
         kind = type(modules[0])
         return Source(*place, _layer(self._names[id(modules[0])], f"{kind.__module__}.{kind.__name__}", operation))
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _taking_gradient() -> bool:
@@ -190,31 +203,13 @@ def source_of_node(node: Node) -> Source | None:
     return Source(*(own[-1] if own else ("", 0)), layer)
 
 
-def _logistic_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean", **others: Any
-) -> Tensor:
-    """The logistic loss through softplus, whose derivative is a sigmoid. Torch's own form differentiates into branches."""
-    if (positive := others.get("pos_weight")) is None:
-        loss = F.softplus(input) - input * target
-    else:
-        loss = (1 + (positive - 1) * target) * F.softplus(-input) + (1 - target) * input
-    loss = loss if weight is None else loss * weight
-    return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
-
-
-_SMOOTH_FORMS: dict[Any, Callable[..., Tensor]] = {
-    F.binary_cross_entropy_with_logits: _logistic_loss,
-    F.logsigmoid: lambda x: -F.softplus(-x),
-}
-
-
 class _Entry(nn.Module):
     def __init__(self, function: Callable[..., object], nesting: pytree.TreeSpec) -> None:
         super().__init__()
         self.function, self.nesting, self.notes = function, nesting, _Notes()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with self.notes:
+        with torch.fx.traceback.preserve_node_meta(), self.notes:
             result = self.function(*pytree.tree_unflatten(inputs, self.nesting))
         self.notes.structure = _structure(result)
         return tuple(_leaves(result))

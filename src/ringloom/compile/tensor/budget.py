@@ -14,7 +14,7 @@ from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.fits import Fit, broken_line
 from ringloom.compile.tensor.ladder import Ladder, Rung
 from ringloom.compile.tensor.ranges import Ranges
-from ringloom.compile.tensor.sensitivity import group_of, probe
+from ringloom.compile.tensor.sensitivity import Guard, group_of, probe
 from ringloom.compile.tensor.trials import Trials
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic
@@ -98,7 +98,10 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
         if overrun is not None:
             # The errors before it push an operand out of its interval, where a polynomial explodes.
             before = functions[: functions.index(overrun)] or functions
-            climbing = [op for op in before if ladders[op].rung(steps[op] + 1) is not None]
+            before = sorted(before, key=lambda op: -rungs[op].error)
+            first = next((op for op in before if ladders[op].rung(steps[op] + 1) is not None), None)
+            near = [op for op in before if first is not None and 4 * rungs[op].error >= rungs[first].error]
+            climbing = [op for op in near if ladders[op].rung(steps[op] + 1) is not None]
             steps |= {op: steps[op] + 1 for op in climbing}
             if climbing:
                 continue
@@ -123,9 +126,9 @@ def _ladders(
     }
     gaps = {op: [each.gap for each in line.breaks if each.jump] for op, line in lines.items() if line is not None}
     guarded = {op: min(sizes) / 4 for op, sizes in gaps.items() if sizes}
-    influences = probe(
-        trials, allowed, {op.operands[0]: margin for op, margin in guarded.items()}, functions
-    ).influences
+    guards = {op.operands[0]: Guard(math.inf, *domains[op]) for op in functions[1:]}
+    guards |= {op.operands[0]: Guard(margin, *domains[op]) for op, margin in guarded.items()}
+    influences = probe(trials, allowed, guards, functions).influences
     groups = max(map(group_of, range(len(allowed)))) + 2
     blind = trials.request.proven or len(trials.request.samples[0]) < _ENOUGH_SAMPLES
     ladders = {}

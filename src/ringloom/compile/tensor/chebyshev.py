@@ -9,7 +9,7 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-_LAWSON_ROUNDS = 12
+_LAWSON_ROUNDS = 8
 
 
 def nodes(count: int) -> Tensor:
@@ -32,8 +32,9 @@ def at_nodes(coefficients: Tensor, count: int) -> Tensor:
 def least_squares(values: Tensor, weights: Tensor, degree: int) -> Tensor:
     """The series that minimises Σ weights · (p − values)² over the nodes. T_i T_j = (T_{i+j} + T_{|i−j|}) / 2."""
     weights = weights / weights.mean() + 1e-11
-    sums, index = moments(weights, 2 * degree + 1), torch.arange(degree + 1)
-    factor = torch.linalg.cholesky((sums[index[:, None] + index] + sums[(index[:, None] - index).abs()]) / 2)
+    sums = moments(weights, 2 * degree + 1) / 2
+    mirrored = torch.cat([sums[1 : degree + 1].flip(0), sums[: degree + 1]])
+    factor = torch.linalg.cholesky(mirrored.unfold(0, degree + 1, 1).flip(0).add_(sums.unfold(0, degree + 1, 1)))
     series = torch.zeros(degree + 1, dtype=torch.float64)
     # The second round solves for what rounding left of the first, as the weights may span many orders of magnitude.
     for _ in range(2):
@@ -43,16 +44,19 @@ def least_squares(values: Tensor, weights: Tensor, degree: int) -> Tensor:
 
 
 def minimax(values: Tensor, importance: Tensor, degree: int) -> Tensor:
-    """Nearly minimises the largest importance · |p − values|, by Lawson's reweighting of least squares."""
+    """Nearly minimises the largest importance · |p − values|, by Lawson's reweighting of least squares.
+
+    The number of values and degree + 1 are powers of two.
+    """
     weights, best, least = importance**2, values.new_zeros(1), math.inf
-    for _ in range(_LAWSON_ROUNDS if degree < 1000 else _LAWSON_ROUNDS // 2):
+    for _ in range(_LAWSON_ROUNDS):
         series = least_squares(values, weights, degree)
         error = (at_nodes(series, len(values)) - values).abs() * importance
         if error.max() < least:
             best, least = series, error.max().item()
         # The envelope, not the error itself, so that no weight dies at a zero that later moves.
-        reach = len(values) // (2 * degree + 2)
-        envelope = torch.max_pool1d(error[None], 2 * reach + 1, 1, reach)[0]
+        reach = max(1, len(values) // (4 * degree + 4))
+        envelope = error.reshape(-1, reach).amax(1).repeat_interleave(reach)
         weights = weights * (envelope / envelope.max().clamp_min(1e-300) + 1e-3) ** 1.5
     return best
 

@@ -171,6 +171,14 @@ class Traced:
 
     def apply(self, function: Formula | str, parameter: float = 0.0) -> "Traced":
         """A formula, or a primitive with its parameter, element by element."""
+        source = self.value.owner
+        if isinstance(source, LinearOp) and (linear := material_of(source, self.emitter.materials)).is_broadcast:
+            return Traced(self.emitter, source.operands[0]).apply(function, parameter).linear(linear)
+        if function == "power" and isinstance(source, FunctionOp):
+            (name, _, exponent), *later = formula_of(source).steps
+            # A root's operand is not negative, so the exponents multiply.
+            if name == "power" and exponent % 1 and not later:
+                return Traced(self.emitter, source.operands[0]) ** (exponent * parameter)
         formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
         return self._emit(FunctionOp, self.shape, formula=formula.to_text())
 

@@ -17,7 +17,7 @@ from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.sign import Stage, step_stages
 
 # Past these depths a series takes too many products; a kink then goes through a step function.
-MAX_DEPTH, _MAX_DEPTH_OF_KINK = 11, 9
+MAX_DEPTH, _MAX_DEPTH_OF_KINK = 11, 10
 _SMALLEST_GAP = 2.0**-24
 
 

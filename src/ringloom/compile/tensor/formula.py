@@ -94,6 +94,14 @@ class Formula:
     def is_polynomial(self) -> bool:
         return all(step.name in _ARITHMETIC for step in self.steps)
 
+    @property
+    def degree(self) -> int:
+        """The degree of a polynomial formula, cancellation aside."""
+        degrees = [1]
+        for name, operands, _ in self.steps:
+            degrees.append((sum if name == "multiply" else max)(degrees[operand] for operand in operands))
+        return degrees[-1]
+
     def then(self, outer: "Formula") -> "Formula":
         """outer(self(x))."""
         numbers = {step: number for number, step in enumerate(self.steps, 1)}

@@ -19,13 +19,15 @@ _FREEDOM = 2.0**10
 
 @dataclass(eq=False)
 class Variable:
-    """1 unless eliminated. It stands for a number, or for any tensor that `accepts` passes."""
+    """1 unless eliminated, higher numbers first. It stands for a number, or for any tensor that `accepts` passes."""
 
     number: int
     accepts: Callable[[Tensor], bool] | None = None
     exponent: int = 1
     """The highest power to which any gauge raises it."""
     solution: "Gauge | None" = None
+    binary: bool = False
+    """Whether it has to be a power of two, as the scale of an input does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,10 @@ def is_one(tensor: Tensor) -> bool:
     return bool(((tensor - 1).abs() < 1e-11).all())
 
 
+def nearest_power(size: Tensor) -> Tensor:
+    return 2 ** size.abs().log2().round()
+
+
 def equate(first: Gauge, second: Gauge) -> bool:
     """Makes two gauges equal by eliminating a variable, the latest that serves, and says whether they now are."""
     ratio = (first * second**-1).solved()
@@ -65,6 +71,8 @@ def equate(first: Gauge, second: Gauge) -> bool:
         if variable.exponent * value.abs().log().abs().max() > torch.tensor(_FREEDOM).log():
             continue
         if value.numel() > 1 and not (variable.accepts and variable.accepts(value)):
+            continue
+        if variable.binary and not (is_one(value / nearest_power(value)) and all(other.binary for other in others)):
             continue
         variable.solution = Gauge(value, {v: -p // power for v, p in others.items()})
         for other in others:

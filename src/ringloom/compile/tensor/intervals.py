@@ -130,6 +130,8 @@ class _Prover:
             return self._control(op, operands)
         (low, high), shape = operands[0], shape_of(op.operands[0])
         match op:
+            case semantic.Add() if (other := _maximum_with(op)) is not None:
+                return [Interval(*map(torch.maximum, self._get(other), operands[1]))]
             case semantic.Add():
                 return [Interval(low + operands[1].low, high + operands[1].high)]
             case semantic.Subtract():
@@ -165,6 +167,16 @@ class _Prover:
         if isinstance(op, scf.ForOp):
             return _iterate(lambda state: self.block(first, [operands[0], *state]), operands[3:], rounds_of(op))
         return _iterate(lambda state: self.block(last, self.block(first, state)[1:]), operands, None)
+
+
+def _maximum_with(op: Operation) -> SSAValue | None:
+    """The x of relu(x − y) + y, which is the maximum of the two and has far closer bounds than its terms."""
+    relu = op.operands[0].owner
+    if not isinstance(relu, tensor.FunctionOp) or formula_of(relu) != Formula.of("relu"):
+        return None
+    difference = relu.operands[0].owner
+    matches = isinstance(difference, semantic.Subtract) and difference.operands[1] is op.operands[1]
+    return difference.operands[0] if isinstance(difference, Operation) and matches else None
 
 
 def _image(formula: Formula, interval: Interval) -> Interval:

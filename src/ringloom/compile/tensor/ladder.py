@@ -17,6 +17,7 @@ _GRID, _BINS = 2**15, 128
 _FLOOR = 0.003
 # A sum of many errors is taken to reach this many of its deviations.
 _DEVIATIONS = 3.0
+_NEGLIGIBLE = 1e-6
 
 
 class Rung(NamedTuple):
@@ -103,7 +104,9 @@ class Ladder:
     def _climb(self) -> Iterator[Rung]:
         for depth in series_depths(self._line):
             degree = 2**depth - 1
-            values = self._formula(on_nodes(self._low, self._high, max(2048, 16 << depth)))
+            values = self._formula(
+                on_nodes(self._low, self._high, max(2048, (16 if self._line is None else 64) << depth))
+            )
             importance = self._importance(values)
             weights = self._weights(len(values), degree) * importance**2
             rung = self._assess(series_fit(self._low, self._high, chebyshev.least_squares(values, weights, degree)))
@@ -112,7 +115,8 @@ class Ladder:
                 other = self._assess(series_fit(self._low, self._high, chebyshev.minimax(values, importance, degree)))
                 rung = min(rung, other, key=lambda each: each.error)
             yield rung
-            if (rung.fit(self._grid) - self._values).abs().max() < 1e-9 * self._values.abs().max():
+            exact = (rung.fit(self._grid) - self._values).abs().max() < 1e-8 * self._values.abs().max()
+            if exact or rung.error < _NEGLIGIBLE:
                 return
         if self._line is not None and self._line.breaks:
             fits = list(step_fits(self._line))

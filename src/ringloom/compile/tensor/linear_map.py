@@ -54,6 +54,13 @@ class LinearMap:
         """Whether each output is, up to `gain`, a copy of one input or zero."""
         return all(_is_gather(factor.block) for factor in self.factors)
 
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether the map makes several copies of every input, and nothing else. An elementwise function then commutes with it."""
+        blocks = [factor.block for factor in self.factors]
+        copies = all(isinstance(block, Identity | Ones) and _is_gather(block) for block in blocks)
+        return self.gain == 1 and copies and any(isinstance(block, Ones) for block in blocks)
+
     def apply(self, x: Tensor) -> Tensor:
         """Maps [*leading, *input_shape] to [*leading, *output_shape], differentiably and in the dtype of `x`."""
         leading = x.shape[: x.dim() - len(self.input_shape)]

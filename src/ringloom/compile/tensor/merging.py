@@ -22,9 +22,12 @@ _LONG = 16
 _TERMS = 2**26
 
 
-def merge_linear_maps(block: Block, materials: Materials, growth: float = 1.5) -> int:
-    """Rewrites until nothing changes, and returns the number of rewrites."""
-    merger, total = _Merger(materials, growth), 0
+def merge_linear_maps(block: Block, materials: Materials, growth: float = 1.5, final: bool = True) -> int:
+    """Rewrites until nothing changes, and returns the number of rewrites.
+
+    Unless `final`, a map without weights gets none from a scaling that may yet vanish when scales are folded.
+    """
+    merger, total = _Merger(materials, growth, final), 0
     while True:
         remove_dead_operations(block)
         count = 0
@@ -64,8 +67,8 @@ def _is_relabelling(linear: LinearMap) -> bool:
 
 
 class _Merger:
-    def __init__(self, materials: Materials, growth: float) -> None:
-        self._materials, self._growth = materials, growth
+    def __init__(self, materials: Materials, growth: float, final: bool) -> None:
+        self._materials, self._growth, self._final = materials, growth, final
         self._refused: set[tuple[LinearMap, LinearMap]] = set()
 
     def _constant(self, op: Operation | None, kind: type) -> Tensor | None:
@@ -132,7 +135,7 @@ class _Merger:
         """Whether scaling the map's inputs or outputs keeps it as cheap as it is."""
         if scale.numel() == 1 or scales_in_place(linear, scale, outputs):
             return True
-        if _is_relabelling(linear):
+        if _is_relabelling(linear) or not (self._final or has_weights(linear) or not scale.all()):
             return False
         diagonal = diagonal_map(linear.output_shape if outputs else linear.input_shape, scale)
         return self._merged(*((linear, diagonal) if outputs else (diagonal, linear))) is not None

@@ -89,11 +89,11 @@ class Ranges:
             )
         outer = list(ends)
         for side, outward in enumerate((-1, 1)):
-            end = _reach(formula, inner[side], ends[side], _POLE_MARGIN)
+            end = _reach(formula, inner[side], ends[side], _POLE_MARGIN, 0.0 if strict else _POLE_MARGIN**2)
             if strict:
                 outer[side] = _reach(formula, inner[side], ends[side], 0.0)
                 end = outer[side] - outward * min(abs(outer[side] - end), _SLIVER * width)
-            ends[side] = _reach(formula, end, end + outward * _SLACK * width, 0.75)
+            ends[side] = _reach(formula, end, end + outward * _SLACK * width, 0.75, 0.75)
         return Domain(ends[0], ends[1], strict and (ends[0] > outer[0] or ends[1] < outer[1]))
 
 
@@ -103,14 +103,14 @@ def _meets_pole(formula: Formula, low: float, high: float) -> bool:
     return any(len(operand) > 0 and operand.min() <= 0 <= operand.max() for operand in operands)
 
 
-def _reach(formula: Formula, start: float, end: float, share: float) -> float:
-    """How far from `start` to `end` the formula stays defined, and each pole's operand keeps `share` of its size."""
+def _reach(formula: Formula, start: float, end: float, share: float, root_share: float = 0.0) -> float:
+    """How far from `start` to `end` each pole's operand keeps `share` of its size, and each root's `root_share`."""
     origin = torch.tensor([start], dtype=torch.float64)
     for _ in range(6):
         grid = torch.linspace(start, end, 513, dtype=torch.float64)
         fine = torch.ones(len(grid), dtype=torch.bool)
         for kind, operand in formula.singular_operands(torch.cat([origin, grid])):
-            fine &= operand[1:] >= 0 if kind == "edge" else operand[1:] / operand[0] > share
+            fine &= operand[1:] >= operand[0] * root_share if kind == "edge" else operand[1:] / operand[0] > share
         if fine.all():
             return end
         first = max(1, int((~fine).int().argmax()))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ringloom.compile.tensor.linear_map import Shape
 from ringloom.compile.tensor.signature import Signature
 
 
@@ -30,8 +29,3 @@ class Samples:
     """A few of the request's inputs, those with the largest results first, on which to confirm a plan by simulation."""
 
     inputs: tuple[tuple[Tensor, ...], ...]
-
-
-def column_axis(shape: Shape) -> int | None:
-    """The axis along which a tensor's parts may differ in size: the last of a vector or table, and else the channels."""
-    return None if not shape else len(shape) - 1 if len(shape) < 4 else 1

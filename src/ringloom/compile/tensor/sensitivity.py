@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,20 @@ from ringloom.ir.types import is_encrypted
 _WORK, _SAMPLES, _REPEATS = 2**24, 64, 4
 _GROUPS = 6
 _NUDGE = 1e-9
+# A polynomial bears this share of its interval beyond the ends.
+_LEAST_ROOM = 1e-4
+
+
+class Guard(NamedTuple):
+    """An error must neither exceed `margin`, nor take an element out of [low, high]."""
+
+    margin: float = math.inf
+    low: float = -math.inf
+    high: float = math.inf
+
+    def room(self, x: Tensor) -> Tensor:
+        least = min(self.margin, (self.high - self.low) * _LEAST_ROOM)
+        return torch.minimum(x - self.low, self.high - x).clamp(least, self.margin)
 
 
 @dataclass
@@ -42,10 +57,10 @@ def group_of(result: int) -> int:
 def probe(
     trials: Trials,
     allowed: Sequence[Tensor],
-    guarded: Mapping[SSAValue, float],
+    guarded: Mapping[SSAValue, Guard],
     recorded: Collection[Operation] = (),
 ) -> Sensitivities:
-    """Gradients of the targets: the results in units of `allowed`, and the `guarded` values in units of their margins.
+    """Gradients of the targets: the results in units of `allowed`, and the `guarded` values in units of their room.
 
     All of a Jacobian would take one pass for each target element. So each group of targets gets two: the gradient of
     the element that random errors everywhere move most, and of a random sum that gives the mean over its elements.
@@ -61,7 +76,7 @@ def _probe_piece(
     trials: Trials,
     numbers: Tensor,
     allowed: Sequence[Tensor],
-    guarded: Mapping[SSAValue, float],
+    guarded: Mapping[SSAValue, Guard],
     recorded: Collection[Operation],
     generator: torch.Generator,
     found: Sensitivities,
@@ -89,7 +104,7 @@ def _probe_piece(
                 source.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0))
                 operands[value].append(source.detach().reshape(count, -1))
         if value in guarded:
-            guards.append(tensor.reshape(count, -1) / guarded[value])
+            guards.append((tensor / guarded[value].room(tensor.detach())).reshape(count, -1))
         return tensor
 
     def targets(nudged: bool) -> list[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
@@ -144,7 +145,18 @@ def _add(call: Call, x: Value, y: Value, alpha: float = 1) -> Value:
 def _divide(call: Call, x: Value, y: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise Unsupported(explain_missing("floor_divide"))
-    return _number(x) / _number(y)
+    quotient = _number(x) / _number(y)
+    return quotient.within(-1, 1) if is_secret(quotient) and _divides_by_own_norm(call.node) else quotient
+
+
+def _divides_by_own_norm(node: Node) -> bool:
+    """Whether a division is the last step of `normalize`, whose bounds interval arithmetic cannot see."""
+    aten, divisor = torch.ops.aten, node.args[1]
+    while isinstance(divisor, Node) and divisor.target in (aten.expand_as.default, aten.clamp_min.default):
+        divisor = divisor.args[0]
+    if not isinstance(divisor, Node) or divisor.target is not aten.linalg_vector_norm.default:
+        return False
+    return divisor.args[0] is node.args[0] and divisor.args[1:2] in ((), (1,), (2,)) and divisor.args[3:4] == (True,)
 
 
 @rule("where")

@@ -59,19 +59,6 @@ def _moments(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     return (spread, mean.reshape(spread.shape)) if call.name.endswith("mean") else spread
 
 
-@rule("cov corrcoef")
-def _covariance(call: Call, x: Traced, correction: int = 1, fweights: Value = None, aweights: Value = None) -> Value:
-    if fweights is not None or aweights is not None:
-        raise Unsupported("cov with weights is not supported; weigh the products yourself")
-    rows, count = (1, *x.shape)[-2:]
-    deviation = centred(x.reshape((rows, count)), [1])[0]
-    result = (deviation.reshape((rows, 1, count)) * deviation.reshape((1, rows, count))).sum([2]) / (count - correction)
-    if call.name == "corrcoef":
-        scale = ((deviation * deviation).sum([1]) / (count - 1)) ** -0.5
-        result = (result * (scale.reshape((rows, 1)) * scale)).within(-1, 1)
-    return result.reshape(call.shape)
-
-
 def fold(x: Traced, axes: Sequence[int], combine: Callable[[Traced, Traced], Traced], overlap: bool = True) -> Traced:
     """Combines halves until the axes have length 1. With `overlap` an odd length uses one element twice, else a 1."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]

@@ -1,5 +1,7 @@
 """The passes that take a captured circuit to linear maps, products and polynomials, ready for packing."""
 
+from ringloom.compile.passes.algebra import RebalanceProductsPass
+from ringloom.compile.passes.control import HoistInvariantsPass
 from ringloom.compile.passes.tensor.approximate import ApproximateFunctionsPass
 from ringloom.compile.passes.tensor.equalize_columns import EqualizeColumnsPass
 from ringloom.compile.passes.tensor.expand_softmax import ExpandSoftmaxPass
@@ -12,6 +14,8 @@ from ringloom.pipeline import Pass
 
 def tensor_passes() -> tuple[Pass, ...]:
     return (
+        RebalanceProductsPass(),
+        HoistInvariantsPass(),
         ExpandSoftmaxPass(),
         EqualizeColumnsPass(),
         FuseFunctionsPass(),

@@ -10,7 +10,6 @@ from xdsl.ir import SSAValue
 
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
 from ringloom.compile.tensor.intervals import prove
-from ringloom.compile.tensor.request import column_axis
 from ringloom.compile.tensor.trials import Trials, survey
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects.tensor import FunctionOp
@@ -44,12 +43,13 @@ class EqualizeColumnsPass(RewritePass):
 
         def watch(value: SSAValue, tensor: Tensor) -> Tensor:
             if value in squares:
-                squares[value].append(_by_column(tensor.square(), shape_of(value)))
+                squares[value].append(tensor.square().flatten(0, -2))
             return tensor
 
         for numbers in trials.pieces(_WORK):
             trials.run(numbers, watch)
         proven = None
+        scales = {}
         for op in ops:
             value, shape = op.operands[0], shape_of(op.operands[0])
             if not squares[value]:
@@ -62,16 +62,15 @@ class EqualizeColumnsPass(RewritePass):
             if len(table) < _ENOUGH_VALUES or trials.request.proven:
                 # A few values differ by chance, so the ranges have to bear the difference out.
                 proven = proven or prove(trials, compilation.material_bindings, survey(trials, _WORK))
-                bounds = _by_column(proven[value].peaks.expand(shape), shape).amax(0)
+                bounds = proven[value].peaks.expand(shape).reshape(-1, shape[-1]).amax(0)
                 if not self._uneven(bounds):
                     rewriter.kept()
                     continue
                 sizes = bounds if trials.request.proven else sizes
-            axis = column_axis(shape)
-            assert axis is not None
-            scale = sizes.where(sizes > 1e-15 * sizes.max(), sizes.max()).reshape(-1, *[1] * (len(shape) - 1 - axis))
+            scales[op] = sizes.where(sizes > 1e-15 * sizes.max(), sizes.max())
+        for op, scale in scales.items():
             formula = formula_of(op)
-            x = Traced(Emitter.before(op, compilation.material_bindings), value)
+            x = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0])
             primitive, _, parameter = formula.steps[0]
             rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula), scale, parameter).value)
 
@@ -82,13 +81,6 @@ class EqualizeColumnsPass(RewritePass):
 
 def _has_columns(op: FunctionOp) -> bool:
     steps, shape = formula_of(op).steps, shape_of(op.operands[0])
-    axis = column_axis(shape)
     # A step on integers has a fixed gap, which scaling would change.
     scalable = len(steps) == 1 and steps[0].name in _RESTORE and not (steps[0].name == "step" and steps[0].parameter)
-    return scalable and axis is not None and shape[axis] > 1
-
-
-def _by_column(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    axis = column_axis(shape)
-    assert axis is not None
-    return tensor.movedim(axis - len(shape), -1).reshape(-1, shape[axis])
+    return scalable and len(shape) in (1, 2) and shape[-1] > 1

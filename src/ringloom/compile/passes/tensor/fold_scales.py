@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.tensor.blocks import Identity
 from ringloom.compile.tensor.compose import scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.gauges import Gauge, Variable, equate, is_one
+from ringloom.compile.tensor.gauges import Gauge, Variable, equate, is_one, nearest_power
 from ringloom.compile.tensor.linear_map import LinearMap
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.merging import has_weights, merge_linear_maps
@@ -23,6 +23,7 @@ from ringloom.compile.tensor.values import within
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
+from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
@@ -30,7 +31,8 @@ _WORK = 2**24
 # A product or sum that is stored outside these sizes is scaled back, at the cost of a level.
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**12
 # Columns this far apart get scales of their own.
-_COLUMN_RATIO = 8
+_COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
+_LAST_RESORT = -(2**31)
 _ONE = torch.ones((), dtype=torch.float64)
 
 
@@ -41,6 +43,7 @@ class FoldScalesPass(RewritePass):
     name: ClassVar[str] = "fold-scales"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        _offer_invariants(compilation)
         folder = _Folder(compilation)
         folder.assign(folder.block)
         compilation.workspace[Signature] = folder.solve()
@@ -48,10 +51,28 @@ class FoldScalesPass(RewritePass):
         merge_linear_maps(folder.block, compilation.material_bindings)
 
 
-class _Demand(NamedTuple):
-    """An operand that has to be stored with a certain gauge. Lower `urgency` is served first."""
+def _offer_invariants(compilation: Compilation) -> None:
+    """Multiplies by 1, before a loop, each value from outside that its body multiplies by.
 
-    urgency: float
+    A factor that the body cannot lose otherwise ends up there, and costs a level once and not in every round.
+    """
+    for loop in [op for op in compilation.program.walk() if isinstance(op, scf.ForOp | scf.WhileOp)]:
+        emitter, offered = Emitter.before(loop, compilation.material_bindings), {}
+        for op in loop.regions[-1].block.ops:
+            if isinstance(op, semantic.Multiply) and all(map(is_encrypted, op.operands)):
+                for index, value in enumerate(op.operands):
+                    if not loop.is_ancestor(value.owner):
+                        if value not in offered:
+                            offered[value] = emitter.builder.emit(
+                                semantic.Multiply, value, emitter.unwrap(_ONE), type=value.type
+                            )
+                        op.operands[index] = offered[value]
+
+
+class _Demand(NamedTuple):
+    """An operand that has to be stored with a certain gauge. One that does not get it costs a level."""
+
+    urgent: bool
     op: Operation
     index: int
     gauge: Gauge
@@ -73,20 +94,30 @@ class _Folder:
                 size = torch.maximum(argument.low.abs(), argument.high.abs())
                 if position in request.feedback.values() and self._seen[value].peak > 0:
                     size = _ONE * self._seen[value].peak
-                scale = request.earlier.arguments[position].scale if request.earlier else _powers_of_two(size)
-                self._gauges[value], self._depths[value] = Gauge(scale), 0
+                # Rounding down keeps products from shrinking, as typical values lie well inside a range.
+                scale = request.earlier.arguments[position].scale if request.earlier else _powers_of_two(size * 0.71)
+                powers = {} if request.earlier else {Variable(-1 - position, binary=True): 1}
+                self._gauges[value], self._depths[value] = Gauge(scale, powers), 0
 
     def _stored(self, value: SSAValue, factor: Tensor) -> float:
         """The largest element of a value as it would be stored; 1 for one that the samples leave at zero."""
         seen = self._seen.get(value)
         return ((seen.peaks / factor.abs()).max().item() if seen else 0.0) or 1.0
 
+    def _columns(self, value: SSAValue) -> Tensor:
+        """The sizes of a table's columns, if they are far apart."""
+        if value not in self._seen or (peaks := self._seen[value].peaks).dim() not in (1, 2) or not peaks.any():
+            return _ONE
+        sizes = peaks.reshape(-1, peaks.shape[-1]).amax(0)
+        sizes = sizes.where(sizes > 1e-12 * sizes.max(), sizes.max())
+        observations = len(self._seen[value].lowest) * peaks.numel() // len(sizes)
+        return _profile(sizes) if observations >= _ENOUGH_VALUES and sizes.min() < sizes.max() / _FAR_APART else _ONE
+
     def _free(self, value: SSAValue, profile: Tensor = _ONE, accepts: Callable[[Tensor], bool] | None = None) -> Gauge:
         return Gauge(profile * self._stored(value, profile), {Variable(next(self._numbers), accepts): 1})
 
     def _demand(self, op: Operation, index: int, gauge: Gauge, urgent: bool = False) -> None:
-        """A demand that fails costs a level, so those on the longest paths go first."""
-        self._demands.append(_Demand(-torch.inf if urgent else 0.0, op, index, gauge))
+        self._demands.append(_Demand(urgent, op, index, gauge))
 
     def assign(self, block: Block) -> None:
         for op in block.ops:
@@ -114,6 +145,8 @@ class _Folder:
             constant = constant_of(other, self._materials)
             if is_encrypted(other):
                 gauge, cost = given * self._gauges[other], 1
+            elif constant is not None and is_one(constant):
+                gauge = given * Gauge(_ONE, {Variable(_LAST_RESORT): 1})
             elif constant is not None and constant.all():
                 gauge = given * Gauge(constant)
             else:
@@ -143,7 +176,9 @@ class _Folder:
         if has_weights(linear) or linear.gain == 0:
             if given.factor.numel() > 1 and not scales_in_place(linear, given.factor, outputs=False):
                 return self._free(result, _carried(linear, given.factor.abs(), exactly=False))
-            return self._free(result, accepts=lambda tensor: scales_in_place(linear, tensor, outputs=True))
+            columns = self._columns(result)
+            profile = columns if scales_in_place(linear, columns, outputs=True) else _ONE
+            return self._free(result, profile, lambda tensor: scales_in_place(linear, tensor, outputs=True))
         carried = _carried(linear, given.factor, exactly=True)
         if carried is None:
             return self._free(result)
@@ -180,32 +215,33 @@ class _Folder:
         """Meets as many demands as it can, and then gives each result the scale that is nearest its gauge."""
         request, signature, end = self._trials.request, self._trials.signature, self.block.last_op
         assert isinstance(end, func.ReturnOp)
+        fixed = {output: self._gauges[self.block.args[position]] for output, position in request.feedback.items()}
+        fixed |= {
+            index: Gauge(result.scale)
+            for index, result in enumerate(request.earlier.results if request.earlier else ())
+        }
+        for index, gauge in fixed.items():
+            self._demand(end, index, gauge, urgent=True)
+        for demand in sorted(self._demands, key=lambda each: not each.urgent):
+            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge)
+        for index, value in enumerate(end.operands):
+            if index not in fixed:
+                sizes = self._gauges[value].solved().factor.abs()
+                if not is_one(sizes / nearest_power(sizes)):
+                    sizes = _profile(sizes) * self._stored(value, _profile(sizes))
+                fixed[index] = Gauge(compact(nearest_power(sizes)))
+                equate(self._gauges[value], fixed[index])
+                self._demand(end, index, fixed[index])
+
+        def scale(gauge: Gauge) -> Tensor:
+            return nearest_power(gauge.solved().factor)
+
         arguments = tuple(
-            argument if argument.public else replace(argument, scale=self._gauges[value].factor)
+            argument if argument.public else replace(argument, scale=scale(self._gauges[value]))
             for value, argument in zip(self.block.args, signature.arguments, strict=True)
         )
-        fixed = {output: arguments[position].scale for output, position in request.feedback.items()}
-        fixed |= {
-            index: result.scale for index, result in enumerate(request.earlier.results if request.earlier else ())
-        }
-        for index, scale in fixed.items():
-            self._demand(end, index, Gauge(scale), urgent=True)
-        for demand in sorted(self._demands, key=lambda each: each.urgency):
-            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge)
-        results = []
-        for index, (value, result) in enumerate(zip(end.operands, signature.results, strict=True)):
-            if index not in fixed:
-                factor = self._gauges[value].solved().factor
-                fixed[index] = _powers_of_two(
-                    factor.abs()
-                    if is_one(factor / _nearest(factor))
-                    else _profile(factor) * self._stored(value, _profile(factor)),
-                    1,
-                )
-                equate(self._gauges[value], Gauge(fixed[index]))
-                self._demand(end, index, Gauge(fixed[index]))
-            results.append(replace(result, scale=fixed[index]))
-        return replace(signature, arguments=arguments, results=tuple(results))
+        results = tuple(replace(result, scale=scale(fixed[index])) for index, result in enumerate(signature.results))
+        return replace(signature, arguments=arguments, results=results)
 
     def rewrite(self) -> int:
         """Writes each operation anew on stored values, and returns how many multiplications by constants are gone."""
@@ -219,6 +255,8 @@ class _Folder:
             given = [factors.get(operand, _ONE) for operand in op.operands]
             for index, operand in enumerate(operands):
                 if (op, index) in wanted:
+                    source = producer(op.operands[index]) if op.results == () else None
+                    emitter.builder.location = (source or op).location
                     operands[index], given[index] = _times(operand, given[index] / wanted[op, index]), wanted[op, index]
             if op.regions or not op.results or not is_encrypted(op.results[0]):
                 op.operands = [
@@ -269,19 +307,15 @@ def _times(x: Traced | Tensor, factor: Tensor) -> Traced:
     return x if is_one(factor) else x * factor
 
 
-def _nearest(size: Tensor) -> Tensor:
-    return 2 ** size.abs().log2().round()
-
-
 def _profile(factor: Tensor) -> Tensor:
     """A gauge's sizes as powers of two, or just 1 if they are all alike."""
     sizes = factor.abs()
-    return compact(_nearest(sizes / sizes.max())) if sizes.max() > _COLUMN_RATIO * sizes.min() else _ONE
+    return compact(nearest_power(sizes / sizes.max())) if sizes.max() > _COLUMN_RATIO * sizes.min() else _ONE
 
 
-def _powers_of_two(size: Tensor, ratio: float = _COLUMN_RATIO) -> Tensor:
+def _powers_of_two(size: Tensor) -> Tensor:
     size = size.where(size > 0, size.max()) if size.max() > 0 else _ONE
-    return compact(_nearest(size if size.max() > ratio * size.min() else size.max()))
+    return compact(nearest_power(size if size.max() > _COLUMN_RATIO * size.min() else size.max()))
 
 
 def _carried(linear: LinearMap, factor: Tensor, exactly: bool) -> Tensor | None:

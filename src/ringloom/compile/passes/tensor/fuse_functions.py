@@ -19,7 +19,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 _NAMES = {semantic.Add: "add", semantic.Subtract: "subtract", semantic.Multiply: "multiply"}
 _WITH_NUMBER = {semantic.Add: "shift", semantic.Multiply: "scale"}
-_LONGEST = 64
+_LONGEST, _HIGHEST_DEGREE = 64, 31
 
 
 class Chain(NamedTuple):
@@ -38,8 +38,6 @@ class FuseFunctionsPass(RewritePass):
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         ops, materials = list(compilation.program.walk()), compilation.material_bindings
-        if not any(isinstance(op, FunctionOp) for op in ops):
-            return
         # A function whose value is needed elsewhere is computed anyway, so what follows starts from it.
         chains = _chains(ops, materials, set())
         chains = _chains(ops, materials, {value for value in _ends(chains) if not chains[value].formula.is_polynomial})
@@ -48,6 +46,8 @@ class FuseFunctionsPass(RewritePass):
         for value in _ends(chains):
             chain = _shortened(chains[value], materials)
             functions = [op for op in chain.ops if isinstance(op, FunctionOp)]
+            if not functions and _is_deep_polynomial(chain, materials):
+                replacements.append((chain, chain.ops[-1]))
             if not functions or (len(functions) == 1 and not any(_joins(op, materials) for op in chain.ops)):
                 continue
             ranges = ranges or Ranges(compilation)
@@ -122,6 +122,16 @@ def _shortened(chain: Chain, materials: Materials) -> Chain:
             break
         chain = shorter
     return chain
+
+
+def _is_deep_polynomial(chain: Chain, materials: Materials) -> bool:
+    """Whether a series, with the scaling that it may need, takes fewer levels than the products, as for Horner's rule."""
+    depths: dict[Operation | None, int] = {}
+    for op in chain.ops:
+        product = isinstance(op, semantic.Multiply) and _joins(op, materials)
+        depths[op] = product + max(depths.get(producer(operand), 0) for operand in op.operands)
+    degree = chain.formula.degree
+    return degree <= _HIGHEST_DEGREE and degree.bit_length() + 1 < depths[chain.ops[-1]]
 
 
 def _pays(chain: Chain, ranges: Ranges, materials: Materials) -> bool:

@@ -10,7 +10,7 @@ from ringloom.compile.tensor.emitter import material_of
 from ringloom.compile.tensor.evaluate import encrypted_values
 from ringloom.compile.tensor.ranges import Ranges
 from ringloom.compile.tensor.request import Samples
-from ringloom.compile.tensor.sensitivity import probe
+from ringloom.compile.tensor.sensitivity import Guard, probe
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.trials import Trials
 from ringloom.compile.tensor.values import Facts, set_facts
@@ -34,7 +34,7 @@ class MeasureValuesPass(RewritePass):
         ranges = Ranges(compilation)
         trials, signature = ranges.trials, ranges.trials.signature
         polynomials = [op for op in program.walk() if isinstance(op, PolynomialOp)]
-        margins = {op.operands[0]: op.get("margin") / 2 for op in polynomials if op.get("margin") is not None}
+        margins = {op.operands[0]: Guard(op.get("margin") / 2) for op in polynomials if op.get("margin") is not None}
         norms = probe(trials, [result.allowed - result.approximation for result in signature.results], margins).norms
         operands = {op.operands[0] for op in polynomials}
         for op in polynomials:

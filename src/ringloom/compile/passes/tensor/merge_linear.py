@@ -16,4 +16,4 @@ class MergeLinearMapsPass(RewritePass):
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         block = compilation.program.function().body.block
-        rewriter.changed(merge_linear_maps(block, compilation.material_bindings, self.growth))
+        rewriter.changed(merge_linear_maps(block, compilation.material_bindings, self.growth, final=False))
