@@ -1,15 +1,19 @@
 """`ProgramExecutable`: a linked program."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation
 
 from ringloom.backend import interface
+from ringloom.backend.call_structure import call_flattener
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.graph import replayed
-from ringloom.backend.schedule import REFERENCES, observing
+from ringloom.backend.schedule import REFERENCES, is_observed, observing
 from ringloom.ckks import Ciphertext, CkksEngine, PublicKey
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.analysis.control import CallGraph, blocks_of
@@ -18,6 +22,8 @@ from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import STRUCTURED
 from ringloom.ir.ckks_state import NTT
 from ringloom.progress import progress
+
+_CONTAINERS = frozenset((tuple, list, dict))
 
 
 class ProgramExecutable:
@@ -32,9 +38,9 @@ class ProgramExecutable:
         self._names = interface.argument_names(self.program, function)
         self._checks = [self._check(name, argument) for name, argument in zip(self._names, function.args, strict=True)]
         self._run = replayed(context.prepare_function(entry), context)
-        self._build = interface.result_builder(self.program, function)
+        self.structure = interface.result_builder(self.program, function)
         self._engine = context.engine if config_in(context.workspace) else None
-        self._steps: int | None = None
+        self._flatten = call_flattener(self.program, function) or partial(interface.bind_arguments, self._names)
 
     def _check(self, name: str, argument: Any) -> Callable[[Any], Any]:
         workspace = self.context.workspace
@@ -51,23 +57,23 @@ class ProgramExecutable:
         return accept
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
-        if keywords or len(arguments) != len(self._names):
-            arguments = tuple(interface.bind_arguments(self._names, arguments, keywords))
-        return self.run_checked(*[check(value) for check, value in zip(self._checks, arguments, strict=True)])
+        if keywords or len(arguments) != len(self._names) or not _CONTAINERS.isdisjoint(map(type, arguments)):
+            arguments = tuple(self._flatten(arguments, keywords))
+        return self.structure(self.run_flat(*[check(x) for check, x in zip(self._checks, arguments, strict=True)]))
 
-    def run_checked(self, *arguments: object) -> Any:
-        """Runs on arguments whose roles and states the caller has already compared with the program's."""
-        return self._build([self._conceal(x) if isinstance(x, Ciphertext) else x for x in self._run(*arguments)])
+    def run_flat(self, *arguments: object) -> list[Any]:
+        """The flat results, for flat arguments whose roles and states the caller has compared with the program's."""
+        return [self._conceal(x) if isinstance(x, Ciphertext) else x for x in self._run(*arguments)]
 
     def _conceal(self, x: Ciphertext) -> Ciphertext:
         return self._engine.evaluator.conceal(x) if isinstance(self._engine, CkksEngine) else x
 
-    def run_with_progress(self, description: str, *arguments: object) -> Any:
-        """A call that shows a progress bar on a terminal, once it has proved slow."""
-        if self._steps is None:
-            self._steps = self._count(
-                self._function.body.block, weight_values(self.program), CallGraph(self.program), ()
-            )
+    @contextmanager
+    def showing_progress(self, description: str) -> Iterator[None]:
+        """A call made meanwhile shows a progress bar on a terminal, once it has proved slow."""
+        if sys.stderr is None or not sys.stderr.isatty() or is_observed() or self.context.device != "cpu":
+            yield
+            return
         with progress(description, self._steps) as advance:
 
             def observer(op: Operation, run: Callable[[], Any]) -> Any:
@@ -76,7 +82,11 @@ class ProgramExecutable:
                 return result
 
             with observing(observer):
-                return self(*arguments)
+                yield
+
+    @cached_property
+    def _steps(self) -> int:
+        return self._count(self._function.body.block, weight_values(self.program), CallGraph(self.program), ())
 
     def _count(self, block: Block, weights: set[Any], calls: CallGraph, active: tuple[Operation, ...]) -> int:
         """About how many steps a block takes: a loop of unknown length counts one round."""

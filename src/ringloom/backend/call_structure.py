@@ -1,0 +1,88 @@
+"""Between the nested arguments of a Python call and the flat arguments of its program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from xdsl.dialects.func import FuncOp
+
+from ringloom.backend.interface import bind_arguments
+from ringloom.errors import InputError
+from ringloom.ir import Program, get_attribute
+from ringloom.ir.descriptors import Json, decode_structure, encode_literal, encode_structure, load_json
+
+INPUT_STRUCTURE = "ringloom.input_structure"
+
+
+class _Position(int):
+    """Of an argument of the program."""
+
+
+def map_leaves(function: Callable[[Any, str], object], item: Any, path: str) -> Any:
+    """The same tuples, lists and dicts, with `function(leaf, its name)` for each leaf."""
+    if isinstance(item, tuple | list):
+        items = [map_leaves(function, each, f"{path}{index}_") for index, each in enumerate(item)]
+        return items if isinstance(item, list) else tuple.__new__(type(item), items)
+    if isinstance(item, dict):
+        return {key: map_leaves(function, each, f"{path}_{key}") for key, each in item.items()}
+    return function(item, path.removesuffix("_"))
+
+
+def describe_arguments(named: Mapping[str, object], is_runtime: Callable[[object], bool]) -> Json:
+    """The record of a call. A fixed argument that is no literal stands there as `...`."""
+    positions = count()
+
+    def mark(leaf: object, path: str) -> object:
+        if is_runtime(leaf):
+            return _Position(next(positions))
+        try:
+            encode_literal(leaf)
+        except TypeError:
+            return ...
+        return leaf
+
+    marked = {name: map_leaves(mark, value, name) for name, value in named.items()}
+    return encode_structure(marked, lambda leaf: int(leaf) if isinstance(leaf, _Position) else None, "operand")
+
+
+def call_flattener(
+    program: Program, function: FuncOp
+) -> Callable[[Sequence[object], Mapping[str, object]], list[object]] | None:
+    """The function from a call like the captured one to the program's arguments, while the record fits the program.
+
+    The call may leave out the parameters that were fixed. If it gives them, they must be the same.
+    """
+    text, arity = get_attribute(program.module, INPUT_STRUCTURE), len(function.args)
+    if text is None or function.sym_name.data != "main" or text.count('"kind":"ssa"') != arity:
+        return None
+    record = decode_structure(load_json(text), [*map(_Position, range(arity))], "operand")
+    if not isinstance(record, dict):
+        return None
+    varying = [name for name, pattern in record.items() if _varies(pattern)]
+
+    def flatten(arguments: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
+        names = list(record) if len(arguments) + len(keywords) == len(record) else varying
+        flat: list[object] = [None] * arity
+        for name, value in zip(names, bind_arguments(names, arguments, keywords), strict=True):
+            _match(record[name], value, flat, name)
+        return flat
+
+    return flatten
+
+
+def _varies(pattern: object) -> bool:
+    parts = pattern.values() if isinstance(pattern, dict) else pattern if isinstance(pattern, tuple | list) else ()
+    return isinstance(pattern, _Position) or any(map(_varies, parts))
+
+
+def _match(pattern: Any, value: Any, flat: list[object], name: str) -> None:
+    if isinstance(pattern, _Position):
+        flat[pattern] = value
+    elif isinstance(pattern, tuple | list) and isinstance(value, tuple | list) and len(value) == len(pattern):
+        for inner, item in zip(pattern, value, strict=True):
+            _match(inner, item, flat, name)
+    elif isinstance(pattern, dict) and isinstance(value, dict) and value.keys() == pattern.keys():
+        for key, inner in pattern.items():
+            _match(inner, value[key], flat, name)
+    elif pattern is not ... and (type(value) is not type(pattern) or _varies(pattern) or value != pattern):
+        raise InputError(f"{name} differs from the captured call in its structure or a fixed value. Capture it again.")

@@ -1,0 +1,1 @@
+"""`compile`: a function that specialises itself, and reuses its executables."""

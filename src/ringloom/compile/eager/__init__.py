@@ -1,0 +1,1 @@
+"""Symbolic execution of functions that call the engine."""
