@@ -129,8 +129,7 @@ def test_eight_values_and_real_values_cost_less():
 
 
 @pytest.mark.parametrize("period", [1, 2, 8, 16, 64])
-def test_values_that_repeat(period):
-    rig, _ = planned(CONFIG, lambda counter: counter.bootstrap(fresh(CONFIG), slots=period))
+def test_values_that_repeat(rig, period):
     values = np.resize(rig.values(complex=True)[:period], 128)
     rig.check(rig.engine.bootstrap(rig.secret.encrypt(values), slots=period), values, 2e-4)
 

@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import sympy
 
@@ -76,6 +77,12 @@ def test_special_primes_exceed_each_digit_at_every_depth(arguments):
 @pytest.mark.parametrize("digits", [1, 2, 3, 5])
 def test_the_number_of_digits_can_be_chosen(digits):
     assert len(rl.CkksConfig(8, 9, security=None, digits=digits).switching(0).digits) == digits
+
+
+def test_a_tight_ring_splits_its_first_modulus_to_fit():
+    config = rl.CkksConfig(np.int64(13), np.int64(3))
+    assert [q.bit_length() for q in config.primes[:2]] == [25, 25]
+    assert config.modulus_bits <= 214
 
 
 def test_configurations_are_values():

@@ -10,7 +10,7 @@ from ringloom.kernels.language import MAX_PRIME_BITS
 
 # The modular reduction is a cosine of this degree, and then some double-angle steps.
 COSINE_DEGREE = 30
-# The multiples of q_0 that raising the modulus adds lie within ±16, but for a chance below 2^-128.
+# Raising the modulus adds a multiple of q_0: a rounded sum of 33 values within ±1/2, for a secret of weight 32.
 OVERFLOW_BOUND = 16
 _STAGES = 3
 # Room in the first stage's prime for a bound of up to 2^12, and in the others' for 2^6 more each.

@@ -15,8 +15,8 @@ import torch
 T = TypeVar("T")
 
 _LARGEST_PROCESS = 12 << 30
-# Entries this small cost more to weigh than to keep.
-_NEGLIGIBLE = 1 << 20
+# The cache may have this share of the limit, however much else the process holds.
+_ASSURED_SHARE = 1 / 8
 
 
 @cache
@@ -80,10 +80,8 @@ class Cache:
     def _admits(self, nbytes: int, device: torch.device, share: float) -> bool:
         if self.budget is not None:
             return self.nbytes + nbytes <= self.budget
-        if nbytes <= _NEGLIGIBLE:
-            return True
         in_use, limit = _in_use_and_limit(device)
-        return in_use + nbytes <= share * limit
+        return in_use + nbytes <= share * limit or self.nbytes + nbytes <= _ASSURED_SHARE * limit
 
 
 shared_cache = Cache()

@@ -48,9 +48,8 @@ class PrimeSupply:
             group.append(prime)
         return tuple(group)
 
-    def group_below(self, bits: float) -> tuple[int, ...]:
+    def group_below(self, bits: float, size: int) -> tuple[int, ...]:
         """A group just under 2^bits, so that a whole number of bits is also its width."""
-        size = group_size(bits)
         target = nominal(bits) ** (1 / size)
         group = tuple(islice(primes_below(int(target), self.log_n, self.used), size))
         if len(group) == size and min(group) > target / 2**_FURTHEST_PRIME_BITS:

@@ -4,6 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
+from numbers import Integral
 from typing import NamedTuple
 
 from ringloom.ckks.bootstrap_levels import BootstrapLevels
@@ -23,6 +24,8 @@ _LIMITS = {
     "precision_bits": (4, 26),
 }
 _SPARE_BITS = 10
+# Usable primes are plentiful from this many bits above N.
+_PLENTY_BITS = 8
 
 
 class Switching(NamedTuple):
@@ -76,13 +79,12 @@ class CkksConfig:
         for name, (low, high) in _LIMITS.items():
             value = getattr(self, name)
             if value is not None or name in ("log_n", "max_depth", "scale_bits"):
-                _check_integer(name, value, low, high)
+                object.__setattr__(self, name, _integer(name, value, low, high))
         if self.level_bits is not None:
             if not isinstance(self.level_bits, tuple | list) or len(self.level_bits) != self.max_depth:
                 raise InputError(f"level_bits needs a width for each of the {self.max_depth} levels.")
-            for bits in self.level_bits:
-                _check_integer("each of level_bits", bits, 16, 150)
-            object.__setattr__(self, "level_bits", tuple(self.level_bits))
+            widths = tuple(_integer("each of level_bits", bits, 16, 150) for bits in self.level_bits)
+            object.__setattr__(self, "level_bits", widths)
         if self.first_bits is not None and self.precision_bits is not None:
             raise InputError("A configuration that bootstraps chooses its own first modulus. Leave first_bits out.")
         modulus_limit(self.log_n, self.security)
@@ -103,8 +105,8 @@ class CkksConfig:
         Unless told, the scale is 2^40, or more if the precision needs it. There are 12 levels to spend, or 8 above
         20 bits of precision, or as many as the security table leaves if that is fewer.
         """
-        _check_integer("precision_bits", precision_bits, *_LIMITS["precision_bits"])
-        _check_integer("log_n", log_n, *_LIMITS["log_n"])
+        _integer("precision_bits", precision_bits, *_LIMITS["precision_bits"])
+        _integer("log_n", log_n, *_LIMITS["log_n"])
         scale_bits = max(40, precision_bits + log_n) if scale_bits is None else scale_bits
         config = cls(log_n, 1 if max_depth is None else max_depth, scale_bits, security, precision_bits=precision_bits)
         for depth in range(12 if precision_bits <= 20 else 8, 1, -1) if max_depth is None else ():
@@ -216,9 +218,10 @@ class CkksConfig:
         return f"CkksConfig({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
 
-def _check_integer(name: str, value: object, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+def _integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+    return int(value)
 
 
 def _too_large(config: CkksConfig, bits: float) -> SecurityError:
@@ -244,12 +247,18 @@ def _derive(config: CkksConfig) -> _Chain:
     groups, scales = supply.levels(config.scale_bits, level_bits)
     # The bootstrap tracks its own scales, so its groups need only be near their size.
     upper, lower = ([supply.group(nominal(bits), group_size(bits)) for bits in part] for part in (above, below))
-    groups = [*upper, *groups, *lower, supply.group_below(first_bits)]
     scales = [nominal(bits) for bits in above] + scales + scales[-1:] * len(below)
-    primes = tuple(q for group in reversed(groups) for q in group)
 
-    choice = choose_digits(config.log_n, primes, limit - sum(map(math.log2, primes)) - 1e-6, config.digits)
-    if choice is None:
+    # P has to cover the widest prime. Where little room is left for it, one more prime makes those of q_0 narrower.
+    groups = [*upper, *groups, *lower, ()]
+    least = group_size(first_bits)
+    for size in (least, least + 1) if first_bits / (least + 1) >= config.log_n + _PLENTY_BITS else (least,):
+        groups[-1] = supply.group_below(first_bits, size)
+        primes = tuple(q for group in reversed(groups) for q in group)
+        room = limit - sum(map(math.log2, primes)) - 1e-6
+        if choice := choose_digits(config.log_n, primes, room, config.digits, strict=levels is not None):
+            break
+    else:
         raise _too_large(config, total)
     specials = len(choice.special_primes)
     edges = list(accumulate(choice.sizes, initial=specials))

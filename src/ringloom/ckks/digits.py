@@ -77,13 +77,15 @@ def _candidates(bits: Sequence[float], room: float, margin: float) -> Iterator[t
             return
 
 
-def choose_digits(log_n: int, primes: Sequence[int], room: float, digits: int | None) -> DigitChoice | None:
+def choose_digits(
+    log_n: int, primes: Sequence[int], room: float, digits: int | None, strict: bool
+) -> DigitChoice | None:
     """The cheapest choice with a P of at most `room` bits, and at most `digits` digits if that is given.
 
-    Where the margin does not fit, P only matches the largest digit. Where that does not fit either, there is no choice.
+    Where the margin does not fit, P only matches the largest digit, unless `strict`: a bootstrap's precision needs it.
     """
     bits = [math.log2(q) for q in primes]
-    for margin in (MARGIN_BITS, 0):
+    for margin in (MARGIN_BITS,) if strict else (MARGIN_BITS, 0):
         options = [one for one in _candidates(bits, room, margin) if digits is None or len(one[0]) <= digits]
         if digits is not None and options:
             most = max(len(sizes) for sizes, _, _ in options)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ringloom.ckks import encryption, operations
-from ringloom.ckks.algorithms.bootstrapping import padded_lengths
 from ringloom.ckks.algorithms.diagonals import as_shift
 from ringloom.ckks.capturing import refuse_in_capture
 from ringloom.ckks.config import CkksConfig
@@ -36,10 +35,11 @@ from ringloom.storage import Saveable
 
 
 def bootstrap_keys(config: CkksConfig) -> KeyRequest:
-    """For a bootstrap of all slots, and of every shorter vector that has zeros after it."""
+    """For a bootstrap of any period, and of any shorter vector that has zeros after it."""
     counter = CostCounter(config)
-    for length in padded_lengths(config.bootstrap_levels) if config.bootstrap_levels else [None]:
-        counter.bootstrap(fresh(config), length=length)
+    for bits in range(1, config.log_n):
+        counter.bootstrap(fresh(config), slots=1 << bits, real=True)
+        counter.bootstrap(fresh(config), length=1 << bits, real=True)
     return counter.keys
 
 

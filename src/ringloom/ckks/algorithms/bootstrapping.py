@@ -19,7 +19,7 @@ from ringloom.ckks.algorithms import fourier
 from ringloom.ckks.algorithms.polynomials import Powers
 from ringloom.ckks.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
 from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.encoding import Slots
+from ringloom.ckks.encoding import Slots, as_numbers
 from ringloom.ckks.state import Adjustment, State
 from ringloom.errors import InputError, MissingKeyError, StateError
 
@@ -49,25 +49,22 @@ class Request(NamedTuple):
         return [range(stage.start, min(stage.stop, bits)) for stage in self.levels.stages if stage.start < bits]
 
 
-def padded_lengths(levels: BootstrapLevels) -> list[int]:
-    """The lengths that a vector with zeros after it is rounded up to. They save whole stages, and share keys."""
-    return [1 << stage.stop for stage in levels.stages]
-
-
 def request(
     config: CkksConfig, x: State, bound: float, depth: int, scale: float | None, slots: int | None, length: int | None
 ) -> Request:
     """Checks the arguments of a bootstrap."""
     result, levels = equations.bootstrap(config, x, depth, scale), config.bootstrap_levels
     assert levels is not None
-    if isinstance(bound, bool) or not isinstance(bound, int | float | np.number) or not 2.0**-60 < bound < 2.0**100:
+    magnitude = as_numbers(bound, "The bound's values")
+    if magnitude.ndim or magnitude.dtype.kind == "c" or not 2.0**-60 < magnitude < 2.0**100:
         raise InputError(f"bound must be a positive number, at least the largest magnitude, not {bound!r}.")
     if slots is not None and (not isinstance(slots, int) or slots < 1 or config.slots % slots):
         raise InputError(f"slots must be a power of two of at most {config.slots}, not {slots!r}.")
     if slots is None and length is not None:
-        period = next(size for size in padded_lengths(levels) if size >= min(length, config.slots))
-        return Request(levels, float(bound), period, period < config.slots, result)
-    return Request(levels, float(bound), max(slots or config.slots, 2), False, result)
+        # Rounded up to whole stages: only those save a level, and each length has masked diagonals of its own.
+        period = next(1 << stage.stop for stage in levels.stages if 1 << stage.stop >= min(length, config.slots))
+        return Request(levels, float(magnitude), period, period < config.slots, result)
+    return Request(levels, float(magnitude), max(slots or config.slots, 2), False, result)
 
 
 def _matrices(config: CkksConfig, asked: Request, inverse: bool) -> list[fourier.FourierStage]:
@@ -103,7 +100,7 @@ def _to_coefficients(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
     elif state.depth < start:
         x = ev.adjusted(x, Adjustment(start, 1, State(start, state.scale)))
 
-    # What is left of the excess goes to the later stages, and wholly into the division where there is no stage.
+    # The later levels share what is left of the excess.
     later = range(start + 1, last)
     shift = math.ceil(max(excess - _LEEWAY_BITS / 2, 0) / len(later))
     if any(math.log2(config.group(depth)) - shift < levels.diagonal_bits - _LEEWAY_BITS for depth in later):

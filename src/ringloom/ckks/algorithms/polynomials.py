@@ -122,7 +122,8 @@ class Powers(Generic[V]):
 
     def evaluate(self, coefficients: Slots, result: State, babies: int | None = None) -> V:
         """Σ coefficients[k]·B_k in the state `result`. Powers below `babies` are summed directly."""
-        babies = babies or 1 << (((len(coefficients) - 1).bit_length() + 1) // 2)
+        # About the square root of the degree, rounded up where the odd powers are not needed.
+        babies = babies or 1 << ((len(coefficients) - 1).bit_length() + (not coefficients[3::2].any())) // 2
         depth = result.depth - 1
         scale = result.scale * self._ev.config.group(depth)
         terms: list[tuple[int, Sequence[V]]] = []
