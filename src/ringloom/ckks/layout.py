@@ -81,13 +81,11 @@ class Layout:
         """For each axis of `view`, what each index adds to an element's position: ciphertext · period + slot."""
         offsets, stride = [], self.period
         for axis in reversed(range(len(self.view))):
-            index, places = np.arange(self.view[axis]), self._outer_places(axis)
-            offset = np.zeros_like(index)
-            for rank, place in enumerate(places):
-                offset += (index >> place & 1) * (stride << rank)
-            for number, bit in enumerate(self.bits):
-                if isinstance(bit, IndexBit) and bit.axis == axis:
-                    offset += (index >> bit.place & 1) << number
+            steps = {place: stride << rank for rank, place in enumerate(self._outer_places(axis))}
+            offset = np.zeros(1, np.int64)
+            for place in range(width(self.view[axis])):
+                step = steps[place] if place in steps else 1 << self.bits.index(IndexBit(axis, place))
+                offset = np.concatenate([offset, offset[: self.view[axis] - len(offset)] + step])
             offsets.append(offset)
             stride *= self.grid[axis]
         return tuple(reversed(offsets))

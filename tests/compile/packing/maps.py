@@ -30,6 +30,9 @@ class Clear:
         self.shifts.add(shift)
         return np.roll(x, shift)
 
+    def zero(self, like):
+        return 0 * like
+
     def transform(self, xs, matrix):
         self.rotations += matrix.counts.baby_steps + matrix.counts.giant_steps
         self.products += matrix.counts.products

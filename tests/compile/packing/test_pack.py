@@ -165,6 +165,22 @@ def test_rearranging_moves_no_data():
     assert (done.depth, done.clear.rotations) == (2, 0)
 
 
+@pytest.mark.parametrize(("first", "depth", "products"), [(32, 1, 0), (35, 2, 10)])
+def test_a_concatenation_touches_only_the_ciphertexts_that_it_fills(first, depth, products):
+    def function(x, y):
+        if not isinstance(x, Traced):
+            return torch.cat([x * x, y * y])
+        index = torch.arange(first + 32)
+        return (x * x).gather(index.where(index < first, -1)) + (y * y).gather((index - first).clamp_min(-1))
+
+    layouts = [Layout.row_major((size,), 16) for size in (first, 32, first + 32)]
+    done = check(
+        function, (first,), (32,), slots=16, request=PackingRequest(dict(enumerate(layouts[:2])), {0: layouts[2]})
+    )
+    assert done.depth == depth
+    assert done.clear.products <= products
+
+
 def test_a_long_sum_takes_one_rotation_for_each_bit_and_no_level():
     done = check(lambda x: (x * x).sum([0]), (100_000,), slots=4096)
     assert (done.packing.inputs[0].count, done.depth, done.clear.rotations) == (25, 1, 12)

@@ -89,7 +89,7 @@ class Diagonals:
     def moves_whole_ciphertexts(self, terms: Terms) -> bool:
         """Whether each diagonal is the gain in all the used slots, so that no product and no level is needed."""
         core = self._reduction.core
-        if self._reduction.needs_mask or not has_only_ones(core) or len(np.unique(terms.outputs)) < self._target.count:
+        if self._reduction.needs_mask or not has_only_ones(core):
             return False
         sizes = np.bincount(self._columns >> len(self._source.bits))
         return int(sizes[terms.inputs].sum()) == count_entries(core)
@@ -97,10 +97,8 @@ class Diagonals:
     def parts(self, terms: Terms) -> Iterator[Part]:
         """The matrices for the terms of all `labels`, one for each set of ciphertexts that depend on each other."""
         values = self._fill(terms)
-        if empty := sorted(set(range(self._target.count)) - set(terms.outputs.tolist())):
-            zeros = np.zeros(len(empty), np.int64)
-            terms = Terms(*np.concatenate([np.stack(terms), np.stack([np.array(empty), zeros, zeros, zeros])], axis=1))
-            values = np.concatenate([values, np.zeros((len(empty), values.shape[1]))])
+        if not len(values):
+            return
         size = self._source.count + self._target.count
         links = (np.ones(len(values)), (terms.inputs, self._source.count + terms.outputs))
         _, component = connected_components(coo_array(links, (size, size)), directed=False)

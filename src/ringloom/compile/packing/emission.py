@@ -18,7 +18,7 @@ from ringloom.ir import Builder, EncryptedType, set_attribute
 from ringloom.ir.attributes import Value
 from ringloom.ir.dialects import logical
 from ringloom.ir.operations import Op
-from ringloom.ir.types import MESSAGE, retype
+from ringloom.ir.types import MESSAGE, is_encrypted, retype
 from ringloom.pipeline import Compilation
 
 PARTIAL = "partial"
@@ -36,10 +36,11 @@ def part_facts(facts: Facts, count: int) -> Facts:
 
 
 class Binder:
-    """Binds each distinct matrix and slot vector once."""
+    """Binds each distinct matrix and slot vector once. `zeros` are the ciphertexts that no element reaches."""
 
     def __init__(self, compilation: Compilation) -> None:
         self._compilation = compilation
+        self.zeros: set[SSAValue] = set()
         self._symbols: dict[bytes | BlockMatrix, str] = {}
 
     def matrix(self, matrix: BlockMatrix) -> str:
@@ -75,10 +76,17 @@ class Steps:
         return self._builder.material(self._binder.vector(values), MESSAGE)
 
     def add(self, x: SSAValue, y: SSAValue) -> SSAValue:
+        """Parts that are padded and then added, as in a concatenation, mostly meet zeros."""
+        if is_encrypted(y) and (x in self._binder.zeros or y in self._binder.zeros):
+            return y if x in self._binder.zeros else x
         return self.emit(logical.Add, x, y)
 
     def rotate(self, x: SSAValue, shift: int) -> SSAValue:
         return self.emit(logical.Rotate, x, shift=shift)
+
+    def zero(self, like: SSAValue) -> SSAValue:
+        self._binder.zeros.add(zero := self.emit(logical.Multiply, like, self.constant(np.zeros(1))))
+        return zero
 
     def transform(self, xs: Sequence[SSAValue], matrix: BlockMatrix) -> Sequence[SSAValue]:
         operands = [*xs, self._builder.material(self._binder.matrix(matrix))]
@@ -98,7 +106,7 @@ class Steps:
             factors = factors * (self._layout.elements >= 0)
         scaled: dict[tuple[SSAValue, bytes], SSAValue] = {}
         for number, (x, factor) in enumerate(zip(outputs, factors, strict=True)):
-            if (factor != 1).any():
+            if (factor != 1).any() and x not in self._binder.zeros:
                 if (key := (x, factor.tobytes())) not in scaled:
                     scaled[key] = self.emit(logical.Multiply, x, self.constant(factor))
                 outputs[number] = scaled[key]

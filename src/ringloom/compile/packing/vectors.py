@@ -16,6 +16,8 @@ class Arithmetic(Protocol[Vector]):
     def rotate(self, x: Vector, shift: int) -> Vector:
         """As `torch.roll`."""
 
+    def zero(self, like: Vector) -> Vector: ...
+
     def transform(self, xs: Sequence[Vector], matrix: BlockMatrix) -> Sequence[Vector]: ...
 
 
@@ -48,4 +50,6 @@ def follow_route(route: Route, inputs: Sequence[Vector], arithmetic: Arithmetic[
     for sources, targets in zip(reduction.inputs.tolist(), reduction.outputs.tolist(), strict=True):
         for number, x in run_core(sources).items():
             outputs |= dict.fromkeys(targets[number], rotate_and_add(x, reduction.folds + reduction.spreads))
+    if missing := set(range(reduction.outputs.size)) - set(outputs):
+        outputs |= dict.fromkeys(missing, arithmetic.zero(inputs[0]))
     return [outputs[number] for number in range(len(outputs))]

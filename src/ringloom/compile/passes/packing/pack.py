@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -112,8 +113,8 @@ class _Lowering:
         function.update_function_type()
         function.arg_attrs = None
         self._replace_facts(function, facts)
-        for op in list(new.walk()):
-            if isinstance(op, core.MaterialRef) and not op.result.uses:
+        for op in reversed(list(new.walk())):
+            if isinstance(op, core.MaterialRef | logical.Multiply) and not op.result.uses:
                 erase(op)
         return tuple(inputs), tuple(results)
 
@@ -137,7 +138,8 @@ class _Lowering:
                 parts = self._polynomial(steps, op)
             elif type(op) in _ELEMENTWISE:
                 operands = [self._slots(builder, steps, operand, self._layouts[result], op) for operand in op.operands]
-                parts = [steps.emit(_ELEMENTWISE[type(op)], *each) for each in zip(*operands, strict=True)]
+                emit = steps.add if isinstance(op, semantic.Add) else partial(steps.emit, _ELEMENTWISE[type(op)])
+                parts = [emit(*each) for each in zip(*operands, strict=True)]
             else:
                 raise PlanningError(f"{describe(op)} cannot be packed. Run the tensor passes before {Pack.name!r}.")
             steps.finish(parts, facts_of(result))
