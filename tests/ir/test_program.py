@@ -133,6 +133,19 @@ def test_any_names_round_trip():
     assert Program.parse(program.to_text()).to_text() == program.to_text()
 
 
+def test_attributes_of_upstream_operations_round_trip():
+    for seed in range(4):
+        program = random_program(seed)
+        for op in program.walk():
+            ir.set_attribute(op, "mark", seed)
+        assert all(get_attribute(op, "mark") == seed for op in Program.parse(program.to_text()).walk())
+
+
+def test_a_branch_that_ends_in_an_unregistered_operation_round_trips():
+    text = main("(%c: i1)", 'scf.if %c { "x.y"() : () -> ()  scf.yield }\nfunc.return').to_text()
+    assert Program.parse(text).to_text() == text
+
+
 def test_a_malformed_operation_of_ours_parses():
     assert "ckks.rotate" in names(main("(%x: !m)", "%a, %b = ringloom.ckks.rotate(%x, %x, %x) : !p, !m\nfunc.return"))
 

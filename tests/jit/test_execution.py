@@ -7,6 +7,7 @@ import torch
 
 import ringloom as rl
 from ringloom import jit
+from ringloom.ir import Builder
 from tests.ir.programs import CONFIG, main, module, secret_and_keys, toy_workspace
 
 X = torch.linspace(-1, 1, 16, dtype=torch.float64)
@@ -250,6 +251,11 @@ def test_an_audited_target_may_not_write():
     ssa, true = {"kind": "ssa", "operand": 0}, {"kind": "literal", "value": True}
     assert errors(call("torch.abs", kwargs=[["out", ssa]])) == ["missing-torch-handler"]
     assert errors(call("torch.nn.functional.relu", kwargs=[["inplace", true]])) == ["missing-torch-handler"]
+    by_position = jit.trace(lambda w: w, inputs={"w": jit.message()}).program
+    Builder.before(by_position.function().get_return_op()).call(
+        "torch.nn.functional.relu", (*by_position.function().args, 1)
+    )
+    assert errors(by_position) == ["missing-torch-handler"]
     assert errors(call("torch.abs", kind="module")) == ["missing-torch-handler"]
 
 

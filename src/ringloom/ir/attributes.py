@@ -18,7 +18,7 @@ Value = Any
 
 def freeze(value: Value) -> Value:
     """The hashable form of a value, equal to what `to_python(to_attribute(value))` gives."""
-    if isinstance(value, bool | str) or value is None:
+    if value is None or type(value) in (bool, int, float) or isinstance(value, str):
         return value
     if isinstance(value, Attribute):
         return to_python(value)

@@ -1,8 +1,9 @@
 """Declares operations: one call gives the IRDL class and its `OperationSpec`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from xdsl.dialects.builtin import UnregisteredOp
@@ -13,7 +14,7 @@ from xdsl.printer import Printer
 from xdsl.traits import OpTrait
 
 from ringloom.ir.attributes import Value, get_attribute, print_value
-from ringloom.ir.types import OpenType, State
+from ringloom.ir.types import State
 
 if TYPE_CHECKING:
     from ringloom.ckks import CkksConfig
@@ -65,24 +66,30 @@ class OperationSpec:
     def problems(self, op: Operation) -> list[str]:
         """Every way in which an operation departs from this schema."""
         found = [
-            *_value_problems("operand", self.operands, op.operands),
-            *_value_problems("result", self.results, op.results),
+            *_value_problems("operand", self.operands, _kinds(op.operands)),
+            *_value_problems("result", self.results, _kinds(op.results)),
             *_attribute_problems(self.attributes, op),
         ]
         return list(self.check(op)) if self.check and not found else found
 
 
-def _value_problems(noun: str, patterns: tuple[str, ...], values: Sequence[SSAValue]) -> Iterator[str]:
+def _kinds(values: Iterable[SSAValue]) -> tuple[str, ...]:
+    """The last word of each open type's name, and the whole text of any other type."""
+    return tuple([getattr(value.type, "short_name", None) or str(value.type) for value in values])
+
+
+@lru_cache(maxsize=4096)
+def _value_problems(noun: str, patterns: tuple[str, ...], values: tuple[str, ...]) -> tuple[str, ...]:
     repeat = next((pattern[-1] for pattern in patterns if pattern[-1] in "?*+"), "")
     extra = len(values) - len(patterns) + bool(repeat)
     if not {"": extra == 0, "?": extra in (0, 1), "*": extra >= 0, "+": extra >= 1}[repeat]:
-        yield f"takes the {noun}s ({', '.join(patterns)}), but has {len(values)}"
-        return
+        return (f"takes the {noun}s ({', '.join(patterns)}), but has {len(values)}",)
     expanded = [each for p in patterns for each in ([p[:-1]] * extra if p[-1] in "?*+" else [p])]
-    for position, (pattern, value) in enumerate(zip(expanded, values, strict=True)):
-        kind = value.type.name.rpartition(".")[2] if isinstance(value.type, OpenType) else str(value.type)
-        if pattern != "any" and kind not in pattern.split("|"):
-            yield f"{noun} {position} must be {pattern.replace('|', ' or ')}, but is {kind}"
+    return tuple(
+        f"{noun} {position} must be {pattern.replace('|', ' or ')}, but is {kind}"
+        for position, (pattern, kind) in enumerate(zip(expanded, values, strict=True))
+        if pattern != "any" and kind not in pattern.split("|")
+    )
 
 
 def _attribute_problems(schema: Mapping[str, type | tuple[Value, ...]], op: Operation) -> Iterator[str]:
@@ -165,7 +172,8 @@ def define_operation(
     spec = OperationSpec(
         name, operands, results, equation, attributes or {}, effects, commutative, aliases, state, check
     )
-    if name in DEFINED:
+    # A notebook may define its own operation again; ringloom's own stay as they are.
+    if name in DEFINED and name.startswith(("ringloom.", "torch.")):
         raise ValueError(f"the operation {name} is already defined")
     body = {
         "name": name,

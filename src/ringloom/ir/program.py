@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ringloom.errors import FormatError
+from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
 from ringloom.ir.attributes import Value, to_attribute
 from ringloom.ir.verification import verify_module
+from ringloom.storage import atomic_write
 
 if TYPE_CHECKING:
     from ringloom.ckks import CkksConfig
@@ -42,6 +42,8 @@ class Program:
         try:
             with open(path, encoding="utf-8-sig") as file:
                 text = file.read(program_text.MAX_CHARACTERS + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         except UnicodeDecodeError:
             raise FormatError(f"{path} is not program text: it is not UTF-8") from None
         return cls.parse(text, source_name=str(path))
@@ -93,7 +95,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str], *, generic: bool = False) -> None:
         """Writes the text, with source locations. Materials and the workspace are no part of it."""
-        Path(path).write_text(self.to_text(generic=generic, locations=True), encoding="utf-8")
+        with atomic_write(path) as file:
+            file.write(self.to_text(generic=generic, locations=True).encode())
 
     def run(
         self,

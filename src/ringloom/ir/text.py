@@ -8,7 +8,7 @@ from io import StringIO
 from typing import Any
 
 from xdsl.dialects.builtin import IntegerType, LocationAttr, ModuleOp, UnregisteredOp
-from xdsl.ir import Attribute, Operation, SSAValue, TypeAttribute
+from xdsl.ir import Attribute, Block, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
@@ -138,13 +138,20 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
         raise _malformed(text, name, parser.pos if parser else 0, cause) from None
 
 
+def _needs_generic_form(op: Operation) -> bool:
+    """Whether the short form would lose attributes, or operand types that only a later block may define."""
+    if op.attributes and op.name.startswith(("scf.", "arith.")):
+        return True
+    return isinstance(op, Op) and op.parent is not None and bool(op.parent.next_block or op.parent.prev_block)
+
+
 class _Printer(Printer):
     """Spells each open type once, and can follow every operation with its location."""
 
     def __init__(self, stream: StringIO, generic: bool, locations: bool) -> None:
         super().__init__(stream, print_generic_format=generic)
         self.spellings: dict[Attribute, str] = {}
-        self._locations = locations
+        self._generic, self._locations = generic, locations
 
     def print_attribute(self, attribute: Attribute) -> None:
         if not isinstance(attribute, OpenType):
@@ -160,13 +167,14 @@ class _Printer(Printer):
             value.name_hint = _NUMBERED.sub("", value.name_hint) or None
         return super().print_ssa_value(value)
 
+    def print_block(self, block: Block, print_block_args: bool = True, print_block_terminator: bool = True) -> None:
+        # A reader would take an unregistered operation for the terminator that was left out.
+        hidden = block.last_op is not None and isinstance(block.last_op.prev_op, UnregisteredOp)
+        super().print_block(block, print_block_args, print_block_terminator or hidden)
+
     def print_op(self, op: Operation) -> None:
-        generic = self.print_generic_format
-        # The short form leaves out the operands' types, which a reader needs when a later block may define them.
-        if isinstance(op, Op | UnregisteredOp) and op.parent and (op.parent.next_block or op.parent.prev_block):
-            self.print_generic_format = True
+        self.print_generic_format = self._generic or _needs_generic_form(op)
         super().print_op(op)
-        self.print_generic_format = generic
         if self._locations:
             self.print_string(" ")
             self.print_attribute(op.location)
@@ -183,7 +191,7 @@ def print_module(module: ModuleOp, *, generic: bool = False, locations: bool = F
     numbers: Counter[str] = Counter()
     for kind, count in counts.items():
         if isinstance(kind, OpenType) and count > 2 and len(spelling := str(kind)) >= _ALIAS_FROM_LENGTH:
-            stem = kind.name.rpartition(".")[2]
+            stem = kind.short_name
             printer.spellings[kind] = f"!{stem}{numbers[stem]}"
             numbers[stem] += 1
             stream.write(f"{printer.spellings[kind]} = {spelling}\n")

@@ -83,6 +83,11 @@ class OpenType(Data[State], TypeAttribute):
     def state(self) -> State:
         return self.data
 
+    @property
+    def short_name(self) -> str:
+        """The last word of the type's name, by which a signature knows it."""
+        return self.name.rpartition(".")[2]
+
     def refine(self, **facts: Value) -> Self:
         """This type with further facts. A fact given as `None` becomes open."""
         return self.of(self.data.refine(**facts))

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ringloom.compile.pipelines.interpreted import interpreted_passes
 from ringloom.ir import Program
 from ringloom.pipeline import Compilation, CompileWorkspace, PassReport, PassResult
-from ringloom.pipeline.rewrite import compilation_over
+from ringloom.pipeline.rewrite import run_in_workspace
 from ringloom.pipeline.sequence import PassSequence
 
 
@@ -40,7 +40,7 @@ class PassPipeline(PassSequence[Pass]):
 
     def run(self, program: Program, workspace: MutableMapping[Any, Any] | None = None) -> PipelineResult:
         """Runs the passes on one clone of the program, and verifies it after each."""
-        compilation = self._run(compilation_over(program, Workspace() if workspace is None else workspace), _invoke)
+        compilation = self._run(Compilation(program, Workspace() if workspace is None else workspace), _invoke)
         reports = tuple(replace(report, decisions=()) for report in compilation.reports)
         return PipelineResult(compilation.program, compilation.workspace, reports)
 
@@ -50,7 +50,7 @@ def _invoke(step: Any, compilation: Compilation) -> PassResult:
     try:
         inspect.signature(step.run).bind(compilation.program, compilation.workspace)
     except TypeError:
-        return step.run(compilation)
+        return run_in_workspace(step.run, compilation.program, compilation.workspace)
     return step.run(compilation.program, compilation.workspace)
 
 

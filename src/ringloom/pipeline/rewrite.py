@@ -1,7 +1,7 @@
 """`RewritePass`: the base of the built-in passes, which keeps their counters and serves both pass protocols."""
 
 from abc import ABC, abstractmethod
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, ClassVar
 
 from xdsl.ir import Operation, SSAValue
@@ -76,16 +76,20 @@ class RewritePass(ABC):
 
     def run(self, subject: Compilation | Program, workspace: MutableMapping[Any, Any] | None = None, /) -> PassResult:
         """Runs on a `Compilation`, or on a program and its workspace."""
-        compilation = subject if isinstance(subject, Compilation) else compilation_over(subject, workspace)
-        rewriter = Rewriter(compilation.program)
-        self.apply(compilation, rewriter)
-        rewriting.reconcile_types(compilation.program)
+        if not isinstance(subject, Compilation):
+            return run_in_workspace(self.run, subject, {} if workspace is None else workspace)
+        rewriter = Rewriter(subject.program)
+        self.apply(subject, rewriter)
+        rewriting.reconcile_types(subject.program)
         return rewriter.result()
 
 
-def compilation_over(program: Program, workspace: MutableMapping[Any, Any] | None) -> Compilation:
-    """A compilation whose material bindings are the workspace's `materials`."""
-    workspace = {} if workspace is None else workspace
-    if not isinstance(workspace, MutableMapping):
-        raise TypeError(f"a workspace is a mutable mapping, not a {type(workspace).__name__}")
-    return Compilation(program, workspace, material_bindings=workspace.setdefault("materials", {}))
+def run_in_workspace(
+    run: Callable[[Compilation], PassResult], program: Program, workspace: MutableMapping[Any, Any]
+) -> PassResult:
+    """Runs a pass on a compilation whose material bindings are the workspace's `materials`."""
+    bindings = workspace.get("materials", {})
+    result = run(Compilation(program, workspace, material_bindings=bindings))
+    if bindings:
+        workspace.setdefault("materials", bindings)
+    return result

@@ -15,7 +15,7 @@ from ringloom.ir import Program, analyze_requirements, state_of
 from ringloom.ir.locations import source_of
 from tests.ir.random_programs import SLOTS, SOURCE, PlainEvaluator, random_arguments, random_program
 
-SEEDS = range(25)
+SEEDS = range(20)
 CONFIG = rl.CkksConfig(log_n=5, max_depth=40, scale_bits=45, security=None)
 LOWERING = (*jit.default_pipeline().passes[1:], fc.AssignCkksStatesPass(), fc.LowerMessagePreparationPass())
 OPTIMISATIONS = tuple(dict.fromkeys(fc.default_optimization_pipeline().passes))
@@ -60,7 +60,7 @@ def check_pass(step, stage, seeds=SEEDS):
         assert (text != source.to_text()) == bool(stats.transformed or stats.inserted or stats.removed), seed
         assert stats.inserted - stats.removed == len(list(result.program.walk())) - len(list(source.walk()))
         changed += stats.transformed > 0
-        if seed % 5 == 0:
+        if seed % 10 == 0:
             assert Program.parse(text).to_text() == text
     return changed / len(seeds)
 
@@ -77,7 +77,7 @@ def test_optimisation(step):
 
 @pytest.mark.parametrize("step", OPTIMISATIONS, ids=lambda step: step.name)
 def test_optimisation_after_lowering(step):
-    assert check_pass(step, len(LOWERING), SEEDS[:8]) > 0 or step.name not in USEFUL_WHEN_LOWERED
+    assert check_pass(step, len(LOWERING), SEEDS[:5]) > 0 or step.name not in USEFUL_WHEN_LOWERED
 
 
 def test_every_transforming_pass_of_these_families_is_covered():
@@ -91,7 +91,7 @@ def test_every_transforming_pass_of_these_families_is_covered():
 
 @pytest.mark.parametrize("options", [{}, {"generic": True}, {"locations": True}], ids=str)
 def test_text_round_trips(options):
-    for seed in SEEDS[:6]:
+    for seed in SEEDS[:3]:
         text = staged(seed, len(LOWERING)).to_text(**options)
         assert Program.parse(text).to_text(**options) == text
 

@@ -126,7 +126,9 @@ class _Forward(_Solver[Fact]):
 
     def _visit(self, op: Operation, facts: list[Fact]) -> None:
         constant = self.analysis.constant
-        if isinstance(op, scf.ForOp):
+        if not op.name.startswith(("scf.", "func.")):
+            self._transfer(op, facts)
+        elif isinstance(op, scf.ForOp):
             rounds = trip_count(*map(constant, facts[:3]))
             if not rounds:
                 self._hand_on(op.operands[3:], op.results)
@@ -154,11 +156,14 @@ class _Forward(_Solver[Fact]):
             for sources, targets in self.calls.flows(op) if self.analysis.follows_calls else region_flows(op):
                 self._hand_on(sources, targets)
         else:
-            self._enter_from_outside(blocks_of(op))
-            for result, fact in zip(op.results, self.analysis.transfer(op, facts) if op.results else (), strict=True):
-                if result not in self.facts or self.facts[result] != fact:
-                    self.facts[result] = fact
-                    self._wake_users(result)
+            self._transfer(op, facts)
+
+    def _transfer(self, op: Operation, facts: list[Fact]) -> None:
+        self._enter_from_outside(blocks_of(op))
+        for result, fact in zip(op.results, self.analysis.transfer(op, facts) if op.results else (), strict=True):
+            if result not in self.facts or self.facts[result] != fact:
+                self.facts[result] = fact
+                self._wake_users(result)
 
     def _hand_on(self, sources: Sequence[SSAValue], targets: Sequence[SSAValue]) -> None:
         for fact, target in [(self.facts[source], target) for source, target in zip(sources, targets, strict=False)]:

@@ -33,6 +33,8 @@ def declared_state(value: SSAValue, config: CkksConfig | None = None) -> State:
     role, state = value_role(value), state_of(value)
     if role not in ("encrypted", "plaintext"):
         return OPEN
+    if role == "encrypted" and not state:
+        return OPEN
     facts = {name: state[name] for name in FACTS if name in state and _VALID[name](state[name])}
     if role == "plaintext":
         return State({**facts, "components": 1})
@@ -53,6 +55,7 @@ class CkksStates(ForwardAnalysis[State]):
     def __init__(self, config: CkksConfig | None = None) -> None:
         self.config = config
         self.problems: dict[Operation, str] = {}
+        self._derived: dict[tuple[object, ...], Sequence[State]] = {}
 
     def initial(self, value: SSAValue) -> State:
         return declared_state(value, self.config)
@@ -61,6 +64,17 @@ class CkksStates(ForwardAnalysis[State]):
         return a.common(b)
 
     def transfer(self, op: Operation, facts: Sequence[State]) -> Sequence[State]:
+        if not op.name.startswith("ringloom.ckks."):
+            return self._derive(op, facts)
+        # These equations read nothing else, and a long program applies each to few distinct states.
+        key = (op.name, *op.attributes.items(), *facts, *op.operand_types, *op.result_types)
+        if (known := self._derived.get(key)) is None:
+            known = self._derive(op, facts)
+            if op not in self.problems:
+                self._derived[key] = known
+        return known
+
+    def _derive(self, op: Operation, facts: Sequence[State]) -> Sequence[State]:
         declared = [declared_state(result) for result in op.results]
         spec = spec_of(op)
         if spec is None or spec.state is None or spec.problems(op):

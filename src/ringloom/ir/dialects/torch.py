@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ _OPERATORS = {
     f"_operator.{name}": getattr(operator, name)
     for name in "add sub mul truediv floordiv mod pow neg pos abs matmul getitem lt le gt ge eq ne".split()  # noqa: SIM905
 }
+_WRITING_OPTIONS = ("out", "inplace", "max_norm")
 _NAMESPACES = {"torch": torch, "torch.nn.functional": torch.nn.functional}
 
 
@@ -102,13 +104,12 @@ def audited_callable(op: Operation) -> Callable[..., Any] | None:
     """What a well-formed public call of an audited target runs; `None` if only a handler may run the call."""
     if not is_public(op) or Call.spec.problems(op):
         return None
-    target = get_attribute(op, TARGET)
+    function = audited_target(get_attribute(op, KIND), get_attribute(op, TARGET))
     args, kwargs = call_arguments(op, op.operands)
-    # The functional activations also take `inplace` by position.
-    in_place = target.startswith("torch.nn.functional.") and any(argument is True for argument in args)
-    if in_place or "out" in kwargs or kwargs.get("inplace"):
-        return None
-    return audited_target(get_attribute(op, KIND), target)
+    by_position = dict(zip(function.__code__.co_varnames, args, strict=False)) if isfunction(function) else {}
+    given = {**by_position, **kwargs}
+    writes = any(given.get(name) is not None and given[name] is not False for name in _WRITING_OPTIONS)
+    return None if writes else function
 
 
 def may_alias(op: Operation) -> bool:
