@@ -1,6 +1,7 @@
 """How long each command takes on a toy circuit beyond `import torch`, which is its time to start."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks startup", description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args(arguments).runs
+    # An installed package has its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
 
         def python(*words: str) -> None:

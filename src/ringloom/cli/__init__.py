@@ -1,5 +1,6 @@
 """The `ringloom` command. Each subcommand is a function in the module of its name, and imports what it needs late."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -63,4 +64,9 @@ def main() -> None:
     # The help and the messages hold characters that a legacy terminal lacks.
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda errors: None)(errors="replace")
-    execute()
+    # Full collections walk all of PyTorch: several while it is imported, and one at exit. None finds much.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        execute()
+    finally:
+        gc.freeze()

@@ -77,9 +77,9 @@ def build(
         examples = tuple(torch.zeros(shape, dtype=input_dtype(function)) for shape in sizes)
     if files and examples and len(files) != len(examples):
         raise InputError(f"The model has {len(examples)} inputs. Give --calibration once for each, in order.")
-    known = [tuple(example.shape) for example in examples] or [None] * len(files)
+    known = [tuple(examples[at].shape) if examples else None for at in range(len(files))]
     options = CsvOptions(decimal, skip_rows, columns)
-    samples = tuple(read_data(path, shape, options) for path, shape in zip(files, known, strict=False))
+    samples = tuple(read_data(path, shape, options) for path, shape in zip(files, known, strict=True))
     examples = examples or tuple(torch.atleast_1d(sample)[:1].to(input_dtype(function)) for sample in samples)
     if not examples:
         raise InputError("The shapes of the inputs are not known. Give --shape once for each input.")

@@ -1,7 +1,7 @@
 """`ringloom encrypt`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -33,7 +33,7 @@ def encrypt(
     from ringloom.cli.data import read_data
 
     check_outputs([output], [key, *data], force)
-    holder: Client | Encryptor = load_as(key, Client, Encryptor)
+    holder = cast("Client | Encryptor", load_as(key, Client, Encryptor))
     interface = holder.interface
     warn_if_insecure(interface.config)
     positions = interface.encrypted_positions

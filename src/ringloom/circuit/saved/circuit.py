@@ -40,6 +40,8 @@ def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
     from ringloom.pipeline import Compilation, CompileWorkspace
 
     interface, report = INTERFACE.read(fields["interface"], reader), _RECORDS.read(Report, fields["report"], reader)
+    if report.config != interface.config or not len(report.errors) == len(report.allowed) == len(interface.outputs):
+        raise FormatError("its report does not fit its interface")
     program = Program.parse(programs.read_text(fields["program"], reader), source_name="its program")
     materials = programs.read_materials(fields["materials"], reader)
     arguments = sum(spec.layout.count if spec.layout else 1 for spec in interface.inputs)

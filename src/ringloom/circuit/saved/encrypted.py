@@ -54,7 +54,9 @@ def named_leaves(tree: Any, name: str = "result") -> Iterator[tuple[str, Any]]:
     """The tensors in nested tuples, lists and dicts, with names such as `result.mean.0`."""
     if isinstance(tree, dict | tuple | list):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from named_leaves(child, f"{name}.{key}")
+            yield from named_leaves(
+                child, f"{name}.{key if isinstance(key, str) and key.isidentifier() else repr(key)}"
+            )
     elif tree is not None:
         yield name, tree
 

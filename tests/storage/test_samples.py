@@ -1,0 +1,97 @@
+"""Files that an earlier ringloom wrote still load and compute, and no damage to them gets past a RingloomError."""
+
+import random
+import resource
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import ringloom as rl
+from ringloom.circuit.saved import formats
+from ringloom.circuit.saved.encrypted import load_nested
+from ringloom.errors import DeviceError
+from ringloom.storage import kind_of
+from tests.storage.mutation import mutate_container
+from tests.storage.specimens import SAMPLES, SHIFT, X, function
+
+
+@pytest.fixture(scope="module")
+def samples():
+    return {kind_of(path): rl.load(path) for path in SAMPLES.iterdir()}
+
+
+@pytest.fixture
+def little_memory():
+    """Makes a runaway allocation fail at once, where the system allows that."""
+    limits, status = resource.getrlimit(resource.RLIMIT_AS), Path("/proc/self/statm")
+    if status.exists():
+        size = int(status.read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (1 << 30), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def assert_right(results):
+    torch.testing.assert_close(results, function(X, SHIFT), atol=1e-2, rtol=0)
+
+
+def test_every_kind_has_a_sample(samples):
+    assert set(samples) == {form.kind for form in formats()}
+
+
+def test_the_samples_still_compute(samples):
+    client, server = samples["client"], samples["circuit"].server(samples["evaluation keys"])
+    assert_right(client.decrypt(load_nested(SAMPLES / "encrypted-tensors")))
+    for x in (samples["encrypted tensor"], samples["encryptor"].encrypt(X), client.encrypt(X)):
+        assert_right(client.decrypt(server(x, SHIFT)))
+    assert samples["interface"].identity == client.interface.identity
+    for x in (samples["ciphertext"], samples["public key"].encrypt(X)):
+        assert torch.allclose(samples["secret key"].decrypt(x)[:, :3], X.double(), atol=1e-5)
+
+
+def use(value, samples, server, run_circuits):
+    """What the other side would do with a file that loaded."""
+    client = samples["client"]
+    match value:
+        case rl.Circuit():
+            str(value.report())
+            if run_circuits:
+                value.server(samples["evaluation keys"])(samples["encrypted tensor"], SHIFT)
+        case rl.Interface():
+            value.new_client(allow_insecure=True).encrypt(X)
+        case rl.Client():
+            value.encrypt(X), value.decrypt(samples["encrypted tensors"])
+        case rl.Encryptor() | rl.PublicKey() | rl.SecretKey():
+            value.encrypt(X)
+        case rl.EvaluationKeys():
+            engine = rl.CkksEngine(client.interface.config, keys=value)
+            engine.relinearize(engine.multiply(*[engine.drop_to(samples["ciphertext"], 3)] * 2))
+        case rl.EncryptedTensor():
+            server(value, SHIFT)
+        case rl.Ciphertext():
+            client.secret.decrypt(value)
+        case _:
+            client.decrypt(value)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("path", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("count", [1000, pytest.param(5000, marks=pytest.mark.slow)])
+def test_mutants_are_refused_or_work(path, count, samples, little_memory):
+    data, source, loaded = path.read_bytes(), random.Random(f"{path.name} {count}"), 0
+    server = samples["circuit"].server(samples["evaluation keys"])
+    for number in range(count):
+        mutant, started = mutate_container(data, source), time.process_time()
+        try:
+            value = rl.from_bytes(mutant)
+            loaded += 1
+            use(value, samples, server, run_circuits=count > 1000 or number < 100)
+        except rl.RingloomError as error:
+            assert len(str(error)) < 2000 and not isinstance(error, DeviceError), number
+        except Exception as error:
+            error.add_note(f"mutant {number}: {mutant[8:600]}")
+            raise
+        assert time.process_time() - started < 10
+    assert count / 100 < loaded < count / 2
