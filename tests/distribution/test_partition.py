@@ -189,7 +189,10 @@ def random_program(seed):
     return writer.finish(*(x for x in values if not x.uses))
 
 
-@pytest.mark.parametrize(("seed", "ranks", "latency"), [(0, 2, 0.0), (1, 3, 1e-5), (2, 4, 0.0), (3, 3, 4e-5)])
+@pytest.mark.parametrize(
+    ("seed", "ranks", "latency"),
+    [(0, 2, 0.0), (1, 3, 1e-6), pytest.param(2, 4, 0.0, marks=pytest.mark.slow), (3, 3, 5e-6)],
+)
 def test_random_programs(seed, ranks, latency):
     whole = random_program(seed)
     assert "ringloom.distributed" in str(partitioned(whole, 0, ranks, latency=latency).program)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch import nn
 
 import ringloom as rl
 from benchmarks.loopback import LOOPBACK, results
+from ringloom.circuit import ranks
 from ringloom.ckks.cache import shared_cache
+from tests.distribution.test_partition import FREE, count, partitioned
 
 
 def linear(seed=0, width=1024):
@@ -46,7 +49,8 @@ def test_ranks_give_the_result_of_one_process(circuit, rows):
         assert rows > 1 or 0 < held <= 0.65 * whole
 
 
-def test_a_batch_is_dealt_out_in_order():
+@pytest.mark.parametrize(("size", "shares"), [(3, (2, 1, 1)), (5, (1, 1, 1, 1, 0))])
+def test_a_batch_is_dealt_out_in_order(size, shares):
     circuit = rl.build(
         lambda x, w: (x * x * w, x + 1), (torch.zeros(1, 8), torch.zeros(8)), ranges=(-1, 1), public=[1], security=None
     )
@@ -59,8 +63,8 @@ def test_a_batch_is_dealt_out_in_order():
         server._whole = lambda *call: (runs.append(None), whole(*call))[1]
         return server(encrypted, w), len(runs)
 
-    together, runs = zip(*results(work, 3), strict=True)
-    assert runs == (2, 1, 1)
+    together, runs = zip(*results(work, size), strict=True)
+    assert runs == shares
     for result in together:
         torch.testing.assert_close(client.decrypt(result), (x * x * w, x + 1), atol=2e-3, rtol=0)
 
@@ -135,3 +139,27 @@ def test_a_lost_rank_ends_the_job_without_output(job, tmp_path, fault):
     assert done.returncode == 1
     assert ("exitcode  : 9" if "exit" in fault else "has not answered within the timeout") in done.stderr
     assert set(tmp_path.iterdir()) == before
+
+
+def wide(x, w):
+    return torch.tanh(x * w).mean(0)
+
+
+def looped(x, w):
+    return rl.repeat(10, lambda y: y * y * 0.5 + w.flip(0) * 0.25, x)
+
+
+@pytest.mark.parametrize(("function", "operation"), [(wide, "polynomial"), (looped, "bootstrap")])
+def test_the_ciphertexts_of_a_large_tensor_go_to_different_ranks(function, operation, monkeypatch):
+    # A toy ring has too little work to repay a real network.
+    monkeypatch.setattr(ranks, "PartitionPass", partial(ranks.PartitionPass, **FREE))
+    config = rl.CkksConfig.for_bootstrapping(log_n=8, precision_bits=20, security=None, max_depth=6)
+    x, w = torch.rand(64, 8), torch.rand(8)
+    circuit = rl.build(function, (x, w), ranges=(0, 1), public=[1], config=config, security=None)
+    client = circuit.new_client()
+    keys, encrypted = client.evaluation_keys, client.encrypt(x)
+    whole = count(circuit.compilation, operation)
+    assert [count(partitioned(circuit.compilation, rank, 2, **FREE), operation) for rank in range(2)] == [whole / 2] * 2
+    assert whole
+    for result in results(lambda rank, group: circuit.server(keys, group=group)(encrypted, w)):
+        torch.testing.assert_close(client.decrypt(result), function(x, w), atol=1e-3, rtol=0)

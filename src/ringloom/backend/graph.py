@@ -45,7 +45,7 @@ def _holding(x: Value, data: torch.Tensor) -> Value:
     return replace(x, residues=residues, seeds=None) if isinstance(x, Ciphertext) else replace(x, residues=residues)
 
 
-def _signature(x: Value) -> Hashable:
+def _signature(x: Value) -> tuple[object, ...]:
     key_id = x.key_id if isinstance(x, Ciphertext) else None
     return type(x), x.config, x.state, x.content, key_id, x.residues.basis, x.data.shape, x.data.stride()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -23,11 +24,14 @@ from ringloom.ir.dialects.distributed import GROUP
 from ringloom.kernels import open_device
 from ringloom.pipeline import Compilation, Pipeline
 from ringloom.progress import track
+from ringloom.rns import Residues
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit
 
 Call = Callable[..., Sequence[Ciphertext]]
+# The servers of one circuit and group share this rank's program, and so its encoded weights.
+_shares: weakref.WeakKeyDictionary[Compilation, dict[ProcessGroup, Compilation]] = weakref.WeakKeyDictionary()
 
 
 class DistributedServer(Server):
@@ -53,6 +57,9 @@ class DistributedServer(Server):
         program = (self._interface.identity, str(compilation.program), *compilation.material_bindings.values())
         self._agree("the circuit", program)
         self._agree("the evaluation keys", [self.evaluation_keys.key_id])
+        alone, together = (each.schedule(compilation) for each in (PartitionPass(0, 1), self._partition))
+        self._agree("its partition, and so probably in its version of ringloom", together.outline())
+        self._speedup = alone.seconds / together.seconds if together.seconds else 1.0
 
     def _agree(self, subject: str, parts: Iterable[object]) -> None:
         """Partial results of different weights or inputs would add up to a wrong answer without any other sign."""
@@ -66,17 +73,12 @@ class DistributedServer(Server):
 
     @cached_property
     def _share(self) -> Call:
-        whole = self.circuit.compilation
-        workspace = {**whole.workspace, "resources": {**whole.workspace.get("resources", {}), GROUP: self._group}}
-        own = Compilation(whole.program, workspace, material_bindings=dict(whole.material_bindings))
-        return link_circuit(Pipeline([self._partition]).run(own), self.evaluation_keys, self.device)
-
-    @cached_property
-    def _speedup(self) -> float:
-        """Of one run, by partitioning."""
-        compilation = self.circuit.compilation
-        alone, together = (each.schedule(compilation).seconds for each in (PartitionPass(0, 1), self._partition))
-        return alone / together if together else 1.0
+        whole, by_group = self.circuit.compilation, _shares.setdefault(self.circuit.compilation, {})
+        if self._group not in by_group:
+            workspace = {**whole.workspace, "resources": {**whole.workspace.get("resources", {}), GROUP: self._group}}
+            own = Compilation(whole.program, workspace, material_bindings=dict(whole.material_bindings))
+            by_group[self._group] = Pipeline((self._partition,)).run(own)
+        return link_circuit(by_group[self._group], self.evaluation_keys, self.device)
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         rank, size = self._ranks.rank, self._ranks.size
@@ -85,15 +87,20 @@ class DistributedServer(Server):
             self._agree("the inputs", [x for call in calls for x in call])
             if len(calls) < 2 or len(calls) / self._speedup < -(-len(calls) // size):
                 return [self._share(*call) for call in shown(calls)]
-            own = [self._whole(*call) for call in shown(calls[rank::size])]
+            start, stop = (-(-len(calls) * k // size) for k in (rank, rank + 1))
+            own = [self._whole(*call) for call in shown(calls[start:stop])]
             count = len(self.circuit.program.function().function_type.outputs)
-            return [
-                [
-                    self._ranks.broadcast(own[number // size][index] if number % size == rank else None, number % size)
-                    for index in range(count)
-                ]
-                for number in range(len(calls))
-            ]
+            gathered = [self._ranks.all_gather(_stacked([run[index] for run in own])) for index in range(count)]
+            return [[_holding(x, x.data[number]) for x in gathered] for number in range(len(calls))]
+
+
+def _holding(x: Ciphertext, data: torch.Tensor) -> Ciphertext:
+    return Ciphertext(x.config, x.state, Residues(data, x.residues.basis), x.key_id)
+
+
+def _stacked(results: Sequence[Ciphertext]) -> Ciphertext | None:
+    """One result of several runs, as a batch. The program gives it the same state each time."""
+    return _holding(results[0], torch.stack([x.data for x in results])) if results else None
 
 
 def _digest(parts: Iterable[object]) -> str:
@@ -106,7 +113,7 @@ def _digest(parts: Iterable[object]) -> str:
             part = part.data.sum().item()
         elif isinstance(part, torch.Tensor | np.ndarray):
             array = torch.as_tensor(part).detach().cpu().contiguous()
-            digest.update(array.flatten().view(torch.uint8).numpy())
+            digest.update(array.flatten().view(torch.uint8).numpy().data)
             part = tuple(array.shape)
         digest.update(repr(part if isinstance(part, str | bytes | int | float | tuple) else type(part)).encode())
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """Compiles kernels for real GPUs, which needs none, and reads the machine code."""
 
+import itertools
 import re
 import subprocess
 from functools import reduce
@@ -8,7 +9,9 @@ import pytest
 import torch
 import triton
 
+import ringloom as rl
 from ringloom.kernels.gpu.compiler import compile_kernel
+from ringloom.kernels.gpu.fusion import fuse
 from ringloom.kernels.gpu.kernel import Butterflies, Quotient, Tiling
 from ringloom.kernels.gpu.linker import link
 from ringloom.kernels.selection import MAX_TERMS
@@ -75,3 +78,19 @@ def test_a_basis_conversion_runs_inside_its_transform_and_digits_share_a_grid():
     # Four digits reach eight more limbs each, and two polynomials are divided back to eight.
     assert sum(launch.jobs for launch in first) == 4 * 8 + 2 * 8
     assert len(first) <= 3
+
+
+@pytest.mark.slow
+def test_every_kernel_of_a_full_size_bootstrap_compiles_without_spills(tmp_path, monkeypatch):
+    config = rl.CkksConfig.for_bootstrapping(log_n=16)
+    secret, plans, run = rl.SecretKey.generate(config), set(), Runner.run
+    engine = rl.CkksEngine(config, keys=secret.evaluation_keys(bootstrap=True))
+    spent = secret.encrypt(torch.rand(config.slots), depth=config.max_depth)
+    monkeypatch.setattr(Runner, "run", lambda *arguments: (plans.add(Runner.plan(*arguments)), run(*arguments))[1])
+    engine.bootstrap(spent)
+    kernels = {
+        fused.kernel for plan in plans for launch in plan.launches for fused in fuse(launch, plan.log_n, Tiling())
+    }
+    assert len(kernels) > 20
+    for kernel, capability in itertools.product(kernels, CAPABILITIES):
+        assert_compiles_cleanly(kernel, capability, tmp_path)

@@ -55,7 +55,7 @@ class Prices:
         """How often each of an operation's regions is expected to run."""
         if isinstance(op, scf.IfOp):
             return 0.5
-        rounds = rounds_of(op)
+        rounds = rounds_of(op) if isinstance(op, scf.ForOp) else None
         return UNKNOWN_ROUNDS if rounds is None else rounds
 
     def _wire(self, value: SSAValue) -> float:

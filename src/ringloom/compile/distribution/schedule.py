@@ -8,7 +8,7 @@ and blocking ones cannot deadlock.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -61,6 +61,17 @@ class Schedule:
 
     actions: dict[Block, list[Action]] = field(default_factory=dict)
     seconds: float = 0.0
+
+    def outline(self) -> Iterator[object]:
+        """Plain data that differs between two schedules of one program."""
+        for action in (action for actions in self.actions.values() for action in actions):
+            match action:
+                case Run(op, rank):
+                    yield op.name, rank
+                case Move(_, source, target):
+                    yield source, target
+                case Divide(_, shares):
+                    yield from (share.terms for share in shares)
 
 
 def schedule(block: Block, prices: Prices, effects: Effects) -> Schedule:
