@@ -91,7 +91,5 @@ def main(arguments: list[str]) -> None:
         if name.startswith(f"{PRODUCTS} "):
             rate = sum(x.data.nbytes for x in (*given[0], *given[1], result)) / compiled
             peak = bytes_per_second()
-            print(
-                f"  it moves {rate / 1e9:.1f} GB/s, {rate / peak:.0%} of the {peak / 1e9:.1f} GB/s that one pass of reads gets"
-            )
+            print(f"  it moves {rate / 1e9:.1f} GB/s, {rate / peak:.0%} of the {peak / 1e9:.1f} GB/s measured")
     print(f"A whole warm compiled call on a toy ring takes {1e6 * call_overhead():.0f} µs.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.keys import evaluator_with
@@ -48,7 +48,7 @@ class FusedStep:
         if not isinstance(evaluator, KernelEvaluator):
             raise InputError(f"{describe(ops[0])} computes on residues, so it needs a CkksEngine.")
         self._evaluator, self._runner = evaluator, evaluator.runner
-        self._conceal = (lambda x: x) if getattr(context, "conceals_results", False) else evaluator.conceal
+        self._conceal = (lambda x: x) if context.conceals_results else evaluator.conceal
         limbs = len(evaluator.config.ring.moduli)
         if any(basis_of(x).stop > limbs for op in ops for x in op.results if isinstance(x.type, PolynomialType)):
             raise StateError(f"{describe(ops[0])} was lowered for other parameters than {evaluator.config}.")
@@ -115,6 +115,21 @@ class FusedStep:
         """The kernels that a call on these operands launches."""
         return self._runner.plan(self._replay, *self._arguments(operands), *self._fixed)
 
+    def remembering(self) -> Step:
+        """This step of one plaintext, whose result is kept for as long as that lives: callers pass one many times."""
+        cache, device, replay = self._evaluator.cache, self._runner.device, self._replay
+        key = (replay, replay.galois, replay.constants, device)
+
+        def step(plaintext: Any) -> Any:
+            self._arguments([plaintext])
+            if (result := cache.find(plaintext, key)) is None:
+                result = self(plaintext)
+                parts = result if isinstance(result, tuple) else [result]
+                cache.get(plaintext, key, sum(part.data.nbytes for part in parts), lambda: result, device)
+            return result
+
+        return step
+
     def _arguments(self, operands: Sequence[Any]) -> list[Any]:
         return [read(x) for read, x in zip(self._readers, operands, strict=True)]
 
@@ -165,13 +180,16 @@ def _own_batch(result: Residues, sources: Sequence[Residues]) -> Residues:
     batch, whole = np.broadcast_shapes(*(x.data.shape[:-3] for x in sources)), result.data.shape[:-3]
     if batch == whole:
         return result
-    return Residues(result.data[(*[0] * (len(whole) - len(batch)), *map(slice, batch))], result.basis)
+    inner = result.data[(0,) * (len(whole) - len(batch))]
+    return Residues(inner[tuple(map(slice, batch))], result.basis)
 
 
 def _region(op: Operation, context: ExecutionContext) -> Step:
     block = op.regions[0].block
     *body, end = block.ops
-    return FusedStep(block.args, body, end.operands[:], context)
+    step = FusedStep(block.args, body, end.operands[:], context)
+    on_argument = [value_role(x) for x in op.operands] == ["plaintext"] and isinstance(op.operands[0], BlockArgument)
+    return step.remembering() if on_argument else step
 
 
 def _alone(op: Operation, context: ExecutionContext) -> Step:

@@ -91,7 +91,7 @@ class ResolveImplementationsPass:
 
 @dataclass(frozen=True)
 class CheckMaterialsPass:
-    """Lists by symbol whatever is unbound: as `MissingKeyError` if only keys are, and else as `ProgramNotReadyError`."""
+    """Lists by symbol whatever is unbound: as `MissingKeyError` if only keys are, else as `ProgramNotReadyError`."""
 
     entry: str = "main"
     name: ClassVar[str] = "check-materials"
@@ -136,8 +136,8 @@ class _LinkContext(ExecutionContext):
         self._table, config, device = table, config_in(shared), torch.device("cpu")
         if config is not None and isinstance(shared.get("engine"), CkksEngine | None):
             self.engine = self._engine(config, backend)
-            device = self.engine.device
-        self._weights = Weights(self, backend.cache, device, (config, device, type(shared.get("engine"))))
+            self.engine.conceals, device = False, self.engine.device
+        self._weights = Weights(self, backend.cache, device, (config, device))
         self.workspace = {key: value for key, value in shared.items() if key is not ProgramExecutable}
 
     def _engine(self, config: CkksConfig, backend: "OperationBackend") -> CkksEngine:

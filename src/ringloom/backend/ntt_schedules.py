@@ -23,7 +23,8 @@ def _there_and_back(evaluator: RnsEvaluator[Any], x: tuple[Any, ...]) -> tuple[A
 def schedule_seconds(device: CpuDevice, log_n: int, primes: tuple[int, ...]) -> dict[tuple[int, ...], float]:
     """For each schedule, the best time of one transform on the last primes. It is kept beside the compiled kernels."""
     ring = Ring(log_n, primes[-_LIMBS:])
-    key = f"schedules-{device.target.name}-{log_n}-{max(ring.moduli).bit_length()}-{'.'.join(map(str, sum(SCHEDULES, ())))}"
+    names = ".".join(f"{outer}{leaf}" for outer, leaf in SCHEDULES)
+    key = f"schedules-{device.target.name}-{log_n}-{max(ring.moduli).bit_length()}-{names}"
     if (saved := disk.read(key)) is not None:
         return dict(zip(SCHEDULES, json.loads(saved), strict=True))
     runners = [Runner(ring, replace(device, schedule=schedule)) for schedule in SCHEDULES.values()]

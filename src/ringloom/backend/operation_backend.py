@@ -60,7 +60,7 @@ class OperationBackend:
         engine = CkksEngine(config, keys, self.device)
         engine.evaluator.cache = self.cache
         if schedule is not None and isinstance(self.kernels, CpuDevice):
-            if schedule not in SCHEDULES:
+            if not isinstance(schedule, tuple) or schedule not in SCHEDULES:
                 raise FormatError(f"There is no NTT schedule {schedule!r}. There are: {list(SCHEDULES)}.")
             engine.evaluator.runner = Runner(config.ring, replace(self.kernels, schedule=SCHEDULES[schedule]))
         return engine

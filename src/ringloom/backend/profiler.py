@@ -22,6 +22,7 @@ from ringloom.ir import Program, operation_name
 from ringloom.ir.dialects import ckks, fusion, ntt, rns
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import Source, source_of
+from ringloom.ir.operations import Op
 from ringloom.storage import atomic_write
 
 # In products of a limb, roughly. They only share out a region's measured time among the lines that it came from.
@@ -72,7 +73,7 @@ class Profile:
         return "\n".join([*lines, f"The call took {1e3 * self.seconds:.3f} ms in {len(self.events)} steps."])
 
     def chrome_trace(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """The events in the Trace Event Format, which Perfetto and chrome://tracing read. It is saved to `path` if given."""
+        """The events as Perfetto and chrome://tracing read them. They are also saved to `path`, if given."""
         events = [
             {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": 1e6 * start, "dur": 1e6 * seconds}
             | {"args": {"source": ", ".join(map(str, lines))}}
@@ -156,11 +157,11 @@ def _predict(op: Operation, step: Any, operands: tuple[Any, ...], result: Any) -
         work = step.plan(*operands).work
         counter.transforms, counter.products, counter.calls = work.transforms, work.products, 1
         counter.transfers = work.interface_bytes / (8 * config.n)
-    elif op.name in {spec.name for spec in ckks.OPERATION_SPECS}:
+    elif isinstance(op, Op) and op.spec in ckks.OPERATION_SPECS:
         given = operands[:1] if isinstance(op, KEYED) else operands
         prepare_on(counter, op, ExecutionContext(Program.empty(), {}))(
             *(x.state if isinstance(x, Value) else x for x in given)
-        )  # type: ignore[arg-type]
+        )
     else:
         return None
     return counter.seconds * max(1, torch.Size(first.batch_shape).numel())

@@ -42,7 +42,7 @@ def _pack(evaluator: RnsEvaluator[Any], *parts: Any) -> tuple[Any, ...]:
 
 
 class _Instruction(NamedTuple):
-    """The next value is `action`, a function of the evaluator or one of its methods, on earlier values and `options`."""
+    """The next value is `action`, a method or a function of the evaluator, on earlier values and `options`."""
 
     action: str | Callable[..., Any]
     operands: tuple[int, ...]

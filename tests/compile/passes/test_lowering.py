@@ -1,5 +1,6 @@
 """What the passes of the lower-and-fuse recipe do, and what they leave alone."""
 
+import functools
 import weakref
 from collections import Counter
 
@@ -82,6 +83,30 @@ def test_rotations_of_one_value_share_one_decomposition_and_one_division():
     assert plan.work.transforms == single.work.transforms
     assert names(executable).count("rns.divide") == 2
     assert_decrypts_to(executable(x), sum(values().roll(k) * values(k + 9) for k in SHIFTS))
+
+
+def test_a_plaintext_argument_is_extended_once_for_as_long_as_it_lives():
+    engine, x, backend = ring().engine, encrypted(), OperationBackend(cache_bytes=1 << 30)
+
+    def function(x, plaintexts):
+        return total(engine, [engine.multiply_plaintext(engine.rotate(x, k), p) for k, p in enumerate(plaintexts, 1)])
+
+    first, second = ([engine.encode(values(seed + k)) for k in (1, 2, 3)] for seed in (0, 10))
+    executable, sizes = linked(function, x, first, backend=backend), []
+    for plaintexts, seed in ((first, 0), (first, 0), (second, 10)):
+        assert_decrypts_to(executable(x, plaintexts), sum(values().roll(k) * values(seed + k) for k in (1, 2, 3)))
+        sizes.append(backend.cache.nbytes)
+    del plaintexts, second
+    assert sizes[0] == sizes[1] == backend.cache.nbytes < sizes[2]
+
+
+def test_a_long_sum_of_key_switches_is_cut_between_them():
+    engine, xs = ring().engine, [encrypted(seed) for seed in range(24)]
+    executable = linked(lambda xs: functools.reduce(engine.add, (engine.rotate(x, 1) for x in xs)), xs)
+    regions = [op for op in executable.program.walk() if op.name == "ringloom.fusion.region"]
+    assert len(regions) > 1
+    assert max(len(op.results) for op in regions) <= 4
+    assert_decrypts_to(executable(xs), sum(values(seed) for seed in range(24)).roll(1))
 
 
 def test_a_division_is_not_moved_past_a_ciphertext_factor_or_where_it_saves_nothing():
@@ -277,13 +302,13 @@ def test_a_copy_has_storage_of_its_own():
     ],
 )
 def test_malformed_arithmetic_never_reaches_a_kernel(line, complaint):
-    basis = ring().config.basis(0)
+    start, stop = ring().config.basis(0).start, ring().config.basis(0).stop
     text = f"""func.func @main(%x: FRESH) {{
       %a, %b = ringloom.rns.unpack(%x) : WIDE, WIDE
-      %n = ringloom.rns.restrict(%a) : !ringloom.polynomial<{{basis = [{basis.start}, {basis.stop - 1}], domain = "ntt"}}>
+      %n = ringloom.rns.restrict(%a) : !ringloom.polynomial<{{basis = [{start}, {stop - 1}], domain = "ntt"}}>
       %y = {line}
       func.return
-    }}""".replace("WIDE", f'!ringloom.polynomial<{{basis = [{basis.start}, {basis.stop}], domain = "ntt"}}>')
+    }}""".replace("WIDE", f'!ringloom.polynomial<{{basis = [{start}, {stop}], domain = "ntt"}}>')
     with pytest.raises(rl.RingloomError, match=complaint):
         OperationBackend().link(parsed(text))
 

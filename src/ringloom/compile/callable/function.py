@@ -102,7 +102,7 @@ class CompiledFunction:
             guard_failures=counts["guard_failures"],
             loop_transfers=counts["loop_transfers"] + sum(code.loop_transfers for code in codes),
             compile_seconds=self._other_seconds + sum(code.compile_seconds for code in codes),
-            break_even=self._latest and self._latest.break_even,
+            break_even=None if self._latest is None else self._latest.break_even,
         )
 
     def executable_for(self, /, *arguments: object, **keywords: object) -> ProgramExecutable:
@@ -177,10 +177,9 @@ class CompiledFunction:
             source, guards = self._capture_declared(named)
         engine = source.workspace.get("engine")
         backend = self._backend or OperationBackend(getattr(engine, "device_name", "cpu"))
-        pipeline = self._pipeline or default_lower_and_fuse_pipeline(backend)
-        if not isinstance(pipeline, Pipeline) and not isinstance(
-            pipeline := pipeline(CallSignature.of(named)), Pipeline
-        ):
+        choice = self._pipeline or default_lower_and_fuse_pipeline(backend)
+        pipeline = choice if isinstance(choice, Pipeline) else choice(CallSignature.of(named))
+        if not isinstance(pipeline, Pipeline):
             raise InputError(
                 f"The function that picks a pipeline must return a Pipeline, not {type(pipeline).__name__}."
             )

@@ -30,7 +30,7 @@ class ArgumentSignature:
 
 @dataclass(frozen=True)
 class CallSignature:
-    """The leaves of a call's arguments in order, and the configuration of its ciphertexts. It holds none of their data."""
+    """The leaves of a call's arguments in order, and the configuration of its ciphertexts. It holds no data."""
 
     arguments: tuple[ArgumentSignature, ...]
     config: CkksConfig | None
@@ -73,7 +73,7 @@ class _Identity:
 
 def guard_key(item: Any, leaves: list[object]) -> Hashable:
     """The signature in a form that is quick to make and compare. The program's arguments are appended to `leaves`."""
-    kind = type(item)
+    kind: Any = type(item)
     if kind is Ciphertext or kind is Plaintext:
         leaves.append(item)
         return item.config, item.state, item.residues.data.shape[:-3]

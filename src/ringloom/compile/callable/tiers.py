@@ -97,7 +97,7 @@ class Specialization:
 
     @property
     def break_even(self) -> int | None:
-        """The fewest calls after which optimising has paid; `None` until both tiers are measured, or if it never does."""
+        """The fewest calls that repay optimising; `None` until both tiers are measured, or if none would."""
         baseline, optimized = self._times.values()
         if min(baseline.calls, optimized.calls) < 2 or optimized.best >= baseline.best:
             return None

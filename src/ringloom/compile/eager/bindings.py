@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace, new_class
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,7 @@ class Bindings:
         """An object of a subclass whose methods are private copies too."""
         classes = [cls for cls in reversed(type(item).__mro__) if self._is_users(cls.__module__)]
         try:
-            kind = type(type(item))(type(item).__name__, (type(item),), {}) if classes else type(item)
+            kind: Any = new_class(type(item).__name__, (type(item),)) if classes else type(item)
             own = kind.__new__(kind)
         except TypeError:
             return item

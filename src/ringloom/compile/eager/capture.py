@@ -1,6 +1,7 @@
 """`capture_eager`: runs a function of engine calls once, on symbolic values, and keeps what it did as a `Program`."""
 
 import inspect
+import pickle
 import random
 import traceback
 from collections import ChainMap
@@ -194,7 +195,8 @@ class EagerCapture:
             self._keys.append(engine.keys)
             if engine.keys.key_id != self._keys[0].key_id:
                 raise KeyMismatchError("The engines of one program must have keys of one secret.")
-            joint = ChainMap(*(keys.switching for keys in self._keys))  # type: ignore[arg-type]
+            sets: list[Any] = [keys.switching for keys in self._keys]
+            joint = ChainMap(*sets)
             self.workspace["evaluation_keys"] = (
                 EvaluationKeys(engine.keys.public, joint) if self._keys[1:] else engine.keys
             )
@@ -250,7 +252,7 @@ class EagerCapture:
         return [_symbolic(value, config, state, batch) for value, state in zip(op.results, states, strict=True)]
 
     def repeat(self, rounds: int, body: Callable[[Any], Any], state: Any) -> Any:
-        """Keeps a loop whose ciphertexts return to their states, if need be after the first rounds. Unrolls any other."""
+        """Keeps a loop whose ciphertexts return to their states, at once or after two rounds. Unrolls any other."""
         for done in range(rounds):
             if done <= _PEELED_ROUNDS and rounds - done > 1 and (kept := self._loop(rounds - done, body, state)):
                 return kept[0]
@@ -301,10 +303,5 @@ class _Quiet:
         return call if callable(member) else member
 
 
-def _random_state() -> object:
-    return (
-        random.getstate(),
-        torch.get_rng_state().numpy().tobytes(),
-        np.random.get_state()[1].tobytes(),
-        np.random.get_state()[2],
-    )
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), torch.get_rng_state().numpy(), np.random.get_state()))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class EngineAdapter:
-    """Has the methods of `CkksEngine`. The evaluator on states alone gives each result's state, or the engine's error."""
+    """Has the methods of `CkksEngine`. An evaluator on states gives each result's state, or the engine's error."""
 
     rotations_for = staticmethod(CkksEngine.rotations_for)
 

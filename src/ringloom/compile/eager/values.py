@@ -45,9 +45,9 @@ class Symbolic:
         return id(self)
 
 
-class SymbolicCiphertext(Symbolic, Ciphertext):  # type: ignore[misc]
+class SymbolicCiphertext(Symbolic, Ciphertext):
     pass
 
 
-class SymbolicPlaintext(Symbolic, Plaintext):  # type: ignore[misc]
+class SymbolicPlaintext(Symbolic, Plaintext):
     pass

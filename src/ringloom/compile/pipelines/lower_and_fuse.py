@@ -5,7 +5,7 @@ from typing import Any
 
 from ringloom.backend import OperationBackend
 from ringloom.ckks import EvaluationKeys
-from ringloom.compile.passes import ckks, fusion, lowering, memory, program
+from ringloom.compile.passes import ckks, control, fusion, lowering, memory, program
 from ringloom.errors import InputError
 from ringloom.pipeline import Pass, Pipeline
 
@@ -53,6 +53,7 @@ def passes_to_kernels(backend: OperationBackend, prepare: Pass) -> tuple[Pass, .
     return (
         lowering.SelectNttSchedulePass(backend),
         # 4. Hoisting, and the operands that are still missing.
+        control.HoistInvariantsPass(),
         lowering.HoistRotationsPass(backend),
         prepare,
         # 5. Lowering and fusion.

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ringloom.ir.dialects import ntt, rns
 from ringloom.ir.dialects.fusion import is_fusible
 from ringloom.ir.rewriting import producer
-from ringloom.ir.types import MaterialType
+from ringloom.ir.types import MaterialType, PlaintextType
 
 _CONVERSIONS = (rns.Extend, rns.Divide, ntt.Forward, ntt.Inverse)
 
@@ -34,7 +34,7 @@ def group_operations(
 ) -> list[list[Operation]]:
     """Groups in an order that can run. A group is fusible throughout, or is one other operation. Views are left out.
 
-    Work on `weights` alone that converts a basis or a domain stays apart from the rest, so that it is done once.
+    Converting a weight or a plaintext argument stays apart from the rest, so that its result can be kept.
     """
     ops = [op for op in ops if not is_view(op)]
     position = {op: index for index, op in enumerate(ops)}
@@ -71,7 +71,10 @@ def group_operations(
 def _done_once(
     ops: Sequence[Operation], sources: dict[Operation, list[Operation]], weights: Collection[SSAValue]
 ) -> set[Operation]:
-    once = {op for op in ops if isinstance(op, _CONVERSIONS) and op.results[0] in weights}
+    def lasts(value: SSAValue) -> bool:
+        return value in weights or (isinstance(value, BlockArgument) and isinstance(value.type, PlaintextType))
+
+    once: set[Operation] = {op for op in ops if isinstance(op, _CONVERSIONS) and all(map(lasts, reads(op)))}
     for op in reversed(ops):
         if op in once:
             once.update(sources[op])
@@ -98,20 +101,20 @@ def _stages(
 
 
 def _cut(group: list[Operation], max_operations: int, max_conversions: int) -> Iterator[list[Operation]]:
-    """Cuts a long group, where possible before a key switch rather than inside one."""
-    start = conversions = 0
-    settled = False
+    """Cuts a long group, where possible before a key switch and with no digits of an earlier one still in use."""
+    last_use = {x: index for index, op in enumerate(group) for x in op.operands}
+    digits: set[SSAValue] = set()
+    start = conversions = busy_until = 0
     for index, op in enumerate(group):
-        if index - start >= max_operations or (conversions >= max_conversions and settled and _opens(op)):
+        opens = isinstance(op, rns.Extend | ntt.Forward | ntt.Inverse) and index > busy_until
+        if index - start >= max_operations or (conversions >= max_conversions and opens):
             yield group[start:index]
             start, conversions = index, 0
         conversions += isinstance(op, _CONVERSIONS)
-        settled = isinstance(op, rns.Divide | rns.Pack)
+        if isinstance(op, rns.Extend) or (isinstance(op, rns.Automorphism) and op.operands[0] in digits):
+            digits.add(op.results[0])
+            busy_until = max(busy_until, last_use.get(op.results[0], 0))
     yield group[start:]
-
-
-def _opens(op: Operation) -> bool:
-    return not isinstance(op, rns.Divide | rns.Pack | rns.Lift)
 
 
 def _in_dependency_order(

@@ -55,7 +55,8 @@ def _join(ops: list[Op], rewriter: Rewriter) -> None:
         rewriter.kept()
         return
     builder = Builder.before(ops[0])
-    keys = [builder.insert(clone_operation(key.owner, {})).result for op in ops for key in op.operands[1:]]
+    references = [key.owner for op in ops for key in op.operands[1:] if isinstance(key.owner, Op)]
+    keys = [builder.insert(clone_operation(reference, {})).result for reference in references]
     shifts, types = [op.get("shift") for op in ops], [op.result.type for op in ops]
     joint = builder.create(ckks.RotateMany, [ops[0].operands[0], *keys], types, {"shifts": shifts})
     for op, result in zip(ops, joint.results, strict=True):

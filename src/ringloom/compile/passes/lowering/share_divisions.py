@@ -33,7 +33,7 @@ class _Sum:
 
 @dataclass(frozen=True)
 class ShareDivisionsPass(RewritePass):
-    """Sums key switches, and multiplies them by plaintexts, modulo Q·P. One division then serves, and takes in a rescale.
+    """Sums key switches, and multiplies them by plaintexts, modulo Q·P. One division serves, and any rescale too.
 
     Fewer roundings remain, so results change within the noise, for the better. Depths and scales stay as they are.
     """
@@ -144,7 +144,7 @@ def _divisions_saved(sums: list[_Sum], divisions: set[Operation], weights: Colle
 
 def _widen(total: _Sum, widened: dict[tuple[SSAValue, range], SSAValue]) -> None:
     kind = polynomial_type(total.wide, rns.NTT)
-    wide = {op.results[0]: op.operands[0] for op in total.divisions}
+    wide: dict[SSAValue, SSAValue] = {op.results[0]: op.operands[0] for op in total.divisions}
     for op in total.nodes:
         builder, operands = Builder.before(op), []
         for value in op.operands:

@@ -65,7 +65,7 @@ class _Graph:
 
     def __init__(self, ops: list[Operation], size: Callable[[SSAValue], int]) -> None:
         self.ops = ops
-        self.size = {result: size(result) for op in ops for result in op.results}
+        self.size: dict[SSAValue, int] = {result: size(result) for op in ops for result in op.results}
         self.reads = {op: [x for x in dict.fromkeys(inputs_of(op)) if x in self.size] for op in ops}
         self.readers: dict[SSAValue, list[Operation]] = defaultdict(list)
         for op in ops:
