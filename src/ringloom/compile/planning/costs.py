@@ -20,6 +20,8 @@ from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
+# The default costs are those of one operation, repeated. In a whole circuit its keys and operands are not in cache.
+_IN_A_CIRCUIT = DEFAULT_COSTS.scaled(1.35)
 # No bootstrap takes fewer transforms of one limb.
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
 _HELD_BY_A_SWITCH, _HELD_BY_A_BOOTSTRAP = 3, 24
@@ -45,11 +47,11 @@ class Costs:
     @classmethod
     def of(cls, config: CkksConfig, compilation: Compilation) -> Self:
         """A `CostModel` in the workspace takes the place of the default one."""
-        return cls(config, compilation.material_bindings, compilation.workspace.get(CostModel, DEFAULT_COSTS))
+        return cls(config, compilation.material_bindings, compilation.workspace.get(CostModel, _IN_A_CIRCUIT))
 
     @staticmethod
     def least_bootstrap_seconds(log_n: int) -> float:
-        return _LEAST_BOOTSTRAP_TRANSFORMS * DEFAULT_COSTS.transform * 2.0 ** (log_n - 16)
+        return _LEAST_BOOTSTRAP_TRANSFORMS * _IN_A_CIRCUIT.transform * 2.0 ** (log_n - 16)
 
     def logical(self, op: Operation, depth: int) -> float:
         """The seconds of a logical operation on operands at a depth, with its rescale."""

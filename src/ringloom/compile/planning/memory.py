@@ -12,13 +12,15 @@ from ringloom.ir.types import is_encrypted
 
 # A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
 _CACHE_LIMIT = 12 << 30
+# Of the compiler's modules, the kernels and their first buffers.
+_FIXED_BYTES = 60 << 20
 
 
 def server_bytes(program: Program, config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:
     """Keys, encoded weights, and the ciphertexts that are alive at the peak."""
     # Operations that share their data share its encoding: all bootstraps of one kind, and transforms by one matrix.
     encoded = {_data_of(op): each.encoded_bytes for op, each in work.items()}
-    needed = keys.memory_bytes(config) + _peak_bytes(program.function().body.block, config, work)
+    needed = _FIXED_BYTES + keys.memory_bytes(config) + _peak_bytes(program.function().body.block, config, work)
     return max(needed, min(needed + keys.memory_bytes(config) + sum(encoded.values()), _CACHE_LIMIT))
 
 

@@ -11,7 +11,7 @@ from xdsl.ir import Operation
 
 from ringloom.ckks import CkksConfig, noise
 from ringloom.compile.tensor.signature import Result
-from ringloom.ir import get_attribute
+from ringloom.ir.dialects import logical
 
 # A slot's noise is a product of two Gaussians, one from the key, so its tails are heavier than a Gaussian's.
 TAIL = 7.0
@@ -23,18 +23,22 @@ FLOODING_SHARE = 0.75
 _LARGEST_BOOTSTRAP_SHARE = 0.5
 
 
-def rounding_deviation(log_n: int, scale_bits: float) -> float:
-    """In the real part of a slot, from one rescale or key switch: √(N/2 · 1/12 · 2N/3) over the scale."""
-    return 2.0 ** (log_n - scale_bits) / 6
+def rounding_deviation(log_n: int) -> float:
+    """In the real part of a slot at scale 1, from one rescale or key switch: √(N/2 · 1/12 · 2N/3)."""
+    return 2.0**log_n / 6
 
 
-def roundings(op: Operation | None) -> float:
-    """The noise that an operation adds, in rounding deviations. None stands for an encryption or a drop."""
-    coefficients = None if op is None else get_attribute(op, "coefficients")
-    if coefficients is not None:
-        # An error in T_2 reaches T_k some k/2 times larger, on average over the interval.
-        return 1.0 + float(np.linalg.norm(np.arange(len(coefficients)) * np.array(coefficients)))
-    return 0.5 if op is not None and op.name.endswith(("add", "subtract", "negate")) else 1.0
+def deviation(config: CkksConfig, op: Operation | None, depth: int) -> float:
+    """Of the noise that a logical operation adds to its result at a depth. None stands for an encryption or a drop."""
+    one = noise.rounding(config) / config.scale_at(depth)
+    if isinstance(op, logical.Polynomial):
+        # An error in T_2 reaches T_k about k times larger, on average over the interval.
+        coefficients = np.array(op.get("coefficients"))
+        return one * (1 + float(np.linalg.norm(np.arange(len(coefficients)) * coefficients)))
+    if isinstance(op, logical.Rotate | logical.BlockTransform):
+        return noise.key_switch(config, depth) / config.scale_at(depth)
+    # A sum adds noise only where an operand has to drop to its depth.
+    return one / 2 if isinstance(op, logical.Add | logical.Subtract | logical.Negate) else one
 
 
 def bootstrap_share(config: CkksConfig, magnitude: float, sensitivity: float) -> float:

@@ -69,7 +69,6 @@ def level_graph(compilation: Compilation) -> LevelGraph:
 
 
 def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile:
-    deviation = noise.TAIL * noise.rounding_deviation(config.log_n, config.scale_bits)
     depths = path_depths(graph.function.body.block, partial(levels_used, materials=graph.materials))
     squares: dict[Source, float] = defaultdict(float)
     ends: dict[Source, tuple[int, int]] = {}
@@ -78,7 +77,8 @@ def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile
         if not group.values:
             continue
         op = group.operations[0] if group.operations else None
-        own = (deviation * noise.roundings(op) * group.sensitivity) ** 2
+        depth = config.max_depth - levels.placement.levels[number]
+        own = (noise.TAIL * noise.deviation(config, op, depth) * group.sensitivity) ** 2
         rounding += own
         if number in levels.placement.restored:
             restored = noise.bootstrap_share(config, group.magnitude, group.sensitivity) ** 2

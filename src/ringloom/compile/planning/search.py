@@ -31,15 +31,15 @@ from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
 _SCALE_BITS = range(20, 101)
 _LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
-# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not
-# fit the ring, try up to so many bits fewer, as only the simulation can tell.
+# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not fit the ring, try up to so many
+# bits fewer, and let the simulation tell.
 _AIM, _DOUBTFUL_BITS = 0.25, 4
 _FREE_BITS, _FREE = 3, 1.02
 _TOY_RINGS = range(8, 13)
 _BOOTSTRAP_DEPTHS, _TOY_BOOTSTRAP_DEPTH, _PATIENCE = 30, 14, 3
 # Beyond this ring a bootstrap only costs more, so the next is tried only if this one has no plan.
 _AMPLE_RING = 16
-# A larger ring is tried while each is this much faster than the last.
+# Twice the ring takes more memory, keys and encoding, so it is worth it only at this share of the time.
 _WORTH_A_RING = 0.9
 # A plan whose keys pass this size is taken only for want of another.
 _KEY_MEMORY_BYTES = 8e9
@@ -58,7 +58,7 @@ class Option:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        return self.heavy, self.levels.placement.seconds
+        return self.heavy, self.levels.placement.seconds / _WORTH_A_RING**self.config.log_n
 
     def __str__(self) -> str:
         config, seconds = self.config, self.levels.placement.seconds
@@ -152,7 +152,7 @@ class Search:
         return self._forecast.elements > config.slots // 2 or len(config.switching(0).digits) > 3
 
     def _bits(self, log_n: int) -> int:
-        share = self._forecast.sensitivity * self._strictness * noise.TAIL * noise.rounding_deviation(log_n, 0)
+        share = self._forecast.sensitivity * self._strictness * noise.TAIL * noise.rounding_deviation(log_n)
         # A scale near N has too few primes around it, and leaves a polynomial no precision.
         least = max(_SCALE_BITS.start, log_n + 10)
         return min(max(math.ceil(math.log2(max(share / _AIM, 1))), least), _SCALE_BITS[-1])
@@ -187,16 +187,14 @@ class Search:
 
     def _widened(self, option: Option) -> Option:
         """With more bits where they come free. They leave room for a retrained model behind the same interface."""
-        config, seconds = option.config, option.levels.placement.seconds
-        for more in range(_FREE_BITS, 0, -1):
+        config, limit = option.config, _FREE * option.levels.placement.seconds
+        for bits in range(config.scale_bits + _FREE_BITS, config.scale_bits, -1):
             with suppress(SecurityError, InputError):
-                wider = replace(
-                    config, scale_bits=config.scale_bits + more, first_bits=config.scale_bits + more + self._headroom
+                wider = self._price(
+                    option.compilation, replace(config, scale_bits=bits, first_bits=bits + self._headroom)
                 )
-                if (
-                    other := self._price(option.compilation, wider)
-                ) and other.levels.placement.seconds <= _FREE * seconds:
-                    return other
+                if wider is not None and wider.levels.placement.seconds <= limit:
+                    return wider
         return option
 
     def _bootstrapped(self, log_n: int, bits: int, least_precision: int) -> Option | None:
