@@ -75,11 +75,14 @@ def random_model(seed, length=6):
         return size * (torch.rand(shape) * 2 - 1), torch.rand(shape)
 
     values, steps = list(draw()), []
-    for _ in range(length):
+    while len(steps) < length:
         first, second = len(values) - pick.choice([1, 1, 2]), pick.randrange(len(values))
         step = pick.choice(_STEPS)(pick, values[first])
-        steps.append((step, first, second))
-        values.append(step(values[first], values[second]))
+        value = step(values[first], values[second])
+        # PyTorch's own float32 result is no reference where nearly everything cancels.
+        if value.abs().max() > 1e-4 * values[first].abs().max():
+            steps.append((step, first, second))
+            values.append(value)
 
     def function(*inputs):
         values = list(inputs)

@@ -159,7 +159,7 @@ def test_a_pixel_that_calibration_leaves_dark_may_still_be_lit():
 
 def test_allowed_errors():
     def function(x):
-        return x * 100, x - x, x
+        return x * 100, ((x / 3).sin() - (x / 3).sin().mean()).sum(), x
 
     results = (
         prepare(function, ROWS[:2], calibration=ROWS, tolerance=1e-2, atol={2: [1, 2, 3]}).workspace[Signature].results

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.fits import Fit, broken_line
@@ -17,8 +17,8 @@ from ringloom.compile.tensor.ranges import Ranges
 from ringloom.compile.tensor.sensitivity import Guard, group_of, probe
 from ringloom.compile.tensor.trials import Trials
 from ringloom.errors import PlanningError
-from ringloom.ir.dialects import semantic
 from ringloom.ir.locations import source_of
+from ringloom.ir.types import is_encrypted
 
 # Approximation may take this much of the tolerance. Each halving of the rest costs the noise only one bit of scale.
 SHARE = 0.85
@@ -37,22 +37,31 @@ class Choice:
 
 
 def allowed_errors(ranges: Ranges) -> list[Tensor]:
-    """`atol`, or the tolerance times a result's largest magnitude on the samples."""
+    """`atol`, or the tolerance times a result's largest magnitude on the samples, or times 1 if it is all zero."""
     trials = ranges.trials
     assert trials.block.last_op is not None
+    values, largest = trials.block.last_op.operands, max(seen.peak for seen in ranges.seen.values())
     bounds = []
-    for value, result, atol in zip(
-        trials.block.last_op.operands, trials.signature.results, trials.request.atol, strict=True
-    ):
-        peak = (ranges.seen[value].peaks * result.scale).max()
-        # What rounding leaves of a difference of equal values is an all-zero result too.
-        terms = value.owner.operands if isinstance(value.owner, semantic.Add | semantic.Subtract) else ()
-        size = max((ranges.seen[term].peak for term in terms if term in ranges.seen), default=0.0)
-        zero = peak <= 1e-13 * size * result.scale.max()
+    for position, (value, atol) in enumerate(zip(values, trials.request.atol, strict=True)):
+        peak = (ranges.seen[value].peaks * trials.signature.results[position].scale).max()
+        zero = peak == 0 or (peak < 1e-9 * largest and _is_rounding(trials, position))
         bounds.append(
             atol if atol is not None else trials.request.tolerance * (torch.ones_like(peak) if zero else peak)
         )
     return bounds
+
+
+def _is_rounding(trials: Trials, position: int) -> bool:
+    """Whether a result is only what rounding leaves of zero, as the mean of centred values is."""
+    generator, numbers = torch.Generator().manual_seed(0), next(trials.pieces(_WORK, _ENOUGH_SAMPLES))
+
+    def round_off(value: SSAValue, tensor: Tensor) -> Tensor:
+        return (
+            tensor + tensor * torch.randn(tensor.shape, generator=generator) * 1e-13 if is_encrypted(value) else tensor
+        )
+
+    exact = trials.run(numbers)[position]
+    return bool((trials.run(numbers, round_off)[position] - exact).abs().max() > exact.abs().max())
 
 
 def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequence[Tensor]) -> Choice:
@@ -86,12 +95,17 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
     while True:
         rungs = current()
         measured, overrun = judge({op: rung.fit for op, rung in rungs.items()})
-        worst = torch.stack([rung.worst for rung in rungs.values()]).square().sum(0).sqrt().tolist()
+        parts = torch.stack([rung.worst for rung in rungs.values()])
+        worst = parts.square().sum(0).sqrt()
+        if _is_blind(trials):
+            # Nothing shows that these errors do not add up, or that new inputs do not weigh them more.
+            worst = parts.sum(0).minimum(_UNSEEN * worst) * (1.0 if trials.request.proven else _UNSEEN)
         jumps = math.hypot(*(rungs[op].typical for op in guarded))
         shares = [
-            max(_UNSEEN * error + jumps, worst[group_of(position)]) for position, error in enumerate(measured[:-1])
+            max(_UNSEEN * error + jumps, worst[group_of(position)].item())
+            for position, error in enumerate(measured[:-1])
         ]
-        excess = max(*shares, _UNSEEN * measured[-1], worst[-1]) / SHARE
+        excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / SHARE
         if excess <= 1 and overrun is None:
             return Choice({op: rung.fit for op, rung in rungs.items()}, shares)
         total = math.hypot(*(rung.error for rung in rungs.values()))
@@ -108,6 +122,11 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
         elif improve("error", total / min(excess**0.8, 8)):
             continue
         raise PlanningError(_unreachable(trials, rungs, excess, overrun))
+
+
+def _is_blind(trials: Trials) -> bool:
+    """Whether the samples say little about where in its interval an operand will lie."""
+    return trials.request.proven or len(trials.request.samples[0]) < _ENOUGH_SAMPLES
 
 
 def _size(rung: Rung, measure: str) -> float:
@@ -130,13 +149,12 @@ def _ladders(
     guards |= {op.operands[0]: Guard(margin, *domains[op]) for op, margin in guarded.items()}
     influences = probe(trials, allowed, guards, functions).influences
     groups = max(map(group_of, range(len(allowed)))) + 2
-    blind = trials.request.proven or len(trials.request.samples[0]) < _ENOUGH_SAMPLES
     ladders = {}
     for op in functions:
         # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
         gain = 10 / (trials.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
         known = [each for each in influences[op] if each.gradients.any()]
-        ladders[op] = Ladder(formula_of(op), *domains[op], lines[op], known, groups, blind, gain)
+        ladders[op] = Ladder(formula_of(op), *domains[op], lines[op], known, groups, _is_blind(trials), gain)
     return ladders, guarded
 
 

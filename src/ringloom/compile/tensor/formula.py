@@ -21,11 +21,15 @@ class Step(NamedTuple):
     parameter: float = 0.0
 
 
+def _without_parameter(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, _: function(x)
+
+
 _SMOOTH = "asinh atan cos cosh erf exp sigmoid sin sinc sinh tanh"
 
 # Each takes its operands, then its parameter. That of "step" is a distance from zero that its operand is known to keep.
 PRIMITIVES: dict[str, Callable[..., Tensor]] = {
-    **{name: (lambda x, _, function=getattr(torch, name): function(x)) for name in _SMOOTH.split()},
+    **{name: _without_parameter(getattr(torch, name)) for name in _SMOOTH.split()},
     "add": lambda x, y, _: x + y,
     "subtract": lambda x, y, _: x - y,
     "multiply": lambda x, y, _: x * y,

@@ -5,29 +5,42 @@ a polynomial can give its result any gauge for free, so each brings a variable. 
 powers of variables, and each demand, such as equal gauges for a sum, eliminates one variable if it can.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ringloom.compile.tensor.maps import compact
 
-# A variable may move its values by this factor from their natural size, which is about 1.
-_FREEDOM = 2.0**10
+
+class Kind(NamedTuple):
+    """A kind of variable: those of a lower `rank` are eliminated first, and move their values by at most `freedom`."""
+
+    rank: int
+    freedom: float
+
+
+FREE = Kind(0, 2.0**10)
+INPUT = Kind(1, 2.0**6)
+"""The scale of an input, which has to be a power of two."""
+INVARIANT = Kind(2, 2.0**4)
+"""A factor on a value before a loop. It costs a level, and so serves only to save one in every round."""
+GAIN = Kind(3, 2.0**40)
+"""A factor on a sum. It costs a level only if the sum needs no mask, and so is better than a multiplication."""
 
 
 @dataclass(eq=False)
 class Variable:
-    """1 unless eliminated, higher numbers first. It stands for a number, or for any tensor that `accepts` passes."""
+    """1 unless eliminated, the latest of a kind first. It stands for a number, or for any tensor that `accepts` passes."""
 
     number: int
+    kind: Kind = FREE
     accepts: Callable[[Tensor], bool] | None = None
     exponent: int = 1
     """The highest power to which any gauge raises it."""
     solution: "Gauge | None" = None
-    binary: bool = False
-    """Whether it has to be a power of two, as the scale of an input does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,20 +73,36 @@ def nearest_power(size: Tensor) -> Tensor:
     return 2 ** size.abs().log2().round()
 
 
-def equate(first: Gauge, second: Gauge) -> bool:
+def _is_small_integer(factor: Tensor) -> bool:
+    return factor.numel() == 1 and 1 <= abs(whole := factor.round().item()) <= FREE.freedom and is_one(factor / whole)
+
+
+def equate(first: Gauge, second: Gauge, in_loop: bool = False) -> bool:
     """Makes two gauges equal by eliminating a variable, the latest that serves, and says whether they now are."""
     ratio = (first * second**-1).solved()
-    for variable, power in sorted(ratio.powers.items(), key=lambda item: -item[0].number):
+    for variable, power in sorted(ratio.powers.items(), key=lambda item: (item[0].kind.rank, -item[0].number)):
         others = {v: p for v, p in ratio.powers.items() if v is not variable}
+        if variable.kind is INVARIANT and not in_loop:
+            continue
+        if variable.kind is GAIN and _is_small_integer(ratio.factor):
+            # Multiplying by an integer costs no level, so the gauges had better stay as they are.
+            for other in ratio.powers:
+                other.solution = Gauge(ratio.factor.new_ones(()))
+            return is_one(ratio.factor)
         if any(p % power for p in others.values()) or (power % 2 == 0 and (ratio.factor < 0).any()):
             continue
         value = ratio.factor.sign() * ratio.factor.abs() ** (-1 / power)
-        if variable.exponent * value.abs().log().abs().max() > torch.tensor(_FREEDOM).log():
+        if variable.exponent * value.abs().log().abs().max() > math.log(variable.kind.freedom):
             continue
         if value.numel() > 1 and not (variable.accepts and variable.accepts(value)):
             continue
-        if variable.binary and not (is_one(value / nearest_power(value)) and all(other.binary for other in others)):
-            continue
+        if variable.kind is INPUT:
+            if not is_one(value / nearest_power(value)) or any(other.kind is FREE for other in others):
+                continue
+            # What may yet become any number must not reach an input's scale.
+            for other in [other for other in others if other.kind is not INPUT]:
+                other.solution = Gauge(value.new_ones(()))
+                del others[other]
         variable.solution = Gauge(value, {v: -p // power for v, p in others.items()})
         for other in others:
             other.accepts = _both(other.accepts, variable.accepts)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ringloom.compile.export.rules.table import Call, Value, rule
 from ringloom.compile.tensor.blocks import Dense, Identity, Ones, Sparse
-from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.emitter import Traced, is_secret, material_of
 from ringloom.compile.tensor.linear_map import Factor
 from ringloom.compile.tensor.maps import make_map, matrix_block
+from ringloom.ir.dialects.tensor import LinearOp
 
 Labels = Sequence[Any]
 
@@ -26,6 +27,9 @@ def contract(x: Value, left: Labels, y: Value, right: Labels, output: Labels) ->
         sizes[label] = max(size, sizes.get(label, 1))
     if isinstance(x, Tensor):
         x, left, y, right = y, right, x, left
+    if isinstance(y, Tensor) and not y.any():
+        return torch.zeros([sizes[label] for label in output], dtype=torch.float64)
+    (x, left), (y, right) = _untransposed(x, left), _untransposed(y, right)
     own, other = (
         [label for label, size in zip(*pair, strict=True) if size > 1] for pair in ((left, x.shape), (right, y.shape))
     )
@@ -39,6 +43,22 @@ def contract(x: Value, left: Labels, y: Value, right: Labels, output: Labels) ->
     order = [*larger, *(label for label in sizes if label not in larger)]
     product = _spread(x, left, order) * _spread(y, right, order)
     return reduce_to(product, order, output)
+
+
+def _untransposed(x: Value, labels: Labels) -> tuple[Value, Labels]:
+    """The tensor behind a permutation of axes, so that x and its transpose are multiplied in the same layout."""
+    op = x.value.owner if isinstance(x, Traced) else None
+    if not isinstance(op, LinearOp):
+        return x, labels
+    linear = material_of(op, x.emitter.materials)
+    moves = {
+        f.inputs[0]: f.outputs[0]
+        for f in linear.factors
+        if isinstance(f.block, Identity) and len(f.inputs + f.outputs) == 2
+    }
+    if linear.gain != 1 or not len(moves) == len(linear.input_shape) == x.ndim:
+        return x, labels
+    return Traced(x.emitter, op.operands[0]), [labels[moves[axis]] for axis in range(x.ndim)]
 
 
 def _spread(x: Value, labels: Labels, order: Labels) -> Value:

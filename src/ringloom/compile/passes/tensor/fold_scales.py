@@ -10,10 +10,10 @@ from torch import Tensor
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.compile.tensor.blocks import Identity
+from ringloom.compile.tensor.blocks import Identity, Ones
 from ringloom.compile.tensor.compose import scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.gauges import Gauge, Variable, equate, is_one, nearest_power
+from ringloom.compile.tensor.gauges import GAIN, INPUT, INVARIANT, Gauge, Variable, equate, is_one, nearest_power
 from ringloom.compile.tensor.linear_map import LinearMap
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.merging import has_weights, merge_linear_maps
@@ -32,7 +32,6 @@ _WORK = 2**24
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**12
 # Columns this far apart get scales of their own.
 _COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
-_LAST_RESORT = -(2**31)
 _ONE = torch.ones((), dtype=torch.float64)
 
 
@@ -57,16 +56,14 @@ def _offer_invariants(compilation: Compilation) -> None:
     A factor that the body cannot lose otherwise ends up there, and costs a level once and not in every round.
     """
     for loop in [op for op in compilation.program.walk() if isinstance(op, scf.ForOp | scf.WhileOp)]:
-        emitter, offered = Emitter.before(loop, compilation.material_bindings), {}
+        emitter = Emitter.before(loop, compilation.material_bindings)
         for op in loop.regions[-1].block.ops:
             if isinstance(op, semantic.Multiply) and all(map(is_encrypted, op.operands)):
                 for index, value in enumerate(op.operands):
                     if not loop.is_ancestor(value.owner):
-                        if value not in offered:
-                            offered[value] = emitter.builder.emit(
-                                semantic.Multiply, value, emitter.unwrap(_ONE), type=value.type
-                            )
-                        op.operands[index] = offered[value]
+                        op.operands[index] = emitter.builder.emit(
+                            semantic.Multiply, value, emitter.unwrap(_ONE), type=value.type
+                        )
 
 
 class _Demand(NamedTuple):
@@ -96,7 +93,7 @@ class _Folder:
                     size = _ONE * self._seen[value].peak
                 # Rounding down keeps products from shrinking, as typical values lie well inside a range.
                 scale = request.earlier.arguments[position].scale if request.earlier else _powers_of_two(size * 0.71)
-                powers = {} if request.earlier else {Variable(-1 - position, binary=True): 1}
+                powers = {} if request.earlier else {Variable(position, INPUT): 1}
                 self._gauges[value], self._depths[value] = Gauge(scale, powers), 0
 
     def _stored(self, value: SSAValue, factor: Tensor) -> float:
@@ -114,7 +111,7 @@ class _Folder:
         return _profile(sizes) if observations >= _ENOUGH_VALUES and sizes.min() < sizes.max() / _FAR_APART else _ONE
 
     def _free(self, value: SSAValue, profile: Tensor = _ONE, accepts: Callable[[Tensor], bool] | None = None) -> Gauge:
-        return Gauge(profile * self._stored(value, profile), {Variable(next(self._numbers), accepts): 1})
+        return Gauge(profile * self._stored(value, profile), {Variable(next(self._numbers), accepts=accepts): 1})
 
     def _demand(self, op: Operation, index: int, gauge: Gauge, urgent: bool = False) -> None:
         self._demands.append(_Demand(urgent, op, index, gauge))
@@ -146,7 +143,7 @@ class _Folder:
             if is_encrypted(other):
                 gauge, cost = given * self._gauges[other], 1
             elif constant is not None and is_one(constant):
-                gauge = given * Gauge(_ONE, {Variable(_LAST_RESORT): 1})
+                gauge = given * Gauge(_ONE, {Variable(next(self._numbers), INVARIANT): 1})
             elif constant is not None and constant.all():
                 gauge = given * Gauge(constant)
             else:
@@ -186,7 +183,8 @@ class _Folder:
             return self._free(result, _profile(carried))
         for variable in given.powers:
             variable.accepts = None
-        return Gauge(carried * linear.gain, given.powers)
+        sums = any(isinstance(factor.block, Ones) and not factor.outputs for factor in linear.factors)
+        return Gauge(carried * linear.gain, given.powers | ({Variable(next(self._numbers), GAIN): 1} if sums else {}))
 
     def _assign_regions(self, op: Operation) -> None:
         """Each value that a loop carries, or that branches give, has one gauge wherever it stands."""
@@ -223,7 +221,7 @@ class _Folder:
         for index, gauge in fixed.items():
             self._demand(end, index, gauge, urgent=True)
         for demand in sorted(self._demands, key=lambda each: not each.urgent):
-            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge)
+            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge, demand.op.parent is not self.block)
         for index, value in enumerate(end.operands):
             if index not in fixed:
                 sizes = self._gauges[value].solved().factor.abs()
@@ -304,7 +302,8 @@ class _Folder:
 
 
 def _times(x: Traced | Tensor, factor: Tensor) -> Traced:
-    return x if is_one(factor) else x * factor
+    whole = factor.round()
+    return x * (whole if whole.all() and is_one(factor / whole) else factor)
 
 
 def _profile(factor: Tensor) -> Tensor:
