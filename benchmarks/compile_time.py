@@ -1,6 +1,7 @@
 """Times building, transforming, printing and parsing programs of growing length."""
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -39,6 +40,8 @@ def measure(count: int) -> dict[str, float]:
     seconds: dict[str, float] = {}
 
     def timed(name: str, action: Callable[[], T]) -> T:
+        # No step pays for the garbage of the one before.
+        gc.collect()
         start = time.process_time()
         result = action()
         seconds[name] = time.process_time() - start

@@ -1,4 +1,4 @@
-"""Seeded random programs with nested loops, branches and calls, and a plain evaluator that shares no code with ringloom's."""
+"""Seeded random programs with nested loops, branches and calls, and an independent evaluator for them."""
 
 import json
 import operator

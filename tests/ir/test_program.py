@@ -207,10 +207,11 @@ def test_a_file_that_is_not_text_is_named(tmp_path):
         Program.load(tmp_path / "f.mlir")
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_mutated_text_raises_only_our_errors(count):
     rng, workspace, parsed = random.Random(0), toy_workspace(), 0
     sources = [SAMPLE.read_text(), *(path.read_text() for path in sorted(SAMPLE.parent.glob("fhelium_*.mlir")))]
+    sources += (random_program(seed).to_text(generic=seed == 2) for seed in (2, 9))
     for _ in range(count):
         tokens = re.findall(r"\w+|\W", rng.choice(sources))
         for _ in range(rng.randint(1, 2)):

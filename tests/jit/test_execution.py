@@ -105,7 +105,10 @@ def test_every_problem_is_reported_at_once_and_nothing_is_called():
     assert pickle.loads(pickle.dumps(caught.value)).report == jit.check_readiness(program, workspace)
 
 
-PREPARE = '%y = ringloom.ckks.prepare.multiply.message(%m, %x) {{operation = "{}", source_role = "{}", scale_mode = "{}"}} : !p'
+PREPARE = (
+    "%y = ringloom.ckks.prepare.multiply.message(%m, %x) "
+    '{{operation = "{}", source_role = "{}", scale_mode = "{}"}} : !p'
+)
 MALFORMED = [
     "%y = ringloom.material.ref() : !m",
     '%y = ringloom.material.ref() {symbol = ""} : !m',
@@ -137,7 +140,8 @@ MALFORMED = [
     PREPARE.format("multiply", "static", "default_scale"),
     PREPARE.format("multiply", "message", "ciphertext_scale"),
     '%y = torch.call(%m) {ringloom.call.kind = "function", ringloom.call.target = "torch.abs"} : !m',
-    '%y = torch.call(%m) {ringloom.call.kind = "method", ringloom.call.target = "abs", ringloom.call.arguments = "{"} : !m',
+    '%y = torch.call(%m) {ringloom.call.kind = "method", ringloom.call.target = "abs", '
+    'ringloom.call.arguments = "{"} : !m',
 ]
 
 

@@ -45,7 +45,14 @@ def test_the_module_records_the_capture():
     specs = json.loads(attribute("ringloom.input_specs"))
     assert attribute("ringloom.input_specs") == json.dumps(specs, sort_keys=True, separators=(",", ":"))
     assert (specs["reach"]["role"], specs["reach"]["static_value"]) == ("static", 2)
-    assert specs["x"] == {"role": "encrypted", "level": 1, "scale": None, "slots": 8, "batch_mode": "none", "static_value": None}  # fmt: skip
+    assert specs["x"] == {
+        "role": "encrypted",
+        "level": 1,
+        "scale": None,
+        "slots": 8,
+        "batch_mode": "none",
+        "static_value": None,
+    }
     arguments = program.function().args
     assert [ir.value_role(argument) for argument in arguments] == ["encrypted", "message", "plaintext"]
     assert [json.loads(ir.state_of(argument)["input_spec"]) for argument in arguments] == [specs[n] for n in "xwp"]
@@ -123,7 +130,11 @@ def test_captured_tensors_are_live_bindings_and_the_module_is_untouched():
     attributes = set(vars(model))
     compilation = fc.capture(model, inputs=ONE)
     assert set(vars(model)) == attributes
-    assert {id(tensor) for tensor in compilation.material_bindings.values()} == {id(model.weight), id(model.shift), id(outside)}  # fmt: skip
+    assert {id(tensor) for tensor in compilation.material_bindings.values()} == {
+        id(model.weight),
+        id(model.shift),
+        id(outside),
+    }
     assert f"{W[0].item():.3f}"[:4] not in compilation.program.to_text()
     captured = jit.trace(model, inputs=ONE)
     outside += 1

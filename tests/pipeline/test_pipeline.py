@@ -179,7 +179,8 @@ def test_every_export_exists_and_is_documented():
     for package in (ir, fc, jit):
         for name in set(package.__all__) - {"StateValidator"}:
             assert getattr(package, name).__doc__, name
-    assert {cls.__name__ for cls in built_in_passes().values()} >= {n for n in fc.__all__ if n.endswith("sPass")}
+    exported = {name for name in fc.__all__ if name.endswith("Pass")}
+    assert {cls.__name__ for cls in built_in_passes().values()} >= exported - {"Pass", "RewritePass"}
 
 
 @pytest.mark.parametrize("count", [2_400, pytest.param(50_000, marks=pytest.mark.slow)])

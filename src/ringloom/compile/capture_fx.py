@@ -118,7 +118,8 @@ class _Lowering:
         if node.op == "get_attr":
             self.materials[str(node.target)] = self._trace.tensors[str(node.target)]
             return self.builder.material(str(node.target), MESSAGE, kind="tensor")
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: self._values[used])  # type: ignore[misc]
+        value_of: Callable[[fx.Node], Any] = self._values.__getitem__
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
         operands = [self._values[used] for used in node.all_input_nodes]
         roles, symbol = {value_role(operand) for operand in operands}, _target_symbol(node)
         self._symbol, value = symbol, None

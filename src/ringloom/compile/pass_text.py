@@ -49,7 +49,7 @@ def construct(cls: Any, title: str, options: str) -> Any:
             raise InputError(f"{title} has no option {name!r}. It has: {', '.join(known) or 'none'}.")
         kind = known[name].type
         if kind in (bool, int, str, float) and type(value) is not kind and (kind, type(value)) != (float, int):
-            raise InputError(f"The option {name} of {title} must be of type {kind.__name__}, not {value!r}.")  # type: ignore[union-attr]
+            raise InputError(f"The option {name} of {title} must be of type {kind.__name__}, not {value!r}.")
     try:
         return cls(**given)
     except (TypeError, ValueError) as error:

@@ -148,8 +148,9 @@ def draw_function(program: Program, entry: str, config: CkksConfig | None) -> st
     width = max((node.x + node.width / 2 for node in graph.nodes), default=0) + 5 * _GAP
     height = max((node.y for node in graph.nodes), default=0) + _HEIGHT + _GAP
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" viewBox="0 0 {width:.0f} {height}" '
-        'font-family="monospace" font-size="12" text-anchor="middle"><rect width="100%" height="100%" fill="white"/>',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
+        f'viewBox="0 0 {width:.0f} {height}" font-family="monospace" font-size="12" text-anchor="middle">',
+        '<rect width="100%" height="100%" fill="white"/>',
         *(f'<path d="{_path(nodes)}" fill="none" stroke="#8a8a8a"/>' for nodes, _ in paths),
     ]
     lines: Counter[_Node] = Counter()

@@ -112,7 +112,7 @@ def _reconcile_regions(op: Operation) -> None:
         _cast_operands(op, 0, op.before_region.block.arg_types)
         _cast_operands(ends[0], 1, types)
         _cast_operands(ends[1], 0, op.before_region.block.arg_types)
-    elif isinstance(op, scf.IfOp) and len(ends) == 2:
+    elif isinstance(op, scf.IfOp) and len(ends) == 2 and any(e.operand_types != op.result_types for e in ends):
         types = [
             common_type(_uncast(a).type, _uncast(b).type) for a, b in zip(*(end.operands for end in ends), strict=True)
         ]

@@ -2,7 +2,6 @@
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, Region, SSAValue
-from xdsl.utils.exceptions import DiagnosticException
 
 from ringloom.errors import FormatError
 from ringloom.ir.locations import describe
@@ -41,6 +40,7 @@ def _verify_alone(op: Operation) -> None:
                 if block.is_empty:
                     block.verify()
         op.verify(verify_nested_ops=False)
-    except (DiagnosticException, ValueError, AssertionError, IndexError) as error:
+    except Exception as error:  # Upstream verifiers raise many kinds on a malformed operation.
         cause = str(error).strip().partition("\n")[0] or "it breaks the rules of its dialect"
+        cause = f"it lacks {cause}" if isinstance(error, KeyError) else cause
         raise FormatError(f"{describe(op)}: {cause}") from None

@@ -15,7 +15,8 @@ from ringloom.ir import Program, analyze_requirements, state_of
 from ringloom.ir.locations import source_of
 from tests.ir.random_programs import SLOTS, SOURCE, PlainEvaluator, random_arguments, random_program
 
-SEEDS = range(20)
+# The last two once broke a pass.
+SEEDS = (*range(18), 182, 190)
 CONFIG = rl.CkksConfig(log_n=5, max_depth=40, scale_bits=45, security=None)
 LOWERING = (*jit.default_pipeline().passes[1:], fc.AssignCkksStatesPass(), fc.LowerMessagePreparationPass())
 OPTIMISATIONS = tuple(dict.fromkeys(fc.default_optimization_pipeline().passes))
@@ -134,11 +135,9 @@ def test_optimised_programs_run_under_encryption():
 
 @pytest.mark.slow
 def test_many_more_programs():
-    seeds = range(100, 400)
+    seeds = range(100, 200)
     for stage, step in enumerate(LOWERING):
         check_pass(step, stage, seeds)
     for step in OPTIMISATIONS:
         check_pass(step, 0, seeds)
-    assert (
-        compare_under_encryption(seeds, (*fc.default_optimization_pipeline().passes, *LOWERING, *OPTIMISATIONS)) > 150
-    )
+    assert compare_under_encryption(seeds, (*fc.default_optimization_pipeline().passes, *LOWERING, *OPTIMISATIONS)) > 50

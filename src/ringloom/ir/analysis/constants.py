@@ -1,6 +1,5 @@
 """Sparse conditional constant propagation (Wegman and Zadeck 1991) over public scalars."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,8 @@ from ringloom.ir.attributes import get_attribute
 from ringloom.ir.dialects import arith, core, torch
 
 _MAX_EXPONENT = 64
+# The product of any two numbers below this is a finite float.
+_MAX_MAGNITUDE = 2**500
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Known:
 
 
 def _known(value: object) -> Known | None:
-    if isinstance(value, int | float) and abs(value) < 2**1023 and math.isfinite(value):
+    if isinstance(value, int | float) and abs(value) < _MAX_MAGNITUDE:
         return Known(value, repr(value))
     return None
 
@@ -91,7 +92,7 @@ def literal(value: SSAValue) -> Any:
         return cast(number) if isinstance(number, int | float) else None
     if isinstance(op, core.Constant | upstream.ConstantOp) and (function := _folder(op)) is not None:
         number = function()
-        return number if isinstance(number, int | float | complex) else None
+        return number if isinstance(number, int | float | complex) and abs(number) < _MAX_MAGNITUDE else None
     return None
 
 

@@ -66,7 +66,8 @@ def analyze_requirements(
         for key in _keys_of(op, state, materials or {}):
             name = key % config.slots if config is not None and isinstance(key, int) else key
             if name != 0:
-                depths[name] = min(state.get("depth", 0), depths.get(name, state.get("depth", 0)))
+                depth: int = state.get("depth", 0)
+                depths[name] = min(depth, depths.get(name, depth))
     names = frozenset(map(operation_name, operations))
 
     def strings(cls: type[Op], attribute: str) -> set[str]:

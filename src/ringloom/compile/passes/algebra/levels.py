@@ -33,6 +33,13 @@ _LEVELS = (
 _LEVEL_OF = {cls: level for level in _LEVELS for cls in vars(level).values() if cls is not None}
 
 
+def can_fold(a: complex, b: complex) -> bool:
+    """Whether two constant factors may become one. A constant is encoded to a fixed absolute precision, so a small
+    product would lose the digits that its factors keep."""
+    size = abs(a * b)
+    return size == 0 or min(abs(a), abs(b), 2**-10) <= size <= max(abs(a), abs(b), 2**20)
+
+
 class Arithmetic:
     """Finds the arithmetic on encrypted values that is well formed and free to be rewritten."""
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.compile.passes.algebra.levels import Arithmetic, Level
+from ringloom.compile.passes.algebra.levels import Arithmetic, Level, can_fold
 from ringloom.compile.passes.algebra.powers import Products
 from ringloom.ir import Builder
 from ringloom.ir.analysis.constants import literal
@@ -96,7 +96,7 @@ def _polynomial(op: Op, level: Level, known: dict[SSAValue, _Polynomial]) -> _Po
     elif type(op) is not level.multiply:
         sign = 1 if isinstance(op, level.add) else -1
         terms = {k: a.get(k, 0) + sign * b.get(k, 0) for k in a.keys() | b.keys()}
-    elif min(len(a), len(b)) == 1:
+    elif min(len(a), len(b)) == 1 and all(can_fold(c, d) for c in a.values() for d in b.values()):
         terms = {j + k: c * d for j, c in a.items() for k, d in b.items()}
     else:
         return None

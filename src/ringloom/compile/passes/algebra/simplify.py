@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.compile.passes.algebra.levels import Arithmetic, Level
+from ringloom.compile.passes.algebra.levels import Arithmetic, Level, can_fold
 from ringloom.ir import Builder
 from ringloom.ir.analysis.constants import literal
 from ringloom.ir.operations import Op
@@ -35,7 +35,7 @@ class SimplifyArithmeticPass(RewritePass):
                 operands = op.operands[:]
                 (rewriter.replace if op is original else _substitute)(op, value)
                 arithmetic.erase_unused(operands)
-                if not (isinstance(value.owner, Op) and arithmetic.level_of(value.owner) is level):
+                if not (value.uses and isinstance(value.owner, Op) and arithmetic.level_of(value.owner) is level):
                     break
                 op = value.owner
             if original.parent is not None:
@@ -65,7 +65,7 @@ class _Rules:
         op, level = self._op, self._level
         if isinstance(op, level.negate):
             inner = self._arithmetic.source(op.operands[0], level.negate)
-            return inner and self._existing(inner.operands[0])
+            return None if inner is None else self._existing(inner.operands[0])
         if isinstance(op, level.rotate):
             return None
         rules = self._product_rules() if type(op) is level.multiply else self._sum_rules()
@@ -82,8 +82,10 @@ class _Rules:
         inner = self._arithmetic.source(x, type(self._op))
         if inner is None or not x.has_one_use() or (pair := _with_number(inner)) is None:
             return None
-        total = pair[1] * number if type(inner) is self._level.multiply else pair[1] + number
-        return self._emit(type(inner), pair[0], self._builder.constant(total)) if cmath.isfinite(total) else None
+        multiplies = type(inner) is self._level.multiply
+        total = pair[1] * number if multiplies else pair[1] + number
+        fits = can_fold(pair[1], number) if multiplies else cmath.isfinite(total)
+        return self._emit(type(inner), pair[0], self._builder.constant(total)) if fits else None
 
     def _product_rules(self) -> Iterator[SSAValue | None]:
         if (pair := _with_number(self._op)) is None:
