@@ -9,6 +9,7 @@ from torch import nn
 
 import ringloom as rl
 from ringloom import compile as fc
+from tests.circuit.running import run
 
 
 class Square(nn.Module):
@@ -138,6 +139,14 @@ def test_an_impossible_tolerance_is_refused():
     config = rl.CkksConfig(10, 2, 24, None)
     with pytest.raises(rl.PlanningError, match=r"times the noise that is allowed, and errors of"):
         rl.build(lambda x: x * x, torch.ones(4), ranges=(-1, 1), tolerance=1e-7, config=config)
+
+
+def test_float64_limits_the_tolerance():
+    x = torch.linspace(-1, 1, 500, dtype=torch.float64)
+    circuit = rl.build(lambda x: x * x * x, x, ranges=(-1, 1), tolerance=1e-13)
+    assert (run(circuit, x) - x**3).abs().max() <= circuit.report().errors[0] <= 1e-13
+    with pytest.raises(rl.PlanningError, match="No plan meets the tolerance"):
+        rl.build(lambda x: x * x * x, x, ranges=(-1, 1), tolerance=1e-18)
 
 
 def test_a_model_too_deep_for_its_parameters_names_its_depth():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -105,7 +106,7 @@ class Report:
         return part.depth, part.rotations, part.multiplications, part.bootstraps, duration(part.seconds), share
 
 
-def format_table(header: tuple[str, ...], rows: list[tuple[object, ...]], footer: tuple[object, ...] = ()) -> str:
+def format_table(header: tuple[str, ...], rows: Sequence[tuple[object, ...]], footer: tuple[object, ...] = ()) -> str:
     """Plain text, with the first two columns to the left and the others to the right."""
     from rich import box
     from rich.console import Console

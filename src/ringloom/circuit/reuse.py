@@ -1,5 +1,6 @@
 """Builds a new circuit behind an earlier interface, so that its keys and encrypted inputs stay valid."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ringloom.circuit.interface import Interface
@@ -28,7 +29,7 @@ def keep_to(interface: Interface, compilation: Compilation, steps: int) -> None:
     signature, earlier = workspace[Signature], earlier_signature(interface)
     feedback = {position: spec.feeds for position, spec in enumerate(outputs) if spec.feeds is not None}
     shareable = any(spec.flooding for spec in outputs)
-    facts = {
+    facts: dict[str, Sequence[object]] = {
         "inputs (shape, dtype, public)": [
             [(x.shape, x.dtype, x.public) for x in s.arguments] for s in (earlier, signature)
         ],

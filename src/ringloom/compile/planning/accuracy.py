@@ -13,7 +13,7 @@ from ringloom.ckks.clear import ClearEvaluator
 from ringloom.compile.passes.packing import Packing
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.operations import times_run
-from ringloom.compile.planning.problem import Profile, plan_request
+from ringloom.compile.planning.problem import Profile, plan_request, result_bounds
 from ringloom.compile.planning.simulation import ExactEvaluator, Simulator
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Result, Signature
@@ -27,6 +27,8 @@ _MOST_REPEATED_WORK = 2**23
 # this factor at the most beside a simulation, and this many times over without one.
 _DOUBT = 2.0
 _FLOAT_ROUNDINGS = 4
+# Encoding and decoding work in float64, whatever the scale.
+_FLOAT64_ERROR = 2.0**-47
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,20 @@ def estimate_accuracy(compilation: Compilation) -> Accuracy:
         tails = [each * predicted * _DOUBT for each in room]
     elif 0 < (simulated := _share(tails, room)) < predicted:
         tails = [each * min(predicted / simulated, _DOUBT) for each in tails]
-    share, bounds = _share(tails, room), tuple(each.max().item() for each in tails)
+    bounds = tuple(each.max().item() for each in tails)
 
     flooding = request.flooding or (0.0,) * len(results)
     if request.shareable and not any(flooding):
         flooding = tuple(_flooding(each) for each in room)
+    hiding = 0.0
     if any(flooding):
-        tails = [each + noise.TAIL * deviation for each, deviation in zip(tails, flooding, strict=True)]
         hidden = max(bound / deviation for bound, deviation in zip(bounds, flooding, strict=True))
-        share = max(hidden * noise.flooding_factor(results), exceeding if (exceeding := _share(tails, room)) > 1 else 0)
+        hiding = hidden * noise.flooding_factor(results)
+    added = zip(tails, flooding, result_bounds(compilation), strict=True)
+    tails = [each + noise.TAIL * deviation + _FLOAT64_ERROR * bound for each, deviation, bound in added]
+    share = _share(tails, room)
+    # More bits would not shrink the flooding's own share, so that counts only when it is too large.
+    share = hiding if hiding and share <= 1 else max(share, hiding)
     errors = tuple(_error(result, tail) for result, tail in zip(results, tails, strict=True))
     return Accuracy(share, bounds, flooding, errors, digest)
 
@@ -90,10 +97,10 @@ def _share(tails: list[Tensor], room: list[Tensor]) -> float:
 
 
 def _error(result: Result, tail: Tensor) -> float:
-    """With the rounding of the result's own type, in which the source computes too."""
-    rounding = torch.finfo(result.dtype).eps * _FLOAT_ROUNDINGS if result.dtype.is_floating_point else 0.0
-    error = result.approximation + tail * result.scale
-    return torch.maximum(error, torch.minimum(error + rounding * result.magnitude, result.allowed)).max().item()
+    """With the rounding to the result's own type, and within the tolerance a few more, as the source computes in it."""
+    rounding = result.magnitude * (torch.finfo(result.dtype).eps / 2 if result.dtype.is_floating_point else 0.0)
+    error = result.approximation + tail * result.scale + rounding
+    return torch.maximum(error, torch.minimum(error + _FLOAT_ROUNDINGS * rounding, result.allowed)).max().item()
 
 
 def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:

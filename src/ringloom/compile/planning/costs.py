@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -113,7 +113,7 @@ class Costs:
         )
         return Work(counter.seconds, counter.rotations, counter.multiplications, 0, counter.encoded_bytes, held)
 
-    def _operand(self, value: SSAValue) -> object:
+    def _operand(self, value: SSAValue) -> Any:
         facts = state_of(value)
         if "scale" in facts:
             return State(facts["depth"], facts["scale"], facts["components"] if is_encrypted(value) else 1)

@@ -80,7 +80,7 @@ class _Lowering:
 
     def _depth_of(self, number: int) -> int:
         group = self._graph.groups[number]
-        if group.argument in self._levels.input_depths:
+        if group.argument is not None and group.argument in self._levels.input_depths:
             return self._levels.input_depths[group.argument]
         level = self._levels.placement.levels[number] if group.carry is None else self._levels.carried[group.carry]
         return self._config.max_depth - level

@@ -1,6 +1,6 @@
 """What the planner reads from a packed program: the levels that an operation uses up, and how often it runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.dialects import scf
@@ -11,7 +11,7 @@ from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, logical
 from ringloom.ir.types import is_encrypted
 
-Materials = Mapping[str, Any]
+Materials = dict[str, Any]
 
 UNKNOWN_ROUNDS = 10
 """The rounds that are assumed, for costs alone, of a loop whose length is not known beforehand."""

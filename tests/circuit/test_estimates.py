@@ -1,0 +1,57 @@
+"""Seeded random deep programs meet their tolerance, and the report's error brackets the measured one."""
+
+import random
+
+import pytest
+import torch
+
+import ringloom as rl
+from tests.circuit.running import run
+
+CONFIG = rl.CkksConfig.for_bootstrapping(8, 20, None, max_depth=5)
+STEPS = (
+    lambda a, b: a * b,
+    lambda a, b: (a + b) / 2,
+    lambda a, b: 0.9 - a * a,
+    lambda a, b: a * b.flip(0) - 0.5 * b,
+    lambda a, b: torch.tanh(a - b),
+    lambda a, b: (a - b.mean()) * a,
+    lambda a, b: rl.repeat(4, lambda a: 0.6 * a * b + 0.3, a),
+)
+
+
+def random_program(seed):
+    rng = random.Random(seed)
+    plan = [(rng.choice(STEPS), rng.randrange(count)) for count in range(2, rng.randint(7, 12))]
+
+    def function(x, y):
+        values = [x, y]
+        for step, other in plan:
+            values.append(step(values[-1], values[other]))
+        return values[-1] + values[len(values) // 2]
+
+    return function, rng.choice([31, 100, 2 * CONFIG.slots + 1])
+
+
+@pytest.mark.parametrize("config", [CONFIG, None], ids=["bootstrapped", "chosen"])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 24))])
+def test_the_reported_error_brackets_the_measured_one(seed, config):
+    function, size = random_program(seed)
+    torch.manual_seed(seed)
+    samples = [tuple(torch.rand(2, size, dtype=torch.float64)) for _ in range(16)]
+    circuit = rl.build(function, samples[0], calibration=samples, security=None, config=config)
+    report = circuit.report()
+    error = max((run(circuit, *sample) - function(*sample)).abs().max() for sample in samples[:2])
+    assert error <= report.errors[0] <= min(16 * error, report.allowed[0])
+    assert config is None or (report.bootstraps > 0) == (report.depth > config.max_depth)
+
+
+@pytest.mark.parametrize("rounds", [30, 300])
+def test_the_error_of_a_long_loop_that_forgets_nothing(rounds):
+    def function(x, y):
+        return rl.repeat(rounds, lambda x: x * y, x)
+
+    x, y = torch.rand(100, dtype=torch.float64), 1 - 1e-3 * torch.rand(100, dtype=torch.float64)
+    circuit = rl.build(function, (x, y), ranges={0: (0, 1), 1: (0.999, 1)}, security=None)
+    error = (run(circuit, x, y) - function(x, y)).abs().max()
+    assert error <= circuit.report().errors[0] <= min(16 * error, 1e-3)
