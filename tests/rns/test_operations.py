@@ -162,7 +162,7 @@ def whole(ev, inputs, program):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_fusion_changes_no_bit(device, seed):
-    ring = z.ring_of(11, 50, 44, 47, 30)  # longer than a tile
+    ring = z.ring_of(13, 50, 44, 47, 30)  # longer than a tile
     runner, program = Runner(ring, device), random_program(seed)
     values = [z.random_residues(ring, range(4), seed=k) for k in range(2)] + [runner.constant(-7, range(4))]
     fused = runner.run(whole, values, program)

@@ -15,8 +15,9 @@ from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
 # A record's constants are followed by the function and the table of the forward transform, then of the inverse.
 RECORD_CONSTANTS = 6
 RECORD_WORDS = RECORD_CONSTANTS + 4
-# Stores and permuted loads are prefetched this many words ahead. The hardware sees to plain loads.
-LOOKAHEAD = 128
+# Words by which a prefetch runs ahead. Past some number of streams memory is saturated, and prefetches only cost.
+LOOKAHEAD = 192
+_PREFETCHED_STREAMS = 10
 
 
 def render_step(target: Target, instruction: Dot | Round | Transform) -> str:
@@ -33,12 +34,16 @@ def render_step(target: Target, instruction: Dot | Round | Transform) -> str:
     return out.text()
 
 
+def _is_stream(access: Access) -> bool:
+    return access.form is Form.RESIDUE and not access.repeat and not access.permuted
+
+
 class _Loop:
     """The operands of a loop over words, taken in order."""
 
     def __init__(self, out: Emitter) -> None:
         self.out, self.taken, self.index = out, 0, ""
-        self.destination = self._next()
+        self.destination, self.prefetches = self._next(), False
 
     def _next(self) -> str:
         self.taken += 1
@@ -66,6 +71,8 @@ class _Loop:
             out.prefetch(base, later)
         else:
             address = out.address(base, out.scalar("lshr", self.index, access.repeat))
+            if self.prefetches and _is_stream(access):
+                out.prefetch(address, LOOKAHEAD)
             words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)])
         if access.bits:
             shift, count = access.bits
@@ -80,6 +87,8 @@ class _Loop:
 
 
 def _dot(loop: _Loop, dot: Dot) -> None:
+    streams = sum(_is_stream(access) for _, factors in dot.terms for access in factors)
+    loop.prefetches = loop.out.lanes >= 4 and streams <= _PREFETCHED_STREAMS
     terms = [(negative, [loop.factor(access) for access in factors]) for negative, factors in dot.terms]
     loop.run(arithmetic_of(loop.out.target)(loop.out, "%record").dot(terms, dot.result))
 

@@ -7,7 +7,7 @@ from ringloom.kernels.plan import STAGGER, Launch
 from ringloom.kernels.selection import Form, Limb, Scratch, Stage, Step
 
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
-TILE = 2048
+TILE = 4096
 _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
 _MOST_ROWS = 8
 
