@@ -109,9 +109,8 @@ def main(arguments: list[str]) -> None:
         )
         if len(x) == 1:
             predicted = forecast(circuit, 2, network)
-            print(
-                f"  forecast for two on loopback: {predicted:.2f} times, off by {predicted * seconds / alone.seconds - 1:+.0%}"
-            )
+            error = predicted * seconds / alone.seconds - 1
+            print(f"  forecast for two on loopback: {predicted:.2f} times, off by {error:+.0%}")
             for title, other in NETWORKS.items():
                 print(
                     f"  forecast at {title}:",

@@ -10,7 +10,7 @@ from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import CostCounter
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, Materials, material_of, rounds_of
+from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, Materials, known_rounds, material_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
 
@@ -55,7 +55,7 @@ class Prices:
         """How often each of an operation's regions is expected to run."""
         if isinstance(op, scf.IfOp):
             return 0.5
-        rounds = rounds_of(op) if isinstance(op, scf.ForOp) else None
+        rounds = known_rounds(op)
         return UNKNOWN_ROUNDS if rounds is None else rounds
 
     def _wire(self, value: SSAValue) -> float:
