@@ -94,9 +94,9 @@ class FusedStep:
         if value_role(value) is None:
             name = state_of(value).get("key")
             depth = next((depth for depth in config.depths if config.basis(depth).stop == basis.stop), None)
-            if name is None or depth is None:
+            if name is None or depth is None or count != 2 * len(config.switching(depth).digits):
                 raise FormatError(
-                    f"{describe(widest)} needs a material whose type names a `key`, at some depth's limbs."
+                    f"{describe(widest)} needs a material whose type names a `key`, and all its parts at one depth."
                 )
             return lambda keys: evaluator_with(evaluator, [keys]).key(name, depth)
         kind, state = Ciphertext if value_role(value) == "encrypted" else Plaintext, known_state(state_of(value))

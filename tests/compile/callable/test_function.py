@@ -1,9 +1,11 @@
+import copy
 import os
+import pickle
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,6 +90,32 @@ def test_whatever_the_function_refers_to_is_guarded(monkeypatch):
     check()
     check()
     assert compiled.stats.guard_failures == 8
+
+
+def test_the_users_modules_are_guarded_and_unrelated_globals_are_not(monkeypatch):
+    package, x = ModuleType("a_users_package"), encrypted()
+    package.settings = ModuleType("a_users_package.settings")
+    vars(package.settings).update(engine=ring().engine, shift=1, package=package)
+    compiled = fc.compile(lambda x: package.settings.engine.rotate(x, package.settings.shift))
+    for shift in (1, 2, 2):
+        package.settings.shift = shift
+        monkeypatch.setitem(globals(), "rotate", object())
+        assert_decrypts_to(compiled(x), values().roll(shift))
+    assert compiled.stats.specializations == 2
+
+
+@fc.compile
+def negated(engine, x):
+    return engine.negate(x)
+
+
+def test_compiled_functions_pickle_and_copy():
+    assert pickle.loads(pickle.dumps(negated)) is negated
+    original = fc.compile(negated, tiered=True)
+    original(ring().engine, encrypted())
+    duplicate = copy.deepcopy(original)
+    assert duplicate.stats.calls == 0
+    assert_decrypts_to(duplicate(ring().engine, encrypted()), -values())
 
 
 def test_weights_that_change_in_place_need_no_new_code():

@@ -137,6 +137,10 @@ def test_engines_are_found_in_containers_objects_partials_and_arguments(engine):
     assert_same_bits(OperationBackend().link(fc.capture_eager(engine.negate, x))(x), engine.negate(x))
 
 
+def test_a_librarys_decorator_is_seen_through(engine):
+    assert "ckks.multiply" in names(fc.capture_eager(torch.no_grad()(square), encrypted()))
+
+
 def test_a_compiled_helper_is_inlined_from_its_source(engine):
     helper = fc.compile(square)
     compilation = fc.capture_eager(lambda x: helper(helper(x)), encrypted())
@@ -180,6 +184,7 @@ def outside_the_subset():
         "changes a list": lambda x, w: log.append(1),
         "random numbers": lambda x, w: engine.multiply_plaintext(x, torch.rand(4)),
         "draws random": lambda x, w: engine.multiply_plaintext(x, random.random()),
+        "random numbers, which": lambda x, w: engine.multiply_plaintext(x, np.random.rand(4)),
         "no operators": lambda x, w: x * w,
         "returns what a program cannot": lambda x, w: object(),
         "ZeroDivisionError": lambda x, w: 1 / 0,

@@ -1,10 +1,13 @@
 """`compile`: captures, specialises, lowers and links a function when it is called, and guards what it has made."""
 
 import functools
+import sys
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from time import perf_counter
 from types import MethodType
 from typing import Any, NamedTuple
@@ -77,6 +80,8 @@ class CompiledFunction:
         self._inputs = None if inputs is None or not callable(source) else ordered_specs(source, inputs)
         self._pipeline, self._backend, self._tiered = pipeline, backend, tiered
         if isinstance(self._source, Compilation):
+            if "main" not in (function.sym_name.data for function in self._source.program.functions):
+                raise InputError("A compiled Program needs a function @main.")
             self._names = interface.argument_names(self._source.program, self._source.program.function())
         self._cache: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._latest: Specialization | None = None
@@ -221,6 +226,14 @@ class CompiledFunction:
                 refine(argument, **state_facts(value.state))
         reconcile_types(source.program)
         return source, guards
+
+    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
+        """A decorated function goes by its name, as any function does. Compiled code is never copied."""
+        name = getattr(self, "__qualname__", "")
+        with suppress(AttributeError):
+            if attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
+        return CompiledFunction, (self._source, self._inputs, self._pipeline, self._backend, self._tiered)
 
     def __repr__(self) -> str:
         return f"CompiledFunction({getattr(self, '__qualname__', 'Program')})"

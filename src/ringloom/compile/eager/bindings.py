@@ -1,6 +1,7 @@
 """Gives a function a private copy of all that it refers to, and notes what must stay the same for a capture to hold."""
 
 import copy
+import dis
 import operator
 import os
 import sys
@@ -17,6 +18,7 @@ import torch
 import ringloom
 
 Guard = Callable[[], bool]
+Adapt = Callable[[Any], Any]
 
 _ABSENT = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, Enum)
@@ -30,12 +32,13 @@ class Bindings:
     """Copies functions with their globals and closures, containers, and the objects of the user's own classes.
 
     `substitute` gives the stand-in for an object, or `None` to have it copied. `guards` hold while the originals are as
-    they were, and `tensors` are those that were reached.
+    they were, `tensors` are those that were reached, and `attributes` the names that the code looks up on objects.
     """
 
     def __init__(self, function: object, substitute: Callable[[object], object]) -> None:
         self.guards: list[Guard] = []
         self.tensors: list[torch.Tensor] = []
+        self.attributes: set[str] = set()
         self._substitute = substitute
         self._package = str(getattr(function, "__module__", None) or "").partition(".")[0]
         self._copies: dict[int, tuple[object, Any]] = {}
@@ -64,8 +67,8 @@ class Bindings:
         if isinstance(item, torch.Tensor):
             self.tensors.append(item)
         elif isinstance(item, np.ndarray):
-            own, before = item.copy(), item.copy()
-            self._watch("an array", *(partial(np.array_equal, array, before) for array in (item, own)))
+            own, before = item.copy(), item.tobytes()
+            self._watch("an array", lambda: item.tobytes() == before, lambda: own.tobytes() == before)
             return own
         elif isinstance(item, tuple):
             items = [*map(self.adapt, item)]
@@ -76,7 +79,8 @@ class Bindings:
             return self._method(item)
         elif kind is partial:
             return partial(self.adapt(item.func), *self.adapt(item.args), **self.adapt(item.keywords))
-        elif kind is FunctionType and self._is_users(item.__globals__.get("__name__")):
+        elif kind is FunctionType and any(map(self._is_users, (item.__globals__.get("__name__"), item.__module__))):
+            # A library's decorator gives its wrapper the module of the function that it wraps.
             return self._function(item)
         elif isinstance(item, type):
             if self._is_users(item.__module__):
@@ -140,28 +144,41 @@ class Bindings:
             self._entries.add(entry)
             self.guards.append(_same_entry(namespace, name))
 
-    def _namespace(self, source: dict[str, Any], own: dict[str, Any], names: frozenset[str], modules: bool) -> None:
-        for name in names:
-            if name in source:
-                self._entry(source, name)
-                value = source[name]
-                if not isinstance(value, ModuleType):
-                    own[name] = self.adapt(value)
-                elif modules and self._is_users(value.__name__):
-                    own[name] = ModuleType(value.__name__)
-                    vars(own[name]).update(vars(value))
-                    self._namespace(vars(value), vars(own[name]), names, modules=False)
+    def _namespace(self, source: dict[str, Any], own: dict[str, Any], names: set[str], adapt: Adapt) -> None:
+        for name in names & source.keys():
+            self._entry(source, name)
+            own[name] = adapt(source[name])
         self._unchanged.append(("a global variable", _same_items(own)))
+
+    def _adapter(self, attributes: set[str]) -> Adapt:
+        """`adapt`, which also copies a module of the user's, as far as code with these attribute names can read it."""
+        modules: dict[ModuleType, ModuleType] = {}
+
+        def adapt(item: Any) -> Any:
+            if not isinstance(item, ModuleType) or not self._is_users(item.__name__):
+                return self.adapt(item)
+            if item not in modules:
+                modules[item] = ModuleType(item.__name__)
+                vars(modules[item]).update(vars(item))
+                self._namespace(vars(item), vars(modules[item]), attributes, adapt)
+            return modules[item]
+
+        return adapt
 
     def _function(self, item: FunctionType) -> FunctionType:
         cells = tuple(CellType() for _ in item.__closure__ or ())
         own = FunctionType(item.__code__, dict(item.__globals__), item.__name__, None, cells)
         self._copies[id(item)] = item, own
         own.__defaults__, own.__kwdefaults__ = self.adapt(item.__defaults__), self.adapt(item.__kwdefaults__)
-        self._namespace(item.__globals__, own.__globals__, _names(item.__code__), modules=True)
+        instructions = list(_instructions(item.__code__))
+        names = {each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "_NAME"))}
+        attributes = {each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD"))}
+        self.attributes |= attributes
+        adapt = self._adapter(attributes)
+        self._namespace(item.__globals__, own.__globals__, names, adapt)
         for name, source, cell in zip(item.__code__.co_freevars, item.__closure__ or (), cells, strict=True):
             if (value := _content(source)) is not _ABSENT:
-                cell.cell_contents = self.adapt(value)
+                cell.cell_contents = adapt(value)
             self._watch(f"the variable {name}", _same_content(source), _same_content(cell))
         return own
 
@@ -172,9 +189,12 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in sys.stdlib_module_names or str(file).startswith(_LIBRARIES)
 
 
-def _names(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that code may read, with that of its nested functions."""
-    return frozenset(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the nested functions."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
 
 
 def _content(cell: CellType) -> object:

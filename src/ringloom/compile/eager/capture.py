@@ -6,7 +6,7 @@ import random
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from ringloom.ckks.keys import KeyName
 from ringloom.ckks.values import Value
 from ringloom.compile.eager.bindings import Bindings, Guard, same_version
 from ringloom.compile.eager.engine import EngineAdapter
-from ringloom.compile.eager.tensors import TensorRecorder, message_type
+from ringloom.compile.eager.tensors import DRAWS, TensorRecorder, message_type
 from ringloom.compile.eager.values import Symbolic, SymbolicCiphertext, SymbolicPlaintext
 from ringloom.compile.fx_tracer import user_source
 from ringloom.errors import CaptureError, InputError, KeyMismatchError, RingloomError
@@ -35,6 +35,7 @@ from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 _PEELED_ROUNDS = 2
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 def capture_eager(function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Compilation:
@@ -130,7 +131,7 @@ class EagerCapture:
         return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self._function)
 
     def _call(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
-        function, drawn = self.adapt(self._function), _random_state()
+        function, drawn = self.adapt(self._function), pickle.dumps(np.random.get_state())
         token = current_capture.set(self)
         try:
             with self.tensors:
@@ -147,8 +148,9 @@ class EagerCapture:
             raise CaptureError(
                 f"{self._place()}: the function changes {what}, which a program cannot. Return the value."
             )
-        if _random_state() != drawn:
-            raise CaptureError(f"{self._place()}: the function draws random numbers. Pass them as an argument.")
+        # Another thread may draw from NumPy's generator meanwhile, so only code that names it is suspected.
+        if "random" in self._bindings.attributes and pickle.dumps(np.random.get_state()) != drawn:
+            raise CaptureError(f"{self._place()}: {DRAWS}")
         return result
 
     def _finish(self, result: object) -> object:
@@ -180,6 +182,9 @@ class EagerCapture:
     def _substitute(self, item: object) -> object:
         if isinstance(item, CkksEngine):
             return _Quiet(EngineAdapter(item, self), lambda: self._use_engine(item))
+        owner = getattr(item, "__self__", None) if inspect.isroutine(item) else item
+        if item is random or isinstance(owner, _GENERATORS):
+            return _Generator()
         source = getattr(type(item), "captured_source", None)
         return None if source is None else self._bindings.adapt(source(item))
 
@@ -303,5 +308,11 @@ class _Quiet:
         return call if callable(member) else member
 
 
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), torch.get_rng_state().numpy(), np.random.get_state()))
+class _Generator:
+    """Stands for a source of random numbers."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise CaptureError(DRAWS)
+
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise CaptureError(DRAWS)

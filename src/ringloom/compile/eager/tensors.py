@@ -1,5 +1,6 @@
 """Records what a captured function does to public tensors, as `torch.call` operations."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from ringloom.ir.dialects.torch import audited_target
 if TYPE_CHECKING:
     from ringloom.compile.eager.capture import EagerCapture
 
+DRAWS = "The function draws random numbers, which would be the same in every call. Pass them as an argument."
+_RANDOM = re.compile(r"rand.*|(normal|uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric)_?")
 # These give no tensor, and read no data.
 _METADATA = frozenset(
     ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_complex", "is_floating_point")
@@ -74,6 +77,8 @@ class TensorRecorder(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        if _RANDOM.fullmatch(getattr(func, "__name__", "")):
+            raise CaptureError(DRAWS)
         if not any(id(leaf) in self._values for leaf in pytree.tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         symbol = (resolve_name(func) or f"{func.__module__}.{func.__name__}").removesuffix(".__get__")
