@@ -1,4 +1,4 @@
-"""Trains a classifier of 3 against 8 on encrypted MNIST batches. The server keeps the weights, encrypted, from step to step."""
+"""Trains a classifier of 3 against 8 on encrypted MNIST batches. The server keeps the encrypted weights."""
 
 import time
 from typing import NamedTuple

@@ -9,7 +9,7 @@ import ringloom as rl
 def assert_matches_torch(function, *inputs, security=None, **options):
     """Builds `function`, runs it on the encrypted `inputs`, and returns the circuit.
 
-    Each result has PyTorch's structure, shape and dtype, and is within the tolerance of its largest magnitude, or within
+    Each result has PyTorch's structure, shape and dtype, and is within the tolerance of its largest magnitude or
     a numeric `atol`. Without `ranges` or `calibration`, the inputs themselves calibrate.
     """
     if "ranges" not in options:

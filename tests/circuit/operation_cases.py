@@ -73,6 +73,7 @@ with torch.random.fork_rng():
     torch.manual_seed(0)
     W, V, B = torch.randn(7, 5), torch.randn(7), torch.randn(3, 7, 2)
     COLUMNS = torch.tensor([1e-3, 1.0, 1e4])
+    public_layers = nn.Sequential(nn.Linear(4, 4), trained(nn.BatchNorm1d(4)), nn.ReLU(), nn.LayerNorm(4)).eval()
     attention = nn.MultiheadAttention(4, 2, batch_first=True).eval()
 
     CASES = {
@@ -88,7 +89,19 @@ with torch.random.fork_rng():
             lambda x, w, b: x @ w.t().tanh() * b.exp() - b / 2, (2, 7), (3, 7), (3,), public=(1, 2)
         ),
         "public only": case(lambda x, p: (x.sum() * p, p * 2, torch.cat([x, p])), (3,), (3,), public=(1,)),
+        "public layers": case(
+            lambda x, p: x * public_layers(p).chunk(2, 1)[1] + p.max(1).values, (2, 2), (2, 4), public=(1,)
+        ),
         # Products
+        "vmap and bilinear": case(lambda x: (torch.vmap(lambda row: row @ row)(x), F.bilinear(x, x[:, :2], B)), (2, 7)),
+        "other linear maps": case(
+            lambda x: (
+                F.fold(x, (3, 3), 2),
+                x[:2].index_add(0, torch.tensor([0, 1, 0, 0]), x * x),
+                F.conv3d(x.reshape(1, 2, 2, 4), B.reshape(7, 1, 2, 1, 3)),
+            ),
+            (4, 4),
+        ),
         "linear": case(nn.Linear(13, 7), (2, 3, 13)),
         "linear to one": case(nn.Sequential(nn.Linear(7, 1), nn.Linear(1, 3, bias=False)), (7,)),
         "matmul constant": case(lambda x: (x @ W, W.T @ x.T, x @ V, torch.bmm(x[:, None], B), x[0].dot(V)), (3, 7)),
@@ -170,6 +183,7 @@ with torch.random.fork_rng():
         "normalize": case(
             lambda x, y: (F.normalize(x), F.cosine_similarity(x, y), F.cosine_similarity(x, V)), (3, 7), (3, 7)
         ),
+        "distances": case(lambda x: torch.cdist(x, W.T), (2, 7)),
         "extremes": case(lambda x: (x.amax(0), x.min(1).values), (2, 3)),
         "product": case(lambda x: x.prod(1), (2, 5)),
         "losses": case(

@@ -48,6 +48,19 @@ def test_ranges_and_sensitivities_cover_every_round():
     assert facts_of(loop.body.block.args[1]).sensitivity == pytest.approx(10 * facts_of(loop.results[0]).sensitivity)
 
 
+def test_a_loop_at_rest_still_gathers_noise_unless_it_contracts():
+    def gathered(factor):
+        def function(x, y):
+            return rl.repeat(400, lambda total: total * factor + y, x)
+
+        inputs = torch.ones(3), torch.full((3,), 1 - factor)
+        (loop,) = operations(prepare(function, inputs, calibration=[inputs]), scf.ForOp)
+        return facts_of(loop.body.block.args[1]).sensitivity / facts_of(loop.results[0]).sensitivity
+
+    assert gathered(1.0) == pytest.approx(20)
+    assert gathered(0.6) == pytest.approx(0.75)
+
+
 def test_a_diverging_loop_asks_for_calibration():
     def function(x):
         return rl.repeat(200, lambda y: 2.5 * y * (1 - y), x)
@@ -159,6 +172,7 @@ LOSSES = {
     "logistic by hand": lambda w, x, y: F.binary_cross_entropy(torch.sigmoid(x @ w), y),
     "log sigmoid": lambda w, x, y: -F.logsigmoid((x @ w) * y).mean(),
     "soft labels": lambda w, x, y: F.cross_entropy(x @ w, y),
+    "convolution": lambda w, x, y: F.conv2d(F.conv2d(x[None], w[None, None], padding=1).tanh(), w[None, None]).mean(),
     "activations": lambda w, x, y: ((F.gelu(F.silu(x @ w) + F.softplus(x[:, :2] @ w[:2])).tanh() - y) ** 2).sum(),
 }
 

@@ -57,7 +57,7 @@ def _flag(emitter: Emitter, condition: Traced | Tensor) -> SSAValue:
 
 
 def _counted_loop(lowering: "Lowering", rounds: int, body: Callable[[Values], Values], state: Values) -> Values:
-    """`scf.for`. Rounds in which a public part of the state turns encrypted, or a constant changes role, come before it."""
+    """`scf.for`. Rounds in which a public part of the state turns encrypted come before it."""
     emitter = lowering.emitter
     while rounds:
         if rounds > 1:
@@ -85,13 +85,13 @@ def end_of_loop(nodes: Sequence[Node], index: int) -> int | None:
     """If a `repeat` starts at this node, the place of the marker that ends it."""
     if nodes[index].target is not torch.ops.ringloom.enter_loop.default:
         return None
-    ends = [
-        user
-        for part in nodes[index].users
-        for user in part.users
-        if user.target is torch.ops.ringloom.leave_loop.default
-    ]
-    return nodes.index(next(end for end in ends if end.args[0][0].args[0] is nodes[index]))
+    entered = next(iter(nodes[index].users))
+    leave = torch.ops.ringloom.leave_loop.default
+    return nodes.index(next(end for end in entered.users if end.target is leave and entered in _operands(end)[0]))
+
+
+def _operands(node: Node) -> Any:
+    return node.args
 
 
 def repeat(lowering: "Lowering", nodes: Sequence[Node], frame: Mutations) -> Values:
@@ -102,13 +102,13 @@ def repeat(lowering: "Lowering", nodes: Sequence[Node], frame: Mutations) -> Val
         try:
             frame.values[enter] = state
             lowering.nodes(inner, frame)
-            return list(map_arg(leave.args[1], frame.read))
+            return [frame.read(node) for node in _operands(leave)[1]]
         finally:
             frame.frozen = outside
             for node in (enter, *inner):
                 frame.values.pop(node, None)
 
-    rounds, state = map_arg(enter.args, frame.read)
+    rounds, state = map_arg(_operands(enter), frame.read)
     lowering.check(state)
     return _counted_loop(lowering, rounds, body, list(state))
 
@@ -130,7 +130,9 @@ def _cond(lowering: "Lowering", condition: Any, yes: GraphModule, no: GraphModul
         with _inside(emitter, block):
             values = _as_role(lowering, values, secret)
             emitter.builder.insert(scf.YieldOp(*_unwrap(emitter, values)))
-    branch = emitter.builder.insert(scf.IfOp(_flag(emitter, condition), _types(values), *map(Region, blocks)))
+    branch = emitter.builder.insert(
+        scf.IfOp(_flag(emitter, condition), _types(values), Region(blocks[0]), Region(blocks[1]))
+    )
     return [Traced(emitter, result) for result in branch.results]
 
 

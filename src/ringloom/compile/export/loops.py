@@ -42,7 +42,7 @@ def keeping_loops() -> Iterator[None]:
 def repeat(n: int, body: Callable[[State], State], state: State) -> State:
     """Applies `body` to `state` n times, and returns the last state.
 
-    `state` is a tensor, or a tuple, list or dict of tensors, and `body` returns the same shapes. In a circuit the body is
+    `state` is a tensor, or a tuple, list or dict of tensors, and `body` returns the same shapes. In a circuit it is
     compiled once, so it must do the same in each round: carry a counter in `state`, not in a Python variable.
     """
     if isinstance(n, bool) or not isinstance(n, Integral) or n < 0:

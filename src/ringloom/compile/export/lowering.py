@@ -61,7 +61,7 @@ class Lowering:
         shape = tuple(value.shape)
         return (anchor * 0.0 if anchor.shape == shape else anchor.linear(zero_map(anchor.shape, shape))) + value
 
-    def graph(self, module: GraphModule, arguments: Sequence[object], outputs: object = None) -> Any:
+    def graph(self, module: GraphModule, arguments: Sequence[object], outputs: Any = None) -> Any:
         """Lowers a graph on the given placeholders, and returns its outputs."""
         nodes = list(module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
@@ -105,7 +105,8 @@ class Lowering:
         if node.op == "get_attr":
             found = operator.attrgetter(str(node.target))(node.graph.owning_module)
             return _widened(found) if isinstance(found, Tensor) else found
-        name, target = _name(node), node.target
+        name = _name(node)
+        target: Any = node.target
         if name.startswith(_IGNORED):
             return None
         args, kwargs = map_arg(node.args, frame.read), dict(map_arg(node.kwargs, frame.read))
@@ -140,7 +141,7 @@ class Lowering:
         name = op.overloadpacket.__name__
         call = Call(self.emitter, op, node, *pytree.tree_map(_in_float64, (tuple(args), kwargs)))
         if _SHAPE_ONLY.fullmatch(name) and isinstance(args[0], Traced):
-            like = torch.zeros(args[0].shape, dtype=_in_float64(node.args[0].meta["val"].dtype))
+            like = torch.zeros(args[0].shape, dtype=_in_float64(node.all_input_nodes[0].meta["val"].dtype))
             call = Call(self.emitter, op, node, (like, *call.args[1:]), call.kwargs)
         call.refuse_randomness()
         traced = [leaf for leaf in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Traced)]
@@ -156,6 +157,11 @@ class Lowering:
                 raise Unsupported(f"{name} gives complex numbers; keep the real and imaginary parts in two tensors")
             if not secret and audited_target("function", str(op)):
                 return self.emitter.call(str(op), call.shape, *call.args, **call.kwargs)
+        elif call.result is not None and not secret and audited_target("function", str(op)):
+            whole = self.emitter.call(str(op), (), *call.args, **call.kwargs)
+            return [
+                self.emitter.call("_operator.getitem", part.shape, whole, at) for at, part in enumerate(call.result)
+            ]
         rule = RULES.get(name)
         if rule is not None and (secret or rule.public):
             result = rule.function(call, *call.args, **call.kwargs)

@@ -54,7 +54,9 @@ class Mutations:
         target = node.args[0]
         assert isinstance(target, Node)
         target = self._same.get(target, target)
-        if tuple(value.shape) != tuple(self.read(target).shape) or torch.Tag.inplace_view in node.target.tags:
+        if tuple(value.shape) != tuple(self.read(target).shape) or torch.Tag.inplace_view in getattr(
+            node.target, "tags", ()
+        ):
             self.values[node] = value
             return
         self._same[node] = target
@@ -90,7 +92,7 @@ class Mutations:
         meta = first.meta["val"]
         probe = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="meta")
         view = self._replay(node, probe)
-        return base if isinstance(view, list | tuple) or torch._C._is_alias_of(view, probe) else None
+        return base if isinstance(view, list | tuple) or view.untyped_storage() is probe.untyped_storage() else None
 
     def _replay(self, node: Node, first: Any) -> Any:
         def value(source: Node) -> Any:
@@ -101,9 +103,10 @@ class Mutations:
                 else self.read(source)
             )
 
-        if node.target is not operator.getitem and node.target.overloadpacket is torch.ops.aten.to:
-            return first if node.meta["val"].dtype == node.args[0].meta["val"].dtype else first.clone()
-        return node.target(first, *map_arg(node.args[1:], value), **map_arg(node.kwargs, value))
+        target: Any = node.target
+        if getattr(target, "overloadpacket", None) is torch.ops.aten.to:
+            return first if node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype else first.clone()
+        return target(first, *map_arg(node.args[1:], value), **map_arg(node.kwargs, value))
 
     def _positions(self, chain: list[Node]) -> Tensor:
         """The row-major position in the root of each element of the view."""

@@ -27,6 +27,31 @@ def _correlation(input: Tensor) -> Tensor:
     return (_covariance(input, correction=0) * torch.outer(scale, scale)).squeeze()
 
 
+def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return product if bias is None else product + bias
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As a product with the image's patches, whose gradients are again products and linear maps."""
+    shape = F.conv2d(input.detach(), weight.detach(), None, stride, padding, dilation, groups).shape
+    patches = F.unfold(input, (weight.shape[2], weight.shape[3]), dilation, padding, stride).unflatten(-2, (groups, -1))
+    result = (weight.flatten(1).unflatten(0, (groups, -1)) @ patches).reshape(shape)
+    return result if bias is None else result + bias[:, None, None]
+
+
 def _logistic_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean", **others: Any
 ) -> Tensor:
@@ -44,8 +69,11 @@ ALWAYS: dict[Any, Callable[..., Tensor]] = {
     Tensor.cov: _covariance,
     torch.corrcoef: _correlation,
     Tensor.corrcoef: _correlation,
+    torch.cdist: _distances,
+    F.bilinear: _bilinear,
 }
 UNDER_GRADIENTS: dict[Any, Callable[..., Tensor]] = {
     F.binary_cross_entropy_with_logits: _logistic_loss,
+    F.conv2d: _convolution,
     F.logsigmoid: lambda x: -F.softplus(-x),
 }

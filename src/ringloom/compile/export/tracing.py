@@ -71,11 +71,11 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
             try:
                 exported = torch.export.export(entry, tuple(examples), strict=False)
             except Exception:
-                if not entry.notes.gradients:
+                if not entry.notes.transformed:
                     raise
-            if not entry.notes.gradients:
+            if not entry.notes.transformed:
                 return _from_export(exported, entry.notes.structure)
-            # Export takes the operands of a gradient for constants. The tracer beneath it does not.
+            # Export takes the operands of a gradient for constants, and keeps vmap. The tracer beneath it does neither.
             module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", _allow_non_fake_inputs=True)(
                 *examples
             )
@@ -99,7 +99,7 @@ def _from_export(exported: ExportedProgram, structure: Structure) -> Trace:
 
 
 def _finish(module: GraphModule, constants: Sequence[Tensor | None], outputs: Any, structure: Structure) -> Trace:
-    values = [node.meta.get("val") if isinstance(node, Node) else node for node in outputs]
+    values: list[Any] = [node.meta.get("val") if isinstance(node, Node) else node for node in outputs]
     if not values or not all(isinstance(value, Tensor) for value in values):
         raise CaptureError("the function must return a tensor, or a tuple, list or dict of tensors")
     results = tuple((tuple(value.shape), value.dtype) for value in values)
@@ -125,19 +125,19 @@ def _leaves(result: Any) -> list[Tensor]:
 
 
 class _Notes(TorchFunctionMode):
-    """Watches a trace: notes where each call comes from, and whether a gradient is being taken."""
+    """Watches a trace: notes where each call comes from, and whether `grad` or `vmap` is at work."""
 
     def __init__(self) -> None:
         super().__init__()
         self.structure = Structure()
-        self.gradients = False
+        self.transformed = False
         self._names: dict[int, str] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        if _taking_gradient():
-            self.gradients = True
+        if torch._C._are_functorch_transforms_active():
+            self.transformed = True
             func = substitutes.UNDER_GRADIENTS.get(func, func)
         name = getattr(func, "__name__", "").split(".")[0]
         source = self._source(
@@ -172,11 +172,6 @@ def _is_real(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def _taking_gradient() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() != torch._C._functorch.TransformType.Vmap for level in stack)
-
-
 def _layer(path: str, kind: str, operation: str) -> str:
     """A layer of `torch.nn` goes by its path, and other work by the enclosing module's path and the operation."""
     if not kind.startswith("torch.nn."):
@@ -200,7 +195,7 @@ def source_of_node(node: Node) -> Source | None:
     ]
     path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
     layer = _layer(path, str(kind), getattr(node.target, "__name__", "").split(".")[0].strip("_"))
-    return Source(*(own[-1] if own else ("", 0)), layer)
+    return Source(*own[-1], layer) if own else Source(layer=layer)
 
 
 class _Entry(nn.Module):
@@ -241,8 +236,8 @@ def _explain(error: Exception) -> RingloomError:
         return type(error)(f"{place}{error}")
     if isinstance(error, GuardOnDataDependentSymNode):
         return CaptureError(
-            f"{place}{code}needs the value of a tensor in Python, which the server cannot see. Select with torch.where or "
-            "torch.cond in place of `if`, and loop with ringloom.repeat or torch.while_loop"
+            f"{place}{code}needs the value of a tensor in Python, which the server cannot see. "
+            "Use torch.where or torch.cond in place of `if`, and loop with ringloom.repeat or torch.while_loop"
         )
     cause = str(error).strip().partition("\n")[0]
     return CaptureError(f"{place}{code}fails on the example, or cannot be traced: {type(error).__name__}: {cause}")

@@ -159,7 +159,7 @@ def _ladders(
 
 
 class _Judge:
-    """Measures fits by running the whole program with them. A jump keeps its exact result, as its gap would hide all else."""
+    """Measures fits on the whole program. A jump keeps its exact result, as its gap would hide all else."""
 
     def __init__(self, trials: Trials, allowed: Sequence[Tensor], guarded: Mapping[Operation, float]) -> None:
         self._trials, self._allowed, self._guarded = trials, allowed, guarded
@@ -211,7 +211,8 @@ def _unreachable(trials: Trials, rungs: Mapping[Operation, Rung], excess: float,
         "pass calibration, whose ranges are far tighter than proven ones" if request.proven else "narrow its operand"
     )
     if overrun is not None:
-        return f"{source_of(op)}: the errors before {formula_of(op)} push its operand out of [{fit.low:.4g}, {fit.high:.4g}]; {remedy}"
+        interval = f"[{fit.low:.4g}, {fit.high:.4g}]"
+        return f"{source_of(op)}: the errors before {formula_of(op)} push its operand out of {interval}; {remedy}"
     best = f"tolerance={excess * request.tolerance:.2g}"
     best = best if all(atol is None for atol in request.atol) else f"{excess:.2g} times the error asked for"
     return (

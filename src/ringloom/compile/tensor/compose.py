@@ -84,8 +84,8 @@ def _product(group: Group, middle: Shape) -> Factor:
 
     def matrix(factors: Sequence[Factor]) -> csr_array:
         rows, columns, values = _kronecker([factor.block for factor in factors])
-        shape = tuple(math.prod(factor.block.shape[side] for factor in factors) for side in (0, 1))
-        return csr_array((values.numpy(), (rows.numpy(), columns.numpy())), shape=shape)
+        height, width = (math.prod(factor.block.shape[side] for factor in factors) for side in (0, 1))
+        return csr_array((values.numpy(), (rows.numpy(), columns.numpy())), shape=(height, width))
 
     first = sorted(group.first, key=lambda factor: factor.inputs)
     second = sorted(group.second, key=lambda factor: factor.outputs)

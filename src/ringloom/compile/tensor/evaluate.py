@@ -23,10 +23,15 @@ Watch = Callable[[SSAValue, Tensor], Tensor]
 """Sees each value that depends on an input, each time that it is computed, and returns what takes its place."""
 Functions = Mapping[Operation, Callable[[Tensor], Tensor]]
 """Stand-ins for operations of one operand."""
+Round = Callable[[list[Tensor]], list[Tensor]]
 
 MAX_ROUNDS = 100_000
 
-_ARITHMETIC = {semantic.Add: operator.add, semantic.Subtract: operator.sub, semantic.Multiply: operator.mul}
+_ARITHMETIC: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
+    semantic.Add: operator.add,
+    semantic.Subtract: operator.sub,
+    semantic.Multiply: operator.mul,
+}
 
 
 def aligned(value: Tensor, rank: int) -> Tensor:
@@ -38,15 +43,13 @@ def aligned(value: Tensor, rank: int) -> Tensor:
     )
 
 
-def rounds_of(loop: scf.ForOp) -> int:
-    return len(range(*(get_attribute(bound.owner, "value") for bound in (loop.lb, loop.ub, loop.step))))
-
-
 class Evaluator:
     """Each tensor has a leading axis of samples, of length 1 for a constant. With public branches, give one sample."""
 
     def __init__(self, program: Program, materials: Materials) -> None:
         self.block = program.function().body.block
+        self.shortened: dict[scf.ForOp, int] = {}
+        """Loops that may stop after fewer rounds, as they have settled by then."""
         self._materials = materials
         self._steps: dict[Block, list[tuple[Operation, Any, tuple[SSAValue, ...], bool]]] = {}
 
@@ -72,6 +75,7 @@ class Evaluator:
             values[argument] = watch(argument, value) if isinstance(value, Tensor) else value
         for op, function, operands, watched in self._steps[block]:
             given = [values[operand] for operand in operands]
+            results: Any
             if function is None:
                 results = self._control(
                     op, given, lambda inner, state: self._block(inner, state, values, watch, functions)
@@ -79,7 +83,7 @@ class Evaluator:
             else:
                 results = functions.get(op, function)(*given)
             for result, value in zip(op.results, results if isinstance(results, list) else (results,), strict=True):
-                values[result] = watch(result, value) if watched else value
+                values[result] = watch(result, value) if watched and isinstance(value, Tensor) else value
         assert block.last_op is not None
         return [values[operand] for operand in block.last_op.operands]
 
@@ -89,16 +93,20 @@ class Evaluator:
         if isinstance(op, scf.IfOp):
             return run(op.regions[0 if given[0].any() else 1].block, [])
         if isinstance(op, scf.ForOp):
-            state = given[3:]
-            for index in range(*given[:3]):
-                state = run(op.body.block, [index, *state])
-            return state
+            rounds = self.shortened.get(op, len(range(*given[:3])))
+            # A captured body never reads its index.
+            return self._loop(op, rounds, given[3:], lambda state: run(op.body.block, [0, *state]))
         for _ in range(MAX_ROUNDS):
             condition, *state = run(op.regions[0].block, given)
             if not condition.any():
                 return state
             given = run(op.regions[1].block, state)
         raise PlanningError(f"{describe(op)} does not end within {MAX_ROUNDS:,} rounds on an input from the ranges")
+
+    def _loop(self, loop: scf.ForOp, rounds: int, state: list[Tensor], advance: Round) -> list[Tensor]:
+        for _ in range(rounds):
+            state = advance(state)
+        return state
 
     def _prepare(self, op: Operation) -> Callable[..., Any] | None:
         materials = self._materials
@@ -138,12 +146,12 @@ def _softmax(x: Tensor, mask: Tensor, axis: int) -> list[Tensor]:
     return [scores.softmax(axis), scores.logsumexp(axis, keepdim=True)]
 
 
-def _each_sample(op: Operation, target: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
+def _each_sample(op: Operation, target: Callable[..., Any], operands: Sequence[Any]) -> Any:
     results = []
     for sample in range(max(map(len, operands))):
         args, kwargs = calls.call_arguments(op, [operand[sample % len(operand)] for operand in operands])
         results.append(target(*args, **kwargs))
-    return torch.stack(results)
+    return torch.stack(results) if isinstance(results[0], Tensor) else tuple(results)
 
 
 def encrypted_values(block: Block) -> list[SSAValue]:

@@ -1,4 +1,4 @@
-"""Approximations of a formula on an interval: one Chebyshev series, or for kinks and jumps a line plus step functions."""
+"""Approximations of a formula on an interval: one Chebyshev series, or a line plus step functions."""
 
 import itertools
 import math

@@ -49,7 +49,7 @@ _ARITHMETIC = frozenset({"add", "subtract", "multiply", "shift", "scale"})
 
 
 class Corner(NamedTuple):
-    """A point where a formula may have a kink or a jump. `gap` is a distance from it that the variable is known to keep."""
+    """A point where a formula may have a kink or a jump. The variable is known to stay `gap` away from it."""
 
     at: float
     gap: float
@@ -119,7 +119,7 @@ class Formula:
         return Formula((*numbers, Step(name, (len(self.steps), last))))
 
     def singular_operands(self, x: Tensor) -> Iterator[tuple[Literal["pole", "edge"], Tensor]]:
-        """The operands at `x` of the steps that are infinite at zero (a pole), or defined only from zero up (an edge)."""
+        """The operands at `x` of the steps that are infinite at zero (a pole), or undefined below (an edge)."""
         values = self._values(x)
         for name, operands, parameter in self.steps:
             if name == "log" or (name == "power" and parameter < 0):

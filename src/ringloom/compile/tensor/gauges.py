@@ -1,6 +1,6 @@
 """Solves for the constant factor by which each value is stored, so that multiplications by constants vanish.
 
-A value v is stored as v / g, and g is its gauge. Multiplying by a constant only changes the gauge. A map with weights or
+A value v is stored as v / g, and g is its gauge. Multiplying by a constant only changes it. A map with weights or
 a polynomial can give its result any gauge for free, so each brings a variable. A gauge is a tensor times a product of
 powers of variables, and each demand, such as equal gauges for a sum, eliminates one variable if it can.
 """
@@ -33,7 +33,7 @@ GAIN = Kind(3, 2.0**40)
 
 @dataclass(eq=False)
 class Variable:
-    """1 unless eliminated, the latest of a kind first. It stands for a number, or for any tensor that `accepts` passes."""
+    """1 unless eliminated, the latest of a kind first. It is a number, or any tensor that `accepts` passes."""
 
     number: int
     kind: Kind = FREE
@@ -41,6 +41,10 @@ class Variable:
     exponent: int = 1
     """The highest power to which any gauge raises it."""
     solution: "Gauge | None" = None
+
+    def restrict(self, accepts: Callable[[Tensor], bool] | None) -> None:
+        before = self.accepts
+        self.accepts = None if before is None or accepts is None else lambda tensor: before(tensor) and accepts(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,13 +109,7 @@ def equate(first: Gauge, second: Gauge, in_loop: bool = False) -> bool:
                 del others[other]
         variable.solution = Gauge(value, {v: -p // power for v, p in others.items()})
         for other in others:
-            other.accepts = _both(other.accepts, variable.accepts)
+            other.restrict(variable.accepts)
             other.exponent = max(other.exponent, variable.exponent * abs(others[other] // power))
         return True
     return not ratio.powers and is_one(ratio.factor)
-
-
-def _both(
-    first: Callable[[Tensor], bool] | None, second: Callable[[Tensor], bool] | None
-) -> Callable[[Tensor], bool] | None:
-    return None if first is None or second is None else lambda tensor: first(tensor) and second(tensor)

@@ -1,5 +1,6 @@
 """Proven bounds on every element of every value, by interval arithmetic from the ranges that a client accepts."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,12 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
-from ringloom.compile.tensor.evaluate import rounds_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.trials import Seen, Trials
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
+from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.types import is_encrypted
 
@@ -180,13 +181,11 @@ def _maximum_with(op: Operation) -> SSAValue | None:
 
 
 def _image(formula: Formula, interval: Interval) -> Interval:
-    """A formula takes its extremes at the ends of an interval, or where it turns inside. Where it is NaN does not count."""
+    """A formula takes its extremes at the ends of an interval, or where it turns inside. NaN does not count."""
     start, end = interval.extent
-    grids = [torch.linspace(start, end, 2049, dtype=torch.float64)]
-    grids.append(
-        torch.linspace(*torch.tensor([start, end], dtype=torch.float64).asinh(), 2049, dtype=torch.float64).sinh()
-    )
-    grid = torch.cat([*grids, grids[0].new_zeros(1).clamp(start, end)]).unique()
+    even = torch.linspace(start, end, 2049, dtype=torch.float64)
+    graded = torch.linspace(math.asinh(start), math.asinh(end), 2049, dtype=torch.float64).sinh()
+    grid = torch.cat([even, graded, even.new_zeros(1)]).clamp(start, end).unique()
     if any(kind == "pole" and operand.min() <= 0 <= operand.max() for kind, operand in formula.singular_operands(grid)):
         return _between(-UNBOUNDED, UNBOUNDED)
     values = formula(grid)

@@ -85,7 +85,7 @@ class Ladder:
         return values.abs() ** -self._exponent if self._exponent else torch.ones_like(values)
 
     def _relative_exponent(self) -> float:
-        """An α with |gradient| ∝ |f|^−α. It is near 1 where the relative error counts, as for the 1/σ of a layer norm."""
+        """An α with |gradient| ∝ |f|^−α. It is near 1 where relative error counts, as for 1/σ in a norm."""
         sizes = self._values.abs()
         if not self._influences or self._values.min() <= 0 <= self._values.max() or sizes.max() < 4 * sizes.min():
             return 0.0

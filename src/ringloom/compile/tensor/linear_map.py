@@ -56,7 +56,7 @@ class LinearMap:
 
     @property
     def is_broadcast(self) -> bool:
-        """Whether the map makes several copies of every input, and nothing else. An elementwise function then commutes with it."""
+        """Whether the map only makes copies of every input, so that an elementwise function commutes with it."""
         blocks = [factor.block for factor in self.factors]
         copies = all(isinstance(block, Identity | Ones) and _is_gather(block) for block in blocks)
         return self.gain == 1 and copies and any(isinstance(block, Ones) for block in blocks)

@@ -26,7 +26,7 @@ _USELESS = 2.0**40
 
 
 class Domain(NamedTuple):
-    """The interval on which a function is fitted, and whether it leaves out a sliver of the proven one next to a pole."""
+    """The interval on which a function is fitted, and whether it leaves out a proven sliver next to a pole."""
 
     low: float
     high: float

@@ -55,7 +55,7 @@ class Reference:
         errors: dict[SSAValue, float] = {}
         sizes: dict[SSAValue, float] = {}
         overruns: dict[Source, str] = {}
-        fits = dict(zip(ops, self.fits, strict=True))
+        fits: dict[Operation, Fit] = dict(zip(ops, self.fits, strict=True))
         operands = {op.operands[0] for op in ops}
 
         def record(value: SSAValue, tensor: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Guard(NamedTuple):
 
 @dataclass
 class Influence:
-    """For an operation of one operand: that operand [samples, n], and gradients at its result [groups, 2, samples, n]."""
+    """An operation's one operand [samples, n], and the gradients at its result [groups, 2, samples, n]."""
 
     operands: Tensor
     gradients: Tensor
@@ -86,7 +86,7 @@ def _probe_piece(
     watched: list[tuple[SSAValue, Tensor]] = []
     latest: dict[SSAValue, Tensor] = {}
     operands: dict[SSAValue, list[Tensor]] = defaultdict(list)
-    outputs = {op.results[0]: op for op in recorded}
+    outputs: dict[SSAValue, Operation] = {op.results[0]: op for op in recorded}
 
     def watch(value: SSAValue, tensor: Tensor, nudged: bool) -> Tensor:
         if not is_encrypted(value):

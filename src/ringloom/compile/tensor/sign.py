@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
 @lru_cache(maxsize=256)
 def step_stages(gap: float, error: float) -> tuple[Stage, ...]:
-    """Stages that together are within `error` of 1 on [gap, 1] and of 0 on [−1, −gap], and between the two inside the gap.
+    """Stages that together are within `error` of 1 on [gap, 1] and of 0 on [−1, −gap], and in between inside.
 
     Each stage is fitted on a smaller gap than it is given, and the difference is its margin.
     """

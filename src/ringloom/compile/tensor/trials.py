@@ -1,4 +1,4 @@
-"""Runs a circuit's program on the request's samples, through every step of its feedback, in pieces that fit in memory."""
+"""Runs a program on the request's samples, through every step of its feedback, in pieces that fit in memory."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ from torch import Tensor
 from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
-from ringloom.compile.tensor.evaluate import Evaluator, Functions, Watch, rounds_of
+from ringloom.compile.tensor.evaluate import Evaluator, Functions, Watch
 from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.settling import LONG_LOOP, Settler
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
+from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
@@ -39,9 +41,15 @@ class Trials:
         self.calls = self.request.steps + 1 if self.request.feedback else 1
         self.work = _work(self.block) * self.calls
         self._branches = any(isinstance(op, scf.IfOp | scf.WhileOp) for op in self.block.walk())
+        if any(isinstance(op, scf.ForOp) and (rounds_of(op) or 0) >= LONG_LOOP for op in self.block.walk()):
+            plain, settler = self.evaluator, Settler(compilation.program, compilation.material_bindings)
+            self.evaluator = settler
+            for numbers in self.pieces():
+                self.run(numbers)
+            self.evaluator, plain.shortened = plain, settler.needed
 
     def pieces(self, work: int = _SURVEY, most: int = 2**20, least: int = 1) -> Iterator[Tensor]:
-        """The numbers of as many evenly spread samples as `work` allows. They repeat if there are fewer than `least`."""
+        """The numbers of as many evenly spread samples as `work` allows. They repeat to make up `least`."""
         total = len(self.request.samples[0])
         count = max(1, min(max(total, least), work // self.work, _SINGLE_SAMPLES if self._branches else most, most))
         numbers = torch.arange(count) * total // count
@@ -72,9 +80,8 @@ def _work(block: Block) -> int:
     total = sum(math.prod(shape_of(argument)) for argument in block.args)
     for op in block.ops:
         if not isinstance(op, core.MaterialRef):
-            rounds = (
-                rounds_of(op) if isinstance(op, scf.ForOp) else _ASSUMED_ROUNDS if isinstance(op, scf.WhileOp) else 1
-            )
+            rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
+            rounds = 1 if isinstance(op, scf.IfOp) else rounds
             total += sum(math.prod(shape_of(result)) for result in op.results)
             total += rounds * sum(_work(region.block) for region in op.regions)
     return total

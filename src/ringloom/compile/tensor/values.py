@@ -34,7 +34,7 @@ def set_facts(value: SSAValue, facts: Facts) -> None:
 
 
 def within(value: SSAValue) -> tuple[float, float] | None:
-    """Bounds that follow from what a value means, such as [0, 1] for a softmax, where interval analysis would miss them."""
+    """Bounds that follow from what a value means, such as [0, 1] for a softmax, and that intervals would miss."""
     return get_attribute(value.op, WITHIN) if isinstance(value, OpResult) else None
 
 

@@ -23,7 +23,7 @@ SoftmaxOp = define_operation(
 PolynomialOp = define_operation(
     "ringloom.semantic.polynomial",
     "encrypted -> encrypted",
-    "Σ c_k · T_k(x) for x in [−1, 1], with c bound to `material`. A stage of a step function bears an input error of `margin`.",
+    "Σ c_k · T_k(x) for x in [−1, 1], with c bound to `material`. In a step function, x may be off by `margin`.",
     attributes={"material": str, "margin?": float},
 )
 

@@ -1,6 +1,6 @@
 """The rules that lower ATen calls on encrypted tensors, one family a module. Other calls are decomposed into these."""
 
-from ringloom.compile.export.rules import elementwise, gradients, layers, products, rearrangements, reductions
+from ringloom.compile.export.rules import elementwise, gradients, layers, probing, products, rearrangements, reductions
 from ringloom.compile.export.rules.table import RULES, Call, Unsupported, explain_missing
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "explain_missing",
     "gradients",
     "layers",
+    "probing",
     "products",
     "rearrangements",
     "reductions",

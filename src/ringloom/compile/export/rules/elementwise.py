@@ -41,13 +41,9 @@ def select(condition: Value, x: Value, y: Value) -> Value:
     if isinstance(condition, Traced):
         return condition * (x - y) + y
     # Constants are selected, not multiplied, so that the −∞ of a mask stays where it is.
-    fixed = torch.where(
-        condition > 0,
-        *(condition.new_zeros(()) if isinstance(v, Traced) else condition.new_ones(()) * v for v in (x, y)),
-    )
-    return (
-        sum(value * mask for value, mask in ((x, condition), (y, 1 - condition)) if isinstance(value, Traced)) + fixed
-    )
+    sides = (x, condition > 0), (y, condition <= 0)
+    fixed = sum(torch.where(mask, condition.new_ones(()) * v, 0.0) for v, mask in sides if not isinstance(v, Traced))
+    return sum(v * mask for v, mask in sides if isinstance(v, Traced)) + fixed
 
 
 def _clamp(x: Value, min: Value = None, max: Value = None) -> Traced:
@@ -64,6 +60,7 @@ def _power(x: Value, exponent: Value) -> Value:
         return x**exponent
     if isinstance(exponent, Tensor):
         return sum(x**value * (exponent == value) for value in exponent.unique().tolist())
+    logarithm: Value
     if isinstance(x, Traced) and not x.encrypted:
         logarithm = x.emitter.call("torch.log", x.shape, x.double())
     else:

@@ -1,4 +1,4 @@
-"""Rules for the calls that `torch.func.grad` leaves. Each multiplies by the incoming gradient last, for the least depth."""
+"""Rules for the calls that `torch.func.grad` leaves. Each multiplies by the incoming gradient last."""
 
 import math
 from collections.abc import Callable

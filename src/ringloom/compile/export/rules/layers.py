@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.export.rules.elementwise import maximum, select
+from ringloom.compile.export.rules.probing import probe_linear
 from ringloom.compile.export.rules.products import contract, matmul
 from ringloom.compile.export.rules.rearrangements import one_hot
 from ringloom.compile.export.rules.reductions import centred, fold_gathered, refuse_indices, softmax
@@ -32,7 +33,7 @@ def _pair(values: int | Sequence[int], rank: int, filler: int) -> tuple[int, int
 def _convolution(call: Call, x: Value, weight: Value, bias: Value = None, *args: Any, **kwargs: Any) -> Value:
     named, rank = call.named, weight.ndim - 2
     if rank > 2:
-        raise Unsupported("convolution in three dimensions is not supported; write it as a sum of Conv2d layers")
+        return probe_linear(call)
     batch, kernel = tuple(x.shape[: -rank - 1]), _pair(weight.shape[2:], rank, 1)
     size, after = _pair(x.shape[-rank:], rank, 1), _pair(call.shape[-rank:], rank, 1)
     stride, dilation, padding = _pair(named["stride"], rank, 1), _pair(named["dilation"], rank, 1), named["padding"]
@@ -153,17 +154,16 @@ def _affine(x: Value, weight: Value, bias: Value, shape: Sequence[int]) -> Value
     return x if bias is None else x + bias.reshape(shape)
 
 
-@rule("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training instance_norm")
-@rule("_native_batch_norm_legit_functional _batch_norm_no_update _batch_norm_with_update")
+@rule("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training", public=True)
+@rule("_native_batch_norm_legit_functional _batch_norm_no_update _batch_norm_with_update instance_norm", public=True)
 def _batch_norm(call: Call, x: Value, weight: Value, bias: Value, *args: Any, **kwargs: Any) -> Value:
     named, shape = call.named, (x.shape[1], *[1] * (x.ndim - 2))
-    mean, variance = named.get("running_mean"), named.get("running_var")
     if named.get("training") or named.get("use_input_stats") or call.name.endswith("with_update"):
-        if mean is not None:
+        if named.get("running_mean") is not None:
             raise Unsupported(TRAINING.format("batch norm uses the statistics of the batch and updates its own"))
         x = _standardised(x, [*([] if call.name == "instance_norm" else [0]), *range(2, x.ndim)], named["eps"])[0]
     else:
-        x = (x - mean.reshape(shape)) * (variance.reshape(shape) + named["eps"]) ** -0.5
+        x = (x - named["running_mean"].reshape(shape)) * (named["running_var"].reshape(shape) + named["eps"]) ** -0.5
     result = _affine(x, weight, bias, shape)
     return result if isinstance(call.result, Tensor) else (result, *[None] * (len(call.result) - 1))
 

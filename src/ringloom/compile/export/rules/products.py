@@ -1,4 +1,4 @@
-"""Rules for sums of products. With a constant operand, one is a linear map; otherwise it broadcasts, multiplies and sums."""
+"""Rules for sums of products: a linear map with a constant operand, and else a broadcast, a product and a sum."""
 
 import math
 from collections.abc import Sequence

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ringloom.compile.export.rules.elementwise import is_zero
+from ringloom.compile.export.rules.probing import probe_linear
 from ringloom.compile.export.rules.products import matmul
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
@@ -38,13 +39,13 @@ def _permute(call: Call, x: Traced, *args: Any) -> Value:
 
 @rule(
     """
-    slice select narrow split split_with_sizes chunk unbind tensor_split unsafe_split unsafe_chunk unsafe_split_with_sizes
+    slice select narrow split split_with_sizes chunk unbind tensor_split unsafe_split unsafe_chunk
     index _unsafe_index index_select gather take take_along_dim embedding cat concat concatenate stack hstack vstack
     column_stack pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d roll flip
     fliplr flipud rot90 repeat tile repeat_interleave unfold im2col upsample_nearest1d upsample_nearest2d
     upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d pixel_shuffle pixel_unshuffle
-    channel_shuffle diag diagonal diag_embed tril triu slice_scatter select_scatter diagonal_scatter index_put index_copy
-    slice_backward select_backward
+    channel_shuffle diag diagonal diag_embed tril triu slice_scatter select_scatter diagonal_scatter
+    index_put index_copy unsafe_split_with_sizes slice_backward select_backward
     """,
     public=True,
 )
@@ -60,13 +61,11 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
             f"{call.name} needs indices that are known at build; select by multiplying with a one-hot tensor"
         )
     if named.get("accumulate"):
-        raise Unsupported("index_put with accumulate=True is not supported; multiply by a constant matrix")
+        return probe_linear(call)
     leaves, nesting = pytree.tree_flatten(moved)
-    given = [argument.name for argument in call.op._schema.arguments[: len(args)]]
 
     def run(tensors: list[Any]) -> list[Tensor]:
-        filled = named | pytree.tree_unflatten(tensors, nesting)
-        return pytree.tree_leaves(call.op(*(filled[name] for name in given), **{name: filled[name] for name in kwargs}))
+        return pytree.tree_leaves(call.rerun(pytree.tree_unflatten(tensors, nesting)))
 
     zeros = [torch.zeros((), dtype=torch.float64).expand(leaf.shape) for leaf in leaves]
     blank = run(zeros)

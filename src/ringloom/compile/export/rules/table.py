@@ -1,6 +1,6 @@
 """The table of rules, and what a rule is told about its call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -77,6 +77,11 @@ class Call:
         whole = all(number % 1 == 0 for number in self.args if isinstance(number, float))
         return whole and not any(dtype.is_floating_point for dtype in self.dtypes)
 
+    def rerun(self, changed: Mapping[str, Any]) -> Any:
+        """The call in the clear, with other values for some of its named arguments."""
+        named, given = self.named | dict(changed), self.op._schema.arguments[: len(self.args)]
+        return self.op(*(named[each.name] for each in given), **{name: named[name] for name in self.kwargs})
+
     def broadcast(self, value: Value) -> Value:
         """A rule's result in the shape of the call's."""
         if not isinstance(self.result, Tensor):
@@ -98,7 +103,7 @@ class Call:
 
 
 class Rule(NamedTuple):
-    """`function` takes the call and then the ATen arguments. It may return `NotImplemented`, to have the call decomposed.
+    """`function` takes the call and then the ATen arguments. `NotImplemented` has the call decomposed.
 
     A `public` rule also serves when no operand is encrypted.
     """
@@ -129,6 +134,6 @@ _ADVICE = {
 
 
 def explain_missing(name: str, cause: str = "") -> str:
-    default = "write it with the operations in docs/operations.md, or apply it before encrypt or after decrypt"
+    default = "write it with the operations in docs/models.md, or apply it before encrypt or after decrypt"
     advice = next((text for names, text in _ADVICE.items() if name in names.split()), default)
     return f"{name} {cause or 'is not supported on encrypted data'}; {advice.format(name)}"

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
 from ringloom.compile.tensor.intervals import prove
@@ -79,7 +79,7 @@ class EqualizeColumnsPass(RewritePass):
         return len(present) > 1 and bool(present.max() > self.spread * present.quantile(0.1, interpolation="lower"))
 
 
-def _has_columns(op: FunctionOp) -> bool:
+def _has_columns(op: Operation) -> bool:
     steps, shape = formula_of(op).steps, shape_of(op.operands[0])
     # A step on integers has a fixed gap, which scaling would change.
     scalable = len(steps) == 1 and steps[0].name in _RESTORE and not (steps[0].name == "step" and steps[0].parameter)

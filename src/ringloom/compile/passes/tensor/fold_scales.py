@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.compile.tensor.blocks import Identity, Ones
+from ringloom.compile.tensor.blocks import Ones
 from ringloom.compile.tensor.compose import scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.gauges import GAIN, INPUT, INVARIANT, Gauge, Variable, equate, is_one, nearest_power
@@ -26,6 +26,8 @@ from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+Scaled = TypeVar("Scaled", Traced, Tensor)
 
 _WORK = 2**24
 # A product or sum that is stored outside these sizes is scaled back, at the cost of a level.
@@ -71,7 +73,7 @@ class _Demand(NamedTuple):
 
     urgent: bool
     op: Operation
-    index: int
+    position: int
     gauge: Gauge
 
 
@@ -166,23 +168,22 @@ class _Folder:
 
     def _gauge_of_map(self, op: Operation, linear: LinearMap, given: Gauge) -> Gauge:
         result = op.results[0]
-        # Only a number passes through a map whatever the map is.
         for variable in given.powers:
-            accepts = variable.accepts
-            variable.accepts = accepts and (lambda t, accepts=accepts: accepts(t) and scales_in_place(linear, t, False))
+            variable.restrict(lambda tensor: scales_in_place(linear, tensor, outputs=False))
         if has_weights(linear) or linear.gain == 0:
-            if given.factor.numel() > 1 and not scales_in_place(linear, given.factor, outputs=False):
-                return self._free(result, _carried(linear, given.factor.abs(), exactly=False))
+            if not scales_in_place(linear, given.factor, outputs=False):
+                return self._free(result, _profile(_spread(linear, given.factor.abs())[0]))
             columns = self._columns(result)
             profile = columns if scales_in_place(linear, columns, outputs=True) else _ONE
             return self._free(result, profile, lambda tensor: scales_in_place(linear, tensor, outputs=True))
-        carried = _carried(linear, given.factor, exactly=True)
+        carried = _carried(linear, given.factor)
         if carried is None:
             return self._free(result)
         if not _SMALLEST <= self._stored(result, carried * linear.gain) <= _LARGEST:
             return self._free(result, _profile(carried))
+        # Only a number passes through a map whatever the map is.
         for variable in given.powers:
-            variable.accepts = None
+            variable.restrict(None)
         sums = any(isinstance(factor.block, Ones) and not factor.outputs for factor in linear.factors)
         return Gauge(carried * linear.gain, given.powers | ({Variable(next(self._numbers), GAIN): 1} if sums else {}))
 
@@ -221,7 +222,7 @@ class _Folder:
         for index, gauge in fixed.items():
             self._demand(end, index, gauge, urgent=True)
         for demand in sorted(self._demands, key=lambda each: not each.urgent):
-            equate(self._gauges[demand.op.operands[demand.index]], demand.gauge, demand.op.parent is not self.block)
+            equate(self._gauges[demand.op.operands[demand.position]], demand.gauge, demand.op.parent is not self.block)
         for index, value in enumerate(end.operands):
             if index not in fixed:
                 sizes = self._gauges[value].solved().factor.abs()
@@ -244,12 +245,12 @@ class _Folder:
     def rewrite(self) -> int:
         """Writes each operation anew on stored values, and returns how many multiplications by constants are gone."""
         factors = {value: gauge.solved().factor for value, gauge in self._gauges.items()}
-        wanted = {(demand.op, demand.index): demand.gauge.solved().factor for demand in self._demands}
+        wanted = {(demand.op, demand.position): demand.gauge.solved().factor for demand in self._demands}
         stored: dict[SSAValue, SSAValue] = {}
         folded = 0
         for op in list(self.block.walk()):
             emitter = Emitter.before(op, self._materials)
-            operands = [emitter.wrap(stored.get(operand, operand)) for operand in op.operands]
+            operands: list[Any] = [emitter.wrap(stored.get(operand, operand)) for operand in op.operands]
             given = [factors.get(operand, _ONE) for operand in op.operands]
             for index, operand in enumerate(operands):
                 if (op, index) in wanted:
@@ -264,21 +265,21 @@ class _Folder:
                 continue
             factor = factors[op.results[0]]
             result = self._restated(op, operands, given, factor)
-            if (bounds := within(op.results[0])) and result.value.owner.next_op is op:
+            if (bounds := within(op.results[0])) and result.value.owner is op.prev_op:
                 ends = torch.stack([bound / factor for bound in bounds])
                 result.within(ends.min().item(), ends.max().item())
             folded += isinstance(op, semantic.Multiply) and result is operands[0]
             stored[op.results[0]] = result.value
         return folded
 
-    def _restated(self, op: Operation, operands: list[Traced | Tensor], given: list[Tensor], factor: Tensor) -> Traced:
+    def _restated(self, op: Operation, operands: list[Any], given: list[Tensor], factor: Tensor) -> Traced:
         x = operands[0]
         assert isinstance(x, Traced)
         if isinstance(op, PolynomialOp):
             return x.polynomial(material_of(op, self._materials) / factor, get_attribute(op, "margin"))
         if isinstance(op, LinearOp):
             linear = material_of(op, self._materials)
-            if (carried := _carried(linear, given[0], exactly=True)) is not None:
+            if (carried := _carried(linear, given[0])) is not None:
                 before, after = _ONE, compact(carried / factor)
             else:
                 before, after = given[0], 1 / factor
@@ -301,9 +302,9 @@ class _Folder:
         return x + y if isinstance(op, semantic.Add) else x - y
 
 
-def _times(x: Traced | Tensor, factor: Tensor) -> Traced:
+def _times(x: Scaled, factor: Tensor) -> Scaled:
     whole = factor.round()
-    return x * (whole if whole.all() and is_one(factor / whole) else factor)
+    return x if is_one(factor) else x * (whole if whole.all() and is_one(factor / whole) else factor)
 
 
 def _profile(factor: Tensor) -> Tensor:
@@ -317,20 +318,20 @@ def _powers_of_two(size: Tensor) -> Tensor:
     return compact(nearest_power(size if size.max() > _COLUMN_RATIO * size.min() else size.max()))
 
 
-def _carried(linear: LinearMap, factor: Tensor, exactly: bool) -> Tensor | None:
-    """The g with linear(factor · x) = g · linear(x), if there is one; or if not `exactly`, the sizes to expect."""
-    if factor.numel() == 1:
-        return factor
+def _spread(linear: LinearMap, factor: Tensor) -> tuple[Tensor, bool]:
+    """For each output, the mean of `factor` over the inputs that it reads; and whether those agree for every output."""
     shape = (1,) * (len(linear.input_shape) - factor.dim()) + tuple(factor.shape)
     # The factors along which the gauge is constant play no part, so a million rows cost nothing here.
     active = [f for f in linear.factors if any(shape[axis] > 1 for axis in f.inputs)]
     before = tuple(size if any(a in f.inputs for f in active) else 1 for a, size in enumerate(linear.input_shape))
     after = tuple(size if any(a in f.outputs for f in active) else 1 for a, size in enumerate(linear.output_shape))
     part = LinearMap(before, after, tuple(active)).map_values(torch.abs)
-    spread, ones = factor.reshape(shape).expand(before), torch.ones(before, dtype=torch.float64)
-    weight = part.apply(ones)
-    mean = (part.apply(spread) / weight).where(weight > 0, factor.abs().max())
-    if not exactly:
-        return _profile(mean)
-    alike = part.is_gather or all(isinstance(f.block, Identity) for f in active)
-    return compact(mean) if alike or is_one((part.apply(spread**2) / weight / mean**2)[weight > 0]) else None
+    values, weight = factor.reshape(shape).expand(before), part.apply(factor.new_ones(before))
+    mean = (part.apply(values) / weight).where(weight > 0, factor.abs().max())
+    return compact(mean), is_one((part.apply(values**2) / weight / mean**2)[weight > 0])
+
+
+def _carried(linear: LinearMap, factor: Tensor) -> Tensor | None:
+    """The g with linear(factor · x) = g · linear(x), if there is one."""
+    mean, exact = (factor, True) if factor.numel() == 1 else _spread(linear, factor)
+    return mean if exact else None

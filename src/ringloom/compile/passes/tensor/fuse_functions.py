@@ -17,8 +17,8 @@ from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.ir.rewriting import producer, users
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
-_NAMES = {semantic.Add: "add", semantic.Subtract: "subtract", semantic.Multiply: "multiply"}
-_WITH_NUMBER = {semantic.Add: "shift", semantic.Multiply: "scale"}
+_NAMES: dict[type, str] = {semantic.Add: "add", semantic.Subtract: "subtract", semantic.Multiply: "multiply"}
+_WITH_NUMBER: dict[type, str] = {semantic.Add: "shift", semantic.Multiply: "scale"}
 _LONGEST, _HIGHEST_DEGREE = 64, 31
 
 
@@ -125,7 +125,7 @@ def _shortened(chain: Chain, materials: Materials) -> Chain:
 
 
 def _is_deep_polynomial(chain: Chain, materials: Materials) -> bool:
-    """Whether a series, with the scaling that it may need, takes fewer levels than the products, as for Horner's rule."""
+    """Whether a series, with its scaling, takes fewer levels than the products, as for Horner's rule."""
     depths: dict[Operation | None, int] = {}
     for op in chain.ops:
         product = isinstance(op, semantic.Multiply) and _joins(op, materials)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
+from torch import Tensor
+from xdsl.ir import SSAValue
 
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import material_of
@@ -15,6 +17,7 @@ from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.trials import Trials
 from ringloom.compile.tensor.values import Facts, set_facts
 from ringloom.ir.dialects.tensor import PolynomialOp
+from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 _SAMPLES, _CANDIDATES = 8, 64
@@ -61,14 +64,14 @@ class MeasureValuesPass(RewritePass):
         materials.update(kept)
 
 
-def _decisive_samples(trials: Trials, steps: list[PolynomialOp]) -> Samples:
+def _decisive_samples(trials: Trials, steps: list[Op]) -> Samples:
     """The samples with the largest results, without those on which noise could tip a comparison."""
     margins = {op.operands[0]: op.get("margin") for op in steps}
     scores: dict[int, float] = {}
     for numbers in trials.pieces(2**23, _CANDIDATES):
         undecided = torch.zeros(len(numbers), dtype=torch.bool)
 
-        def watch(value, tensor, undecided=undecided):
+        def watch(value: SSAValue, tensor: Tensor, undecided: Tensor = undecided) -> Tensor:
             if value in margins:
                 undecided |= (tensor.abs() < 2 * margins[value]).reshape(len(tensor), -1).any(1)
             return tensor
