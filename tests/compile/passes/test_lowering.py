@@ -194,6 +194,16 @@ def test_an_operation_with_nothing_to_fuse_with_stays_whole_and_says_why():
     assert "ckks.rotate" in names(compilation)
 
 
+def test_past_the_budget_the_operations_with_fewest_limbs_stay_whole():
+    engine, x, y = ring().engine, encrypted(depth=2), encrypted(1)
+    source = fc.capture_eager(lambda x, y: [engine.negate(engine.add(z, z)) for z in (x, y)], x, y)
+    pipeline = fc.default_lower_and_fuse_pipeline().replace("select-execution", fc.SelectExecutionPass(budget=2))
+    executable = OperationBackend().link(pipeline.run(source))
+    deep, fresh = (result.owner.name for result in executable.program.function().get_return_op().operands)
+    assert (deep, fresh) == ("ringloom.ckks.negate", "ringloom.fusion.region")
+    assert_decrypts_to(executable(x, y)[0], -2 * values())
+
+
 def test_polynomials_and_transforms_are_lowered_on_request():
     engine, x = ring().engine, encrypted()
     diagonals = {k: values(k + 9) / 4 for k in (0, 1, 2)}

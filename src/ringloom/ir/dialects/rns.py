@@ -8,9 +8,10 @@ from xdsl.irdl import irdl_attr_definition
 
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.operations import define_operation, specs_among
-from ringloom.ir.types import OpenType, state_of
+from ringloom.ir.types import OpenType, State, state_of
 
 NTT, COEFFICIENT = "ntt", "coefficient"
+_NO_BASIS = "a polynomial needs the fact basis = [start, stop]"
 
 
 @irdl_attr_definition
@@ -32,10 +33,6 @@ def basis_of(value: SSAValue | Attribute) -> range:
     return range(*state_of(value)["basis"])
 
 
-def domain_of(value: SSAValue | Attribute) -> str | None:
-    return state_of(value).get("domain")
-
-
 def contains(wide: range, narrow: range) -> bool:
     return wide.start <= narrow.start and narrow.stop <= wide.stop
 
@@ -45,33 +42,40 @@ def schema(
 ) -> Callable[[Operation], Iterator[str]]:
     """The check that each operand's basis stands to the result's as `bases` says, and that the domains fit."""
 
-    def check(op: Operation) -> Iterator[str]:
-        yield from (problems := list(_check_bases(op)))
-        if problems:
-            return
-        if not all(bases(basis_of(operand), basis_of(op.results[0])) for operand in op.operands):
-            yield "the bases of its operands and its result do not fit"
-        given = {domain_of(operand) for operand in op.operands} - {None}
+    # A lowered program has thousands of operations on a few types.
+    @lru_cache(maxsize=4096)
+    def problem(result: State, *operands: State) -> str | None:
+        if not all(map(_has_basis, (result, *operands))):
+            return _NO_BASIS
+        if not all(bases(range(*operand["basis"]), range(*result["basis"])) for operand in operands):
+            return "the bases of its operands and its result do not fit"
+        given = {operand.get("domain") for operand in operands} - {None}
         if len(given) > 1 or (takes and given - {takes}):
-            yield f"its operands must be in {f'the {takes}' if takes else 'one'} domain"
-        elif (expected := gives or next(iter(given), None)) and domain_of(op.results[0]) != expected:
-            yield f"its result is in the {expected} domain"
+            return f"its operands must be in {f'the {takes}' if takes else 'one'} domain"
+        expected = gives or next(iter(given), None)
+        return f"its result is in the {expected} domain" if expected not in (None, result.get("domain")) else None
 
-    return check
+    return lambda op: filter(None, [problem(*map(state_of, (*op.results, *op.operands)))])
+
+
+def _has_basis(state: State) -> bool:
+    match state.get("basis"):
+        case (int(start), int(stop)):
+            return 0 <= start < stop
+    return False
 
 
 def _check_bases(op: Operation) -> Iterator[str]:
-    for value in (*op.operands, *op.results):
-        if isinstance(value.type, PolynomialType):
-            match state_of(value).get("basis"):
-                case (int(start), int(stop)) if 0 <= start < stop:
-                    pass
-                case _:
-                    yield "a polynomial needs the fact basis = [start, stop]"
+    kinds = (*op.operand_types, *op.result_types)
+    if not all(_has_basis(kind.state) for kind in kinds if isinstance(kind, PolynomialType)):
+        yield _NO_BASIS
+
+
+_transformed = schema(takes=NTT)
 
 
 def _check_automorphism(op: Operation) -> Iterator[str]:
-    yield from schema(takes=NTT)(op)
+    yield from _transformed(op)
     if get_attribute(op, "galois") % 2 == 0:
         yield "galois must be odd"
 

@@ -8,14 +8,17 @@ from xdsl.ir import Operation
 from ringloom.backend import OperationBackend
 from ringloom.backend.registry import REQUESTED, ImplementationRegistry
 from ringloom.compile.passes.lowering.lower_ckks import LOWERING, PRIMITIVES, obstacle
-from ringloom.ir import set_attribute
+from ringloom.ir import set_attribute, state_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.blocks import executed_operations
 from ringloom.ir.dialects import fusion
+from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+
+_KEY_COST = 6
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,13 @@ class SelectExecutionPass(RewritePass):
 
     An operation is lowered if it has a neighbour to be fused with. It stays whole if it has none, since the engine's
     kernels are then the same, or if the backend has an implementation of it from outside the package.
+
+    `budget` bounds the compile time of a large program. Lowering an operation spends one of it, and a key six more.
+    The operations with the most limbs come first.
     """
 
     backend: OperationBackend = field(default_factory=OperationBackend)
+    budget: int = 4096
     name: ClassVar[str] = "select-execution"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
@@ -45,6 +52,13 @@ class SelectExecutionPass(RewritePass):
                 elif found is not None:
                     whole[op] = found.name
                     lowerable.add(op)
+        spent = 0
+        for op in sorted(whole, key=lambda op: state_of(op.operands[0])["depth"]):
+            spent += 1 + _KEY_COST * len(op.results) * isinstance(op, KEYED)
+            if spent > self.budget:
+                lowerable.remove(op)
+                name = whole.pop(op)
+                _choose(op, name, name, "the budget for lowering is spent", rewriter)
         for op, name in whole.items():
             if any(other in lowerable and other.parent is op.parent for other in _neighbours(op)):
                 _choose(op, LOWERING, name, "it can be fused with a neighbour", rewriter)
