@@ -181,6 +181,24 @@ def test_a_concatenation_touches_only_the_ciphertexts_that_it_fills(first, depth
     assert done.clear.products <= products
 
 
+def test_a_transpose_that_has_to_move_data_takes_baby_and_giant_steps():
+    done = check(lambda x: x * x.permute([1, 0]), (64, 64), slots=4096)
+    assert done.clear.rotations <= 24
+
+
+@pytest.mark.parametrize(
+    ("indices", "folded"), [([6, 5, 4, 3, 2], True), ([5, 6, 0, 1, 2], True), ([4, 0, 6, 1, 3], False)]
+)
+def test_the_client_does_slices_and_is_not_shown_a_list_of_indices(indices, folded):
+    def function(x):
+        picked = x.gather(torch.tensor(indices)) if isinstance(x, Traced) else x[indices]
+        return picked * picked
+
+    done = check(function, (7,), slots=64)
+    assert done.packing.inputs[0].gather == ((tuple(indices),) if folded else ())
+    assert done.depth == (1 if folded else 2)
+
+
 def test_a_long_sum_takes_one_rotation_for_each_bit_and_no_level():
     done = check(lambda x: (x * x).sum([0]), (100_000,), slots=4096)
     assert (done.packing.inputs[0].count, done.depth, done.clear.rotations) == (25, 1, 12)

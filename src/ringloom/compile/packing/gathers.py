@@ -24,7 +24,8 @@ def useful_gather(linear: LinearMap) -> Gather:
         if isinstance(factor.block, Identity) or not (strides or isinstance(factor.block, Sparse)):
             continue
         if (selection := _selection(factor)) is not None:
-            tables[factor.inputs[0]] = selection
+            if _is_regular(selection):
+                tables[factor.inputs[0]] = selection
             continue
         outputs, inputs = _indices(linear, factor, block_entries(factor.block))
         for output, axis, step in strides:
@@ -114,6 +115,12 @@ def _selection(factor: Factor) -> tuple[int, ...] | None:
     picked = np.full(block.shape[0], -1)
     picked[block.rows.numpy()] = block.columns.numpy()
     return tuple(picked.tolist())
+
+
+def _is_regular(selection: tuple[int, ...]) -> bool:
+    """Whether it is a slice, a flip or a roll. Any other list of indices may be part of the model, and stays with it."""
+    steps = np.diff([index for index in selection if index >= 0])
+    return len(steps) > 1 and np.count_nonzero(steps != np.median(steps)) <= 1
 
 
 def _indices(linear: LinearMap, factor: Factor, entries: Entries) -> tuple[dict[int, Integers], dict[int, Integers]]:

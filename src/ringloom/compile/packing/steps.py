@@ -30,7 +30,9 @@ def split_shifts(
     One step is the shift's low bits and the other its high bits, so that layers share their keys. A baby step is paid
     for `inputs` times and a giant step `outputs` times. `chained` is that of the `BlockMatrix`.
     """
-    low = _centre(shifts, 1 << np.arange(width(period) + 1)[:, None])
+    moduli = 1 << np.arange(width(period) + 1)[:, None]
+    lows = [unit * _centre(shifts * pow(unit, -1, period), moduli) for unit in _units(shifts, period)]
+    low = _centre(np.concatenate(lows), period)
     high = _centre(shifts - low, period)
     babies, giants = np.concatenate([low, high]), np.concatenate([high, low])
     if chained:
@@ -43,6 +45,13 @@ def split_shifts(
     needed = np.sort(np.concatenate([sorted_babies, steps], axis=1))
     best = np.argmin(work + [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)])
     return babies[best], giants[best]
+
+
+def _units(shifts: Integers, period: int) -> list[int]:
+    """Odd numbers that the shifts may be small multiples of, as those of a transpose are of the width less one."""
+    sizes = np.abs(_centre(shifts[shifts != 0], period))
+    least = int(sizes.min()) if len(sizes) else 1
+    return sorted({1, least // (least & -least)})
 
 
 def _centre(values: Integers, modulus: Integers | int) -> Integers:

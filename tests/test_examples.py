@@ -1,0 +1,56 @@
+"""The examples of models, at 128-bit security, judged by what they print."""
+
+import re
+import sys
+
+import pytest
+
+from examples import breast_cancer, mnist, pooled_statistics, resnet20
+
+
+def printed(example, capsys, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [example.__name__, *arguments])
+    example.main()
+    output = capsys.readouterr().out
+    assert "128-bit security" in output
+    return output
+
+
+def figures(pattern, output):
+    return [float(found) for found in re.findall(pattern.format(r"([\d.e+-]+)"), output)]
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "tolerance"),
+    [
+        ("cnn", 1, 1e-3),
+        *(pytest.param(*case, 1e-2, marks=pytest.mark.slow) for case in [("mlp", 1), ("mlp", 100), ("lenet", 1)]),
+    ],
+)
+def test_mnist(model, batch, tolerance, capsys, monkeypatch):
+    output = printed(mnist, capsys, monkeypatch, f"--model={model}", f"--batch={batch}", f"--tolerance={tolerance}")
+    assert figures("Same label as PyTorch +{} of 100", output)[0] >= 99
+    assert figures("Accuracy under encryption +{}%", output)[0] >= 90
+    assert figures("or {} of the largest logit", output)[0] <= tolerance
+    if model == "cnn":
+        assert figures("Keys {} MB", output)[0] < 40
+
+
+def test_breast_cancer(capsys, monkeypatch):
+    first, retrained = figures("rows right, largest error {}", printed(breast_cancer, capsys, monkeypatch))
+    assert max(first, retrained) <= 1e-3
+
+
+@pytest.mark.slow
+def test_pooled_statistics(capsys, monkeypatch):
+    mean, variance, correlation = figures("relative error {}", printed(pooled_statistics, capsys, monkeypatch))
+    assert max(mean, variance) <= 1e-3
+    # The tolerance is a share of the largest calibrated correlation, 0.66, and this one is 0.44.
+    assert correlation <= 1.5e-3
+
+
+@pytest.mark.slow
+def test_resnet20_on_random_weights(capsys, monkeypatch):
+    output = printed(resnet20, capsys, monkeypatch)
+    assert "weights are random" in output
+    assert figures(r"largest error {},", output)[0] <= figures(r"\({} allowed\)", output)[0]
