@@ -76,6 +76,14 @@ def test_a_network_meets_its_tolerance_on_new_inputs():
     assert error <= result.approximation <= 16 * error
 
 
+def test_a_margin_ends_where_the_function_explodes():
+    def function(x):
+        return (x**6).exp()
+
+    x = torch.rand(24, 20) ** 8 * 1.3
+    assert_close(prepare(function, x[0], calibration=x), function, x[0])
+
+
 def test_sensitivity_is_the_norm_of_the_worst_row():
     weight = torch.tensor([[3.0, 4.0], [0.1, 0.1]])
     compilation = prepare(lambda x: weight @ x, torch.rand(2), ranges=(-1, 1), atol=0.01)

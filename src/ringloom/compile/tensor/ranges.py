@@ -21,6 +21,7 @@ _PROOF_ALLOWANCE = 0.1
 _SLACK = 0.01
 # How near a pole a value may come, relative to the nearest sample; and the most that is left out of a proven interval.
 _POLE_MARGIN, _SLIVER = 0.25, 1e-4
+_GROWTH = 256
 # Proven bounds this far above every sample are no use: CKKS has not the bits to span them.
 _USELESS = 2.0**40
 
@@ -93,6 +94,8 @@ class Ranges:
             if strict:
                 outer[side] = _reach(formula, inner[side], ends[side], 0.0)
                 end = outer[side] - outward * min(abs(outer[side] - end), _SLIVER * width)
+            else:
+                end = _before_explosion(formula, inner, inner[side], end)
             ends[side] = _reach(formula, end, end + outward * _SLACK * width, 0.75, 0.75)
         return Domain(ends[0], ends[1], strict and (ends[0] > outer[0] or ends[1] < outer[1]))
 
@@ -101,6 +104,14 @@ def _meets_pole(formula: Formula, low: float, high: float) -> bool:
     grid = torch.linspace(low, high, 1025, dtype=torch.float64)
     operands = [operand[~operand.isnan()] for kind, operand in formula.singular_operands(grid) if kind == "pole"]
     return any(len(operand) > 0 and operand.min() <= 0 <= operand.max() for operand in operands)
+
+
+def _before_explosion(formula: Formula, seen: tuple[float, float], start: float, end: float) -> float:
+    """Cuts a margin short where the formula far outgrows all that it gave on the samples, as no fit could follow it."""
+    size = formula(torch.linspace(*seen, 129, dtype=torch.float64)).abs().nan_to_num().max()
+    grid = torch.linspace(start, end, 513, dtype=torch.float64)
+    beyond = (formula(grid).abs() > _GROWTH * max(size.item(), 1.0)).nonzero()
+    return grid[int(beyond[0])].item() if len(beyond) else end
 
 
 def _reach(formula: Formula, start: float, end: float, share: float, root_share: float = 0.0) -> float:
