@@ -89,6 +89,14 @@ def test_nested_loops_with_two_carried_values():
         assert_within(actual, expected)
 
 
+def test_a_loop_may_start_from_a_free_transpose():
+    def f(x):
+        return rl.repeat(6, lambda x: x * x.flip(0) + 0.2, x.T)
+
+    x = torch.rand(2, 7) * 0.7
+    assert_within(run(rl.build(f, x, ranges=(0, 0.7), config=CONFIG), x), f(x))
+
+
 def test_the_two_sides_of_a_public_branch_meet_at_one_level():
     def f(x, y, flag):
         deep = lambda x, y: step(step(step(step(step(x, y), y), y), y), y)  # noqa: E731

@@ -21,7 +21,7 @@ from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
 # The default costs are those of one operation, repeated. In a whole circuit its keys and operands are not in cache.
-_IN_A_CIRCUIT = DEFAULT_COSTS.scaled(1.35)
+_IN_A_CIRCUIT = DEFAULT_COSTS.scaled(1.15)
 # No bootstrap takes fewer transforms of one limb.
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
 _HELD_BY_A_SWITCH, _HELD_BY_A_BOOTSTRAP = 3, 24

@@ -12,7 +12,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.packing.emission import PARTIAL
-from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used, times_run
+from ringloom.compile.planning.operations import Materials, encrypted_operands, is_relabelling, levels_used, times_run
 from ringloom.compile.tensor.values import facts_of
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, state_of
@@ -105,6 +105,8 @@ class LevelGraph:
         for op in block.ops:
             if isinstance(op, _ARITHMETIC):
                 self._visit_arithmetic(op)
+            elif is_relabelling(op):
+                self.group_of[op.results[0]] = self.group_of[op.operands[0]]
             elif isinstance(op, scf.IfOp):
                 self._visit_branch(op)
             elif isinstance(op, scf.ForOp | scf.WhileOp):

@@ -13,17 +13,19 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import Group, LevelGraph
 from ringloom.compile.planning.levels import Levels
-from ringloom.compile.planning.operations import encrypted_operands, is_free_factor
+from ringloom.compile.planning.operations import encrypted_operands, is_free_factor, is_relabelling
 from ringloom.ir import Builder, state_of
 from ringloom.ir.attributes import Value
 from ringloom.ir.dialects import ckks, logical
 from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import erase
+from ringloom.ir.rewriting import erase, replace
 from ringloom.ir.types import ENCRYPTED, PLAINTEXT, EncryptedType, is_encrypted, retype
 
 
 def lower(graph: LevelGraph, levels: Levels, costs: Costs) -> list[Operation]:
     """Rewrites the graph's function in place, and returns the operations that it replaced."""
+    for op in list(filter(is_relabelling, graph.function.walk())):
+        replace(op, op.operands)
     return _Lowering(graph, levels, costs).run()
 
 

@@ -28,6 +28,11 @@ def encrypted_operands(op: Operation) -> list[SSAValue]:
     return [operand for operand in op.operands if is_encrypted(operand)]
 
 
+def is_relabelling(op: Operation) -> bool:
+    """Whether it only gives a ciphertext the type of another layout, as at the edge of a loop."""
+    return isinstance(op, core.Cast) and is_encrypted(op.operands[0])
+
+
 def is_free_factor(value: SSAValue, materials: Materials) -> bool:
     """Whether a public operand is one integer, which multiplies exactly and needs no rescale."""
     data = material_of(value, materials)

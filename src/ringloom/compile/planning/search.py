@@ -242,15 +242,12 @@ class Search:
         return None
 
     def _fit(self, config: CkksConfig) -> Option | None:
-        """Under given parameters, with the loops as they are or unrolled, whichever is faster."""
-        packed = self._pack(config.log_n)
-        options = [self._price(packed, config)]
-        bootstraps = config.precision_bits is not None
+        """Under given parameters, with the loops that use up levels unrolled as far as those allow."""
+        packed, bootstraps = self._pack(config.log_n), config.precision_bits is not None
         if self._forecast.has_loops and (bootstraps or _logical_depth(packed) <= config.max_depth):
-            unrolled = fork(packed)
-            if unroll_to_fill(unrolled.program, unrolled.material_bindings, config.max_depth if bootstraps else None):
-                options.append(self._price(unrolled, config))
-        return min(filter(None, options), key=lambda option: option.rank, default=None)
+            packed = fork(packed)
+            unroll_to_fill(packed.program, packed.material_bindings, config.max_depth if bootstraps else None)
+        return self._price(packed, config)
 
     def _price(self, compilation: Compilation, config: CkksConfig) -> Option | None:
         graph = level_graph(compilation)
