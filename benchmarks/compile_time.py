@@ -1,7 +1,6 @@
 """Times building, transforming, printing and parsing programs of growing length."""
 
 import argparse
-import gc
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -40,8 +39,6 @@ def measure(count: int) -> dict[str, float]:
     seconds: dict[str, float] = {}
 
     def timed(name: str, action: Callable[[], T]) -> T:
-        # No step pays for the garbage of the one before.
-        gc.collect()
         start = time.process_time()
         result = action()
         seconds[name] = time.process_time() - start
@@ -60,6 +57,8 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="benchmarks compile_time", description=__doc__)
     parser.add_argument("counts", type=int, nargs="*", default=[1_000, 10_000], help="numbers of operations")
     counts = parser.parse_args(arguments).counts
-    print("operations" + "".join(f"{name:>10}" for name in measure(40)) + "   (CPU seconds)")
+    print("operations" + "".join(f"{name:>10}" for name in measure(40)) + "   (mean CPU seconds)")
     for count in counts:
-        print(f"{count:>10}" + "".join(f"{seconds:>10.3f}" for seconds in measure(count).values()), flush=True)
+        # Every length gets the same total work, so that each bears its share of Python's rare full collections.
+        means = np.mean([list(measure(count).values()) for _ in range(max(counts) // count)], axis=0)
+        print(f"{count:>10}" + "".join(f"{seconds:>10.3f}" for seconds in means), flush=True)

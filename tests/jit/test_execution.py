@@ -263,6 +263,17 @@ def test_an_audited_target_may_not_write():
     assert errors(call("torch.abs", kind="module")) == ["missing-torch-handler"]
 
 
+@pytest.mark.parametrize("prefix", ["aten.{}.default", "torch.nn.functional.{}"])
+def test_an_audited_target_may_not_draw_random_numbers(prefix):
+    for dropout, expected in ((0.0, []), (0.5, ["missing-torch-handler"])):
+        program = main("(%x: !m) -> !m", RETURN)
+        arguments = (*program.function().args * 3, None, dropout)
+        Builder.before(program.function().get_return_op()).call(
+            prefix.format("scaled_dot_product_attention"), arguments
+        )
+        assert errors(program) == expected
+
+
 def test_handlers_cannot_override_what_is_built_in():
     workspace = toy_workspace(handlers={"ringloom.ckks.negate": forbidden}, torch_handlers={"torch.abs": forbidden})
     result = main("(%x: !e) -> !e", NEGATE).run(X, workspace=workspace)

@@ -20,15 +20,19 @@ KIND, TARGET, ARGUMENTS = "ringloom.call.kind", "ringloom.call.target", "ringloo
 # Deterministic functions that change no argument and touch nothing else. Each is allowed as `torch.NAME`, as
 # `torch.nn.functional.NAME`, as the method NAME and as `aten.NAME.OVERLOAD`, wherever torch has that spelling.
 _FRESH_TEXT = """
-    _log_softmax _softmax _to_copy abs adaptive_avg_pool2d add addcdiv addcmul addmm all amax amin any arange argmax
-    argmin atan avg_pool1d avg_pool2d bitwise_and bitwise_not bitwise_or bmm cat ceil clamp clamp_max clamp_min clip
-    clone constant_pad_nd conv1d conv2d convolution cos cosh cumsum diag dim div dot elu embedding eq erf exp expm1
-    eye flip floor full full_like gather ge gelu gt hardtanh index index_select item layer_norm le leaky_relu lerp
-    linalg_vector_norm linear linspace log log10 log1p log2 log_softmax logical_and logical_not logical_or lt
-    masked_fill matmul max max_pool2d maximum mean min minimum mm mul mv native_layer_norm ne neg new_full new_ones
-    new_zeros norm numel ones ones_like outer pad pow prod reciprocal relu remainder repeat repeat_interleave roll
-    round rsqrt rsub scalar_tensor sgn sigmoid sign silu sin sinh size softmax softplus sort sqrt square stack std
-    sub sum tan tanh tile topk tril triu true_divide var where zeros zeros_like
+    _log_softmax _softmax _to_copy abs acos adaptive_avg_pool1d adaptive_avg_pool2d add addcdiv addcmul addmm all
+    amax amin any arange argmax argmin argsort asin asinh atan atan2 avg_pool1d avg_pool2d baddbmm bitwise_and
+    bitwise_not bitwise_or bmm cat ceil celu clamp clamp_max clamp_min clip clone constant_pad_nd conv1d conv2d
+    conv_transpose1d conv_transpose2d convolution cos cosh cosine_similarity cumprod cumsum diag dim div dot elu
+    embedding eq erf erfc exp exp2 expm1 eye flip floor floor_divide fmod full full_like gather ge gelu glu
+    group_norm gt hardsigmoid hardswish hardtanh im2col index index_select item layer_norm le leaky_relu lerp
+    linalg_vector_norm linear linspace log log10 log1p log2 log_sigmoid log_softmax logaddexp logical_and
+    logical_not logical_or logical_xor logsumexp lt masked_fill matmul max max_pool1d max_pool2d maximum mean median
+    min minimum mish mm mul mv nan_to_num native_layer_norm ne neg new_full new_ones new_zeros norm numel one_hot
+    ones ones_like outer pad pow prelu prod reciprocal relu relu6 remainder repeat repeat_interleave rms_norm roll
+    round rsqrt rsub scalar_tensor scaled_dot_product_attention selu sgn sigmoid sign silu sin sinh size softmax
+    softplus sort sqrt square stack std std_mean sub sum tan tanh tile topk tril triu true_divide trunc
+    upsample_bilinear2d upsample_nearest2d var var_mean where zeros zeros_like
 """
 # These may return a view of an argument.
 _VIEWS_TEXT = """
@@ -42,7 +46,8 @@ _OPERATORS = {
     f"_operator.{name}": getattr(operator, name)
     for name in "add sub mul truediv floordiv mod pow neg pos abs matmul getitem lt le gt ge eq ne".split()  # noqa: SIM905
 }
-_WRITING_OPTIONS = ("out", "inplace", "max_norm")
+# With any other value of these, an audited function writes to an argument or draws random numbers.
+_HARMLESS_OPTIONS = {"out": (None,), "inplace": (None, False), "max_norm": (None,), "dropout_p": (None, 0)}
 _NAMESPACES = {"torch": torch, "torch.nn.functional": torch.nn.functional}
 
 
@@ -106,10 +111,17 @@ def audited_callable(op: Operation) -> Callable[..., Any] | None:
         return None
     function = audited_target(get_attribute(op, KIND), get_attribute(op, TARGET))
     args, kwargs = call_arguments(op, op.operands)
-    by_position = dict(zip(function.__code__.co_varnames, args, strict=False)) if isfunction(function) else {}
-    given = {**by_position, **kwargs}
-    writes = any(given.get(name) is not None and given[name] is not False for name in _WRITING_OPTIONS)
-    return None if writes else function
+    given = {**dict(zip(_parameter_names(function), args, strict=False)), **kwargs}
+    harmless = all(given.get(name) in allowed for name, allowed in _HARMLESS_OPTIONS.items())
+    return function if harmless else None
+
+
+def _parameter_names(function: object) -> Sequence[str]:
+    if function is torch.nn.functional.scaled_dot_product_attention:
+        function = torch.ops.aten.scaled_dot_product_attention.default
+    if isinstance(function, torch._ops.OpOverload):
+        return [argument.name for argument in function._schema.arguments]
+    return function.__code__.co_varnames if isfunction(function) else ()
 
 
 def may_alias(op: Operation) -> bool:
