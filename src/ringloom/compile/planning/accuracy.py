@@ -19,8 +19,9 @@ from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.pipeline import Compilation
 
-# Samples, and draws of the noise for each, by the work of one run: operations times slots.
+# Samples, and draws of the noise for each, by the work of one run: operations times slots, the call's own cost included.
 _EFFORTS = ((2**22, 4, 8), (2**25, 2, 6), (math.inf, 1, 4))
+_CALL_IN_SLOTS = 4096
 # A program whose loops or feedback steps take it past this work is judged by its sensitivities alone.
 _MOST_REPEATED_WORK = 2**23
 # The sensitivities cover every calibration input and the simulation only a few, but they are cruder. They count for
@@ -111,7 +112,7 @@ def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:
     operations = list(compilation.program.function().body.walk())
     calls = request.steps + 1 if request.feedback else 1
     runs = calls * sum(map(times_run, operations))
-    work = runs * workspace[CkksConfig].slots
+    work = runs * (workspace[CkksConfig].slots + _CALL_IN_SLOTS)
     if (runs > 2 * len(operations) and work > _MOST_REPEATED_WORK) or not workspace[Samples].inputs:
         return None
     samples, draws = next((samples, draws) for limit, samples, draws in _EFFORTS if work <= limit)

@@ -31,8 +31,8 @@ from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
 _SCALE_BITS = range(20, 101)
 _LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
-# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not fit the ring, try up to so many
-# bits fewer, and let the simulation tell.
+# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not fit the ring, try up to so
+# many bits fewer, and let the simulation tell.
 _AIM, _DOUBTFUL_BITS = 0.25, 4
 _FREE_BITS, _FREE = 3, 1.02
 _TOY_RINGS = range(8, 13)
