@@ -19,7 +19,7 @@ from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.pipeline import Compilation
 
-# Samples, and draws of the noise for each, by the work of one run: operations times slots, the call's own cost included.
+# Samples, and draws of the noise for each, by the work of one run: operations times slots, with the cost of a call.
 _EFFORTS = ((2**22, 4, 8), (2**25, 2, 6), (math.inf, 1, 4))
 _CALL_IN_SLOTS = 4096
 # A program whose loops or feedback steps take it past this work is judged by its sensitivities alone.
