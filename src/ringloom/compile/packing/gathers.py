@@ -118,7 +118,7 @@ def _selection(factor: Factor) -> tuple[int, ...] | None:
 
 
 def _is_regular(selection: tuple[int, ...]) -> bool:
-    """Whether it is a slice, a flip or a roll. Any other list of indices may be part of the model, and stays with it."""
+    """Whether it is a slice, a flip or a roll. Any other list of indices may be a secret of the model."""
     steps = np.diff([index for index in selection if index >= 0])
     return len(steps) > 1 and np.count_nonzero(steps != np.median(steps)) <= 1
 
