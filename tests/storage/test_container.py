@@ -82,6 +82,7 @@ def test_a_tensor_cannot_be_read_twice():
         (lambda header: header.pop("__metadata__"), "not a ringloom file"),
         (lambda header: header["w"].update(shape=[2**40, 2]), "as long as its shape says"),
         (lambda header: header["w"].update(shape=[2**37], data_offsets=[114, 114 + 2**40]), "overlap"),
+        (lambda header: header.update(dict.fromkeys(map(str, range(1 << 18)))), "at most 262144 members"),
         (lambda header: header.update(twin=header["w"]), "overlap"),
         (lambda header: header["__metadata__"].update(fields="[" * 100_000), "not valid JSON"),
     ],

@@ -204,7 +204,7 @@ class _DeferredKey(SwitchingKey):
         self.__dict__.update(depth=depth, seeds=seeds, _read=read)
 
     @cached_property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    def data(self) -> torch.Tensor:
         data: torch.Tensor = self.__dict__["_read"]()
         return data
 

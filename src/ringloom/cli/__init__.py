@@ -49,7 +49,7 @@ def execute(arguments: Sequence[str] | None = None) -> None:
     """Runs one command, and exits with 0 for success, 1 for a `RingloomError` and 2 for a wrong call."""
     try:
         app(arguments, prog_name="ringloom")
-    except RingloomError as error:
+    except (RingloomError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except MemoryError:

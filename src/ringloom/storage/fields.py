@@ -11,6 +11,8 @@ from ringloom.errors import FormatError
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 _INT64_MAX = 2**63 - 1
+# A member costs a hundred times as much memory here as it does in the file.
+MAX_MEMBERS = 1 << 18
 
 
 class Fields:
@@ -33,13 +35,13 @@ class Fields:
         return self.value is not None
 
     def members(self) -> dict[str, "Fields"]:
-        if not isinstance(self.value, dict):
-            self.refuse("an object")
+        if not isinstance(self.value, dict) or len(self.value) > MAX_MEMBERS:
+            self.refuse(f"an object of at most {MAX_MEMBERS} members")
         return {name: Fields(value, f"{self._path}[{reprlib.repr(name)}]") for name, value in self.value.items()}
 
-    def entries(self, least: int = 0, most: int = _INT64_MAX) -> list["Fields"]:
+    def entries(self, least: int = 0, most: int = MAX_MEMBERS) -> list["Fields"]:
         if not isinstance(self.value, list) or not least <= len(self.value) <= most:
-            self.refuse("a list" + (f" of {least} to {most} entries" if most < _INT64_MAX else ""))
+            self.refuse(f"a list of {least} to {most} entries")
         return [Fields(value, f"{self._path}[{index}]") for index, value in enumerate(self.value)]
 
     def integer(self, low: int = 0, high: int = _INT64_MAX) -> int:
@@ -48,7 +50,9 @@ class Fields:
         return self.value
 
     def integers(self, low: int = 0, high: int = _INT64_MAX, most: int = _INT64_MAX) -> tuple[int, ...]:
-        return tuple(entry.integer(low, high) for entry in self.entries(most=most))
+        if not isinstance(self.value, list) or len(self.value) > most:
+            self.refuse("a list" + f" of at most {most} entries" * (most < _INT64_MAX))
+        return tuple(Fields(value, f"{self._path}[{at}]").integer(low, high) for at, value in enumerate(self.value))
 
     def number(self, low: float = -1e308, high: float = 1e308) -> float:
         value = self.value
