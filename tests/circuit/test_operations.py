@@ -9,11 +9,13 @@ import ringloom as rl
 from tests.circuit.matching import assert_matches_torch
 from tests.circuit.operation_cases import CASES
 
+# Many levels each, and made of parts that other cases cover.
+DEEP = {"extremes", "max pooling padded", "hard activations", "gru", "lstm", "other norms", "attention module", "norms"}
 SLOTS = 64
 CONFIG = rl.CkksConfig(log_n=7, max_depth=12, scale_bits=40, security=None)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DEEP)) for name in CASES])
 def test_operation(name):
     case = CASES[name]
     calibration = [case.draw(seed) for seed in range(16)]

@@ -57,7 +57,7 @@ def makers():
     ]
 
 
-@pytest.mark.parametrize(("inner", "outer"), itertools.product(makers(), repeat=2))
+@pytest.mark.parametrize(("inner", "outer"), list(itertools.product(makers(), repeat=2)))
 def test_products_scalings_and_saving(inner, outer):
     first, apply_first = inner(SHAPE)
     second, apply_second = outer(first.output_shape)
