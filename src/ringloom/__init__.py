@@ -3,7 +3,7 @@
 Names load on first use, so that a command which only encrypts never imports the compiler.
 """
 
-from importlib import import_module
+from ringloom.exports import on_first_use
 
 __version__ = "0.1.0"
 
@@ -15,16 +15,7 @@ _EXPORTS = {
         "RingloomError SecurityError StateError"
     ),
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ringloom' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
-    return value
+__all__, __getattr__ = on_first_use(__name__, _EXPORTS)
 
 
 def __dir__() -> list[str]:

@@ -96,6 +96,17 @@ def test_a_roll_across_a_batch_stays_a_call():
         assert "torch.call" in names(jit.trace(roll, inputs={"x": jit.encrypted(batch_mode="any")}).program)
 
 
+def test_a_roll_without_an_axis_never_meets_a_public_matrix():
+    inputs, matrix = {**ONE, "w": jit.message()}, torch.stack([W, Y])
+    captured = jit.trace(lambda x, w: torch.roll(x * (w + 1), 1), inputs=inputs)
+    assert_close(lower_and_run(captured, X, W), torch.roll(X * (W + 1), 1))
+    with pytest.raises(rl.InputError, match="dims=-1"):
+        lower_and_run(captured, X, matrix)
+    for widen in (lambda w: w * matrix, lambda w: torch.stack([w, w]), lambda w: w[:, None]):
+        program = jit.trace(lambda x, w, widen=widen: torch.roll(x * widen(w), 1), inputs=inputs).program
+        assert "ringloom.semantic.roll" not in names(program)
+
+
 def test_static_values_specialise_python_control_flow():
     def f(x, rounds, flip=True, /, *, mode):
         for _ in range(rounds):

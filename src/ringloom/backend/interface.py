@@ -14,7 +14,7 @@ from ringloom.ckks.keys import PublicKey
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.errors import InputError, KeyMismatchError, StateError
-from ringloom.ir import Program, get_attribute, value_role
+from ringloom.ir import Program, get_attribute, state_of, value_role
 from ringloom.ir.analysis.state import declared_state
 from ringloom.ir.descriptors import decode_structure, load_json
 from ringloom.ir.dialects import arith
@@ -77,7 +77,11 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
     exact = [(fact, state[fact]) for fact in ("depth", "components") if fact in state]
     scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
 
+    vector = state_of(argument).get("vector")
+
     def check(value: Any) -> Any:
+        if vector and np.ndim(value) > 1:
+            raise InputError(f"{name} has leading axes, but reaches a roll that assumes none. Give that roll dims=-1.")
         # An evaluator other than the engine has values of its own, which have a state or are one.
         actual = getattr(value, "state", value)
         if expected is None or not isinstance(actual, State):

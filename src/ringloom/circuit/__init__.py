@@ -3,26 +3,17 @@
 Names load on first use, so that a client never imports the compiler.
 """
 
-from importlib import import_module
+from ringloom.exports import on_first_use
 
-_HOMES = {
-    "Circuit": "ringloom.circuit.circuit",
-    "Client": "ringloom.circuit.client",
-    "EncryptedTensor": "ringloom.circuit.encrypted",
-    "Encryptor": "ringloom.circuit.client",
-    "Interface": "ringloom.circuit.interface",
-    "Report": "ringloom.circuit.report",
-    "Server": "ringloom.circuit.server",
-    "build": "ringloom.circuit.builder",
-    "from_bytes": "ringloom.circuit.saved",
-    "load": "ringloom.circuit.saved",
-    "repeat": "ringloom.compile.export.loops",
+_EXPORTS = {
+    "ringloom.circuit.builder": "build",
+    "ringloom.circuit.circuit": "Circuit",
+    "ringloom.circuit.client": "Client Encryptor",
+    "ringloom.circuit.encrypted": "EncryptedTensor",
+    "ringloom.circuit.interface": "Interface",
+    "ringloom.circuit.report": "Report",
+    "ringloom.circuit.saved": "from_bytes load",
+    "ringloom.circuit.server": "Server",
+    "ringloom.compile.export.loops": "repeat",
 }
-
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__all__, __getattr__ = on_first_use(__name__, _EXPORTS)

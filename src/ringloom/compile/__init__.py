@@ -3,8 +3,7 @@
 Names load on first use, so that running a saved circuit never imports the capture code.
 """
 
-from importlib import import_module
-from typing import Any
+from ringloom.exports import on_first_use
 
 _EXPORTS = {
     "ringloom.pipeline": (
@@ -39,16 +38,7 @@ _EXPORTS = {
     "ringloom.compile.callable.signature": "ArgumentSignature CallSignature",
     "ringloom.backend.profiler": "Profile profile",
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ringloom.compile' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
-    return value
+__all__, __getattr__ = on_first_use(__name__, _EXPORTS)
 
 
 def __dir__() -> list[str]:

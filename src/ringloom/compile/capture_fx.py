@@ -16,7 +16,7 @@ from ringloom.ir.descriptors import dump_json, encode_structure
 from ringloom.ir.dialects import core, semantic
 from ringloom.ir.operations import Op
 from ringloom.ir.specs import InputSpec
-from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted
+from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted, refine
 from ringloom.pipeline import Compilation
 
 _MAX_POWER = 2**16
@@ -72,6 +72,35 @@ def _target_symbol(node: fx.Node) -> str:
     return f"{target.__module__}.{getattr(target, '__qualname__', name)}"
 
 
+# The calls that can make a matrix of vectors.
+_RAISING_RANK = frozenset(
+    [
+        "broadcast_to",
+        "diag",
+        "diag_embed",
+        "expand",
+        "eye",
+        "full",
+        "ones",
+        "outer",
+        "repeat",
+        "reshape",
+        "stack",
+        "tile",
+        "unflatten",
+        "unfold",
+        "unsqueeze",
+        "view",
+        "vstack",
+        "zeros",
+    ]
+)
+
+
+def _adds_axis(index: object) -> bool:
+    return any(item is None for item in (index if isinstance(index, tuple) else (index,)))
+
+
 class _Lowering:
     """Emits one graph. It tracks the length of each encrypted value's last axis, and whether there may be more."""
 
@@ -82,6 +111,8 @@ class _Lowering:
         self._symbol = ""
         self._values: dict[fx.Node, SSAValue] = {}
         self._forms: dict[SSAValue, tuple[int | str, bool]] = {}
+        self._reshaped: set[SSAValue] = set()
+        self._vectors: set[SSAValue] = set()
         self._arguments = dict(zip(inputs, self.builder.block.args, strict=True))
         for name, argument in self._arguments.items():
             argument.name_hint = name if SSAValue.is_valid_name(name) else None
@@ -110,6 +141,9 @@ class _Lowering:
         except TypeError as error:
             raise CaptureError(f"The function returns what a program cannot: {error}.") from None
         self.builder.finish(*results)
+        for argument in self._vectors.intersection(self._arguments.values()):
+            if value_role(argument) == "message":
+                refine(argument, vector=True)
         return structure
 
     def _lower(self, node: fx.Node) -> SSAValue:
@@ -136,6 +170,10 @@ class _Lowering:
             else:
                 value = self.builder.call(symbol, args, kwargs, type=kind, kind=node.op.removeprefix("call_"))
                 self._inherit(value, operands)
+                if symbol.rpartition(".")[2] in _RAISING_RANK or (
+                    node.target is operator.getitem and _adds_axis(args[1])
+                ):
+                    self._reshaped.add(value)
         if value.name_hint is None and SSAValue.is_valid_name(node.name):
             value.name_hint = node.name
         return value
@@ -152,6 +190,18 @@ class _Lowering:
     def _is_matrix(self, value: SSAValue) -> bool:
         """Whether a captured tensor brings leading axes."""
         return isinstance(value.owner, core.MaterialRef) and self.materials[value.owner.get("symbol")].dim() > 1
+
+    def _hold_to_vectors(self, value: SSAValue) -> bool:
+        """Whether nothing public can give `value` leading axes, once the messages that it uses are held to one."""
+        seen, pending = {value}, [value]
+        while pending:
+            operands = getattr(pending.pop().owner, "operands", ())
+            pending += (unseen := set(operands) - seen - self._vectors)
+            seen |= unseen
+        if any(self._is_matrix(x) or x in self._reshaped for x in seen):
+            return False
+        self._vectors |= seen
+        return True
 
     def _emit(self, cls: type[Op], *arguments: object, **attributes: object) -> SSAValue | None:
         if not all(isinstance(argument, SSAValue | int | float | complex) for argument in arguments):
@@ -207,7 +257,7 @@ class _Lowering:
         if type(shift) is not int or input not in self._forms:
             return None
         slots, batched = self._forms[input]
-        if axis != -1 and (batched or axis not in (None, 0)):
+        if axis != -1 and (batched or axis not in (None, 0) or not self._hold_to_vectors(input)):
             return None
         return self._emit(semantic.Roll, input, shift=shift, dimension=-1, slots=None if slots == "full" else slots)
 
