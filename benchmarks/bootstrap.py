@@ -33,7 +33,8 @@ def measure(precision: int) -> Table:
     keys = secret.evaluation_keys(bootstrap=True)
     title = (
         f"{precision} bits, {config.max_depth} levels, Q·P of {config.modulus_bits} bits: "
-        f"{keys.request.saved_bytes(config) / 1e9:.2f} GB of keys as saved, made in {time.perf_counter() - started:.1f} s"
+        f"{keys.request.saved_bytes(config) / 1e9:.2f} GB of keys as saved, "
+        f"made in {time.perf_counter() - started:.1f} s"
     )
     table = Table("Input", "First call (s)", "Warm (s)", "Mean bits", "Worst bits", title=title)
     engine = rl.CkksEngine(config, keys=keys)

@@ -24,6 +24,10 @@ _EXPORTS = {
     ),
     "ringloom.compile.pipelines.optimization": "default_optimization_pipeline",
     "ringloom.compile.pipelines.circuit": "default_circuit_pipeline",
+    "ringloom.compile.passes.tensor": (
+        "ApproximateFunctionsPass EqualizeColumnsPass ExpandSoftmaxPass FoldScalesPass FuseFunctionsPass "
+        "MeasureValuesPass MergeLinearMapsPass"
+    ),
     "ringloom.compile.passes.planning": "AssignLevelsPass CheckAccuracyPass SelectParametersPass",
     "ringloom.compile.passes.distribution": "PartitionPass",
     "ringloom.compile.pipelines.lower_and_fuse": "default_lower_and_fuse_pipeline",
