@@ -120,7 +120,7 @@ def _selection(factor: Factor) -> tuple[int, ...] | None:
 def _is_regular(selection: tuple[int, ...]) -> bool:
     """Whether it is a slice, a flip or a roll. Any other list of indices may be a secret of the model."""
     steps = np.diff([index for index in selection if index >= 0])
-    return len(steps) > 1 and np.count_nonzero(steps != np.median(steps)) <= 1
+    return len(steps) > 1 and int(np.count_nonzero(steps != np.median(steps))) <= 1
 
 
 def _indices(linear: LinearMap, factor: Factor, entries: Entries) -> tuple[dict[int, Integers], dict[int, Integers]]:
