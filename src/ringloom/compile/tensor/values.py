@@ -7,8 +7,6 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from ringloom.ir import get_attribute, set_attribute, state_of
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
-SETTLED_ROUNDS = "ringloom.settled_rounds"
-"""On a loop: after this many rounds its state is at rest and has forgotten earlier noise, or the loop has ended."""
 
 
 class Facts(NamedTuple):

@@ -15,8 +15,7 @@ from ringloom.compile.tensor.request import Samples
 from ringloom.compile.tensor.sensitivity import Guard, probe
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.trials import Trials
-from ringloom.compile.tensor.values import SETTLED_ROUNDS, Facts, set_facts
-from ringloom.ir import set_attribute
+from ringloom.compile.tensor.values import Facts, set_facts
 from ringloom.ir.dialects.tensor import PolynomialOp
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
@@ -51,8 +50,6 @@ class MeasureValuesPass(RewritePass):
             # A branch that no sample took counts as much as the most delicate value that one did.
             sensitivity = norms[value] if value in ranges.seen else typical / (magnitude or 1.0)
             set_facts(value, Facts(magnitude, sensitivity))
-        for loop, rounds in trials.evaluator.shortened.items():
-            set_attribute(loop, SETTLED_ROUNDS, rounds)
         rewriter.changed(len(values))
 
         assert trials.block.last_op is not None
