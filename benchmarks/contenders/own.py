@@ -1,6 +1,7 @@
 """ringloom, through its public interface and at 128-bit security."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -62,7 +63,11 @@ def _bootstrap(precision_bits: int) -> dict[str, float]:
     fresh = engine.bootstrap(spent)
     seconds = best_seconds(lambda: engine.bootstrap(spent), runs=2)
     figure = workloads.bootstrap_figure(seconds, values, secret.decrypt(fresh), fresh.levels_left)
-    return {**figure, "GB_of_keys": contents_of(keys).size / 1e9}
+    # The engine sees that the values are real, and saves work that the peers do. This is the time without that saving.
+    general = partial(engine.bootstrap, spent, real=False)
+    result = secret.decrypt(general())
+    in_full = workloads.bootstrap_figure(best_seconds(general, runs=2), values, result, fresh.levels_left)
+    return {**figure, "s_if_complex": in_full["seconds"], "GB_of_keys": contents_of(keys).size / 1e9}
 
 
 def cnn() -> Figures:
