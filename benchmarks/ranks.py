@@ -1,6 +1,7 @@
 """Two ranks of one thread on loopback against one process, and the cost model's forecast for more."""
 
 import argparse
+import os
 import time
 from typing import NamedTuple
 
@@ -39,6 +40,13 @@ def workloads() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     return {"batch": (cnn, torch.rand(BATCH, 1, 28, 28)), "linear": (nn.Linear(4096, 4096), torch.rand(1, 4096))}
 
 
+def pin(rank: int) -> None:
+    """A core for each rank: a scheduler may leave two processes that wake each other on one."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[-1 - rank % len(cores)]})
+
+
 def best_together(action, group: dist.ProcessGroup) -> float:
     """The shortest of several runs, each from a common start until the last rank is done."""
     times = []
@@ -53,6 +61,7 @@ def best_together(action, group: dist.ProcessGroup) -> float:
 
 def measure(circuit: rl.Circuit, keys: rl.EvaluationKeys, x: rl.EncryptedTensor, size: int) -> list[Measured]:
     def work(rank: int, group: dist.ProcessGroup) -> Measured:
+        pin(rank)
         server = circuit.server(keys, group=group if size > 1 else None)
         result = server(x)
         used = [key for key in keys.switching.values() if shared_cache.find(key, torch.device("cpu"))]
@@ -70,6 +79,7 @@ def loopback() -> tuple[float, float]:
             for exchange in (dist.recv, dist.send) * 10 if rank else (dist.send, dist.recv) * 10:
                 exchange(words, 1 - rank)
 
+        pin(rank)
         messages = [torch.zeros(size, dtype=torch.uint8) for size in (8, 1 << 20)]
         return [best_together(lambda words=words: round_trips(words), group) / 20 for words in messages]
 
