@@ -1,0 +1,112 @@
+"""What the renderers need of modular arithmetic on vectors.
+
+Each value carries a bound in multiples of q, so that a reduction is emitted only where the next instruction needs it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ringloom.kernels import tables
+from ringloom.kernels.cpu.emitter import Emitter
+from ringloom.kernels.language import MAX_PRIME_BITS
+from ringloom.kernels.selection import Form
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register whose magnitude is below `bound`·q, and which is at least `floor`·q when unsigned.
+
+    A `dirty` one has garbage above bit 52, which products ignore.
+    """
+
+    register: str
+    bound: float
+    dirty: bool = False
+    floor: float = 0
+
+
+def envelope(values: Sequence[Value]) -> Value:
+    """What is known of a register that may hold any of `values`."""
+    return Value("", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An operand of a sum of products. `fetch` emits its load; a scalar's is called before the loop."""
+
+    form: Form
+    fetch: Callable[[], str]
+
+
+Term = tuple[bool, Sequence[Factor]]
+# Loads the twiddles of one butterfly from the given plane of the twiddle table.
+TwiddleLoader = Callable[[int], str]
+
+
+class Arithmetic(ABC):
+    """Emits arithmetic modulo a prime below 2^`bits`, whose `constants` stand at the address `record`."""
+
+    reduced_bound: float
+    input_bounds: tuple[float, float]  # what the forward and the inverse transform accept
+
+    def __init__(self, out: Emitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
+        self.out, self.record, self.bits = out, record, bits
+        self.headroom = 2.0 ** (52 - bits)
+        self.q = self._constant(0)
+
+    def _constant(self, index: int) -> str:
+        return self.out.broadcast(self.out.address(self.record, index))
+
+    @staticmethod
+    @abstractmethod
+    def constants(q: int) -> list[int]: ...
+
+    @staticmethod
+    @abstractmethod
+    def twiddle_planes(twiddles: tables.Words, q: int) -> list[tables.Words]: ...
+
+    @abstractmethod
+    def twiddle(self, load: TwiddleLoader, *, shared: bool) -> tuple[str, ...]:
+        """The registers that `times_twiddle` takes. A `shared` twiddle is the same in every lane."""
+
+    @abstractmethod
+    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value: ...
+
+    @abstractmethod
+    def add(self, x: Value, y: Value) -> Value: ...
+
+    @abstractmethod
+    def subtract(self, x: Value, y: Value) -> Value: ...
+
+    @abstractmethod
+    def shrink(self, x: Value) -> Value:
+        """The same residue within `reduced_bound`."""
+
+    def raised(self, x: Value, levels: int) -> Value:
+        """The same residue, readied to be the first operand of the first of `levels` forward butterflies."""
+        return x
+
+    def fit(self, x: Value, y: Value) -> tuple[Value, Value]:
+        """The same residues, small enough to add and subtract."""
+        while x.bound + y.bound > self.headroom:
+            x, y = (self.shrink(x), y) if x.bound >= y.bound else (x, self.shrink(y))
+        return x, y
+
+    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        """(x + w·y, x - w·y)."""
+        x, y = self.fit(x, self.times_twiddle(y, twiddle))
+        return self.add(x, y), self.subtract(x, y)
+
+    def inverse_butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+        """(x + y, w·(x - y))."""
+        x, y = self.fit(x, y)
+        return self.add(x, y), self.times_twiddle(self.subtract(x, y), twiddle)
+
+    @abstractmethod
+    def transformed(self, x: Value) -> str:
+        """The same residue with a magnitude below 2^50, which is all that a factor needs."""
+
+    @abstractmethod
+    def dot(self, terms: Sequence[Term], result: Form) -> Callable[[], str]:
+        """Emits what a sum of products needs once, and returns the function that emits its loop body."""
