@@ -30,7 +30,7 @@ def modular_products_per_second() -> float:
             for value, address in zip(values, addresses, strict=True):
                 out.store(value.register, address)
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(load_function(target, out.text()))
-    twiddles = np.concatenate(arithmetic.twiddle_planes(np.array([3]), _PRIME))
+    twiddles = np.concatenate(arithmetic.twiddle_planes(np.array([3]), _PRIME, inverse=True))
     arrays = np.array(arithmetic.constants(_PRIME)), twiddles, np.zeros(_CHAINS * out.lanes, np.int64)
     seconds = best_seconds(lambda: function(*(array.ctypes.data for array in arrays)), seconds=0.3)
     return _CHAINS * _ROUNDS * _REPEATS * out.lanes / seconds

@@ -22,9 +22,9 @@ def work_of(action: Callable[[], object]) -> list[Work]:
 
 
 def modular_products(work: Work, log_n: int) -> float:
-    """A butterfly takes one. With integers, a product in a sum takes two of its three multiplications, and the sum's
-    reduction two more; with doubles each product is reduced."""
-    sums = work.products if current_target().floating else (work.products + work.reductions) * 2 / 3
+    """A butterfly takes one, which is three multiplications of integers or four of doubles. A product in a sum takes
+    two multiplications, and the sum's reduction two more."""
+    sums = (work.products + work.reductions) * 2 / (4 if current_target().floating else 3)
     return (work.transforms * log_n / 2 + sums) * (1 << log_n)
 
 

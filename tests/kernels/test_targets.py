@@ -6,7 +6,7 @@ import torch
 from ringloom.errors import DeviceError
 from ringloom.kernels import open_device
 from ringloom.kernels.cpu.compiler import object_code
-from ringloom.kernels.cpu.ntt import PRIME_CLASSES, Schedule, render_ntt
+from ringloom.kernels.cpu.ntt import Schedule, render_ntt
 from ringloom.kernels.cpu.render import render_step
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.kernels.cpu.targets import TARGETS, runnable_targets
@@ -22,20 +22,20 @@ def test_every_target_compiles_on_any_machine(name):
     target, plan = TARGETS[name], Runner(RING).plan(rotate, *rotation_arguments(RING, 2))
     instructions = {step.instruction for launch in plan.launches for step in launch.steps}
     texts = [render_step(target, instruction) for instruction in instructions]
-    texts += [render_ntt(target, 8, bits, inverse, Schedule()) for bits in PRIME_CLASSES[::2] for inverse in (0, 1)]
+    texts += [render_ntt(target, 8, bits, inverse, Schedule()) for bits in (44, 50) for inverse in (0, 1)]
     for code in (object_code(target, text) for text in texts):
         if code.startswith(b"\x7fELF") and target.architecture:
             assert int.from_bytes(code[18:20], "little") == {"x86_64": 62, "aarch64": 183}[target.architecture]
         assert b"entry" in code
 
 
-def test_neon_lanes_and_other_schedules_give_the_same_bits():
-    """NEON's two lanes of doubles run here on whatever instructions this machine has for them."""
+def test_other_lanes_and_schedules_give_the_same_bits():
+    """NEON's two lanes of doubles, and IFMA's eight of integers, run on whatever instructions this machine has."""
     host = runnable_targets()[0]
-    two_lanes = replace(TARGETS["neon"], architecture=host.architecture, features=host.features)
     devices = [CpuDevice(host, Schedule(4, 1)), CpuDevice(host, Schedule(2, 3))]
+    devices.append(CpuDevice(replace(TARGETS["generic"], lanes=8), Schedule(2, 1)))
     if host.architecture:
-        devices.append(CpuDevice(two_lanes))
+        devices.append(CpuDevice(replace(TARGETS["neon"], architecture=host.architecture, features=host.features)))
     arguments = rotation_arguments(RING, 2)
     expected = Runner(RING, CpuDevice(TARGETS["generic"])).run(rotate, *arguments)
     for device in devices:

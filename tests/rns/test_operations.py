@@ -10,7 +10,7 @@ import torch
 from ringloom.rns import Automorphism, Residues, Runner
 from tests.rns import integers as z
 
-RING = z.ring_of(5, 50, 47, 50, 44, 20, 30, 49)
+RING = z.ring_of(5, 50, 47, 50, 44, 20, 30, 48, 49)
 ALL = range(len(RING.moduli))
 
 
@@ -38,7 +38,7 @@ def dot(ev, a, b):
     return (reduce(ev.add, map(ev.multiply, a, b)),)
 
 
-@pytest.mark.parametrize("count", [1, 12, 16, 17, 70])
+@pytest.mark.parametrize("count", [1, 2, 4, 5, 12, 16, 17, 70])
 @pytest.mark.parametrize("width", [1, 2, 8, 16, 32])
 def test_sums_of_products_do_not_overflow(device, count, width):
     q = z.moduli_of(RING, ALL)
@@ -49,10 +49,39 @@ def test_sums_of_products_do_not_overflow(device, count, width):
     assert (z.exact(Runner(RING, device).run(dot, a, b)) == expected).all()
 
 
+def weigh(ev, x, factors):
+    return (reduce(ev.add, map(ev.multiply_integer, x, factors)),)
+
+
+def dot_of_transforms(ev, a, b):
+    return dot(ev, forward(ev, a), b)
+
+
+@pytest.mark.parametrize("count", [1, 5, 6, 16])
+def test_the_largest_scalars_and_lazy_transforms_do_not_overflow(device, count):
+    q, runner = z.moduli_of(RING, ALL), Runner(RING, device)
+    a, b = (z.random_residues(RING, ALL, count, seed, batch=(50,)) for seed in (1, 2))
+    a.data[0] = b.data[0] = torch.from_numpy((q - 1).astype(np.int64))
+    half = RING.product(ALL) // 2  # (q - 1) / 2 modulo every prime
+    for factors in ((half,) * count, (-half,) * count):
+        expected = (z.exact(a) * factors[0]).sum(1, keepdims=True) % q
+        assert (z.exact(runner.run(weigh, a, factors)) == expected).all()
+    expected = (z.exact(runner.run(forward, a)) * z.exact(b)).sum(1, keepdims=True) % q
+    assert (z.exact(runner.run(dot_of_transforms, a, b)) == expected).all()
+
+
+def test_a_conversion_from_more_limbs_than_one_sum_takes(device):
+    ring = z.ring_of(5, *[50] * 19, 48, 44, 20)
+    narrow, wide = range(18), range(22)
+    coefficients = centred(ring.product(narrow))
+    result = Runner(ring, device).run(extend, z.as_residues(ring, narrow, coefficients), wide, True)
+    assert (z.exact(result)[0] == z.transform(ring, wide, coefficients)).all()
+
+
 @pytest.mark.parametrize("log_n", [4, 6, 7, 11, 17])
 def test_transforms(device, log_n):
-    ring = z.ring_of(log_n, 50, 47, 44, 22)
-    basis, runner = range(4), Runner(ring, device)
+    ring = z.ring_of(log_n, 50, 48, 47, 44, 22)
+    basis, runner = range(5), Runner(ring, device)
     x = z.random_residues(ring, basis, 2)
     x.data[1] = torch.tensor(ring.moduli)[:, None] - 1
     y = runner.run(forward, x)

@@ -20,6 +20,7 @@ class Form(Enum):
     RESIDUE = "residue"  # integers in [0, q)
     SCALAR = "scalar"  # one residue for the whole limb
     WORD = "word"  # integers below 2^50
+    CANONICAL = "canonical"  # a word as a double, for the renderers that compute in those
     TRANSFORM_INPUT = "transform input"  # in the renderer's own representation, like the next two
     INVERSE_INPUT = "inverse input"
     TRANSFORMED = "transformed"
@@ -48,6 +49,7 @@ class Round:
     """A `Quotient` of `count` words. Its sources alternate between a word and a `Reciprocal`."""
 
     count: int
+    form: Form = Form.WORD
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from ringloom.kernels.cpu import cache as disk
 from ringloom.kernels.cpu.emitter import ENTRY
-from ringloom.kernels.cpu.targets import Target, host_architecture
+from ringloom.kernels.cpu.targets import Target, can_run
 
 
 @dataclass
@@ -33,7 +33,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 @cache
 def _description(target: Target) -> tuple[str, str, str]:
     """(triple, CPU, features). The host's CPU tunes the schedule; the instructions are the target's alone."""
-    if target.architecture not in (None, host_architecture()):
+    if not can_run(target):
         return f"{target.architecture}-unknown-linux-gnu", "", ",".join(f"+{name}" for name in target.features)
     if not target.features:
         return llvm.get_process_triple(), "", ""

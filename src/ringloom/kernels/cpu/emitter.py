@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ringloom.kernels.cpu.targets import Target
 
@@ -17,6 +18,19 @@ class Emitter:
         self.vector = f"<{self.lanes} x i64>"
         self._doubles = f"<{self.lanes} x double>"
         self._lines: list[str] = []
+
+    def widened(self, count: int) -> "Emitter":
+        """Writes to the same module in vectors of `count` registers, whose instructions then alternate."""
+        wide = Emitter(replace(self.target, lanes=self.lanes * count))
+        wide._lines = self._lines
+        return wide
+
+    def concatenate(self, vectors: Sequence[str]) -> str:
+        lanes = self.lanes
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors, lanes = [self.shuffle(a, b, range(2 * lanes), f"<{lanes} x i64>") for a, b in pairs], 2 * lanes
+        return vectors[0]
 
     def text(self) -> str:
         return "\n".join(self._lines)
@@ -107,12 +121,12 @@ class Emitter:
         return self.value(f"call {self.vector} @llvm.{intrinsic}({', '.join(f'{self.vector} {x}' for x in arguments)})")
 
     def floating(self, opcode: str, *arguments: str) -> str:
-        """fadd, fsub, fmul, fneg or fma, on the doubles whose bits the arguments hold."""
+        """fadd, fsub, fmul, fneg, fma or roundeven, on the doubles whose bits the arguments hold."""
         kind = self._doubles
         doubles = [self.value(f"bitcast {self.vector} {x} to {kind}") for x in arguments]
-        if opcode == "fma":
+        if opcode in ("fma", "roundeven"):
             operands = ", ".join(f"{kind} {x}" for x in doubles)
-            result = self.value(f"call {kind} @llvm.fma.v{self.lanes}f64({operands})")
+            result = self.value(f"call {kind} @llvm.{opcode}.v{self.lanes}f64({operands})")
         else:
             result = self.value(f"{opcode} {kind} {', '.join(doubles)}")
         return self.value(f"bitcast {kind} {result} to {self.vector}")

@@ -12,10 +12,11 @@ from ringloom.kernels.cpu.arithmetic import arithmetic_of, bits_of
 from ringloom.kernels.cpu.compiler import load_function
 from ringloom.kernels.cpu.driver import FIXED, MAX_OPERANDS
 from ringloom.kernels.cpu.emitter import lane_pattern
-from ringloom.kernels.cpu.ntt import PRIME_CLASSES, Schedule, render_ntt
+from ringloom.kernels.cpu.ntt import Schedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.cpu.tiling import TILE, Places, place_scratch, row_groups, task_stages
+from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
 from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, Source, Transform
 
@@ -25,8 +26,8 @@ _Operand = tuple[int, int, int, int]
 
 
 @cache
-def _step_function(target: Target, instruction: Dot | Round | Transform) -> int:
-    return load_function(target, render_step(target, instruction))
+def _step_function(target: Target, instruction: Dot | Round | Transform, bits: int) -> int:
+    return load_function(target, render_step(target, instruction, bits))
 
 
 @cache
@@ -36,7 +37,7 @@ def _ntt_function(target: Target, log_n: int, bits: int, inverse: bool, schedule
 
 @lru_cache(maxsize=256)
 def _twiddle_table(target: Target, log_n: int, q: int, inverse: bool) -> torch.Tensor:
-    planes = arithmetic_of(target).twiddle_planes(tables.twiddles(q, log_n, inverse=inverse), q)
+    planes = arithmetic_of(target).twiddle_planes(tables.twiddles(q, log_n, inverse=inverse), q, inverse)
     table = memory.empty((len(planes), 1 << log_n))
     np.stack(planes, out=table.numpy())
     return table
@@ -62,6 +63,7 @@ class Tables:
         self._constant_offsets: dict[Location, int] = {}
         self._records = np.zeros((len(plan.moduli), RECORD_WORDS), np.int64)
         self._owned: list[object] = []
+        self._doubles = word_buffers(plan) if target.floating else set()
         self.scratch_words = 0
         tasks: list[tuple[int, int, int, int]] = []
         records = self._records.ctypes.data
@@ -77,12 +79,17 @@ class Tables:
 
     def _tasks(self, launch: Launch, most_rows: int) -> list[tuple[int, int]]:
         self._fill_records(launch)
-        groups = list(row_groups(launch, self.n, most_rows))
-        kernels = {size: self._kernel(launch, size) for size in {len(group) for group in groups}}
-        return [(kernels[len(group)], group.start) for group in groups]
+        groups, sizes = row_groups(launch, self.n, most_rows), arithmetic_of(self._target).sum_classes
+        classes = {rows: tuple(self._class(row, sizes) for row in rows) for rows in groups}
+        kernels = {bits: self._kernel(launch, bits) for bits in set(classes.values())}
+        return [(kernels[bits], rows.start) for rows, bits in classes.items()]
 
-    def _kernel(self, launch: Launch, rows: int) -> int:
-        stages = task_stages(launch, rows)
+    def _class(self, row: int, classes: tuple[int, ...]) -> int:
+        return next(bits for bits in classes if self._plan.moduli[row].bit_length() <= bits)
+
+    def _kernel(self, launch: Launch, classes: tuple[int, ...]) -> int:
+        """For consecutive rows whose primes are of these classes."""
+        stages = task_stages(launch, len(classes))
         places, scratch_words = place_scratch(stages, self.n)
         self.scratch_words = max(self.scratch_words, scratch_words)
         words = [len(stages)]
@@ -92,7 +99,8 @@ class Tables:
                 operands = [self._operand(step.destination, 0, row, places)]
                 operands += [operand for source in step.sources for operand in self._source(source, row, places)]
                 assert len(operands) <= MAX_OPERANDS
-                words += [_step_function(self._target, step.instruction), row * RECORD_WORDS, len(operands)]
+                function = _step_function(self._target, in_doubles(step, self._doubles), classes[row])
+                words += [function, row * RECORD_WORDS, len(operands)]
                 words += [word for operand in operands for word in operand]
         kernel = np.array(words, np.int64)
         self._owned.append(kernel)
@@ -108,7 +116,7 @@ class Tables:
                 record[: len(constants)] = constants
             for inverse in directions:
                 if not record[first := RECORD_CONSTANTS + 2 * inverse]:
-                    bits = next(bits for bits in PRIME_CLASSES if q.bit_length() <= bits)
+                    bits = self._class(row, arithmetic_of(target).prime_classes)
                     table = _twiddle_table(target, log_n, q, inverse)
                     self._owned.append(table)
                     record[first] = _ntt_function(target, log_n, bits, inverse, self._schedule)

@@ -13,8 +13,6 @@ from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of, en
 from ringloom.kernels.cpu.emitter import ENTRY, Emitter
 from ringloom.kernels.cpu.targets import Target
 
-# A transform is compiled for each of these prime sizes. A smaller one leaves more headroom, so it reduces less.
-PRIME_CLASSES = (44, 47, 50)
 _PARAMETERS = "ptr noalias %record, ptr noalias %x, ptr noalias %twiddles, i64 %node"
 
 
@@ -53,14 +51,15 @@ class _Renderer:
     def _name(self, size: int) -> str:
         return ENTRY if size == self.log_n else f"@block{size}"
 
-    def _arithmetic(self) -> Arithmetic:
-        return arithmetic_of(self.out.target)(self.out, "%record", self.bits)
+    def _arithmetic(self, out: Emitter) -> Arithmetic:
+        return arithmetic_of(out.target)(out, "%record", self.bits)
 
     def _pass(self, size: int, levels: int, known: Value) -> Value:
-        out, stride = self.out, 1 << (size - levels)
+        stride = 1 << (size - levels)
+        out = self.out.widened(min(self.out.target.interleave, stride // self.out.lanes))
         if self.inverse:
             self._recurse(size, levels)
-        field = self._arithmetic()
+        field = self._arithmetic(out)
         twiddles = self._shared_twiddles(field, levels)
         with out.loop(stride, out.lanes) as index:
             addresses = [out.address("%x", index, stride * k) for k in range(1 << levels)]
@@ -79,7 +78,7 @@ class _Renderer:
             out.line(f"call void {self._name(smaller)}(ptr %record, ptr {block}, ptr %twiddles, i64 {node})")
 
     def _leaf(self, size: int, levels: int, known: Value) -> Value:
-        out, field = self.out, self._arithmetic()
+        out, field = self.out, self._arithmetic(self.out)
         addresses = [out.address("%x", out.lanes * k) for k in range(1 << levels)]
         values = self._load(field, addresses, known, size)
         if self.inverse:
@@ -90,9 +89,9 @@ class _Renderer:
         return self._store(field, values, addresses, last=not self.inverse or size == self.log_n)
 
     def _load(self, field: Arithmetic, addresses: list[str], known: Value, size: int) -> list[Value]:
-        values = [replace(known, register=self.out.load(address)) for address in addresses]
+        values = [replace(known, register=field.out.load(address)) for address in addresses]
         if size == self.log_n and not self.inverse:
-            values[: len(values) // 2] = [field.raised(x, self.log_n) for x in values[: len(values) // 2]]
+            values = field.raised(values, self.log_n)
         return values
 
     def _store(self, field: Arithmetic, values: list[Value], addresses: list[str], *, last: bool) -> Value:
@@ -101,12 +100,12 @@ class _Renderer:
             limit = max(field.reduced_bound, field.headroom / 8)
             values = [field.shrink(x) if x.bound > limit else x for x in values]
         for value, address in zip(values, addresses, strict=True):
-            self.out.store(field.transformed(value) if last else value.register, address)
+            field.out.store(field.transformed(value) if last else value.register, address)
         return envelope(values)
 
     def _twiddle(self, field: Arithmetic, level: int, first: int, count: int) -> tuple[str, ...]:
         """`count` twiddles from number `first` of those `level` levels below %node, repeated across the lanes."""
-        out = self.out
+        out = field.out
         address = out.address("%twiddles", out.scalar("shl", "%node", level), first)
         lanes = [lane % count for lane in range(out.lanes)]
         return field.twiddle(

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from ringloom.kernels.cpu.arithmetic import Factor, arithmetic_of, to_double, to_word
 from ringloom.kernels.cpu.emitter import ENTRY, Emitter
 from ringloom.kernels.cpu.targets import Target
+from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
 
 # A record's constants are followed by the function and the table of the forward transform, then of the inverse.
@@ -18,20 +19,28 @@ RECORD_WORDS = RECORD_CONSTANTS + 4
 # Words by which a prefetch runs ahead. Past some number of streams memory is saturated, and prefetches only cost.
 LOOKAHEAD = 192
 _PREFETCHED_STREAMS = 10
+_LINE = 8  # words in a cache line
 
 
-def render_step(target: Target, instruction: Dot | Round | Transform) -> str:
+def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS) -> str:
+    """For primes below 2^`bits`."""
     out = Emitter(target)
     with out.function(ENTRY, "ptr noalias %record, ptr noalias %operands, i64 %count"):
         match instruction:
             case Dot():
-                _dot(_Loop(out), instruction)
+                _dot(_Loop(out, _interleave(target, instruction)), instruction, bits)
             case Round():
-                _round(_Loop(out), instruction)
+                _round(_Loop(out, target.interleave), instruction)
             case Transform(inverse):
                 function, table = (out.pointer("%record", RECORD_CONSTANTS + 2 * inverse + k) for k in (0, 1))
                 out.line(f"call void {function}(ptr %record, ptr {out.pointer('%operands', 0)}, ptr {table}, i64 1)")
     return out.text()
+
+
+def _interleave(target: Target, dot: Dot) -> int:
+    """A long basis conversion in doubles does little but wait for its running sum, so it takes more vectors at once."""
+    words = sum(access.form is Form.CANONICAL for _, factors in dot.terms for access in factors)
+    return target.interleave * (2 if words >= 8 else 1)
 
 
 def _is_stream(access: Access) -> bool:
@@ -41,8 +50,8 @@ def _is_stream(access: Access) -> bool:
 class _Loop:
     """The operands of a loop over words, taken in order."""
 
-    def __init__(self, out: Emitter) -> None:
-        self.out, self.taken, self.index = out, 0, ""
+    def __init__(self, out: Emitter, interleave: int) -> None:
+        self.narrow, self.out, self.taken, self.index = out, out.widened(interleave), 0, ""
         self.destination, self.prefetches = self._next(), False
 
     def _next(self) -> str:
@@ -61,44 +70,59 @@ class _Loop:
     def _load(self, access: Access, base: str, *permutation: str) -> str:
         out = self.out
         if permutation:
-            indices, patterns = permutation
-            vector = out.scalar("udiv", self.index, out.lanes)
-            source = out.value(f"load i64, ptr {out.address(indices, vector)}")
-            pattern = out.scalar("mul", out.scalar("and", source, out.lanes - 1), out.lanes)
-            block = out.address(base, out.scalar("and", source, -out.lanes))
-            words = out.gather_block(block, out.address(patterns, pattern))
-            later = out.value(f"load i64, ptr {out.address(indices, vector, LOOKAHEAD // out.lanes)}")
-            out.prefetch(base, later)
+            words = self._gather(base, *permutation)
         else:
             address = out.address(base, out.scalar("lshr", self.index, access.repeat))
             if self.prefetches and _is_stream(access):
-                out.prefetch(address, LOOKAHEAD)
+                self._prefetch(address)
             words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)])
         if access.bits:
             shift, count = access.bits
             words = out.integer("and", out.integer("lshr", words, shift), (1 << count) - 1)
         return words
 
+    def _gather(self, base: str, indices: str, patterns: str) -> str:
+        out, blocks = self.narrow, []
+        first = out.scalar("udiv", self.index, out.lanes)
+        for vector in range(self.out.lanes // out.lanes):
+            source = out.value(f"load i64, ptr {out.address(indices, first, vector)}")
+            pattern = out.scalar("mul", out.scalar("and", source, out.lanes - 1), out.lanes)
+            block = out.address(base, out.scalar("and", source, -out.lanes))
+            blocks.append(out.gather_block(block, out.address(patterns, pattern)))
+            if vector * out.lanes % _LINE == 0:
+                later = out.address(indices, first, vector + LOOKAHEAD // out.lanes)
+                out.prefetch(base, out.value(f"load i64, ptr {later}"))
+        return out.concatenate(blocks)
+
+    def _prefetch(self, address: str) -> None:
+        for offset in range(0, self.out.lanes, _LINE):
+            self.out.prefetch(address, LOOKAHEAD + offset)
+
     def run(self, body: Callable[[], str]) -> None:
         with self.out.loop("%count", self.out.lanes) as self.index:
             address = self.out.address(self.destination, self.index)
-            self.out.prefetch(address, LOOKAHEAD)
+            self._prefetch(address)
             self.out.store(body(), address)
 
 
-def _dot(loop: _Loop, dot: Dot) -> None:
+def _dot(loop: _Loop, dot: Dot, bits: int) -> None:
     streams = sum(_is_stream(access) for _, factors in dot.terms for access in factors)
     loop.prefetches = loop.out.lanes >= 4 and streams <= _PREFETCHED_STREAMS
     terms = [(negative, [loop.factor(access) for access in factors]) for negative, factors in dot.terms]
-    loop.run(arithmetic_of(loop.out.target)(loop.out, "%record").dot(terms, dot.result))
+    loop.run(arithmetic_of(loop.out.target)(loop.out, "%record", bits).dot(terms, dot.result))
 
 
 def _round(loop: _Loop, instruction: Round) -> None:
     out = loop.out
-    pairs = [(loop.factor(Access(Form.WORD)), loop.factor(Access(Form.SCALAR))) for _ in range(instruction.count)]
+    pairs = [
+        (loop.factor(Access(instruction.form)), loop.factor(Access(Form.SCALAR))) for _ in range(instruction.count)
+    ]
+
+    def double(word: Factor) -> str:
+        return word.fetch() if word.form is Form.CANONICAL else to_double(out, word.fetch())
 
     def body() -> str:
-        products = (out.floating("fmul", to_double(out, word.fetch()), by.fetch()) for word, by in pairs)
+        products = (out.floating("fmul", double(word), by.fetch()) for word, by in pairs)
         return to_word(out, reduce(partial(out.floating, "fadd"), products))
 
     loop.run(body)

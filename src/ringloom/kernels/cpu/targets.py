@@ -12,13 +12,17 @@ from ringloom.errors import DeviceError
 
 @dataclass(frozen=True)
 class Target:
-    """A vector of `lanes` 64-bit words, holding residues as doubles when `floating`, on a CPU with `features`."""
+    """A vector of `lanes` 64-bit words, holding residues as doubles when `floating`, on a CPU with `features`.
+
+    Loops work on `interleave` vectors at once, so that their chains of dependent instructions overlap.
+    """
 
     name: str
     lanes: int
     floating: bool
     architecture: str | None = None
     features: tuple[str, ...] = ()
+    interleave: int = 1
 
 
 # Fastest first.
@@ -26,8 +30,8 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512ifma", 8, False, "x86_64", ("avx512f", "avx512dq", "avx512vl", "avx512ifma")),
-        Target("avx2", 4, True, "x86_64", ("avx2", "fma")),
-        Target("neon", 2, True, "aarch64"),
+        Target("avx2", 4, True, "x86_64", ("avx2", "fma"), interleave=2),
+        Target("neon", 2, True, "aarch64", interleave=2),
         Target("generic", 1, False),
     )
 }
@@ -38,16 +42,16 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
+def can_run(target: Target) -> bool:
+    if target.architecture not in (None, host_architecture()):
+        return False
+    return all(llvm.get_host_cpu_features().get(name) for name in target.features)
+
+
 @cache
 def runnable_targets() -> tuple[Target, ...]:
     """The targets that this machine can run, fastest first."""
-    architecture = host_architecture()
-    features = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
-    return tuple(
-        target
-        for target in TARGETS.values()
-        if target.architecture in (None, architecture) and all(features.get(name) for name in target.features)
-    )
+    return tuple(filter(can_run, TARGETS.values()))
 
 
 def current_target() -> Target:

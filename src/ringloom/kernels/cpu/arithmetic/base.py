@@ -17,18 +17,21 @@ from ringloom.kernels.selection import Form
 class Value:
     """A register whose magnitude is below `bound`·q, and which is at least `floor`·q when unsigned.
 
-    A `dirty` one has garbage above bit 52, which products ignore.
+    A `dirty` one has garbage above bit 52, which products ignore. A `biased` one has a large multiple of q added,
+    which its bound leaves out.
     """
 
     register: str
     bound: float
     dirty: bool = False
     floor: float = 0
+    biased: bool = False
 
 
 def envelope(values: Sequence[Value]) -> Value:
     """What is known of a register that may hold any of `values`."""
-    return Value("", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values))
+    (biased,) = {x.biased for x in values}
+    return Value("", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values), biased)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ TwiddleLoader = Callable[[int], str]
 class Arithmetic(ABC):
     """Emits arithmetic modulo a prime below 2^`bits`, whose `constants` stand at the address `record`."""
 
+    # Transforms and sums are compiled for these prime sizes. A smaller one leaves more headroom, so it reduces less.
+    prime_classes: tuple[int, ...]
+    sum_classes: tuple[int, ...]
     reduced_bound: float
     input_bounds: tuple[float, float]  # what the forward and the inverse transform accept
 
@@ -64,7 +70,7 @@ class Arithmetic(ABC):
 
     @staticmethod
     @abstractmethod
-    def twiddle_planes(twiddles: tables.Words, q: int) -> list[tables.Words]: ...
+    def twiddle_planes(twiddles: tables.Words, q: int, inverse: bool) -> list[tables.Words]: ...
 
     @abstractmethod
     def twiddle(self, load: TwiddleLoader, *, shared: bool) -> tuple[str, ...]:
@@ -83,9 +89,9 @@ class Arithmetic(ABC):
     def shrink(self, x: Value) -> Value:
         """The same residue within `reduced_bound`."""
 
-    def raised(self, x: Value, levels: int) -> Value:
-        """The same residue, readied to be the first operand of the first of `levels` forward butterflies."""
-        return x
+    @abstractmethod
+    def raised(self, values: list[Value], levels: int) -> list[Value]:
+        """The same residues, readied for `levels` forward butterflies. The first takes an operand from each half."""
 
     def fit(self, x: Value, y: Value) -> tuple[Value, Value]:
         """The same residues, small enough to add and subtract."""
@@ -105,7 +111,7 @@ class Arithmetic(ABC):
 
     @abstractmethod
     def transformed(self, x: Value) -> str:
-        """The same residue with a magnitude below 2^50, which is all that a factor needs."""
+        """The same residue as small as a factor of `dot` needs to be."""
 
     @abstractmethod
     def dot(self, terms: Sequence[Term], result: Form) -> Callable[[], str]:

@@ -16,6 +16,7 @@ _ZERO = "zeroinitializer"
 class IntegerArithmetic(Arithmetic):
     """Unsigned 52-bit integers: AVX-512 IFMA, or the same two instructions from a 128-bit product."""
 
+    prime_classes, sum_classes = (44, 47, MAX_PRIME_BITS), (MAX_PRIME_BITS,)
     reduced_bound = 2.0
     input_bounds = (4.0, 2.0)
 
@@ -30,7 +31,7 @@ class IntegerArithmetic(Arithmetic):
         return [q, (1 << 52) - q, (1 << 52) // q, pow(q, -1, 1 << 52), radix, (radix << 52) // q]
 
     @staticmethod
-    def twiddle_planes(twiddles: tables.Words, q: int) -> list[tables.Words]:
+    def twiddle_planes(twiddles: tables.Words, q: int, inverse: bool) -> list[tables.Words]:
         return [tables.shoup_quotients(twiddles, q), twiddles]
 
     def _madd(self, half: str, total: str, a: str, b: str) -> str:
@@ -63,7 +64,11 @@ class IntegerArithmetic(Arithmetic):
     def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value:
         return Value(self._add_product(_ZERO, x, twiddle), 2, dirty=True)
 
-    def raised(self, x: Value, levels: int) -> Value:
+    def raised(self, values: list[Value], levels: int) -> list[Value]:
+        half = len(values) // 2
+        return [self._raised(x, levels) for x in values[:half]] + values[half:]
+
+    def _raised(self, x: Value, levels: int) -> Value:
         # A butterfly's results inherit its first operand's floor, so one addition keeps later differences positive.
         room = min(2 * levels, self.headroom / 4 - x.bound - 2 * levels)
         if room < 4:
