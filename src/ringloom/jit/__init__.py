@@ -1,7 +1,7 @@
 """The compiler as a program and a workspace: trace or parse, transform, check readiness, and interpret."""
 
 from ringloom.backend.interpreter import run_program
-from ringloom.backend.readiness import Diagnostic, ProgramNotReadyError, ReadinessReport, check_readiness
+from ringloom.backend.readiness import ProgramNotReadyError, check_readiness
 from ringloom.compile.passes.ckks import (
     InsertMultiplyNttTransitionsPass,
     InsertPlaintextPreparationPass,
@@ -18,14 +18,13 @@ from ringloom.compile.passes.program import EliminateDeadValuesPass, ValidateExe
 from ringloom.ir import Program, create_ir_context, value_role
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.specs import encrypted, message, plaintext, static
-from ringloom.jit.pipeline import Pass, PassPipeline, PipelineResult, Workspace, default_pipeline
-from ringloom.jit.tracing import TraceResult, load, parse, trace
+from ringloom.jit.pipeline import Pass, PassPipeline, Workspace, default_pipeline
+from ringloom.jit.tracing import load, parse, trace
 from ringloom.pipeline import PassError, PassReport, PassResult, PassStats
 
 JitPassError = PassError
 
 __all__ = [
-    "Diagnostic",
     "EliminateDeadValuesPass",
     "InsertMultiplyNttTransitionsPass",
     "InsertPlaintextPreparationPass",
@@ -41,12 +40,9 @@ __all__ = [
     "PassReport",
     "PassResult",
     "PassStats",
-    "PipelineResult",
     "Program",
     "ProgramNotReadyError",
-    "ReadinessReport",
     "StateValidator",
-    "TraceResult",
     "ValidateCipherStatesPass",
     "ValidateExecutableGraphPass",
     "Workspace",

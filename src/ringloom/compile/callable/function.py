@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from time import perf_counter
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from torch import fx
 
@@ -175,8 +175,8 @@ class CompiledFunction:
     ) -> _Entry:
         start = perf_counter()
         if named is None:
-            session = EagerCapture(self.captured_source())
-            source, guards = session.run(arguments, keywords), session.guards
+            eager = EagerCapture(self.captured_source())
+            source, guards = eager.run(arguments, keywords), eager.guards
             named = named_arguments(self.captured_source(), arguments, keywords)
         else:
             source, guards = self._capture_declared(named)
@@ -249,6 +249,27 @@ def _specialized(spec: InputSpec, value: object) -> InputSpec:
     )
 
 
+@overload
+def compile(
+    function: Source,
+    *,
+    inputs: Mapping[str, InputSpec] | None = None,
+    pipeline: PipelineChoice = None,
+    backend: OperationBackend | None = None,
+    tiered: bool = False,
+) -> CompiledFunction: ...
+
+
+@overload
+def compile(
+    *,
+    inputs: Mapping[str, InputSpec] | None = None,
+    pipeline: PipelineChoice = None,
+    backend: OperationBackend | None = None,
+    tiered: bool = False,
+) -> Callable[[Source], CompiledFunction]: ...
+
+
 def compile(
     function: Source | None = None,
     *,
@@ -256,7 +277,7 @@ def compile(
     pipeline: PipelineChoice = None,
     backend: OperationBackend | None = None,
     tiered: bool = False,
-) -> Any:
+) -> CompiledFunction | Callable[[Source], CompiledFunction]:
     """Compiles a function on its first call with each `CallSignature`. It is also a decorator, with or without options.
 
     The function makes engine calls, or with `inputs` does tensor arithmetic as for `capture`. A `Program` or a
