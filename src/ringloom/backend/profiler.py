@@ -23,7 +23,7 @@ from ringloom.ir.dialects import ckks, fusion, ntt, rns
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import Source, source_of
 from ringloom.ir.operations import Op
-from ringloom.storage import atomic_write
+from ringloom.storage import write_text
 
 # In products of a limb, roughly. They only share out a region's measured time among the lines that it came from.
 _TRANSFORM_WEIGHT = 20
@@ -81,8 +81,7 @@ class Profile:
         ]
         trace = {"traceEvents": events, "displayTimeUnit": "ms"}
         if path is not None:
-            with atomic_write(path) as file:
-                file.write(json.dumps(trace).encode())
+            write_text(json.dumps(trace), path)
         return trace
 
     def cost_model(self) -> CostModel:

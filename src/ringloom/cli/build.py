@@ -57,12 +57,15 @@ def build(
     bounds = [_numbers(text, float, "--range", 2) for text in ranges or ()]
     sizes = [_numbers(text, int, "--shape") for text in shapes or ()]
     fed = {pair[0]: pair[1] for pair in (_numbers(text, int, "--feedback", 2) for text in feedback or ())}
+    if len(fed) < len(feedback or ()):
+        raise typer.BadParameter("a result can feed only one input", param_hint="--feedback")
     if any(size < 1 for shape in sizes for size in shape):
         raise typer.BadParameter("every size has to be positive", param_hint="--shape")
     if not (calibration or bounds):
         raise typer.BadParameter("say which values the inputs take, with --calibration or --range")
     files = calibration or []
-    check_outputs([output, interface], [Path(model.rpartition(":")[0] or model), *files], force)
+    check_outputs([output, interface], [_model_file(model), *files], force)
+    check_outputs([output], [keep_interface] if keep_interface else [], force)
 
     import torch
 
@@ -101,6 +104,12 @@ def build(
     if interface:
         circuit.interface.save(interface, force=force)
     print(circuit.report())
+
+
+def _model_file(model: str) -> Path:
+    """For a module, its file if that lies in the working directory."""
+    source = model if model.endswith(".pt2") else model.rpartition(":")[0]
+    return Path(source if source.endswith((".py", ".pt2")) else source.replace(".", "/") + ".py")
 
 
 def _numbers(text: str, kind: type[T], option: str, count: int | None = None) -> tuple[T, ...]:

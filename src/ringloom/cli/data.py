@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from ringloom.cli.options import split_source
 from ringloom.cli.table import CsvOptions, read_table
 from ringloom.errors import FormatError, InputError
 from ringloom.storage import atomic_write
@@ -25,10 +26,7 @@ def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions) 
 
     `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input.
     """
-    path, name = source, None
-    if not source.exists() and ".safetensors:" in source.name:
-        stem, _, name = source.name.partition(".safetensors:")
-        path = source.with_name(stem + ".safetensors")
+    path, name = split_source(source)
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ringloom.cli.options import Force, check_outputs
+
 
 def opt(
     program: Annotated[Path | None, typer.Argument(help="Program text. Without it, or with -, standard input.")] = None,
@@ -26,6 +28,7 @@ def opt(
     ] = False,
     generic: Annotated[bool, typer.Option(help="Print xDSL's generic form.")] = False,
     locations: Annotated[bool, typer.Option(help="Print source locations.")] = False,
+    force: Force = False,
 ) -> None:
     """Run compiler passes over program text.
 
@@ -49,6 +52,7 @@ def opt(
         parameters = None if config is None else construct(CkksConfig, "--config", config)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
+    check_outputs([output], [program] if program else [], force)
     if program is None or str(program) == "-":
         try:
             text = sys.stdin.read(MAX_CHARACTERS + 1)

@@ -26,11 +26,17 @@ Columns = Annotated[str | None, typer.Option(metavar="A,B", help="The CSV column
 Force = Annotated[bool, typer.Option("--force", help="Write over a file even if it holds a secret key.")]
 
 
+def split_source(source: Path) -> tuple[Path, str | None]:
+    """The file of a data argument, and the tensor that `FILE.safetensors:NAME` picks."""
+    stem, suffix, name = source.name.partition(".safetensors:")
+    return (source.with_name(stem + ".safetensors"), name) if suffix and not source.exists() else (source, None)
+
+
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path], force: bool) -> None:
     """Refuses, before any long work, outputs that cannot be written or that would destroy something."""
     from ringloom.storage import protect_secret
 
-    taken = {os.path.realpath(path) for path in inputs}
+    taken = {os.path.realpath(split_source(path)[0]) for path in inputs}
     for path in filter(None, outputs):
         real = Path(os.path.realpath(path))
         if str(real) in taken:

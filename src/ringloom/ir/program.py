@@ -12,7 +12,7 @@ from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
 from ringloom.ir.attributes import Value, to_attribute
 from ringloom.ir.verification import verify_module
-from ringloom.storage import atomic_write
+from ringloom.storage import check_path, write_text
 
 if TYPE_CHECKING:
     from ringloom.ckks import CkksConfig
@@ -39,6 +39,7 @@ class Program:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a file of program text."""
+        check_path(path)
         try:
             with open(path, encoding="utf-8-sig") as file:
                 text = file.read(program_text.MAX_CHARACTERS + 1)
@@ -95,8 +96,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str], *, generic: bool = False) -> None:
         """Writes the text, with source locations. Materials and the workspace are no part of it."""
-        with atomic_write(path) as file:
-            file.write(self.to_text(generic=generic, locations=True).encode())
+        write_text(self.to_text(generic=generic, locations=True), path)
 
     def run(
         self,

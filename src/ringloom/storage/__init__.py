@@ -1,10 +1,19 @@
 """The one container that every ringloom file uses. It knows bytes and bit widths, and no cryptography."""
 
-from ringloom.storage.atomic import atomic_write
+from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import VERSION, Contents, Reader, Stream, Unsuitable, kind_of, open_bytes, open_file
 from ringloom.storage.fields import Fields
 from ringloom.storage.packing import packed_bytes
-from ringloom.storage.saveable import Format, Saveable, Tensors, contents_of, protect_secret, read_as, write_file
+from ringloom.storage.saveable import (
+    Format,
+    Saveable,
+    Tensors,
+    contents_of,
+    protect_secret,
+    read_as,
+    write_file,
+    write_text,
+)
 
 __all__ = [
     "VERSION",
@@ -17,6 +26,7 @@ __all__ = [
     "Tensors",
     "Unsuitable",
     "atomic_write",
+    "check_path",
     "contents_of",
     "kind_of",
     "open_bytes",
@@ -25,4 +35,5 @@ __all__ = [
     "protect_secret",
     "read_as",
     "write_file",
+    "write_text",
 ]

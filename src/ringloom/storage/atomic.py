@@ -11,6 +11,14 @@ from typing import BinaryIO
 from ringloom.errors import DeviceError, InputError, RingloomError
 
 
+def check_path(path: object) -> None:
+    """Raises `InputError` for what is no file name. `open` would take a number for a file descriptor."""
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or not name or "\0" in name:
+        found = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
+        raise InputError(f"A path is the name of a file, not {found}. For an open file, use to_bytes() or to_text().")
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], *, private: bool = False, replace: bool = True) -> Iterator[BinaryIO]:
     """Yields a file that takes the name `path` once the block has succeeded and the data is on disk.

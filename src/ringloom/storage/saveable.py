@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ringloom.errors import DeviceError, InputError
-from ringloom.storage.atomic import atomic_write
+from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of
 from ringloom.storage.fields import Fields
 
@@ -66,11 +66,20 @@ def contents_of(value: Saveable) -> Contents:
 
 
 def write_file(contents: Contents, path: str | os.PathLike[str], force: bool) -> None:
+    check_path(path)
     secret = contents.kind in SECRET_KINDS
     if not force:
         protect_secret(path)
     with atomic_write(path, private=secret, replace=force or not secret) as file:
         contents.write(file)
+
+
+def write_text(text: str, path: str | os.PathLike[str]) -> None:
+    """Writes UTF-8, whole or not at all, and never over a secret key."""
+    check_path(path)
+    protect_secret(path, "delete that file first")
+    with atomic_write(path) as file:
+        file.write(text.encode())
 
 
 def read_as(reader: Reader, *formats: Format[T]) -> T:
@@ -84,10 +93,10 @@ def read_as(reader: Reader, *formats: Format[T]) -> T:
     return form.read(reader.fields, reader)
 
 
-def protect_secret(path: str | os.PathLike[str]) -> None:
+def protect_secret(path: str | os.PathLike[str], way_out: str = "replace it with force=True (--force)") -> None:
     """Raises `InputError` if `path` holds a secret key."""
     if kind_of(path) in SECRET_KINDS:
         raise InputError(
             f"{path} holds a secret key, and all that was encrypted for it would be lost with it. "
-            "Choose another name, or replace it with force=True (--force)."
+            f"Choose another name, or {way_out}."
         )
