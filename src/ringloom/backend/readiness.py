@@ -13,7 +13,7 @@ from ringloom.backend.torch import authorised_callable
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.engine import CkksEngine
 from ringloom.ckks.keys import EvaluationKeys, KeyRequest, PublicKey, signed_shift
-from ringloom.errors import FormatError, RingloomError
+from ringloom.errors import FormatError, InputError, RingloomError
 from ringloom.ir import Program, get_attribute, operation_name
 from ringloom.ir.analysis.control import CallGraph
 from ringloom.ir.analysis.requirements import ProgramRequirements, analyze_requirements, entry_operations
@@ -75,6 +75,10 @@ def check_readiness(
 ) -> ReadinessReport:
     """Checks the function `entry`, and those that it calls, against the capabilities of a workspace."""
     workspace = {} if workspace is None else workspace
+    if not isinstance(program, Program):
+        raise InputError(f"Expected a Program, not a {type(program).__name__}. A capture has one as its `program`.")
+    if not isinstance(workspace, Mapping):
+        raise InputError(f'A workspace is a mapping, such as {{"engine": engine}}, not a {type(workspace).__name__}.')
     found = [*graph_diagnostics(program, workspace, entry=entry)]
     if not any(diagnostic.code in ("invalid-structure", "missing-entry") for diagnostic in found):
         materials = workspace.get("materials")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.ir import Operation
 
+from ringloom.errors import InputError
 from ringloom.ir import get_attribute, operation_name
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class ImplementationRegistry:
     def register(self, *implementations: Implementation) -> None:
         """Adds implementations, which take precedence over the earlier ones."""
         for implementation in implementations:
+            if not isinstance(implementation, Implementation):
+                raise InputError(f"Register an Implementation(operation, prepare), not {implementation!r}.")
             self._table.setdefault(implementation.operation, []).insert(0, implementation)
 
     def candidates(self, op: Operation) -> list[Implementation]:

@@ -1,6 +1,7 @@
 """Loads the model that `ringloom build` names. Either form runs code, so only for models that you trust."""
 
 import importlib
+import logging
 import os
 import runpy
 import sys
@@ -37,11 +38,18 @@ def load_model(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
 def _load_exported(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
     if not os.path.isfile(name):
         raise FormatError(f"There is no file {name}. Check the path.")
+    # PyTorch logs a whole traceback before it raises.
+    log = logging.getLogger("torch.export")
+    was_disabled, log.disabled = log.disabled, True
     try:
         program = torch.export.load(name)
     except Exception as error:  # torch.export raises many kinds on a damaged archive.
-        cause = str(error).strip().partition("\n")[0]
-        raise FormatError(f"{name} cannot be loaded ({cause}). Write it again with torch.export.save.") from error
+        raise FormatError(
+            f"{name} cannot be loaded: it is damaged, from torch.save, or from another version of PyTorch. "
+            f"Write it with torch.export.save of PyTorch {torch.__version__}."
+        ) from error
+    finally:
+        log.disabled = was_disabled
     inputs = program.graph_signature.user_inputs
     values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in inputs]
     if not all(isinstance(value, torch.Tensor) for value in values):

@@ -84,7 +84,7 @@ def read_table(data: bytes, name: str, options: CsvOptions, width: int | None = 
 
 def _decode(data: bytes) -> str:
     if data.startswith(_WORKBOOKS):
-        raise FormatError("this is a workbook or an archive. Save the sheet as CSV")
+        raise FormatError("this is a workbook or an archive. Save a sheet as CSV, and an array or a tensor as .npy")
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"

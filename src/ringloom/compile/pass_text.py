@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from ringloom.compile.passes import built_in_passes
 from ringloom.compile.pipelines.interpreted import interpreted_passes
@@ -40,6 +41,12 @@ def _value(text: str) -> object:
         return text
 
 
+def _fits(value: object, kind: object) -> bool:
+    if isinstance(kind, UnionType):
+        return any(_fits(value, part) for part in get_args(kind))
+    return type(value) is (get_origin(kind) or kind) or (kind, type(value)) == (float, int)
+
+
 def construct(cls: Any, title: str, options: str) -> Any:
     """An instance of a dataclass, from `option=value` pairs."""
     given = {match[1].replace("-", "_"): _value(match[2]) for match in _scan(_OPTION, options, "option=value")}
@@ -47,9 +54,11 @@ def construct(cls: Any, title: str, options: str) -> Any:
     for name, value in given.items():
         if name not in known:
             raise InputError(f"{title} has no option {name!r}. It has: {', '.join(known) or 'none'}.")
-        kind = known[name].type
-        if kind in (bool, int, str, float) and type(value) is not kind and (kind, type(value)) != (float, int):
-            raise InputError(f"The option {name} of {title} must be of type {kind.__name__}, not {value!r}.")
+        if not _fits(value, kind := known[name].type):
+            wanted = getattr(kind, "__name__", kind)
+            raise InputError(f"The option {name} of {title} must be of type {wanted}, not {value!r}.")
+    if missing := [n for n, f in known.items() if n not in given and f.default is f.default_factory is MISSING]:
+        raise InputError(f"{title} also needs {' and '.join(missing)}.")
     try:
         return cls(**given)
     except (TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import OpTrait
 
+from ringloom.errors import InputError
 from ringloom.ir.attributes import Value, get_attribute, print_value
 from ringloom.ir.types import State
 
@@ -168,6 +169,8 @@ def define_operation(
 
     `signature` reads like "encrypted, message|plaintext -> encrypted"; `OperationSpec` explains every field.
     """
+    if signature.count("->") != 1:
+        raise InputError(f'A signature reads like "encrypted, message -> encrypted", not {signature!r}.')
     operands, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
     spec = OperationSpec(
         name, operands, results, equation, attributes or {}, effects, commutative, aliases, state, check

@@ -10,6 +10,7 @@ from statistics import fmean
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.config import CkksConfig
+from ringloom.errors import InputError
 from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.analysis.state import CkksStates
 from ringloom.ir.attributes import get_attribute
@@ -133,6 +134,8 @@ def _text(content: str) -> str:
 
 def draw_function(program: Program, entry: str, config: CkksConfig | None) -> str:
     """The SVG text. A function of more than `MAX_OPERATIONS` shows its first ones, and says so."""
+    if not isinstance(config, CkksConfig | None):
+        raise InputError(f"config must be a CkksConfig, not a {type(config).__name__}.")
     function, graph = program.function(entry), _Graph()
     states = CkksStates(config).solve(program)
     total, shown = sum(1 for _ in function.body.walk()), set(islice(function.body.walk(), MAX_OPERATIONS))

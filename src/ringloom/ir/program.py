@@ -34,6 +34,8 @@ class Program:
     @classmethod
     def parse(cls, text: str, *, source_name: str = "<text>") -> Self:
         """Reads program text. Raises `FormatError` with the line, the column and the cause."""
+        if not isinstance(text, str):
+            raise InputError(f"Program text is a string, not a {type(text).__name__}. For a file, use load.")
         return cls(program_text.parse_module(text, source_name))
 
     @classmethod
@@ -88,7 +90,8 @@ class Program:
         for function in self.functions:
             if function.sym_name.data == name:
                 return function
-        raise KeyError(f"the program has no function @{name}")
+        others = ", ".join(f"@{function.sym_name.data}" for function in self.functions)
+        raise InputError(f"The program has no function @{name}. It has: {others or 'none'}.")
 
     def to_text(self, *, generic: bool = False, locations: bool = False) -> str:
         """The program's text, in xDSL's generic form or with source locations if asked."""

@@ -80,8 +80,6 @@ class CompiledFunction:
         self._inputs = None if inputs is None or not callable(source) else ordered_specs(source, inputs)
         self._pipeline, self._backend, self._tiered = pipeline, backend, tiered
         if isinstance(self._source, Compilation):
-            if "main" not in (function.sym_name.data for function in self._source.program.functions):
-                raise InputError("A compiled Program needs a function @main.")
             self._names = interface.argument_names(self._source.program, self._source.program.function())
         self._cache: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._latest: Specialization | None = None
