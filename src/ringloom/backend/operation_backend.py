@@ -25,8 +25,6 @@ class OperationBackend:
     """
 
     def __init__(self, device: str | torch.device = "cpu", *, cache_bytes: int | None = None) -> None:
-        if cache_bytes is not None and (type(cache_bytes) is not int or cache_bytes < 0):
-            raise InputError(f"cache_bytes must be None or an integer from 0 up, not {cache_bytes!r}.")
         self.device = str(device)
         self.kernels = open_device(device)
         self.registry = ImplementationRegistry.standard()

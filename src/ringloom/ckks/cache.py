@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ringloom.errors import InputError
+
 T = TypeVar("T")
 
 _LARGEST_PROCESS = 12 << 30
@@ -45,6 +47,8 @@ class Cache:
     """
 
     def __init__(self, budget: int | None = None) -> None:
+        if budget is not None and (type(budget) is not int or budget < 0):
+            raise InputError(f"cache_bytes must be None or an integer from 0 up, not {budget!r}.")
         self.budget = budget
         self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int]]] = weakref.WeakKeyDictionary()
 

@@ -11,7 +11,7 @@ from ringloom.ckks.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.chain import PrimeSupply, group_size, nominal
 from ringloom.ckks.digits import choose_digits, specials_needed
 from ringloom.ckks.security import modulus_limit
-from ringloom.errors import InputError, SecurityError
+from ringloom.errors import InputError, SecurityError, StateError
 from ringloom.rns import Ring
 
 MAX_DEPTH = 200
@@ -170,7 +170,10 @@ class CkksConfig:
         return range(chain.top_depth, chain.top_depth + len(chain.stops))
 
     def _index(self, depth: int) -> int:
-        return self.depths.index(depth)
+        try:
+            return self.depths.index(depth)
+        except ValueError:
+            raise StateError(f"{self} has no depth {depth!r}.") from None
 
     def basis(self, depth: int) -> range:
         """The positions in `ring.moduli` of a ciphertext's limbs."""

@@ -75,6 +75,8 @@ def as_numbers(values: object, what: str = "The values") -> Slots:
             wide = torch.complex128 if values.is_complex() else torch.float64
             array = values.detach().to("cpu", wide).resolve_conj().resolve_neg().numpy()
         else:
+            if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
+                raise TypeError("found masked entries, which `filled` replaces")
             array = np.asarray(values)
             if array.dtype.kind == "O" and all(isinstance(item, int | float) for item in array.flat):
                 array = array.astype(np.float64)
@@ -82,7 +84,8 @@ def as_numbers(values: object, what: str = "The values") -> Slots:
                 raise TypeError(f"found {type(values).__name__} of {array.dtype}")
             array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{what} must be a tensor, an array, a list of numbers or a number: {error}.") from None
+        cause = str(error).rstrip(".")
+        raise InputError(f"{what} must be a tensor, an array, a list of numbers or a number: {cause}.") from None
     if not (finite := np.isfinite(array)).all():
         indices = _positions(~finite)
         raise InputError(f"{what} hold NaN or infinity, first at position {indices[0]}. Replace those.", indices)

@@ -2,57 +2,20 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
-import numpy as np
 import torch
 
-from ringloom.ckks import operations
-from ringloom.ckks.algorithms.diagonals import as_shift, rotations_for
+from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.deferred_division import DeferringEvaluator, device_of
 from ringloom.ckks.encoding import Values, as_numbers
 from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.ckks.keys import EvaluationKeys
-from ringloom.ckks.state import Adjustment, State
+from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.values import Ciphertext, Content, Plaintext, Value, check_ciphertext, check_value
 from ringloom.errors import InputError, KeyMismatchError
 from ringloom.rns import Residues, Runner
-
-
-class _Undivided(Residues):
-    """A relinearized ciphertext that is still raised. It is divided by P when its data is first read."""
-
-    def __init__(self, runner: Runner, raised: Residues, basis: range) -> None:
-        self.__dict__.update(runner=runner, raised=raised, basis=basis)
-
-    @cached_property
-    def data(self) -> torch.Tensor:
-        fields = self.__dict__
-        raised = fields.get("raised")
-        if raised is not None:
-            fields["data"] = fields["runner"].run(operations.divide, raised, self.basis).data
-            fields["raised"] = None
-        return fields["data"]
-
-    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, range]]:
-        return Residues, (self.data, self.basis)
-
-
-class _EagerEvaluator(KernelEvaluator):
-    """A rescale after a relinearization shares its division. For odd moduli, rounding once or twice is the same."""
-
-    def _relinearize(self, x: Value, result: State) -> Value:
-        key, switching = self.key("relinearization", x.depth), self.config.switching(x.depth)
-        raised = self.runner.run(operations.relinearize, x.residues, key, switching, switching.basis)
-        return self._result(result, _Undivided(self.runner, raised, switching.modulus), x)
-
-    def adjusted(self, x: Value, adjustment: Adjustment) -> Value:
-        raised = x.residues.__dict__.get("raised")
-        if raised is None or adjustment.factor != 1 or adjustment.depth != x.depth:
-            return super().adjusted(x, adjustment)
-        basis = self.config.basis(adjustment.result.depth)
-        return self._result(adjustment.result, self.runner.run(operations.divide, raised, basis), x)
 
 
 def _content_of(plaintext: Plaintext | Values) -> Content:
@@ -94,20 +57,16 @@ class CkksEngine:
             raise KeyMismatchError(f"These keys are for {keys.config}, not for {config}.")
         self.config, self.keys, self.device_name = config, keys, str(device)
         cache = shared_cache if cache_bytes is None else Cache(cache_bytes)
-        self.evaluator: KernelEvaluator = _EagerEvaluator(config, keys, Runner(config.ring, device), cache)
+        self.evaluator: KernelEvaluator = DeferringEvaluator(config, keys, Runner(config.ring, device), cache)
         self.device = self.evaluator.runner.device
 
     def __repr__(self) -> str:
         return f"CkksEngine({self.config}, device='{self.device_name}')"
 
     def _here(self, x: Value) -> Value:
-        if "raised" in x.residues.__dict__ and x.residues.__dict__["runner"].device == self.device:
+        if device_of(x) == self.device:
             return x
-        return (
-            x
-            if x.data.device == self.device
-            else replace(x, residues=Residues(x.data.to(self.device), x.residues.basis))
-        )
+        return replace(x, residues=Residues(x.data.to(self.device), x.residues.basis))
 
     def _operand(self, x: Ciphertext) -> Value:
         check_ciphertext(x, self.config, None if self.keys is None else self.keys.key_id, "this engine's keys")
@@ -117,18 +76,17 @@ class CkksEngine:
         first, second = self._operand(a), self._operand(b)
         if a.key_id != b.key_id:
             raise KeyMismatchError("The two ciphertexts were encrypted under different secret keys.")
-        _check_batches(a.batch_shape, b.batch_shape)
+        common_batch(a.batch_shape, b.batch_shape)
         return first, second
 
-    def _plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Value | Values:
-        if isinstance(plaintext, Ciphertext):
-            raise InputError("The second operand is a ciphertext. Use add or multiply for two ciphertexts.")
+    def _plaintext(self, x: Ciphertext, plaintext: Plaintext | Values, scale: float | None = None) -> Value | Values:
+        check_clear_operand(plaintext, scale)
         if isinstance(plaintext, Plaintext):
             check_value(plaintext, self.config)
-            _check_batches(x.batch_shape, plaintext.batch_shape)
+            common_batch(x.batch_shape, plaintext.batch_shape)
             return self._here(plaintext)
         values = as_numbers(plaintext)
-        _check_batches(x.batch_shape, values.shape[:-1])
+        common_batch(x.batch_shape, values.shape[:-1])
         return values
 
     def _result(self, x: Value, content: Content, conceal: bool = False) -> Ciphertext:
@@ -170,7 +128,7 @@ class CkksEngine:
         self, x: Ciphertext, plaintext: Plaintext | Values, *, scale: float | None = None
     ) -> Ciphertext:
         """x · plaintext, to be rescaled. Values are encoded at `scale`; at 1, an integer factor needs no rescale."""
-        result = self.evaluator.multiply_plaintext(self._operand(x), self._plaintext(x, plaintext), scale=scale)
+        result = self.evaluator.multiply_plaintext(self._operand(x), self._plaintext(x, plaintext, scale), scale=scale)
         return self._result(result, _of_product(x.content, _content_of(plaintext)), conceal=True)
 
     def relinearize(self, x: Ciphertext) -> Ciphertext:
@@ -191,9 +149,7 @@ class CkksEngine:
 
     def rotate_many(self, x: Ciphertext, shifts: Iterable[int]) -> list[Ciphertext]:
         """`rotate` by each shift, in less time than one by one."""
-        if not isinstance(shifts, Iterable):
-            raise InputError(f"shifts must be a list of integers, not {shifts!r}.")
-        results = self.evaluator.rotate_many(self._operand(x), [as_shift(shift) for shift in shifts])
+        results = self.evaluator.rotate_many(self._operand(x), as_shifts(shifts))
         return [self._result(result, Content(x.content.real)) for result in results]
 
     def conjugate(self, x: Ciphertext) -> Ciphertext:
@@ -219,7 +175,7 @@ class CkksEngine:
     @staticmethod
     def rotations_for(config: CkksConfig, shifts: Iterable[int]) -> list[int]:
         """The rotation keys with which `linear_transform` is fastest on diagonals at these shifts."""
-        return rotations_for(config, shifts)
+        return rotations_for(config, as_shifts(shifts))
 
     def polynomial(
         self,
@@ -258,11 +214,3 @@ class CkksEngine:
         options = {"depth": depth, "scale": scale, "slots": slots, "length": x.content.length, "real": real}
         result = self.evaluator.bootstrap(operand, bound, **options)  # type: ignore[arg-type]
         return self._result(result, Content(real, x.content.length if slots is None else None))
-
-
-def _check_batches(a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    try:
-        if a != b:
-            np.broadcast_shapes(a, b)
-    except ValueError:
-        raise InputError(f"Batches of shape {a} and {b} do not broadcast.") from None

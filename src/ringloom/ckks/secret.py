@@ -25,6 +25,7 @@ from ringloom.ckks.keys import (
     SwitchingKey,
     galois_element,
 )
+from ringloom.ckks.operands import as_shifts
 from ringloom.ckks.security import SPARSE_WEIGHT
 from ringloom.ckks.state import fresh
 from ringloom.ckks.values import Ciphertext, check_ciphertext
@@ -87,7 +88,7 @@ class SecretKey(Saveable):
         """
         refuse_in_capture("Decryption")
         check_ciphertext(x, self.config, self.key_id, "this secret key")
-        if not 0 <= flooding < math.inf:
+        if not (isinstance(flooding, int | float) and 0 <= flooding < math.inf):
             raise InputError(f"flooding must be a standard deviation, not {flooding!r}.")
         if 0 in x.batch_shape:
             return torch.zeros(
@@ -104,7 +105,8 @@ class SecretKey(Saveable):
     def public_key(self, depth: int = 0) -> PublicKey:
         """A key with which others can encrypt, at `depth` or deeper."""
         refuse_in_capture("Key generation")
-        basis, seed = encryption.public_basis(self.config, fresh(self.config, depth).depth), sampling.fresh_seed()
+        depth = fresh(self.config, depth).depth
+        basis, seed = encryption.public_basis(self.config, depth), sampling.fresh_seed()
         data = self._key_digit(seed, basis, self._residues, self._residues, 0)
         return PublicKey(self.config, self.key_id, depth, data, seed)
 
@@ -116,10 +118,9 @@ class SecretKey(Saveable):
         `rotations` lists shifts, or maps each to the shallowest depth of its use: a deeper key is smaller.
         """
         config = self.config
-        if not isinstance(rotations, Iterable):
-            raise InputError(f"rotations must be a list of shifts, not {rotations!r}.")
         request = KeyRequest.of({"relinearization": 0, "conjugation": 0} if conjugation else {"relinearization": 0})
-        for shift, depth in rotations.items() if isinstance(rotations, Mapping) else ((s, 0) for s in rotations):
+        depths = rotations if isinstance(rotations, Mapping) else dict.fromkeys(as_shifts(rotations), 0)
+        for shift, depth in depths.items():
             if wrapped := as_shift(shift) % config.slots:
                 request |= KeyRequest.of({wrapped: fresh(config, depth, 1).depth})
         return self.keys_for(request | bootstrap_keys(config) if bootstrap else request)

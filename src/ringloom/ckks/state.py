@@ -5,6 +5,7 @@ Every evaluator and every pass takes them from here. What cannot be done right r
 
 import math
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import NamedTuple
 
 from ringloom.ckks.config import CkksConfig
@@ -71,6 +72,10 @@ def _fitted(config: CkksConfig, x: State, action: str) -> State:
     return x
 
 
+def _is_depth(depth: object) -> bool:
+    return isinstance(depth, int | Integral) and not isinstance(depth, bool)
+
+
 def _check_depth(config: CkksConfig, depth: int, action: str) -> None:
     if depth > config.max_depth:
         raise StateError(
@@ -86,15 +91,15 @@ def _check_linear(x: State, action: str) -> None:
 
 def fresh(config: CkksConfig, depth: int = 0, scale: float | None = None, components: int = 2) -> State:
     """Of an encryption, or with one component of an encoding."""
-    if isinstance(depth, bool) or not isinstance(depth, int) or not 0 <= depth <= config.max_depth:
+    if not _is_depth(depth) or not 0 <= depth <= config.max_depth:
         raise StateError(f"A depth is an integer from 0 to max_depth = {config.max_depth}, not {depth!r}.")
-    return _fitted(config, State(depth, _target(config, depth, scale), components), "The value")
+    return _fitted(config, State(int(depth), _target(config, depth, scale), components), "The value")
 
 
 def _target(config: CkksConfig, depth: int, scale: float | None) -> float:
     if scale is None:
         return config.scale_at(depth)
-    if not isinstance(scale, int | float) or not 1 <= scale < 2.0**1000:
+    if not isinstance(scale, float | Real) or not 1 <= scale < 2.0**1000:
         raise StateError(f"A scale is a finite number of at least 1, not {scale!r}.")
     return float(scale)
 
@@ -110,8 +115,11 @@ def _usual_scale(config: CkksConfig, x: State, depth: int) -> float:
 
 def adjust(config: CkksConfig, x: State, depth: int, scale: float | None = None) -> Adjustment:
     """The way to `depth`. A value at its usual scale arrives at the usual scale, unless `scale` names another."""
-    if isinstance(depth, bool) or not isinstance(depth, int) or depth < x.depth:
-        raise StateError(f"A value at depth {x.depth} cannot drop to depth {depth!r}: depth only grows.")
+    if not _is_depth(depth) or depth < x.depth:
+        raise StateError(
+            f"A value at depth {x.depth} cannot drop to depth {depth!r}: a depth is whole, and only grows."
+        )
+    depth = int(depth)
     _check_depth(config, depth, "Dropping")
     wanted = _usual_scale(config, x, depth) if scale is None else _target(config, depth, scale)
     adjustment = _reach(config, x, depth, wanted) or (_reach(config, x, depth, x.scale) if scale is None else None)

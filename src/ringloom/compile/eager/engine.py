@@ -1,6 +1,8 @@
 """The stand-in for an engine during a capture: each call derives a state, and emits one `ckks` operation."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from ringloom.ckks.algorithms.diagonals import as_shift, matrix_for_keys
 from ringloom.ckks.cost import CostCounter
 from ringloom.ckks.encoding import Values, as_numbers, as_slots
 from ringloom.ckks.keys import KeyName
+from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.values import check_value
 from ringloom.compile.eager.values import Symbolic
 from ringloom.errors import CaptureError, InputError
@@ -51,16 +54,12 @@ class EngineAdapter:
         others: Sequence[SSAValue] = (),
         **attributes: object,
     ) -> list[Any]:
-        try:
-            batch = np.broadcast_shapes(*(x.batch_shape for x in operands))
-        except ValueError:
-            raise InputError(
-                f"Batches of shape {' and '.join(str(x.batch_shape) for x in operands)} do not broadcast."
-            ) from None
+        batch = common_batch(*(x.batch_shape for x in operands))
         return self._capture.emit(cls, [*(x.value for x in operands), *others], states, batch, attributes)
 
     def _apply(self, cls: type[Op], *ciphertexts: object, keys: Iterable[KeyName] = (), **options: Any) -> Any:
         """An operation that has the name and the options of an evaluator's method."""
+        self._capture.tensors.read(options)
         operands = [*map(self._operand, ciphertexts)]
         state = getattr(self._states, cls.name.rpartition(".")[2])(*(x.state for x in operands), **options)
         return self._emit(cls, operands, [state], [self._capture.key(self.keys, name) for name in keys], **options)[0]
@@ -82,8 +81,6 @@ class EngineAdapter:
         return self._capture.emit(ckks.Encode, [message], [state], batch, attributes)[0]
 
     def _with_plaintext(self, cls: type[Op], x: Symbolic, plaintext: Any, wanted: State, equation: Any) -> Any:
-        if isinstance(plaintext, Ciphertext):
-            raise InputError("The second operand is a ciphertext. Use add or multiply for two ciphertexts.")
         if not isinstance(plaintext, Plaintext):
             plaintext = self.encode(plaintext, depth=wanted.depth, scale=wanted.scale)
         plaintext = self._operand(plaintext, Plaintext)
@@ -91,11 +88,13 @@ class EngineAdapter:
 
     def add_plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Any:
         operand = self._operand(x)
+        check_clear_operand(plaintext, None)
         wanted = equations.plaintext_for_sum(operand.state)
         return self._with_plaintext(ckks.AddPlaintext, operand, plaintext, wanted, self._states.add)
 
     def multiply_plaintext(self, x: Ciphertext, plaintext: Plaintext | Values, *, scale: float | None = None) -> Any:
         operand = self._operand(x)
+        check_clear_operand(plaintext, scale)
         wanted = equations.plaintext_for_product(self.config, operand.state, scale)
         return self._with_plaintext(ckks.MultiplyPlaintext, operand, plaintext, wanted, self._states.multiply)
 
@@ -131,11 +130,13 @@ class EngineAdapter:
         return self._apply(ckks.DropTo, x, depth=depth, scale=_float(scale))
 
     def rotate(self, x: Ciphertext, shift: int) -> Any:
+        self._capture.tensors.read(shift)
         shift = as_shift(shift)
         return self._apply(ckks.Rotate, x, keys=filter(None, [shift % self.config.slots]), shift=shift)
 
     def rotate_many(self, x: Ciphertext, shifts: Iterable[int]) -> list[Any]:
-        operand, shifts = self._operand(x), [as_shift(shift) for shift in shifts]
+        self._capture.tensors.read(shifts)
+        operand, shifts = self._operand(x), as_shifts(shifts)
         names = filter(None, dict.fromkeys(shift % self.config.slots for shift in shifts))
         states, keys = self._states.rotate_many(operand.state, shifts), [self._capture.key(self.keys, n) for n in names]
         return self._emit(ckks.RotateMany, [operand], states, keys, shifts=shifts) if shifts else []
@@ -163,19 +164,10 @@ class EngineAdapter:
         options = {"basis": basis, "interval": as_numbers(interval).tolist(), "scale": _float(scale)}
         return self._apply(ckks.Polynomial, x, coefficients=numbers.tolist(), **options)
 
-    def bootstrap(
-        self,
-        x: Ciphertext,
-        bound: float = 1.0,
-        *,
-        depth: int = 0,
-        scale: float | None = None,
-        slots: int | None = None,
-        real: bool | None = None,
-    ) -> Any:
-        options = {"bound": _float(bound), "depth": depth, "scale": _float(scale), "slots": slots, "real": real}
-        return self._apply(ckks.Bootstrap, x, **options)
+    def bootstrap(self, x: Ciphertext, bound: float = 1.0, *, scale: float | None = None, **options: object) -> Any:
+        inspect.signature(self._engine.bootstrap).bind(x, **options)
+        return self._apply(ckks.Bootstrap, x, keys=(), bound=_float(bound), scale=_float(scale), **options)
 
 
 def _float(number: Any) -> Any:
-    return float(number) if type(number) is int else number
+    return float(number) if isinstance(number, Integral) else number
