@@ -18,10 +18,10 @@ from ringloom.backend import OperationBackend, ProgramExecutable, interface
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.values import Value
+from ringloom.compile.bindings import Bindings, Guard, same_version
 from ringloom.compile.callable.signature import CallSignature, guard_key
 from ringloom.compile.callable.tiers import Specialization
 from ringloom.compile.capture_fx import capture, ordered_specs
-from ringloom.compile.eager.bindings import Bindings, Guard, same_version
 from ringloom.compile.eager.capture import EagerCapture, named_arguments
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
 from ringloom.errors import CaptureError, InputError
@@ -213,6 +213,7 @@ class CompiledFunction:
                 lambda item: bindings.adapt(item.captured_source()) if isinstance(item, CompiledFunction) else None,
             )
             bindings.adapt(given)
+            bindings.watch_uncopied()
             guards = [*bindings.guards, *map(same_version, bindings.tensors)]
         for argument, (name, value) in zip(source.program.function().args, named.items(), strict=True):
             if isinstance(value, Value):

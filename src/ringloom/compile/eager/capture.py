@@ -20,7 +20,7 @@ from ringloom.ckks import Ciphertext, CkksConfig, CkksEngine, EvaluationKeys, St
 from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.keys import KeyName
 from ringloom.ckks.values import Value
-from ringloom.compile.eager.bindings import Bindings, Guard, same_version
+from ringloom.compile.bindings import Bindings, Guard, same_version
 from ringloom.compile.eager.engine import EngineAdapter
 from ringloom.compile.eager.tensors import DRAWS, TensorRecorder, message_type
 from ringloom.compile.eager.values import Symbolic, SymbolicCiphertext, SymbolicPlaintext
@@ -176,6 +176,7 @@ class EagerCapture:
         """The private copy of an object."""
         with torch._C.DisableTorchFunction():
             own = self._bindings.adapt(item)
+            self._bindings.watch_uncopied()
         self.tensors.watch(self._bindings.tensors)
         return own
 
@@ -194,6 +195,9 @@ class EagerCapture:
         return config
 
     def _use_engine(self, engine: CkksEngine) -> None:
+        for name in vars(CkksEngine) if type(engine) is not CkksEngine else ():
+            if not name.startswith("_") and getattr(type(engine), name) is not getattr(CkksEngine, name):
+                raise CaptureError(f"{type(engine).__name__} overrides {name}, which a program cannot. Use a function.")
         self._use(engine.config)
         self.workspace.setdefault("engine", engine)
         if engine.keys is not None and engine.keys not in self._keys:

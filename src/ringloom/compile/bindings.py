@@ -6,10 +6,20 @@ import operator
 import os
 import sys
 import sysconfig
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace, new_class
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    new_class,
+)
 from typing import Any
 
 import numpy as np
@@ -22,6 +32,8 @@ Adapt = Callable[[Any], Any]
 
 _ABSENT = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, Enum)
+# The libraries' classes that only hold what the user puts into them.
+_HOLDERS = (SimpleNamespace, torch.nn.Module, ChainMap, UserDict, UserList)
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     *(os.path.dirname(str(package.__file__)) + os.sep for package in (ringloom, torch, np)),
@@ -44,6 +56,7 @@ class Bindings:
         self._copies: dict[int, tuple[object, Any]] = {}
         self._entries: set[tuple[int, str]] = set()
         self._unchanged: list[tuple[str, Guard]] = []
+        self._uncopied: list[object] = []
 
     def changes(self) -> Iterator[str]:
         """What has been done to the copies, which the program would not do again."""
@@ -57,6 +70,15 @@ class Bindings:
             stand_in = self._substitute(item)
             self._copies[id(item)] = item, self._copy(item) if stand_in is None else stand_in
         return self._copies[id(item)][1]
+
+    def watch_uncopied(self) -> None:
+        """Guards, on the objects of libraries, the attributes that the code names. Call it before that code runs."""
+        watched = None
+        while watched != (watched := len(self._entries)):
+            for item in list(self._uncopied):
+                for name in self.attributes & vars(item).keys():
+                    self._entry(vars(item), name)
+                    self.adapt(vars(item)[name])
 
     def _is_users(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
@@ -73,7 +95,7 @@ class Bindings:
         elif isinstance(item, tuple):
             items = [*map(self.adapt, item)]
             return item if all(map(operator.is_, items, item)) else tuple.__new__(kind, items)
-        elif isinstance(item, list | dict | set):
+        elif isinstance(item, list | dict | set | deque):
             return self._container(item)
         elif kind is MethodType:
             return self._method(item)
@@ -85,10 +107,11 @@ class Bindings:
         elif isinstance(item, type):
             if self._is_users(item.__module__):
                 self._watch_class(item)
-        elif hasattr(item, "__dict__") and (
-            isinstance(item, SimpleNamespace | torch.nn.Module) or self._is_users(kind.__module__)
-        ):
-            return self._instance(item)
+        elif isinstance(item, _HOLDERS) or self._is_users(kind.__module__):
+            if hasattr(item, "__dict__") or hasattr(kind, "__slots__"):
+                return self._instance(item)
+        elif hasattr(item, "__dict__") and not kind.__module__.startswith(("ringloom.", "builtins")):
+            self._uncopied.append(item)
         return item
 
     def _watch(self, what: str, original: Guard, own: Guard) -> None:
@@ -100,8 +123,9 @@ class Bindings:
         self._copies[id(item)] = item, own
         if isinstance(item, dict):
             own.update({key: self.adapt(value) for key, value in item.items()})
-        elif isinstance(item, list):
-            own[:] = map(self.adapt, item)
+        elif isinstance(item, list | deque):
+            own.clear()
+            own.extend(map(self.adapt, item))
         self._watch(f"a {type(item).__name__}", _same_items(item), _same_items(own))
         return own
 
@@ -135,8 +159,14 @@ class Bindings:
                     setattr(kind, name, type(value)(self.adapt(value.__func__)))
                 elif not name.startswith("__") or name in ("__call__", "__getitem__"):
                     setattr(kind, name, self.adapt(value))
-        vars(own).update({name: self.adapt(value) for name, value in vars(item).items()})
-        self._watch(f"an attribute of a {kind.__name__}", _same_items(vars(item)), _same_items(vars(own)))
+        what = f"an attribute of a {kind.__name__}"
+        for slot in (x for cls in classes for x in vars(cls).values() if isinstance(x, MemberDescriptorType)):
+            if (value := _content(item, slot.__name__)) is not _ABSENT:
+                slot.__set__(own, self.adapt(value))
+            self._watch(what, _same_content(item, slot.__name__), _same_content(own, slot.__name__))
+        if hasattr(item, "__dict__"):
+            vars(own).update({name: self.adapt(value) for name, value in vars(item).items()})
+            self._watch(what, _same_items(vars(item)), _same_items(vars(own)))
         return own
 
     def _entry(self, namespace: Mapping[str, Any], name: str, key: int | None = None) -> None:
@@ -197,10 +227,11 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-def _content(cell: CellType) -> object:
+def _content(holder: object, name: str = "cell_contents") -> object:
+    """Of a closure's cell, or of an object's slot. Either may be empty."""
     try:
-        return cell.cell_contents
-    except ValueError:
+        return getattr(holder, name)
+    except (ValueError, AttributeError):
         return _ABSENT
 
 
@@ -208,9 +239,9 @@ def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, _ATOMS) and a == b)
 
 
-def _same_content(cell: CellType) -> Guard:
-    value = _content(cell)
-    return lambda: _is_same(_content(cell), value)
+def _same_content(holder: object, name: str = "cell_contents") -> Guard:
+    value = _content(holder, name)
+    return lambda: _is_same(_content(holder, name), value)
 
 
 def _same_entry(namespace: Mapping[str, Any], name: str) -> Guard:
