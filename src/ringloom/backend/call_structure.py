@@ -1,9 +1,12 @@
 """Between the nested arguments of a Python call and the flat arguments of its program."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from ringloom.backend.interface import bind_arguments
@@ -12,10 +15,19 @@ from ringloom.ir import Program, get_attribute
 from ringloom.ir.descriptors import Json, decode_structure, encode_literal, encode_structure, load_json
 
 INPUT_STRUCTURE = "ringloom.input_structure"
+OPAQUE_ARGUMENTS = "opaque_arguments"
+"""In a workspace: the fixed arguments that are no literals, in order."""
 
 
 class _Position(int):
     """Of an argument of the program."""
+
+
+@dataclass(frozen=True)
+class _Opaque:
+    """A fixed argument that the record cannot spell."""
+
+    item: object
 
 
 def map_leaves(function: Callable[[Any, str], object], item: Any, path: str) -> Any:
@@ -28,25 +40,25 @@ def map_leaves(function: Callable[[Any, str], object], item: Any, path: str) -> 
     return function(item, path.removesuffix("_"))
 
 
-def describe_arguments(named: Mapping[str, object], is_runtime: Callable[[object], bool]) -> Json:
-    """The record of a call. A fixed argument that is no literal stands there as `...`."""
-    positions = count()
+def describe_arguments(named: Mapping[str, object], is_runtime: Callable[[object], bool]) -> tuple[Json, list[object]]:
+    """The record of a call, and the fixed arguments that are no literals. Each of those stands there as `...`."""
+    positions, opaque = count(), list[object]()
 
     def mark(leaf: object, path: str) -> object:
         if is_runtime(leaf):
             return _Position(next(positions))
-        try:
-            encode_literal(leaf)
-        except TypeError:
-            return ...
-        return leaf
+        with suppress(TypeError):
+            if encode_literal(leaf) != encode_literal(...):
+                return leaf
+        opaque.append(leaf)
+        return ...
 
     marked = {name: map_leaves(mark, value, name) for name, value in named.items()}
-    return encode_structure(marked, lambda leaf: int(leaf) if isinstance(leaf, _Position) else None, "operand")
+    return encode_structure(marked, lambda x: int(x) if isinstance(x, _Position) else None, "operand"), opaque
 
 
 def call_flattener(
-    program: Program, function: FuncOp
+    program: Program, function: FuncOp, opaque: Iterable[object]
 ) -> Callable[[Sequence[object], Mapping[str, object]], list[object]] | None:
     """The function from a call like the captured one to the program's arguments, while the record fits the program.
 
@@ -58,6 +70,8 @@ def call_flattener(
     record = decode_structure(load_json(text), [*map(_Position, range(arity))], "operand")
     if not isinstance(record, dict):
         return None
+    left = iter(opaque)
+    record = map_leaves(lambda leaf, _: _Opaque(next(left, ...)) if leaf is ... else leaf, record, "")
     varying = [name for name, pattern in record.items() if _varies(pattern)]
 
     def flatten(arguments: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
@@ -75,6 +89,15 @@ def _varies(pattern: object) -> bool:
     return isinstance(pattern, _Position) or any(map(_varies, parts))
 
 
+def _is_captured(pattern: object, value: object) -> bool:
+    """Whether a value is the fixed one."""
+    if isinstance(pattern, _Opaque):
+        item = pattern.item
+        return value is item or (type(value) is type(item) and isinstance(item, Hashable) and value == item)
+    value = value.item() if isinstance(value, np.generic) else value
+    return type(value) is type(pattern) and not _varies(pattern) and value == pattern
+
+
 def _match(pattern: Any, value: Any, flat: list[object], name: str) -> None:
     if isinstance(pattern, _Position):
         flat[pattern] = value
@@ -84,5 +107,5 @@ def _match(pattern: Any, value: Any, flat: list[object], name: str) -> None:
     elif isinstance(pattern, dict) and isinstance(value, dict) and value.keys() == pattern.keys():
         for key, inner in pattern.items():
             _match(inner, value[key], flat, name)
-    elif pattern is not ... and (type(value) is not type(pattern) or _varies(pattern) or value != pattern):
+    elif not _is_captured(pattern, value):
         raise InputError(f"{name} differs from the captured call in its structure or a fixed value. Capture it again.")

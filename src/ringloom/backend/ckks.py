@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ringloom.backend.context import ExecutionContext
-from ringloom.backend.registry import Implementation, Step
+from ringloom.backend.registry import Implementation, Step, as_result
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import as_numbers
 from ringloom.ckks.engine import CkksEngine
@@ -29,10 +29,6 @@ def _options(op: Op, *names: str) -> dict[str, Any]:
 def _method(name: str, *attributes: str) -> Callable[[Op, ExecutionContext], Step]:
     """The engine's method of that name, with attributes as its keyword arguments."""
     return lambda op, context: partial(getattr(context.engine, name), **_options(op, *attributes))
-
-
-def _several(results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _encode_broadcasting(engine: Any, values: Any, **state: Any) -> Any:
@@ -68,7 +64,7 @@ def _rescale(op: Op, context: ExecutionContext) -> Step:
 
 def _rotate_many(op: Op, context: ExecutionContext) -> Step:
     rotate_many, shifts = context.engine.rotate_many, op.get("shifts")
-    return lambda x: _several(rotate_many(x, shifts))
+    return lambda x: as_result(rotate_many(x, shifts))
 
 
 def _block_transform(op: Op, context: ExecutionContext) -> Step:
@@ -79,7 +75,7 @@ def _block_transform(op: Op, context: ExecutionContext) -> Step:
         *inputs, matrix = operands
         if not isinstance(matrix, BlockMatrix) or matrix.outputs != len(op.results):
             raise InputError(f"{describe(op)} needs a BlockMatrix with {len(op.results)} outputs as its material.")
-        return _several([conceal(x) if conceal else x for x in evaluator.block_transform(inputs, matrix, **options)])
+        return as_result([conceal(x) if conceal else x for x in evaluator.block_transform(inputs, matrix, **options)])
 
     return step
 

@@ -8,7 +8,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block
 
 from ringloom.backend.context import ExecutionContext
-from ringloom.backend.registry import Implementation, Step
+from ringloom.backend.registry import Implementation, Step, as_result
 from ringloom.errors import InputError
 from ringloom.ir.blocks import captured_values
 
@@ -20,10 +20,6 @@ class LoopTier(Protocol):
 
     def next_body(self, block: Block, body: Body, seconds: float, rounds_left: int | None) -> Body:
         """The body for the next round, after one that took `seconds`. `rounds_left` is `None` in a `while` loop."""
-
-
-def _returned(values: Sequence[Any]) -> Any:
-    return tuple(values) if len(values) > 1 else values[0] if values else None
 
 
 def _rounds(block: Block, context: ExecutionContext) -> Callable[[Sequence[Any], int | None], tuple[Any, ...]]:
@@ -52,7 +48,7 @@ def _for(op: scf.ForOp, context: ExecutionContext) -> Step:
         carried, captured, indices = inputs[:count], inputs[count:], range(lower, upper, stride)
         for index in indices:
             carried = run((index, *carried, *captured), (upper - 1 - index) // stride)
-        return _returned(carried)
+        return as_result(carried)
 
     return step
 
@@ -60,7 +56,7 @@ def _for(op: scf.ForOp, context: ExecutionContext) -> Step:
 def _if(op: scf.IfOp, context: ExecutionContext) -> Step:
     then, split = context.prepare_block(op.true_region.block), len(captured_values(op.true_region.block))
     otherwise = context.prepare_block(op.false_region.block) if op.false_region.blocks else tuple
-    return lambda condition, *captured: _returned(
+    return lambda condition, *captured: as_result(
         then(*captured[:split]) if condition else otherwise(*captured[split:])
     )
 
@@ -74,7 +70,7 @@ def _while(op: scf.WhileOp, context: ExecutionContext) -> Step:
         condition, *values = test(*inputs[:split])
         while condition:
             condition, *values = test(*run((*values, *inputs[split:]), None), *inputs[count:split])
-        return _returned(values)
+        return as_result(values)
 
     return step
 
@@ -85,7 +81,7 @@ def _call(op: func.CallOp, context: ExecutionContext) -> Step:
 
     def step(*arguments: Any) -> Any:
         try:
-            return _returned(function(*arguments))
+            return as_result(function(*arguments))
         except RecursionError:
             raise InputError(f"The calls of @{name} nest too deeply. Write the recursion as a loop.") from None
 

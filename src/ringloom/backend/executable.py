@@ -10,17 +10,16 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation
 
 from ringloom.backend import interface
-from ringloom.backend.call_structure import call_flattener
+from ringloom.backend.call_structure import OPAQUE_ARGUMENTS, call_flattener
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.graph import replayed
 from ringloom.backend.schedule import REFERENCES, is_observed, observing
-from ringloom.ckks import Ciphertext, CkksEngine, PublicKey
+from ringloom.ckks import Ciphertext, CkksEngine
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.analysis.control import CallGraph, blocks_of
-from ringloom.ir.analysis.state import config_in, declared_state
+from ringloom.ir.analysis.state import config_in
 from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import STRUCTURED
-from ringloom.ir.ckks_state import NTT
 from ringloom.progress import progress
 
 _CONTAINERS = frozenset((tuple, list, dict))
@@ -36,25 +35,14 @@ class ProgramExecutable:
         self.context, self.program = context, context.program
         self._function = function = self.program.function(entry)
         self._names = interface.argument_names(self.program, function)
-        self._checks = [self._check(name, argument) for name, argument in zip(self._names, function.args, strict=True)]
+        self._checks = [
+            interface.argument_reader(*pair, context) for pair in zip(self._names, function.args, strict=True)
+        ]
         self._run = replayed(context.prepare_function(entry), context)
         self.structure = interface.result_builder(self.program, function)
         self._engine = context.engine if config_in(context.workspace) else None
-        self._flatten = call_flattener(self.program, function) or partial(interface.bind_arguments, self._names)
-
-    def _check(self, name: str, argument: Any) -> Callable[[Any], Any]:
-        workspace = self.context.workspace
-        check, key = interface.argument_check(name, argument, config_in(workspace)), workspace.get("public_key")
-        rests = declared_state(argument).get("domain") == NTT
-
-        def accept(value: Any) -> Any:
-            if isinstance(key, PublicKey) and interface.needs_encryption(argument, value):
-                value = interface.encrypt_argument(name, argument, value, key)
-            value = check(value)
-            moved = rests and isinstance(value, Ciphertext) and not value.state.ntt
-            return self.context.engine.to_ntt(value) if moved else value
-
-        return accept
+        flatten = call_flattener(self.program, function, context.workspace.get(OPAQUE_ARGUMENTS, ()))
+        self._flatten = flatten or partial(interface.bind_arguments, self._names)
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         if keywords or len(arguments) != len(self._names) or not _CONTAINERS.isdisjoint(map(type, arguments)):

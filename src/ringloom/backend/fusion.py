@@ -10,7 +10,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.keys import evaluator_with
-from ringloom.backend.registry import Implementation, Step
+from ringloom.backend.registry import Implementation, Step, as_result
 from ringloom.backend.replay import Replay
 from ringloom.ckks import Ciphertext, CkksEngine, Plaintext
 from ringloom.ckks.kernel_evaluator import KernelEvaluator
@@ -156,7 +156,7 @@ class FusedStep:
                 raise InputError("A ciphertext cannot be made from plaintexts alone.")
             else:
                 results.append(self._conceal(Ciphertext(evaluator.config, state, residues, key_id, content=content)))
-        return results[0] if len(results) == 1 else tuple(results)
+        return as_result(results)
 
     def _content(self, contents: list[Content]) -> Content:
         reals, lengths = zip(*contents, strict=True) if contents else ((), (None,))

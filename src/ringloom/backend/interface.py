@@ -6,21 +6,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from ringloom.backend.context import ExecutionContext
+from ringloom.backend.registry import as_result
 from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.encoding import as_numbers
 from ringloom.ckks.keys import PublicKey
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.ir import Program, get_attribute, state_of, value_role
-from ringloom.ir.analysis.state import declared_state
+from ringloom.ir.analysis.state import config_in, declared_state
+from ringloom.ir.ckks_state import NTT
 from ringloom.ir.descriptors import decode_structure, load_json
 from ringloom.ir.dialects import arith
 from ringloom.ir.specs import input_spec_of
 
 INPUT_NAMES, OUTPUT_STRUCTURE = "ringloom.input_names", "ringloom.output_structure"
+ONE_SLOT = "An input with slots=1 does not broadcast: repeat its value before you encrypt it, and declare that length"
 
 
 def _metadata(program: Program, function: FuncOp, name: str) -> Any:
@@ -51,12 +57,21 @@ def bind_arguments(names: Sequence[str], arguments: Sequence[object], keywords: 
     return [*arguments, *(keywords[name] for name in rest)]
 
 
+def as_tensor(values: torch.Tensor | NDArray[Any]) -> torch.Tensor:
+    """A tensor as it is. An array is copied only if PyTorch cannot share its memory."""
+    if isinstance(values, torch.Tensor):
+        return values
+    if values.dtype.kind not in "biufc" or type(values) is not np.ndarray or not values.dtype.isnative:
+        values = as_numbers(values, "An array among the arguments")
+    return torch.from_numpy(values if values.flags.writeable and min(values.strides, default=0) >= 0 else values.copy())
+
+
 def needs_encryption(argument: SSAValue, value: object) -> bool:
     """Whether clear values stand where the program takes a ciphertext."""
     return value_role(argument) == "encrypted" and isinstance(value, torch.Tensor | np.ndarray | list | tuple)
 
 
-def encrypt_argument(name: str, argument: SSAValue, values: Any, key: PublicKey) -> Ciphertext:
+def _encrypted(name: str, argument: SSAValue, values: Any, key: PublicKey) -> Ciphertext:
     """Encrypts clear values in the state that an argument declares, once their shape has been checked."""
     spec, state = input_spec_of(argument), declared_state(argument, key.config)
     if spec is not None:
@@ -65,6 +80,19 @@ def encrypt_argument(name: str, argument: SSAValue, values: Any, key: PublicKey)
             wanted = f"({slots},)" if spec.batch_mode == "none" else f"(..., {slots})"
             raise InputError(f"{name} must have the shape {wanted}, not {shape}. Declare its `slots` and `batch_mode`.")
     return key.encrypt(values, depth=state.get("depth", 0), scale=state.get("scale"))
+
+
+def _fitting_message(name: str, facts: Mapping[str, Any], value: Any) -> Any:
+    """A public argument, held to what the capture assumed of its shape."""
+    value = as_tensor(value) if isinstance(value, np.ndarray) else value
+    if facts.get("vector") and np.ndim(value) > 1:
+        raise InputError(f"{name} has leading axes, but reaches a roll that assumes none. Give that roll dims=-1.")
+    if facts.get("single") and np.shape(value)[-1:] not in ((), (1,)):
+        raise InputError(f"{name} has several values in its last axis. {ONE_SLOT}.")
+    # Only an example gives a type a dtype, and Python may have read that example's shape.
+    if "dtype" in facts and (shape := tuple(np.shape(value))) != facts.get("shape", shape):
+        raise InputError(f"{name} has the shape {shape}, but was captured with {facts['shape']}. Capture it again.")
+    return value
 
 
 def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> Callable[[Any], Any]:
@@ -77,11 +105,11 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
     exact = [(fact, state[fact]) for fact in ("depth", "components") if fact in state]
     scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
 
-    vector = state_of(argument).get("vector")
+    facts = state_of(argument) if role == "message" else None
 
     def check(value: Any) -> Any:
-        if vector and np.ndim(value) > 1:
-            raise InputError(f"{name} has leading axes, but reaches a roll that assumes none. Give that roll dims=-1.")
+        if facts is not None and not isinstance(value, Value):
+            value = _fitting_message(name, facts, value)
         # An evaluator other than the engine has values of its own, which have a state or are one.
         actual = getattr(value, "state", value)
         if expected is None or not isinstance(actual, State):
@@ -103,6 +131,22 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
         return value
 
     return check
+
+
+def argument_reader(name: str, argument: SSAValue, context: ExecutionContext) -> Callable[[Any], Any]:
+    """`argument_check`, after any encryption with the workspace's public key, and before any change of domain."""
+    config, key = config_in(context.workspace), context.workspace.get("public_key")
+    check = argument_check(name, argument, config)
+    wants_ntt = config is not None and declared_state(argument).get("domain") == NTT
+
+    def read(value: Any) -> Any:
+        if isinstance(key, PublicKey) and needs_encryption(argument, value):
+            value = _encrypted(name, argument, value, key)
+        value = check(value)
+        moves = wants_ntt and isinstance(value, Ciphertext) and not value.state.ntt
+        return context.engine.to_ntt(value) if moves else value
+
+    return read
 
 
 class _Uses(Sequence[None]):
@@ -128,4 +172,4 @@ def result_builder(program: Program, function: FuncOp) -> Callable[[Sequence[obj
         decode_structure(descriptor, uses, "result")
         if uses.read == set(range(len(function.function_type.outputs))):
             return lambda values: decode_structure(descriptor, values, "result")
-    return lambda values: tuple(values) if len(values) > 1 else values[0] if values else None
+    return as_result

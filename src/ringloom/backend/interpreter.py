@@ -6,10 +6,7 @@ from typing import Any
 from ringloom.backend import interface
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.readiness import ProgramNotReadyError, ReadinessReport, check_readiness, public_key_diagnostics
-from ringloom.ckks.values import Ciphertext
 from ringloom.ir import Program
-from ringloom.ir.analysis.state import config_in, declared_state
-from ringloom.ir.ckks_state import NTT
 
 
 def run_program(
@@ -35,17 +32,6 @@ def run_program(
     if clear and (problems := tuple(public_key_diagnostics(workspace, clear))):
         raise ProgramNotReadyError(ReadinessReport(report.diagnostics + problems))
 
-    context, config, values = ExecutionContext(program, workspace), config_in(workspace), []
-    for name, argument, value in bound:
-        if name in clear:
-            value = interface.encrypt_argument(name, argument, value, workspace["public_key"])
-        value = interface.argument_check(name, argument, config)(value)
-        if (
-            config
-            and isinstance(value, Ciphertext)
-            and not value.state.ntt
-            and declared_state(argument).get("domain") == NTT
-        ):
-            value = context.engine.to_ntt(value)
-        values.append(value)
+    context = ExecutionContext(program, workspace)
+    values = [interface.argument_reader(name, argument, context)(value) for name, argument, value in bound]
     return interface.result_builder(program, function)(context.prepare_function(entry)(*values))

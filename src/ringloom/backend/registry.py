@@ -1,7 +1,7 @@
 """The table of implementations, which the interpreter and the linker share."""
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -19,6 +19,11 @@ REQUESTED = "ringloom.implementation"
 
 # Takes the operands' values. Returns None, one value or a tuple, for no result, one or several.
 Step = Callable[..., Any]
+
+
+def as_result(values: Sequence[Any]) -> Any:
+    """What a step or a function returns for these values: `None`, the one, or a tuple."""
+    return tuple(values) if len(values) > 1 else values[0] if values else None
 
 
 def _always(op: Operation) -> bool:

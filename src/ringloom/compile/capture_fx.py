@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from xdsl.ir import Block, SSAValue
 
-from ringloom.compile.fx_tracer import Trace, trace_function
+from ringloom.compile.fx_tracer import Trace, signature_of, trace_function
 from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program, value_role
 from ringloom.ir.descriptors import dump_json, encode_structure
@@ -46,7 +46,9 @@ def capture(function: Callable[..., Any], *, inputs: Mapping[str, InputSpec]) ->
 
 def ordered_specs(function: Callable[..., Any], inputs: Mapping[str, InputSpec]) -> dict[str, InputSpec]:
     """The declarations in the order of the parameters. Only a parameter with a default may go without one."""
-    parameters = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
+    if not isinstance(inputs, Mapping):
+        raise CaptureError(f'inputs gives each parameter a role by name, as in {{"x": encrypted()}}, not {inputs!r}.')
+    parameters = signature_of(function).parameters
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     problems = [f"{name} is not declared" for name, p in named.items() if name not in inputs and p.default is p.empty]
     problems += [f"{name} is no parameter" for name in inputs if name not in named]

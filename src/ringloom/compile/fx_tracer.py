@@ -42,10 +42,17 @@ def _here() -> Source:
     return user_source(traceback.walk_stack(inspect.currentframe()))
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Of a function, or of a module's `forward`."""
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except (TypeError, ValueError):
+        raise CaptureError(f"{function!r} has no parameters to capture. Give a Python function or a module.") from None
+
+
 def call_with(function: Callable[..., Any], values: Mapping[str, object]) -> Any:
     """Calls a function with values by name, also for parameters that are positional only."""
-    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    bound = signature.bind_partial()
+    bound = signature_of(function).bind_partial()
     bound.arguments.update(values)
     bound.apply_defaults()
     return function(*bound.args, **bound.kwargs)

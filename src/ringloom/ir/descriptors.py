@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ringloom.errors import FormatError
@@ -41,6 +42,7 @@ def load_json(text: object) -> Json:
 
 def encode_literal(value: object) -> Json:
     """The JSON form of a literal. Raises `TypeError` for anything that has none."""
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float | complex):

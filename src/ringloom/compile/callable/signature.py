@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ringloom.backend.call_structure import map_leaves
+from ringloom.backend.interface import as_tensor
 from ringloom.ckks import Ciphertext, CkksConfig, Plaintext
 from ringloom.ckks.values import Value
 
@@ -49,7 +50,7 @@ class CallSignature:
                     ArgumentSignature(name, role, leaf.batch_shape, None, leaf.depth, leaf.scale, leaf.components)
                 )
             elif isinstance(leaf, torch.Tensor | np.ndarray):
-                found.append(ArgumentSignature(name, "message", tuple(leaf.shape), torch.as_tensor(leaf).dtype))
+                found.append(ArgumentSignature(name, "message", tuple(leaf.shape), as_tensor(leaf).dtype))
             else:
                 found.append(ArgumentSignature(name, "static", value=leaf))
 
@@ -80,7 +81,7 @@ def guard_key(item: Any, leaves: list[object]) -> Hashable:
     if isinstance(item, tuple | list):
         return kind, *[guard_key(each, leaves) for each in item]
     if isinstance(item, torch.Tensor | np.ndarray):
-        leaves.append(tensor := torch.as_tensor(item))
+        leaves.append(tensor := as_tensor(item))
         return tensor.shape, tensor.dtype, tensor.device
     if isinstance(item, dict):
         return kind, *[(key, guard_key(each, leaves)) for key, each in item.items()]

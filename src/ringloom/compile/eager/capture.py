@@ -15,7 +15,8 @@ from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IndexType, IntegerAttr
 from xdsl.ir import Attribute, Block, SSAValue
 
-from ringloom.backend.call_structure import INPUT_STRUCTURE, describe_arguments, map_leaves
+from ringloom.backend.call_structure import INPUT_STRUCTURE, OPAQUE_ARGUMENTS, describe_arguments, map_leaves
+from ringloom.backend.interface import as_tensor
 from ringloom.ckks import Ciphertext, CkksConfig, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.keys import KeyName
@@ -24,7 +25,7 @@ from ringloom.compile.bindings import Bindings, Guard, same_version
 from ringloom.compile.eager.engine import EngineAdapter
 from ringloom.compile.eager.tensors import DRAWS, TensorRecorder, message_type
 from ringloom.compile.eager.values import Symbolic, SymbolicCiphertext, SymbolicPlaintext
-from ringloom.compile.fx_tracer import user_source
+from ringloom.compile.fx_tracer import signature_of, user_source
 from ringloom.errors import CaptureError, InputError, KeyMismatchError, RingloomError
 from ringloom.ir import Builder, EncryptedType, PlaintextType, Program
 from ringloom.ir.ckks_state import state_facts
@@ -44,7 +45,9 @@ def capture_eager(function: Callable[..., Any], /, *arguments: object, **keyword
     Each ciphertext, plaintext and tensor among the arguments, at any nesting, becomes an argument of the program, with
     its own state. All else is fixed. Keys, and the tensors that the function refers to, become material bindings.
     """
-    return EagerCapture(function).run(arguments, keywords)
+    # The executable also takes them by position, so they stand in the order of the parameters.
+    ordered = {name: keywords[name] for name in signature_of(function).parameters if name in keywords}
+    return EagerCapture(function).run(arguments, ordered | keywords)
 
 
 def is_runtime(leaf: object) -> bool:
@@ -56,7 +59,7 @@ def named_arguments(
     function: Callable[..., Any], arguments: Sequence[object], keywords: Mapping[str, object]
 ) -> dict[str, Any]:
     """The arguments of a call by name: first those given by position, then the keywords as given."""
-    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    signature = signature_of(function)
     try:
         signature.bind(*arguments, **keywords)
     except TypeError as error:
@@ -93,7 +96,7 @@ class EagerCapture:
         def stand_in(leaf: Any, path: str) -> object:
             if not is_runtime(leaf):
                 return self.adapt(leaf)
-            leaf = torch.as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+            leaf = as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
             kind = _value_type(leaf.state) if isinstance(leaf, Value) else message_type(leaf)
             value = self._entry.insert_arg(kind, len(names))
             value.name_hint = path if SSAValue.is_valid_name(path) else None
@@ -109,12 +112,13 @@ class EagerCapture:
             raise CaptureError(f"{self._place()}: the function changes a list or a dict that it is given. Return it.")
         structure = self._finish(result)
         self.guards = [*self._bindings.guards, *map(self._tensor_guard, self._bindings.tensors)]
+        record, self.workspace[OPAQUE_ARGUMENTS] = describe_arguments(named, is_runtime)
         metadata = {
             "ringloom.frontend": "eager",
             "ringloom.program_name": getattr(self._function, "__name__", type(self._function).__name__),
             "ringloom.source": self._place(),
             "ringloom.input_names": names,
-            INPUT_STRUCTURE: dump_json(describe_arguments(named, is_runtime)),
+            INPUT_STRUCTURE: dump_json(record),
             "ringloom.output_structure": dump_json(structure),
         }
         program = Program.from_function(self._entry, module_attributes=metadata)
@@ -160,9 +164,7 @@ class EagerCapture:
             if not is_runtime(leaf):
                 return None
             own = isinstance(leaf, Value)
-            results.append(
-                self.symbolic(leaf, leaf.config).value if own else self.tensors.value_of(torch.as_tensor(leaf))
-            )
+            results.append(self.symbolic(leaf, leaf.config).value if own else self.tensors.value_of(as_tensor(leaf)))
             return len(results) - 1
 
         try:
