@@ -3,18 +3,21 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import fx
 from xdsl.ir import Block, SSAValue
 
+from ringloom.backend.interface import ONE_SLOT
 from ringloom.compile.fx_tracer import Trace, signature_of, trace_function
 from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program, value_role
 from ringloom.ir.descriptors import dump_json, encode_structure
 from ringloom.ir.dialects import core, semantic
 from ringloom.ir.operations import Op
+from ringloom.ir.ordering import postorder
 from ringloom.ir.specs import InputSpec
 from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted, refine
 from ringloom.pipeline import Compilation
@@ -101,6 +104,11 @@ _RAISING_RANK = frozenset(
 
 def _adds_axis(index: object) -> bool:
     return any(item is None for item in (index if isinstance(index, tuple) else (index,)))
+
+
+def _history(value: SSAValue, known: set[SSAValue]) -> set[SSAValue]:
+    """A value and those that it is computed from, as far as the `known` ones."""
+    return set(postorder([value], lambda x: set(getattr(x.owner, "operands", ())) - known))
 
 
 class _Lowering:
@@ -195,15 +203,20 @@ class _Lowering:
 
     def _hold_to_vectors(self, value: SSAValue) -> bool:
         """Whether nothing public can give `value` leading axes, once the messages that it uses are held to one."""
-        seen, pending = {value}, [value]
-        while pending:
-            operands = getattr(pending.pop().owner, "operands", ())
-            pending += (unseen := set(operands) - seen - self._vectors)
-            seen |= unseen
+        seen = _history(value, self._vectors)
         if any(self._is_matrix(x) or x in self._reshaped for x in seen):
             return False
         self._vectors |= seen
         return True
+
+    def _hold_to_one_value(self, public: SSAValue) -> None:
+        """PyTorch would spread one encrypted value over a longer operand, and a ciphertext has it in one slot only."""
+        for x in _history(public, set()):
+            if isinstance(x.owner, core.MaterialRef):
+                if self.materials[x.owner.get("symbol")].shape[-1:] not in ((), (1,)):
+                    raise ValueError(f"a tensor has several values in its last axis. {ONE_SLOT}")
+            elif isinstance(x.owner, Block) and value_role(x) == "message":
+                refine(x, single=True)
 
     def _emit(self, cls: type[Op], *arguments: object, **attributes: object) -> SSAValue | None:
         if not all(isinstance(argument, SSAValue | int | float | complex) for argument in arguments):
@@ -216,6 +229,9 @@ class _Lowering:
             raise ValueError(
                 f"its encrypted operands declare different slots, {' and '.join(sorted(map(str, lengths)))}"
             )
+        if lengths == {1}:
+            for operand in filterfalse(is_encrypted, operands):
+                self._hold_to_one_value(operand)
         return value
 
     def add(self, input: object, other: object) -> SSAValue | None:

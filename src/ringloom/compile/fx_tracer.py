@@ -1,6 +1,7 @@
 """Traces a function with torch.fx, leaving it untouched, and notes the source line of each node."""
 
 import inspect
+import operator
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,11 +9,14 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import fx
 from xdsl.dialects.builtin import LocationAttr
 
 import ringloom
+from ringloom.backend.interface import as_tensor
+from ringloom.compile.draws import refusing_draws
 from ringloom.errors import CaptureError, RingloomError
 from ringloom.ir.locations import Source, make_location
 from ringloom.ir.specs import InputSpec
@@ -58,12 +62,36 @@ def call_with(function: Callable[..., Any], values: Mapping[str, object]) -> Any
     return function(*bound.args, **bound.kwargs)
 
 
+def _augmented(operation: Callable[[Any, Any], Any]) -> Callable[["Traced", object], Any]:
+    def assign(self: "Traced", other: object) -> Any:
+        result = operation(self, other)
+        self.tracer.overwritten[self.node] = _here()
+        return result
+
+    return assign
+
+
+class Traced(fx.Proxy):
+    """What the function sees of a value. torch.fx takes `a += b` for `a = a + b`, where PyTorch changes a itself."""
+
+    tracer: "_Tracer"
+    # NumPy then leaves `array * x` to this class.
+    __array_ufunc__ = None
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(
+        _augmented, (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
+    )
+
+
 class _Tracer(fx.Tracer):
     def __init__(self, function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> None:
         super().__init__()
         self.found = Trace(tensors=dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {})
         self._function, self._specs = function, specs
         self._constants: dict[int, fx.Node] = {}
+        self.overwritten: dict[fx.Node, Source] = {}
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return Traced(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> tuple[Any, list[Any]]:
         values = {
@@ -80,6 +108,13 @@ class _Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         """A tensor is kept here, where fx would store it on the user's module."""
+        if isinstance(a, Traced) and a.node in self.overwritten:
+            raise CaptureError(
+                f"{self.overwritten[a.node]}: this changes a tensor in place that is read again under another name. "
+                "Write `a = a + b` for `a += b`."
+            )
+        if isinstance(a, np.ndarray | np.generic):
+            a = as_tensor(a) if isinstance(a, np.ndarray) else a.item()
         if not isinstance(a, torch.Tensor):
             return super().create_arg(a)
         if id(a) not in self._constants:
@@ -109,7 +144,8 @@ def trace_function(function: Callable[..., Any], specs: Mapping[str, InputSpec])
     tracer = _Tracer(function, specs)
     root = function if isinstance(function, torch.nn.Module) or inspect.isfunction(function) else lambda: None
     try:
-        tracer.found.graph = tracer.trace(root)
+        with refusing_draws(function, _here):
+            tracer.found.graph = tracer.trace(root)
     except RingloomError:
         raise
     except Exception as error:

@@ -23,6 +23,7 @@ from ringloom.compile.callable.signature import CallSignature, guard_key
 from ringloom.compile.callable.tiers import Specialization
 from ringloom.compile.capture_fx import capture, ordered_specs
 from ringloom.compile.eager.capture import EagerCapture, named_arguments
+from ringloom.compile.fx_tracer import Traced
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
 from ringloom.errors import CaptureError, InputError
 from ringloom.ir import Program
@@ -33,6 +34,7 @@ from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
 MAX_SPECIALIZATIONS = 32
+_PROXIES = frozenset((fx.Proxy, Traced))
 
 Source = Callable[..., Any] | Compilation | Program
 PipelineChoice = Pipeline | Callable[[CallSignature], Pipeline] | None
@@ -118,7 +120,7 @@ class CompiledFunction:
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if (outer := current_capture.get()) is not None:
             return outer.adapt(self)(*arguments, **keywords)
-        if fx.Proxy in map(type, (*arguments, *keywords.values())):
+        if not _PROXIES.isdisjoint(map(type, (*arguments, *keywords.values()))):
             return self.captured_source()(*arguments, **keywords)
         code, leaves = self._find(arguments, keywords)
         result, tier = code.run(leaves)

@@ -1,8 +1,6 @@
 """`capture_eager`: runs a function of engine calls once, on symbolic values, and keeps what it did as a `Program`."""
 
 import inspect
-import pickle
-import random
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -22,8 +20,9 @@ from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.keys import KeyName
 from ringloom.ckks.values import Value
 from ringloom.compile.bindings import Bindings, Guard, same_version
+from ringloom.compile.draws import DRAWS, generator_behind, numpy_state
 from ringloom.compile.eager.engine import EngineAdapter
-from ringloom.compile.eager.tensors import DRAWS, TensorRecorder, message_type
+from ringloom.compile.eager.tensors import TensorRecorder, message_type
 from ringloom.compile.eager.values import Symbolic, SymbolicCiphertext, SymbolicPlaintext
 from ringloom.compile.fx_tracer import signature_of, user_source
 from ringloom.errors import CaptureError, InputError, KeyMismatchError, RingloomError
@@ -36,7 +35,6 @@ from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 _PEELED_ROUNDS = 2
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 def capture_eager(function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Compilation:
@@ -135,7 +133,7 @@ class EagerCapture:
         return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self._function)
 
     def _call(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
-        function, drawn = self.adapt(self._function), pickle.dumps(np.random.get_state())
+        function, drawn = self.adapt(self._function), numpy_state(self._bindings)
         token = current_capture.set(self)
         try:
             with self.tensors:
@@ -152,8 +150,7 @@ class EagerCapture:
             raise CaptureError(
                 f"{self._place()}: the function changes {what}, which a program cannot. Return the value."
             )
-        # Another thread may draw from NumPy's generator meanwhile, so only code that names it is suspected.
-        if "random" in self._bindings.attributes and pickle.dumps(np.random.get_state()) != drawn:
+        if numpy_state(self._bindings) != drawn:
             raise CaptureError(f"{self._place()}: {DRAWS}")
         return result
 
@@ -185,8 +182,7 @@ class EagerCapture:
     def _substitute(self, item: object) -> object:
         if isinstance(item, CkksEngine):
             return _Quiet(EngineAdapter(item, self), lambda: self._use_engine(item))
-        owner = getattr(item, "__self__", None) if inspect.isroutine(item) else item
-        if item is random or isinstance(owner, _GENERATORS):
+        if generator_behind(item) is not None:
             return _Generator()
         source = getattr(type(item), "captured_source", None)
         return None if source is None else self._bindings.adapt(source(item))

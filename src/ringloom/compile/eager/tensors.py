@@ -1,6 +1,5 @@
 """Records what a captured function does to public tensors, as `torch.call` operations."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
 
+from ringloom.compile.draws import DRAWS, is_draw
 from ringloom.errors import CaptureError
 from ringloom.ir import MessageType
 from ringloom.ir.dialects.torch import audited_target
@@ -18,8 +18,6 @@ from ringloom.ir.dialects.torch import audited_target
 if TYPE_CHECKING:
     from ringloom.compile.eager.capture import EagerCapture
 
-DRAWS = "The function draws random numbers, which would be the same in every call. Pass them as an argument."
-_RANDOM = re.compile(r"rand.*|(normal|uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric)_?")
 # These give no tensor, and read no data.
 _METADATA = frozenset(
     ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_complex", "is_floating_point")
@@ -77,7 +75,7 @@ class TensorRecorder(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if _RANDOM.fullmatch(getattr(func, "__name__", "")):
+        if is_draw(func):
             raise CaptureError(DRAWS)
         if not any(id(leaf) in self._values for leaf in pytree.tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
