@@ -19,7 +19,7 @@ from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.values import Value
 from ringloom.errors import InputError
 from ringloom.ir import Program, operation_name
-from ringloom.ir.dialects import ckks, fusion, ntt, rns
+from ringloom.ir.dialects import ckks, fusion, rns
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import Source, source_of
 from ringloom.ir.operations import Op
@@ -27,7 +27,6 @@ from ringloom.storage import write_text
 
 # In products of a limb, roughly. They only share out a region's measured time among the lines that it came from.
 _TRANSFORM_WEIGHT = 20
-_CONVERSIONS = (rns.Extend, rns.Divide, ntt.Forward, ntt.Inverse)
 _NEEDED = "profile takes an executable from backend.link, a compiled function or a server, that runs some operation."
 
 
@@ -140,7 +139,7 @@ def _lines(op: Operation) -> dict[Source, float]:
     for inner in op.regions[0].block.ops if isinstance(op, fusion.Region) else ():
         if not isinstance(inner, rns.Unpack | rns.Pack | rns.Restrict | rns.Constant | fusion.Yield):
             limbs = max(len(rns.basis_of(x)) for x in (*inner.operands, *inner.results))
-            work[source_of(inner)] += limbs * (_TRANSFORM_WEIGHT if isinstance(inner, _CONVERSIONS) else 1)
+            work[source_of(inner)] += limbs * (_TRANSFORM_WEIGHT if isinstance(inner, fusion.CONVERSIONS) else 1)
     total = sum(work.values())
     return {line: amount / total for line, amount in work.items()} or {source_of(op): 1.0}
 

@@ -1,7 +1,7 @@
 """Computes each weight once, and keeps it for all the executables of a compilation while the budget allows."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from xdsl.ir import Operation, SSAValue
@@ -12,6 +12,7 @@ from ringloom.backend.schedule import REFERENCES
 from ringloom.ckks.cache import Cache
 from ringloom.ir import operation_name
 from ringloom.ir.analysis.weights import weight_values
+from ringloom.ir.ordering import postorder
 
 
 class WeightOwner:
@@ -38,7 +39,7 @@ class Weights:
 
     def loader(self, value: SSAValue, shared: bool) -> Step:
         """A function that gives a weight: the one copy if it is `shared` and fits, and otherwise a new one."""
-        ops = _history(value)
+        ops = postorder([cast(Operation, value.owner)], lambda op: (cast(Operation, x.owner) for x in op.operands))
         for op in ops:
             if op not in self._steps:
                 self._steps[op] = self._context.prepare(op)
@@ -73,19 +74,6 @@ class Weights:
             return entry[0]
 
         return load
-
-
-def _history(value: SSAValue) -> list[Operation]:
-    """The operations that a value depends on, each after those that it needs."""
-    order: dict[Operation, None] = {}
-    stack: list[tuple[Any, bool]] = [(value.owner, False)]
-    while stack:
-        op, ready = stack.pop()
-        if ready:
-            order[op] = None
-        elif op not in order:
-            stack += [(op, True), *((x.owner, False) for x in op.operands)]
-    return list(order)
 
 
 def _structure(ops: list[Operation], value: SSAValue) -> Hashable:

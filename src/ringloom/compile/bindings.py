@@ -74,7 +74,9 @@ class Bindings:
     def watch_uncopied(self) -> None:
         """Guards, on the objects of libraries, the attributes that the code names. Call it before that code runs."""
         watched = None
-        while watched != (watched := len(self._entries)):
+        # An attribute may lead to further objects, and to code that names further attributes.
+        while watched != len(self._entries):
+            watched = len(self._entries)
             for item in list(self._uncopied):
                 for name in self.attributes & vars(item).keys():
                     self._entry(vars(item), name)

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation, SSAValue
+from xdsl.utils.disjoint_set import DisjointSet
 
 from ringloom.ir.analysis.control import CallGraph, blocks_of
 from ringloom.ir.catalog import spec_of
@@ -33,7 +34,7 @@ class Effects:
         self._calls = CallGraph(program)
         self._known: dict[Operation, Effect] = {}
         self._bodies: dict[Operation, Effect] = {}
-        self._parents: dict[object, object] = {}
+        self._classes = DisjointSet[object]()
 
     def of(self, op: Operation) -> Effect:
         """The effects of an operation, with those of all that it holds and calls."""
@@ -83,7 +84,7 @@ class Effects:
             return True
         if self.may_change(old) or self.may_change(new) or (first in visible and second in visible):
             return False
-        self._parents[first] = second
+        self._classes.union_left(second, first)
         if first in visible:
             visible.add(second)
         return True
@@ -134,14 +135,14 @@ class Effects:
 
     def _join(self, a: SSAValue, b: SSAValue | str) -> None:
         if _has_storage(a) and (isinstance(b, str) or _has_storage(b)):
-            self._parents[self._find(a)] = self._find(b)
+            self._classes.union(self._find(a), self._find(b))
 
     def _find(self, item: object) -> object:
-        parents = self._parents
-        while (parent := parents.get(item, item)) is not item:
-            parents[item] = parents.get(parent, parent)
-            item = parents[item]
-        return item
+        try:
+            return self._classes.find(item)
+        except KeyError:
+            self._classes.add(item)
+            return item
 
 
 def _has_storage(value: SSAValue) -> bool:

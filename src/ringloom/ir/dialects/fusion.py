@@ -8,6 +8,8 @@ from xdsl.traits import IsolatedFromAbove, IsTerminator
 from ringloom.ir.dialects import ntt, rns
 from ringloom.ir.operations import Op, define_operation, specs_among
 
+# The fusible operations that mix words or limbs, and so cost the most.
+CONVERSIONS = (rns.Extend, rns.Divide, ntt.Forward, ntt.Inverse)
 _FUSIBLE = frozenset(spec.name for spec in (*rns.OPERATION_SPECS, *ntt.OPERATION_SPECS))
 
 

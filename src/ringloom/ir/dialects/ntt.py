@@ -1,6 +1,7 @@
 """The number-theoretic transform. It changes bytes, so a change of domain is always one of these operations."""
 
-from ringloom.ir.dialects.rns import COEFFICIENT, NTT, schema
+from ringloom.ir.ckks_state import COEFFICIENT, NTT
+from ringloom.ir.dialects.rns import schema
 from ringloom.ir.operations import define_operation, specs_among
 
 Forward = define_operation(

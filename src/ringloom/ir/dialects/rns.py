@@ -7,10 +7,10 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import irdl_attr_definition
 
 from ringloom.ir.attributes import get_attribute
+from ringloom.ir.ckks_state import NTT
 from ringloom.ir.operations import define_operation, specs_among
 from ringloom.ir.types import OpenType, State, state_of
 
-NTT, COEFFICIENT = "ntt", "coefficient"
 _NO_BASIS = "a polynomial needs the fact basis = [start, stop]"
 
 

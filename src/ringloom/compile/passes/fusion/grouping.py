@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.utils.disjoint_set import DisjointSet
 
 from ringloom.ir.dialects import ntt, rns
-from ringloom.ir.dialects.fusion import is_fusible
+from ringloom.ir.dialects.fusion import CONVERSIONS, is_fusible
+from ringloom.ir.ordering import postorder
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import MaterialType, PlaintextType
-
-_CONVERSIONS = (rns.Extend, rns.Divide, ntt.Forward, ntt.Inverse)
 
 
 def is_view(op: Operation | None) -> bool:
@@ -43,14 +43,7 @@ def group_operations(
     joint = {op for op in ops if is_fusible(op)}
     stage = _stages(ops, sources, joint - once)
 
-    leader = {op: op for op in ops}
-
-    def find(op: Operation) -> Operation:
-        while leader[op] is not op:
-            leader[op] = leader[leader[op]]
-            op = leader[op]
-        return op
-
+    connected = DisjointSet(ops)
     first_reader: dict[tuple[SSAValue, int], Operation] = {}
     for op in ops:
         if op in joint:
@@ -60,10 +53,10 @@ def group_operations(
                 shared = (x for x in reads(op) if x not in weights and not isinstance(x.type, MaterialType))
                 near += [first_reader.setdefault((x, stage[op]), op) for x in shared]
             for other in near:
-                leader[find(other)] = find(op)
+                connected.union(other, op)
     members = defaultdict(list)
     for op in ops:
-        members[find(op)].append(op)
+        members[connected.find(op)].append(op)
     groups = [piece for group in members.values() for piece in _cut(group, max_operations, max_conversions)]
     return _in_dependency_order(groups, sources, position)
 
@@ -74,7 +67,7 @@ def _done_once(
     def lasts(value: SSAValue) -> bool:
         return value in weights or (isinstance(value, BlockArgument) and isinstance(value.type, PlaintextType))
 
-    once: set[Operation] = {op for op in ops if isinstance(op, _CONVERSIONS) and all(map(lasts, reads(op)))}
+    once: set[Operation] = {op for op in ops if isinstance(op, CONVERSIONS) and all(map(lasts, reads(op)))}
     for op in reversed(ops):
         if op in once:
             once.update(sources[op])
@@ -110,7 +103,7 @@ def _cut(group: list[Operation], max_operations: int, max_conversions: int) -> I
         if index - start >= max_operations or (conversions >= max_conversions and opens):
             yield group[start:index]
             start, conversions = index, 0
-        conversions += isinstance(op, _CONVERSIONS)
+        conversions += isinstance(op, CONVERSIONS)
         if isinstance(op, rns.Extend) or (isinstance(op, rns.Automorphism) and op.operands[0] in digits):
             digits.add(op.results[0])
             busy_until = max(busy_until, last_use.get(op.results[0], 0))
@@ -123,14 +116,5 @@ def _in_dependency_order(
     """Each group where its last operation stood, or earlier if another needs it."""
     groups.sort(key=lambda group: position[group[-1]])
     home = {op: index for index, group in enumerate(groups) for op in group}
-    ordered, seen = [], set()
-    stack = [(index, False) for index in reversed(range(len(groups)))]
-    while stack:
-        index, ready = stack.pop()
-        if ready:
-            ordered.append(groups[index])
-        elif index not in seen:
-            seen.add(index)
-            needed = sorted({home[p] for op in groups[index] for p in sources[op]}, reverse=True)
-            stack += [(index, True), *((other, False) for other in needed)]
-    return ordered
+    order = postorder(range(len(groups)), lambda index: sorted({home[p] for op in groups[index] for p in sources[op]}))
+    return [groups[index] for index in order]

@@ -7,6 +7,7 @@ from typing import ClassVar
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ir.builder import Builder
+from ringloom.ir.ckks_state import COEFFICIENT, NTT
 from ringloom.ir.dialects import ckks, ntt, rns
 from ringloom.ir.rewriting import leaf_operations, producer
 from ringloom.ir.types import state_of
@@ -53,8 +54,8 @@ _RULES: dict[type[Operation], Rule] = {
     rns.Restrict: _restrict,
     ntt.Forward: _undoes(ntt.Inverse),
     ntt.Inverse: _undoes(ntt.Forward),
-    ckks.ToNtt: _change_domain(rns.NTT, ckks.FromNtt),
-    ckks.FromNtt: _change_domain(rns.COEFFICIENT, ckks.ToNtt),
+    ckks.ToNtt: _change_domain(NTT, ckks.FromNtt),
+    ckks.FromNtt: _change_domain(COEFFICIENT, ckks.ToNtt),
 }
 
 

@@ -12,8 +12,9 @@ from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.ckks.keys import KeyName
 from ringloom.ckks.values import Value
 from ringloom.ir import Builder, PlaintextType
+from ringloom.ir.ckks_state import COEFFICIENT, NTT
 from ringloom.ir.dialects import ntt, rns
-from ringloom.ir.dialects.rns import COEFFICIENT, NTT, polynomial_type
+from ringloom.ir.dialects.rns import polynomial_type
 from ringloom.ir.key_operands import emit_key
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import executed_blocks
 from ringloom.ir.builder import Builder
+from ringloom.ir.ckks_state import NTT
 from ringloom.ir.dialects import rns
 from ringloom.ir.dialects.rns import basis_of, polynomial_type
 from ringloom.ir.locations import describe
@@ -143,7 +144,7 @@ def _divisions_saved(sums: list[_Sum], divisions: set[Operation], weights: Colle
 
 
 def _widen(total: _Sum, widened: dict[tuple[SSAValue, range], SSAValue]) -> None:
-    kind = polynomial_type(total.wide, rns.NTT)
+    kind = polynomial_type(total.wide, NTT)
     wide: dict[SSAValue, SSAValue] = {op.results[0]: op.operands[0] for op in total.divisions}
     for op in total.nodes:
         builder, operands = Builder.before(op), []
@@ -167,4 +168,4 @@ def _widen_factor(value: SSAValue, wide: range) -> SSAValue:
     builder, source = Builder.after(value), _small_source(value)
     if isinstance(source, rns.Constant):
         return builder.emit(rns.Constant, type=polynomial_type(wide, None), value=source.get("value"))
-    return builder.emit(rns.Extend, value, type=polynomial_type(wide, rns.NTT), exact=True)
+    return builder.emit(rns.Extend, value, type=polynomial_type(wide, NTT), exact=True)

@@ -16,6 +16,7 @@ from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import executed_blocks, inputs_of, pure_runs, reorder
 from ringloom.ir.dialects.rns import PolynomialType, basis_of
 from ringloom.ir.locations import describe
+from ringloom.ir.ordering import postorder
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 
@@ -89,16 +90,12 @@ class _Graph:
         height: dict[object, int] = {}
         for op in self.ops:
             height[op] = 1 + max((height[x.owner] for x in self.reads[op]), default=0)
-        order: dict[Operation, None] = {}
-        stack = [(op, False) for op in reversed(self.ops) if not any(self.readers[x] for x in op.results)]
-        while stack:
-            op, ready = stack.pop()
-            if ready:
-                order[op] = None
-            elif op not in order:
-                sources = [x.owner for x in reversed(self.reads[op]) if isinstance(x.owner, Operation)]
-                stack += [(op, True), *((source, False) for source in sorted(sources, key=height.__getitem__))]
-        return list(order)
+
+        def sources(op: Operation) -> list[Operation]:
+            owners = [x.owner for x in self.reads[op] if isinstance(x.owner, Operation)]
+            return sorted(owners, key=height.__getitem__, reverse=True)
+
+        return postorder([op for op in self.ops if not any(self.readers[x] for x in op.results)], sources)
 
     def freeing_most(self) -> list[Operation]:
         """List scheduling by the growth of the live set, with ties going to the order on demand."""
