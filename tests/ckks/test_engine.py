@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -260,3 +261,27 @@ def test_threads_share_an_engine():
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: rig.engine.rescale(rig.engine.rotate(pending, 1)), range(16)):
             rig.check(result, np.roll(values**2, 1))
+
+
+def test_numpy_integers_serve_as_depths_and_scales():
+    rig, one = make_rig(), np.int64(1)
+    values = rig.values()
+    x = rig.secret.public_key(one).encrypt(values, depth=one)
+    y = rig.engine.drop_to(rig.engine.multiply_plaintext(x, 3, scale=one), one + one)
+    rig.check(rl.from_bytes(y.to_bytes()), 3 * values, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda e, x: e.multiply_plaintext(x, e.encode(2), scale=1), "encoded already"),
+        (lambda e, x: e.add_plaintext(x, np.ma.masked_array([1, 2], [0, 1])), "masked entries"),
+        (lambda e, x: e.rotate_many(x, torch.tensor(1)), "a list of shifts"),
+        (lambda e, x: rl.CkksEngine(e.config, cache_bytes="1G"), "cache_bytes"),
+        (lambda e, x: x.save(io.BytesIO()), "use to_bytes"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    rig = make_rig()
+    with pytest.raises(rl.InputError, match=message):
+        call(rig.engine, rig.secret.encrypt([1.0]))

@@ -118,6 +118,11 @@ def test_printed_results(ringloom):
         ("build torch.nn:ReLU --range 0,1 -o new", "is a class"),
         ("build torch:absent --range 0,1 -o new", "no attribute absent"),
         ("build torch:square --range 0,1 -o new", "--shape"),
+        ("build model:f --shape 2 --range 0,1 -o model.py", "named twice"),
+        ("build torch:square --shape 2 --range 0,1 --keep-interface interface -o interface", "named twice"),
+        ("encrypt client data.safetensors:x -o data.safetensors", "named twice"),
+        ("opt f.mlir -o f.mlir", "named twice"),
+        ("opt f.mlir -o client", "holds a secret key"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_no_file(ringloom, tmp_path, line, message):
@@ -136,6 +141,13 @@ def test_a_missing_rotation_key_and_a_later_version_are_named(ringloom, tmp_path
     assert "format version 7" in ringloom("inspect later", 1)
 
 
+def test_a_file_of_torch_save_gets_one_message(tmp_path):
+    torch.save(nn.Linear(2, 1), tmp_path / "model.pt2")
+    command = [sys.executable, "-m", "ringloom", "build", "model.pt2", "--range", "0,1", "-o", "new"]
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert errors.startswith("error: model.pt2 cannot be loaded") and errors.count("\n") == 1
+
+
 def test_force_replaces_a_secret(ringloom):
     old = rl.load("client").secret.key_id
     ringloom("keygen interface -o client --evaluation-keys evaluation-keys --allow-insecure --force")
@@ -151,6 +163,8 @@ def test_force_replaces_a_secret(ringloom):
         "build torch:square --shape 2 -o new",
         "build torch:square --shape 2 --range 1 -o new",
         "build torch:square --shape 0 --range 0,1 -o new",
+        "build torch:square --shape 2 --range 0,1 --feedback 0,0 --feedback 0,1 -o new",
+        "opt --config log_n=13",
     ],
 )
 def test_a_wrong_call_has_status_two(ringloom, line):

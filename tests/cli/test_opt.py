@@ -55,6 +55,7 @@ def test_the_output_is_text_or_a_picture(tmp_path):
         ("late-rescal", "Did you mean late-rescale?"),
         ("unroll-loops{size=3}", "has no option 'size'"),
         ("unroll-loops{budget=many}", "must be of type int"),
+        ("resolve-tensor-facts{keys=3}", "must be of type"),
         ("unroll-loops{budget=3", "Expected the name of a pass"),
     ],
 )

@@ -1,7 +1,9 @@
 import json
+import random
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +18,14 @@ from tests.ir.programs import CONFIG, main, names, secret_and_keys, toy_workspac
 SAMPLES = Path(__file__).parents[1] / "ir" / "samples"
 X, Y, W = torch.rand(3, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 ONE = {"x": jit.encrypted()}
+GENERATOR = np.random.default_rng(0)
+
+
+def running_sum(x):
+    total = x
+    for shift in (1, 2):
+        total += torch.roll(x, shift, -1)
+    return total
 
 
 def decrypt(result):
@@ -212,6 +222,14 @@ def test_each_operation_knows_its_source_line_after_lowering():
         (lambda x, y: x, ONE, "y is not declared"),
         (lambda x: x, {**ONE, "z": 3}, "z is no parameter; z has no role"),
         (lambda x, y: x + y, {**ONE, "y": jit.encrypted(slots=4)}, "different slots"),
+        (lambda x: x * W, {"x": jit.encrypted(slots=1)}, "slots=1 does not broadcast"),
+        (lambda x: x + torch.rand(16), ONE, r"test_trace.py:\d+: The function draws"),
+        (lambda x: x + np.random.rand(16), ONE, "The function draws"),
+        (lambda x: x + random.gauss(), ONE, "The function draws"),
+        (lambda x: x + GENERATOR.normal(), ONE, "The function draws"),
+        (running_sum, ONE, r"test_trace.py:\d+: this changes a tensor in place"),
+        (lambda x: x, [jit.encrypted()], "a role by name"),
+        (torch.square, ONE, "no parameters to capture"),
     ],
 )
 def test_what_cannot_be_captured_is_named(function, inputs, message):
@@ -260,3 +278,52 @@ def test_fhelium_text_runs_before_and_after_its_lowering():
         result = program.run(X, W, workspace=toy_workspace())
         assert result.depth == 2
         assert_close(result, X * W * X.roll(2) - 2)
+
+
+def test_an_update_in_place_of_a_value_with_one_name():
+    def f(x):
+        total = x * 2
+        total += x
+        total *= x
+        return total
+
+    assert_close(lower_and_run(jit.trace(f, inputs=ONE), X), f(X))
+
+
+def test_numpy_constants():
+    def f(x, shift):
+        return W.numpy() * torch.roll(x, shift, -1) + x * np.float32(0.5)
+
+    captured = jit.trace(f, inputs={**ONE, "shift": jit.static(np.int64(1))})
+    assert_close(lower_and_run(captured, X), W * X.roll(1) + X / 2)
+
+
+def test_one_slot_takes_only_one_public_value():
+    captured = jit.trace(lambda x, w: x * (w + 1), inputs={"x": jit.encrypted(slots=1), "w": jit.message()})
+    assert_close(lower_and_run(captured, X[:1], W[:1]), X[:1] * (W[:1] + 1))
+    with pytest.raises(rl.InputError, match="slots=1 does not broadcast"):
+        lower_and_run(captured, X[:1], W)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda program: program.to_svg(entry="other"), "no function @other. It has: @main"),
+        (lambda program: program.to_svg(config=14), "must be a CkksConfig"),
+        (lambda program: program.run(X, workspace=CONFIG), "A workspace is a mapping"),
+        (lambda program: program.save(3), "A path is the name of a file"),
+        (lambda program: jit.check_readiness(fc.Compilation(program)), "Expected a Program"),
+        (lambda program: jit.parse(program.to_text().encode()), "Program text is a string"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises(rl.InputError, match=message):
+        call(jit.trace(lambda x: -x, inputs=ONE).program)
+
+
+def test_a_program_is_not_saved_over_a_secret_key(tmp_path):
+    secret = secret_and_keys()[0]
+    secret.save(tmp_path / "me")
+    with pytest.raises(rl.InputError, match="holds a secret key"):
+        jit.trace(lambda x: -x, inputs=ONE).program.save(tmp_path / "me")
+    assert rl.load(tmp_path / "me").key_id == secret.key_id

@@ -1,10 +1,13 @@
+import argparse
 import copy
 import os
 import pickle
 import subprocess
 import sys
 import time
+from collections import ChainMap, UserDict, deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -90,6 +93,53 @@ def test_whatever_the_function_refers_to_is_guarded(monkeypatch):
     check()
     check()
     assert compiled.stats.guard_failures == 8
+
+
+@dataclass(slots=True)
+class Slotted:
+    shift: int
+
+
+@pytest.mark.parametrize(
+    ("holder", "read", "change"),
+    [
+        (argparse.Namespace(shift=1), lambda h: h.shift, lambda h: setattr(h, "shift", 2)),
+        (
+            argparse.Namespace(all=argparse.Namespace(shifts=[1])),
+            lambda h: h.all.shifts[-1],
+            lambda h: h.all.shifts.append(2),
+        ),
+        (Slotted(1), lambda h: h.shift, lambda h: setattr(h, "shift", 2)),
+        (deque([1]), lambda h: h[0], lambda h: h.appendleft(2)),
+        (UserDict(shift=1), lambda h: h["shift"], lambda h: h.update(shift=2)),
+        (ChainMap({"shift": 1}), lambda h: h["shift"], lambda h: h.update(shift=2)),
+        (torch.tensor(1), lambda h: h, lambda h: h.add_(1)),
+    ],
+    ids=["library", "nested", "slots", "deque", "UserDict", "ChainMap", "tensor"],
+)
+def test_a_shift_is_guarded_in_any_holder(holder, read, change):
+    engine = ring().engine
+    rotated = fc.compile(lambda x: engine.rotate(x, read(holder)))
+    for _ in range(2):
+        assert_decrypts_to(rotated(encrypted()), values().roll(1))
+    change(holder)
+    assert_decrypts_to(rotated(encrypted()), values().roll(2))
+    assert rotated.stats.specializations == 2
+
+
+def test_an_attribute_that_the_code_never_names_is_not_guarded():
+    engine, options = ring().engine, argparse.Namespace(shift=1, epoch=0)
+    rotated = fc.compile(lambda x: engine.rotate(x, options.shift))
+    for options.epoch in range(3):
+        rotated(encrypted())
+    assert rotated.stats.specializations == 1
+
+
+def test_any_array_of_numbers_is_an_argument():
+    shifted = fc.compile(ring().engine.add_plaintext)
+    assert_decrypts_to(shifted(encrypted(), values().numpy()[::-1]), values() + values().flip(0))
+    with pytest.raises(rl.InputError, match="An array among the arguments"):
+        shifted(encrypted(), np.array(["one"]))
 
 
 def test_the_users_modules_are_guarded_and_unrelated_globals_are_not(monkeypatch):

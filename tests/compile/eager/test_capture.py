@@ -215,3 +215,36 @@ def test_the_engines_errors_come_at_capture_with_the_line(engine):
         fc.capture_eager(engine.add_plaintext, encrypted(), torch.zeros(33))
     with pytest.raises(rl.InputError, match="missing"):
         fc.capture_eager(engine.add, encrypted())
+
+
+def test_keywords_take_the_order_of_the_parameters(engine):
+    compilation = fc.capture_eager(lambda a, b: engine.subtract(a, b), b=encrypted(), a=encrypted())
+    assert_decrypts_to(OperationBackend().link(compilation)(encrypted(0), encrypted(1)), values(0) - values(1))
+
+
+def test_a_call_must_repeat_what_the_capture_fixed(engine):
+    x, w = encrypted(), values()
+
+    def function(x, w, shift, finish):
+        return finish(engine.add_plaintext(engine.rotate(x, shift), w * (1 / len(w))))
+
+    executable = linked(function, x, w, np.int64(1), engine.negate)
+    for call in [(x, w), (x, w.numpy(), np.int64(1), engine.negate), (x, w, 1, engine.negate)]:
+        assert_decrypts_to(executable(*call), -(w.roll(1) + w / len(w)))
+    for call, message in [
+        ((x, w, np.int64(2), engine.negate), "shift differs"),
+        ((x, w, 1, engine.conjugate), "finish differs"),
+        ((x, w[:4]), r"shape \(4,\), but was captured with \(32,\)"),
+    ]:
+        with pytest.raises(rl.InputError, match=message):
+            executable(*call)
+
+
+def test_an_overridden_method_of_the_engine_is_not_ignored():
+    class Doubling(rl.CkksEngine):
+        def negate(self, x):
+            return super().negate(self.add(x, x))
+
+    engine = Doubling(ring().config, ring().keys)
+    with pytest.raises(rl.CaptureError, match="Doubling overrides negate"):
+        fc.capture_eager(lambda x: engine.negate(x), encrypted())
