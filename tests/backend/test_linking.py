@@ -281,3 +281,10 @@ def test_the_servers_of_a_circuit_run_fused_code_and_share_encoded_weights(encod
 def test_wrong_options_are_named(call):
     with pytest.raises(rl.RingloomError):
         call()
+
+
+def test_a_transform_refuses_a_ciphertext_of_another_secret():
+    engine, stranger = ring().engine, rl.SecretKey.generate(ring().config)
+    executable = linked(lambda x: engine.linear_transform(x, {1: values()}), encrypted())
+    with pytest.raises(rl.KeyMismatchError, match="this engine's keys"):
+        executable(stranger.encrypt(values()))

@@ -1,6 +1,6 @@
 """Runs each `ckks` operation whole, as one call of the engine, or of any other CKKS evaluator in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,11 @@ from ringloom.ir.operations import Op
 def _evaluator(context: ExecutionContext) -> Any:
     """For what the engine has no method of its own."""
     return context.engine.evaluator if isinstance(context.engine, CkksEngine) else context.engine
+
+
+def _operands(context: ExecutionContext) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """The engine's checks, for the ciphertexts that go straight to its evaluator."""
+    return context.engine._operands if isinstance(context.engine, CkksEngine) else list
 
 
 def _options(op: Op, *names: str) -> dict[str, Any]:
@@ -68,14 +73,15 @@ def _rotate_many(op: Op, context: ExecutionContext) -> Step:
 
 
 def _block_transform(op: Op, context: ExecutionContext) -> Step:
-    evaluator, options = _evaluator(context), _options(op, "scale", "rescale")
+    evaluator, checked, options = _evaluator(context), _operands(context), _options(op, "scale", "rescale")
     conceal = None if context.conceals_results else getattr(evaluator, "conceal", None)
 
     def step(*operands: Any) -> Any:
         *inputs, matrix = operands
         if not isinstance(matrix, BlockMatrix) or matrix.outputs != len(op.results):
             raise InputError(f"{describe(op)} needs a BlockMatrix with {len(op.results)} outputs as its material.")
-        return as_result([conceal(x) if conceal else x for x in evaluator.block_transform(inputs, matrix, **options)])
+        results = evaluator.block_transform(checked(inputs), matrix, **options)
+        return as_result([conceal(x) if conceal else x for x in results])
 
     return step
 
@@ -84,7 +90,8 @@ def _bootstrap(op: Op, context: ExecutionContext) -> Step:
     options = _options(op, "bound", "depth", "scale", "slots")
     if len(op.operands) == 1:
         return partial(context.engine.bootstrap, **options, **_options(op, "real"))
-    return lambda a, b: tuple(_evaluator(context).bootstrap_pair(a, b, **options))
+    evaluator, checked = _evaluator(context), _operands(context)
+    return lambda *pair: tuple(evaluator.bootstrap_pair(*checked(pair), **options))
 
 
 def _has_no_key(op: Op) -> bool:

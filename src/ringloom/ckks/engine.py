@@ -72,12 +72,12 @@ class CkksEngine:
         check_ciphertext(x, self.config, None if self.keys is None else self.keys.key_id, "this engine's keys")
         return self._here(x)
 
-    def _pair(self, a: Ciphertext, b: Ciphertext) -> tuple[Value, Value]:
-        first, second = self._operand(a), self._operand(b)
-        if a.key_id != b.key_id:
-            raise KeyMismatchError("The two ciphertexts were encrypted under different secret keys.")
-        common_batch(a.batch_shape, b.batch_shape)
-        return first, second
+    def _operands(self, ciphertexts: Sequence[Ciphertext]) -> list[Value]:
+        operands = [self._operand(x) for x in ciphertexts]
+        if len({x.key_id for x in ciphertexts}) > 1:
+            raise KeyMismatchError("The ciphertexts were encrypted under different secret keys.")
+        common_batch(*[x.batch_shape for x in ciphertexts])
+        return operands
 
     def _plaintext(self, x: Ciphertext, plaintext: Plaintext | Values, scale: float | None = None) -> Value | Values:
         check_clear_operand(plaintext, scale)
@@ -105,11 +105,13 @@ class CkksEngine:
 
     def add(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a + b. At equal depth, the scales must be equal or differ by an integer factor."""
-        return self._result(self.evaluator.add(*self._pair(a, b)), _of_sum(a.content, b.content), conceal=True)
+        return self._result(self.evaluator.add(*self._operands((a, b))), _of_sum(a.content, b.content), conceal=True)
 
     def subtract(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a - b, by the rules of `add`."""
-        return self._result(self.evaluator.subtract(*self._pair(a, b)), _of_sum(a.content, b.content), conceal=True)
+        return self._result(
+            self.evaluator.subtract(*self._operands((a, b))), _of_sum(a.content, b.content), conceal=True
+        )
 
     def negate(self, x: Ciphertext) -> Ciphertext:
         """-x."""
@@ -117,7 +119,7 @@ class CkksEngine:
 
     def multiply(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a · b, with three components and the product of the scales: `relinearize` and `rescale` come next."""
-        return self._result(self.evaluator.multiply(*self._pair(a, b)), _of_product(a.content, b.content))
+        return self._result(self.evaluator.multiply(*self._operands((a, b))), _of_product(a.content, b.content))
 
     def add_plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Ciphertext:
         """x + plaintext, for a `Plaintext`, a tensor or a number."""
