@@ -57,6 +57,7 @@ class Bindings:
         self._entries: set[tuple[int, str]] = set()
         self._unchanged: list[tuple[str, Guard]] = []
         self._uncopied: list[object] = []
+        self._imported: set[str] = set()
 
     def changes(self) -> Iterator[str]:
         """What has been done to the copies, which the program would not do again."""
@@ -72,12 +73,13 @@ class Bindings:
         return self._copies[id(item)][1]
 
     def watch_uncopied(self) -> None:
-        """Guards, on the objects of libraries, the attributes that the code names. Call it before that code runs."""
+        """Guards the attributes that the code names on the objects of libraries, and on the modules that it imports."""
         watched = None
         # An attribute may lead to further objects, and to code that names further attributes.
         while watched != len(self._entries):
             watched = len(self._entries)
-            for item in list(self._uncopied):
+            modules = [sys.modules[name] for name in self._imported & sys.modules.keys() if self._is_users(name)]
+            for item in (*self._uncopied, *modules):
                 for name in self.attributes & vars(item).keys():
                     self._entry(vars(item), name)
                     self.adapt(vars(item)[name])
@@ -204,8 +206,11 @@ class Bindings:
         own.__defaults__, own.__kwdefaults__ = self.adapt(item.__defaults__), self.adapt(item.__kwdefaults__)
         instructions = list(_instructions(item.__code__))
         names = {each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "_NAME"))}
-        attributes = {each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD"))}
+        attributes = {each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD", "_FROM"))}
         self.attributes |= attributes
+        package = item.__globals__.get("__package__")
+        for name in (each.argval for each in instructions if each.opname == "IMPORT_NAME"):
+            self._imported |= {name, f"{package}.{name}".rstrip(".")}
         adapt = self._adapter(attributes)
         self._namespace(item.__globals__, own.__globals__, names, adapt)
         for name, source, cell in zip(item.__code__.co_freevars, item.__closure__ or (), cells, strict=True):

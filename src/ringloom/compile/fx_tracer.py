@@ -3,6 +3,8 @@
 import inspect
 import operator
 import os
+import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ from ringloom.errors import CaptureError, RingloomError
 from ringloom.ir.locations import Source, make_location
 from ringloom.ir.specs import InputSpec
 
+_STANDARD = sysconfig.get_path("stdlib")
 _LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, ringloom))
 
 
@@ -36,9 +39,15 @@ class Trace:
         return make_location(self.sources[node].file, self.sources[node].line)
 
 
+def _is_standard(frame: FrameType) -> bool:
+    """By both name and place, since a user's module may have a standard name, and packages lie below that place."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in sys.stdlib_module_names and frame.f_code.co_filename.startswith(_STANDARD)
+
+
 def user_source(frames: Iterable[tuple[FrameType, int]]) -> Source:
-    """The first of the frames that belongs to neither torch nor ringloom."""
-    places = (Source(frame.f_code.co_filename, line) for frame, line in frames)
+    """The first of the frames that belongs to none of torch, ringloom and the standard library."""
+    places = (Source(frame.f_code.co_filename, line) for frame, line in frames if not _is_standard(frame))
     return next((place for place in places if not place.file.startswith(_LIBRARIES)), Source())
 
 

@@ -135,6 +135,22 @@ def test_an_attribute_that_the_code_never_names_is_not_guarded():
     assert rotated.stats.specializations == 1
 
 
+def test_a_module_that_the_function_imports_is_guarded(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("shift = 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    engine = ring().engine
+
+    @fc.compile
+    def rotated(x):
+        from late_settings import shift
+
+        return engine.rotate(x, shift)
+
+    assert_decrypts_to(rotated(encrypted()), values().roll(1))
+    sys.modules["late_settings"].shift = 2
+    assert_decrypts_to(rotated(encrypted()), values().roll(2))
+
+
 def test_any_array_of_numbers_is_an_argument():
     shifted = fc.compile(ring().engine.add_plaintext)
     assert_decrypts_to(shifted(encrypted(), values().numpy()[::-1]), values() + values().flip(0))

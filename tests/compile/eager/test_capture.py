@@ -248,3 +248,16 @@ def test_an_overridden_method_of_the_engine_is_not_ignored():
     engine = Doubling(ring().config, ring().keys)
     with pytest.raises(rl.CaptureError, match="Doubling overrides negate"):
         fc.capture_eager(lambda x: engine.negate(x), encrypted())
+
+
+def test_only_an_iterator_among_the_arguments_may_be_advanced(engine):
+    shifts = iter([1, 2])
+    with pytest.raises(rl.CaptureError, match=r"test_capture.py:\d+: The function advances an iterator"):
+        fc.capture_eager(lambda x: engine.rotate(x, next(shifts)), encrypted())
+    executable = linked(lambda x, shifts: engine.rotate(x, next(shifts)), encrypted(), shifts)
+    assert_decrypts_to(executable(encrypted()), values().roll(1))
+
+
+def test_an_error_inside_the_standard_library_names_the_users_line(engine):
+    with pytest.raises(rl.CaptureError, match=r"test_capture.py:\d+: .*'bond'"):
+        fc.capture_eager(lambda x: engine.bootstrap(x, bond=2), encrypted())

@@ -3,8 +3,8 @@
 import inspect
 import traceback
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +21,9 @@ from ringloom.ckks.keys import KeyName
 from ringloom.ckks.values import Value
 from ringloom.compile.bindings import Bindings, Guard, same_version
 from ringloom.compile.draws import DRAWS, generator_behind, numpy_state
-from ringloom.compile.eager.engine import EngineAdapter
+from ringloom.compile.eager.engine import EngineAdapter, QuietEngine
 from ringloom.compile.eager.tensors import TensorRecorder, message_type
-from ringloom.compile.eager.values import Symbolic, SymbolicCiphertext, SymbolicPlaintext
+from ringloom.compile.eager.values import Refused, Symbolic, SymbolicCiphertext, SymbolicPlaintext
 from ringloom.compile.fx_tracer import signature_of, user_source
 from ringloom.errors import CaptureError, InputError, KeyMismatchError, RingloomError
 from ringloom.ir import Builder, EncryptedType, PlaintextType, Program
@@ -93,7 +93,7 @@ class EagerCapture:
 
         def stand_in(leaf: Any, path: str) -> object:
             if not is_runtime(leaf):
-                return self.adapt(leaf)
+                return leaf if isinstance(leaf, Iterator) else self.adapt(leaf)
             leaf = as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
             kind = _value_type(leaf.state) if isinstance(leaf, Value) else message_type(leaf)
             value = self._entry.insert_arg(kind, len(names))
@@ -109,6 +109,8 @@ class EagerCapture:
         if pytree.tree_structure(given) != shape:
             raise CaptureError(f"{self._place()}: the function changes a list or a dict that it is given. Return it.")
         structure = self._finish(result)
+        # The function may have been the first to import a module.
+        self._bindings.watch_uncopied()
         self.guards = [*self._bindings.guards, *map(self._tensor_guard, self._bindings.tensors)]
         record, self.workspace[OPAQUE_ARGUMENTS] = describe_arguments(named, is_runtime)
         metadata = {
@@ -181,9 +183,11 @@ class EagerCapture:
 
     def _substitute(self, item: object) -> object:
         if isinstance(item, CkksEngine):
-            return _Quiet(EngineAdapter(item, self), lambda: self._use_engine(item))
+            return QuietEngine(EngineAdapter(item, self), lambda: self._use_engine(item))
         if generator_behind(item) is not None:
-            return _Generator()
+            return Refused(DRAWS)
+        if isinstance(item, Iterator) and not hasattr(item, "write"):
+            return Refused("The function advances an iterator from outside, which a program cannot. Use a list.")
         source = getattr(type(item), "captured_source", None)
         return None if source is None else self._bindings.adapt(source(item))
 
@@ -291,30 +295,3 @@ class EagerCapture:
         bounds = [builder.insert(arith.ConstantOp(IntegerAttr(n, IndexType()))) for n in (0, rounds, 1)]
         loop = builder.insert(scf.ForOp(bounds[0], bounds[1], bounds[2], [x.value for x in before], block))
         return (like_before(loop.results),)
-
-
-class _Quiet:
-    """An adapter whose own work on tensors is not recorded. `on_use` tells when the function really turns to it."""
-
-    def __init__(self, adapter: EngineAdapter, on_use: Callable[[], None]) -> None:
-        self._adapter, self._on_use = adapter, on_use
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._adapter, name)
-
-        def call(*arguments: object, **keywords: object) -> Any:
-            self._on_use()
-            with torch._C.DisableTorchFunction():
-                return member(*arguments, **keywords)
-
-        return call if callable(member) else member
-
-
-class _Generator:
-    """Stands for a source of random numbers."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise CaptureError(DRAWS)
-
-    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise CaptureError(DRAWS)

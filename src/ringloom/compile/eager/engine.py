@@ -1,7 +1,7 @@
 """The stand-in for an engine during a capture: each call derives a state, and emits one `ckks` operation."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -171,3 +171,20 @@ class EngineAdapter:
 
 def _float(number: Any) -> Any:
     return float(number) if isinstance(number, Integral) else number
+
+
+class QuietEngine:
+    """An adapter whose own work on tensors is not recorded. `on_use` tells when the function really turns to it."""
+
+    def __init__(self, adapter: EngineAdapter, on_use: Callable[[], None]) -> None:
+        self._adapter, self._on_use = adapter, on_use
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._adapter, name)
+
+        def call(*arguments: object, **keywords: object) -> Any:
+            self._on_use()
+            with torch._C.DisableTorchFunction():
+                return member(*arguments, **keywords)
+
+        return call if callable(member) else member

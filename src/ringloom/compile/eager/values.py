@@ -1,4 +1,4 @@
-"""The ciphertexts and plaintexts that a function sees while it is captured: states, and no data."""
+"""What a function sees while it is captured: ciphertexts and plaintexts with states and no data, and refusals."""
 
 from typing import NoReturn
 
@@ -51,3 +51,15 @@ class SymbolicCiphertext(Symbolic, Ciphertext):
 
 class SymbolicPlaintext(Symbolic, Plaintext):
     pass
+
+
+class Refused:
+    """Stands for an object that a program cannot use. The function may refer to it, as long as it leaves it alone."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise CaptureError(self._reason)
+
+    __getattr__ = __call__ = __iter__ = __next__ = _refuse
