@@ -285,6 +285,6 @@ def test_wrong_options_are_named(call):
 
 def test_a_transform_refuses_a_ciphertext_of_another_secret():
     engine, stranger = ring().engine, rl.SecretKey.generate(ring().config)
-    executable = linked(lambda x: engine.linear_transform(x, {1: values()}), encrypted())
+    executable = linked(lambda x: engine.linear_transform(x, {1: 0.5}), encrypted())
     with pytest.raises(rl.KeyMismatchError, match="this engine's keys"):
         executable(stranger.encrypt(values()))
