@@ -27,9 +27,9 @@ def is_draw(function: object) -> bool:
     return bool(_RANDOM.fullmatch(getattr(function, "__name__", "")))
 
 
-def generator_behind(item: object) -> object:
+def generator_behind(item: Any) -> object:
     """The generator of Python or NumPy that an object is, or draws from; `None` for any other object."""
-    item = random.random if item is random else item
+    item = item.random if item is random or item is np.random else item
     owner = getattr(item, "__self__", None) if inspect.isroutine(item) else item
     return owner if isinstance(owner, _GENERATORS) else None
 
