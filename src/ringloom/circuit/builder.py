@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import torch
+
 from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.circuit.reporting import make_report
@@ -26,6 +28,9 @@ from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.pipeline import Compilation, Pipeline
 
 
+# Planning takes gradients and needs full precision, whatever mode the caller is in.
+@torch.inference_mode(False)
+@torch.autocast("cpu", enabled=False)
 def build(
     function: object,
     example: object,

@@ -96,8 +96,7 @@ class Circuit(Saveable):
 
     def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor]:
         count = len(self.interface.inputs)
-        if len(inputs) == 1 < count and isinstance(inputs[0], tuple):
-            inputs = inputs[0]
+        inputs = tensors.flatten_inputs(inputs, count)
         if len(inputs) != count:
             raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
         return [tensors.as_tensor(value, position) for position, value in enumerate(inputs)]

@@ -28,8 +28,7 @@ def _encrypt(interface: Interface, key: SecretKey | PublicKey, values: tuple[obj
             public = "public: the server takes it in the clear" if only in range(len(interface.inputs)) else "unknown"
             raise InputError(f"Input {only!r} is {public}. The encrypted inputs are {list(positions)}.")
         positions = (only,)
-    if len(values) == 1 < len(positions) and isinstance(values[0], tuple):
-        values = values[0]
+    values = tensors.flatten_inputs(values, len(positions))
     if len(values) != len(positions):
         raise InputError(
             f"encrypt takes {len(positions)} inputs here, those at {list(positions)}, and got {len(values)}. "

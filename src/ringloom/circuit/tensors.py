@@ -1,7 +1,7 @@
 """Between the user's tensors and the program's slots: checks on the way in, rows in chunks, and the way back."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,10 @@ _INDICES_KEPT = 1000
 
 def as_tensor(value: object, position: int) -> Tensor:
     """A tensor, NumPy array, number or nested list as float64 on the CPU."""
+    if np.ma.is_masked(value) or (isinstance(value, Tensor) and value.is_meta):
+        raise InputError(f"Input {position} has elements without a value, as it is masked or meta. Fill them in.")
     try:
-        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        tensor = value if isinstance(value, Tensor) else _from_array(np.array(value, order="C"))
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise InputError(
             f"Input {position} is a {type(value).__name__} that is no array of numbers. "
@@ -30,6 +32,21 @@ def as_tensor(value: object, position: int) -> Tensor:
     if tensor.is_complex():
         raise InputError(f"Input {position} is complex, and a circuit takes real values.")
     return tensor.detach().to_dense().to("cpu", torch.float64)
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.float64) if array.dtype.kind in "biuf" else array)
+
+
+def flatten_inputs(values: tuple[object, ...], count: int) -> tuple[object, ...]:
+    """The arguments of a call, with tuples opened for as long as there are fewer than `count`."""
+    while len(values) < count and any(isinstance(value, tuple) for value in values):
+        values = tuple(each for value in values for each in (value if isinstance(value, tuple) else [value]))
+    if any(isinstance(value, Mapping) for value in values):
+        raise InputError(
+            "A circuit knows its inputs by position. Give a dict's tensors one by one, in the example's order."
+        )
+    return values
 
 
 def count_rows(interface: Interface, position: int, shape: tuple[int, ...]) -> int | None:

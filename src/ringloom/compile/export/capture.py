@@ -44,7 +44,7 @@ def capture_circuit(
         raise InputError(
             "build needs to know how large the inputs get: pass calibration=typical_inputs or ranges=(low, high)"
         )
-    samples = None if calibration is None else calibration_samples(calibration, examples)
+    samples = None if calibration is None else calibration_samples(calibration, examples, nesting)
     bounds = accepted_ranges(ranges, examples, samples, earlier)
     one = torch.ones((), dtype=torch.float64)
     arguments = tuple(

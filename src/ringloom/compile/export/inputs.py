@@ -1,13 +1,15 @@
 """Reads `example`, `calibration` and `ranges` as samples of the inputs and the ranges that a client accepts."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.data import Dataset
 
+from ringloom.compile.export.nesting import ordered_like
 from ringloom.compile.export.options import broadcast_bound, checked_position
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.margins import widen
@@ -40,25 +42,30 @@ def _as_tensor(item: object, name: str) -> Tensor:
         raise InputError(f"{name} must be a tensor, not {type(item).__name__}; pass other arguments through a lambda")
     if item.is_complex() or item.layout != torch.strided:
         raise InputError(f"{name} must be a dense tensor of real numbers")
-    return item.detach().cpu()
+    return item.detach()
 
 
-def calibration_samples(calibration: object, examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def calibration_samples(
+    calibration: object, examples: Sequence[Tensor], nesting: pytree.TreeSpec
+) -> tuple[Tensor, ...]:
     """For each input, a float64 tensor of shape [samples, *example's shape]."""
-    whole = isinstance(calibration, Tensor | np.ndarray) or (
+    arguments = pytree.tree_unflatten(examples, nesting)
+    whole = isinstance(calibration, Tensor | np.ndarray | Mapping) or (
         len(examples) > 1
         and isinstance(calibration, tuple | list)
         and len(calibration) == len(examples)
         and all(isinstance(item, Tensor | np.ndarray) for item in calibration)
     )
     items = [calibration] if whole else calibration
-    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+    if isinstance(items, Dataset) and isinstance(items, Sized) and not isinstance(items, Iterable):
+        items = map(items.__getitem__, range(len(items)))
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
         raise InputError("calibration must be a tensor, a DataLoader, or an iterable of things like the example")
     rows: list[list[Tensor]] = [[] for _ in examples]
     size = sum(example.numel() for example in examples)
     wanted, values = max(2, min(_CALIBRATION_SAMPLES, _CALIBRATION_VALUES // size)) * size, 0
     for number, item in enumerate(items):
-        leaves = pytree.tree_leaves(item)
+        leaves = pytree.tree_leaves(ordered_like(item if isinstance(item, tuple | list) else (item,), arguments))
         leaves = leaves[:1] if len(examples) == 1 else leaves
         if len(leaves) != len(examples):
             raise InputError(f"calibration entry {number} has {len(leaves)} tensors, and the example {len(examples)}")
@@ -89,10 +96,12 @@ def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
         raise InputError(f"{name} has the shape {tuple(tensor.shape)}, and the example {tuple(example.shape)}")
     if tensor.numel() == 0:
         raise InputError(f"{name} is empty; give at least one typical input")
+    if tensor.is_meta:
+        raise InputError(f"{name} is a meta tensor, which has no values")
     if not tensor.isfinite().all():
         indices = [tuple(index) for index in (~tensor.isfinite()).nonzero()[:10].tolist()]
         raise InputError(f"{name} has NaN or infinity at {indices[0]}", indices)
-    return tensor.double().reshape(-1, *row)
+    return tensor.cpu().double().reshape(-1, *row)
 
 
 def _batches(rows: Tensor, example: Tensor) -> Tensor:
@@ -169,11 +178,7 @@ def draw_samples(arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
     samples = []
     for argument in arguments:
         unit = torch.rand((count, *argument.shape), generator=generator, dtype=torch.float64)
-        low, high = argument.low, argument.high
-        if argument.dtype == torch.bool:
-            low, high = low.clamp(0, 1), high.clamp(0, 1)
-        if argument.dtype.is_floating_point:
-            samples.append(low + unit * (high - low))
-        else:
-            samples.append((low.ceil() + unit * (high.floor() + 1 - low.ceil())).floor())
+        low, high = argument.ends
+        floats = argument.dtype.is_floating_point
+        samples.append(low + unit * (high - low) if floats else (low + unit * (high + 1 - low)).floor())
     return tuple(samples)

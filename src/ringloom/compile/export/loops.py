@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ringloom.ckks.capturing import current_capture
+from ringloom.compile.export.nesting import ordered_like
 from ringloom.errors import CaptureError, InputError
 
 State = TypeVar("State")
@@ -65,9 +66,7 @@ def repeat(n: int, body: Callable[[State], State], state: State) -> State:
     if not all(isinstance(leaf, Tensor) for leaf in before):
         raise CaptureError("the state of repeat must hold only tensors; write a number as torch.tensor(number)")
     entered = torch.ops.ringloom.enter_loop(int(n), before)
-    returned: object = body(pytree.tree_unflatten(entered, nesting))
-    if isinstance(state, dict) and isinstance(returned, dict) and state.keys() == returned.keys():
-        returned = {key: returned[key] for key in state}
+    returned = ordered_like(body(pytree.tree_unflatten(entered, nesting)), state)
     after = pytree.tree_leaves(returned)
     shapes = [[tuple(getattr(leaf, "shape", ["no tensor"])) for leaf in leaves] for leaves in (before, after)]
     if shapes[0] != shapes[1]:

@@ -16,7 +16,9 @@ from ringloom.compile.export import control
 from ringloom.compile.export.decomposition import decompose
 from ringloom.compile.export.mutation import Mutations, functional_form
 from ringloom.compile.export.rules import RULES, Call, Unsupported, explain_missing
-from ringloom.compile.export.tracing import Trace, source_of_node
+from ringloom.compile.export.rules.elementwise import refuse_rounding
+from ringloom.compile.export.sources import source_of_node
+from ringloom.compile.export.tracing import Trace
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret
 from ringloom.compile.tensor.maps import zero_map
 from ringloom.errors import CaptureError
@@ -39,11 +41,14 @@ class Lowering:
         self.emitter, self._inputs = emitter, inputs
         self._source = Source()
         self._faults: dict[str, None] = {}
+        self._weights: set[Node] = set()
 
     def run(self, trace: Trace) -> list[Traced]:
         """The encrypted results. Raises one `CaptureError` for all that is unsupported."""
         inputs = iter(self._inputs)
         arguments = [next(inputs) if constant is None else _widened(constant) for constant in trace.constants]
+        placeholders = trace.module.graph.find_nodes(op="placeholder")
+        self._weights = {node for node, data in zip(placeholders, trace.constants, strict=True) if data is not None}
         with torch.no_grad():
             results = self.graph(trace.module, arguments, trace.outputs)
         if self._faults:
@@ -65,7 +70,7 @@ class Lowering:
         """Lowers a graph on the given placeholders, and returns its outputs."""
         nodes = list(module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
-        frame = Mutations(dict(zip(placeholders, arguments, strict=True)), self._evaluate)
+        frame = Mutations(dict(zip(placeholders, arguments, strict=True)), self._evaluate, self._weights)
         self.nodes([node for node in nodes if node.op in ("get_attr", "call_function")], frame)
         try:
             return map_arg(nodes[-1].args[0] if outputs is None else outputs, frame.read)
@@ -146,7 +151,10 @@ class Lowering:
         call.refuse_randomness()
         traced = [leaf for leaf in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Traced)]
         if not traced:
-            return _widened(op(*call.args, **call.kwargs))
+            try:
+                return _widened(op(*call.args, **call.kwargs))
+            except (RuntimeError, IndexError) as error:
+                raise Unsupported(f"{name} fails on the model's constants: {error}") from None
         secret = any(map(is_secret, traced))
         if not call.has_fixed_shapes:
             raise Unsupported(explain_missing(name, "gives a result whose size or value Python would have to read"))
@@ -162,7 +170,9 @@ class Lowering:
             return [
                 self.emitter.call("_operator.getitem", part.shape, whole, at) for at, part in enumerate(call.result)
             ]
-        rule = RULES.get(name)
+        rule = RULES.get(name) if op.namespace in ("aten", "prims") else None
+        if rule is not None and secret and isinstance(dtype := call.named.get("dtype"), torch.dtype):
+            refuse_rounding(call.dtypes[0], dtype)
         if rule is not None and (secret or rule.public):
             result = rule.function(call, *call.args, **call.kwargs)
             if result is not NotImplemented:

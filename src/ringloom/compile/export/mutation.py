@@ -13,12 +13,19 @@ from torch.fx.node import map_arg
 from ringloom.compile.export.rules import Unsupported
 from ringloom.compile.tensor.emitter import Traced
 
+STATEFUL = (
+    "the model changes one of its own buffers or weights, and a circuit remembers nothing from call to call; "
+    "call model.eval(), or take the state as an input and return it"
+)
+
 
 def functional_form(op: OpOverload) -> OpOverload:
     """For an in-place operation, the one that returns the new value."""
     name = op.overloadpacket.__name__
     if name.startswith("__i"):
         name = "__" + name[3:] + "_"
+    if any(argument.is_out for argument in op._schema.arguments):
+        raise Unsupported(f"{name} with out= is not supported; assign its result instead")
     if not op._schema.is_mutable or not name.endswith("_"):
         return op
     packet = getattr(torch.ops.aten, name[:-1], None)
@@ -32,11 +39,13 @@ def functional_form(op: OpOverload) -> OpOverload:
 class Mutations:
     """The values of a graph's nodes. A write goes to the tensor behind a view, and views are taken anew after it."""
 
-    def __init__(self, values: dict[Node, Any], evaluate: Callable[[Node, "Mutations"], Any]) -> None:
+    def __init__(
+        self, values: dict[Node, Any], evaluate: Callable[[Node, "Mutations"], Any], weights: set[Node]
+    ) -> None:
         self.values = values
         self.frozen: set[Node] = set()
         """The nodes from outside the loop that is being lowered."""
-        self._evaluate = evaluate
+        self._evaluate, self._weights = evaluate, weights
         self._same: dict[Node, Node] = {}
         self._stale: set[Node] = set()
 
@@ -54,9 +63,7 @@ class Mutations:
         target = node.args[0]
         assert isinstance(target, Node)
         target = self._same.get(target, target)
-        if tuple(value.shape) != tuple(self.read(target).shape) or torch.Tag.inplace_view in getattr(
-            node.target, "tags", ()
-        ):
+        if _changes_view(node) or tuple(value.shape) != tuple(self.read(target).shape):
             self.values[node] = value
             return
         self._same[node] = target
@@ -64,6 +71,8 @@ class Mutations:
         while (base := self._base(chain[-1])) is not None:
             chain.append(base)
         root = chain[-1]
+        if root in self._weights:
+            raise Unsupported(STATEFUL)
         if root in self.frozen:
             raise Unsupported("the body of repeat changes a tensor from outside in place; carry it in the state")
         self.values[root] = value if root is target else _scatter(self.read(root), self._positions(chain), value)
@@ -82,6 +91,8 @@ class Mutations:
         base = self._same.get(first, first)
         if node.target is operator.getitem:
             return base if self._base(base) is not None else None
+        if _changes_view(node):
+            return base
         if not isinstance(node.target, OpOverload) or node.target._schema.is_mutable:
             return None
         name = node.target.overloadpacket.__name__
@@ -104,6 +115,7 @@ class Mutations:
             )
 
         target: Any = node.target
+        target = functional_form(target) if _changes_view(node) else target
         if getattr(target, "overloadpacket", None) is torch.ops.aten.to:
             return first if node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype else first.clone()
         return target(first, *map_arg(node.args[1:], value), **map_arg(node.kwargs, value))
@@ -116,6 +128,11 @@ class Mutations:
         for node in reversed(chain[:-1]):
             positions = self._replay(node, positions)
         return positions
+
+
+def _changes_view(node: Node) -> bool:
+    """Whether it is a call like `t_` or `unsqueeze_`, whose result is a view of what its operand was."""
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ())
 
 
 def _scatter(old: Traced | Tensor, positions: Tensor, new: Traced | Tensor) -> Traced | Tensor:

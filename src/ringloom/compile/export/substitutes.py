@@ -56,6 +56,8 @@ def _logistic_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean", **others: Any
 ) -> Tensor:
     """Through softplus, whose derivative is a sigmoid. Torch's own form differentiates into branches."""
+    if (legacy := (others.get("size_average"), others.get("reduce"))) != (None, None):
+        reduction = "none" if legacy[1] is False else "sum" if legacy[0] is False else "mean"
     if (positive := others.get("pos_weight")) is None:
         loss = F.softplus(input) - input * target
     else:
@@ -75,5 +77,5 @@ ALWAYS: dict[Any, Callable[..., Tensor]] = {
 UNDER_GRADIENTS: dict[Any, Callable[..., Tensor]] = {
     F.binary_cross_entropy_with_logits: _logistic_loss,
     F.conv2d: _convolution,
-    F.logsigmoid: lambda x: -F.softplus(-x),
+    F.logsigmoid: lambda input: -F.softplus(-input),
 }

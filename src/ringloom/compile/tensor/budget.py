@@ -139,12 +139,10 @@ def _ladders(
     """Each function's ladder, and for those with jumps the error that their operand may have."""
     trials = ranges.trials
     domains = {op: ranges.domain(op)[:2] for op in functions}
-    lines = {
-        op: broken_line(formula_of(op), *domains[op], trials.request.tolerance * (ranges.peak(op.operands[0]) or 1.0))
-        for op in functions
-    }
+    sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high) in domains.items()}
+    lines = {op: broken_line(formula_of(op), *domains[op], trials.request.tolerance * sizes[op]) for op in functions}
     gaps = {op: [each.gap for each in line.breaks if each.jump] for op, line in lines.items() if line is not None}
-    guarded = {op: min(sizes) / 4 for op, sizes in gaps.items() if sizes}
+    guarded = {op: min(each) / 4 for op, each in gaps.items() if each}
     guards = {op.operands[0]: Guard(math.inf, *domains[op]) for op in functions[1:]}
     guards |= {op.operands[0]: Guard(margin, *domains[op]) for op, margin in guarded.items()}
     influences = probe(trials, allowed, guards, functions).influences

@@ -19,6 +19,8 @@ from ringloom.compile.tensor.sign import Stage, step_stages
 # Past these depths a series takes too many products; a kink then goes through a step function.
 MAX_DEPTH, _MAX_DEPTH_OF_KINK = 11, 10
 _SMALLEST_GAP = 2.0**-24
+# Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
+_SHORT_OF_TIE = 0.999
 
 
 class Break(NamedTuple):
@@ -129,7 +131,11 @@ def broken_line(formula: Formula, low: float, high: float, gap: float) -> Fit | 
         slope = after[0] - before[0]
         jump = slope * corner.at + after[1] - before[1]
         slope, jump = slope * (abs(slope) * (high - low) > 1e-9 * size), jump * (abs(jump) > 1e-9 * size)
-        if slope or jump:
+        if jump and corner.side and not corner.gap:
+            # Real data is full of ties, such as zeros under x > 0. So the gap lies on one side, and ends at the tie.
+            shift = corner.side * gap / 2 * _SHORT_OF_TIE
+            breaks.append(Break(corner.at + shift, jump + slope * shift, slope, gap / 2))
+        elif slope or jump:
             breaks.append(Break(corner.at, jump, slope, (corner.gap or gap) if jump else 0.0))
     slope, offset = lines[0]
     line = torch.tensor([offset + slope * (low + high) / 2, slope * (high - low) / 2], dtype=torch.float64)

@@ -49,10 +49,14 @@ _ARITHMETIC = frozenset({"add", "subtract", "multiply", "shift", "scale"})
 
 
 class Corner(NamedTuple):
-    """A point where a formula may have a kink or a jump. The variable is known to stay `gap` away from it."""
+    """A point where a formula may have a kink or a jump. The variable is known to stay `gap` away from it.
+
+    A jump lies just above the point if `side` is 1, just below it if that is −1, and on both sides if it is 0.
+    """
 
     at: float
     gap: float
+    side: int
 
 
 @dataclass(frozen=True)
@@ -143,10 +147,13 @@ class Formula:
                     fine = torch.linspace(cell[0], cell[1], 1025, dtype=torch.float64)
                     place = int((head._values(fine)[operands[0]] > 0).diff().int().argmax())
                     cell = fine[place : place + 2]
-                found.append(Corner(cell.mean().item(), parameter / slope.item() if parameter else 0.0))
+                side = 0 if name == "relu" else 1 if operand[index + 1] > 0 else -1
+                found.append(Corner(cell.mean().item(), parameter / slope.item() if parameter else 0.0, side))
         found.sort()
         near = 1e-9 * (high - low)
         distinct = [corner for i, corner in enumerate(found) if i == 0 or corner.at - found[i - 1].at > near]
+        sides = [{other.side for other in found if abs(other.at - corner.at) <= near} for corner in distinct]
+        distinct = [corner._replace(side=sum(each)) for corner, each in zip(distinct, sides, strict=True)]
         return [corner for corner in distinct if low + near < corner.at < high - near]
 
 

@@ -52,8 +52,13 @@ def _between(low: float, high: float) -> Interval:
 
 
 def prove(trials: Trials, materials: Materials, seen: Mapping[SSAValue, Seen]) -> dict[SSAValue, Interval]:
-    """Bounds over all rounds and calls. Public work is opaque, so its results count as a widened range of `seen`."""
-    prover = _Prover(materials, seen)
+    """Bounds over all rounds and calls. Public work is opaque, so the bounds on its results are only sampled."""
+    public = {
+        value: _between(*widen(each.lowest, each.highest)) for value, each in seen.items() if not is_encrypted(value)
+    }
+    if trials.request.proven and any(argument.public for argument in trials.signature.arguments):
+        _add_corners(trials, public)
+    prover = _Prover(materials, public)
     arguments, results, feedback = trials.signature.arguments, trials.signature.results, trials.request.feedback
 
     def call(inputs: Sequence[Interval]) -> list[Interval]:
@@ -65,6 +70,21 @@ def prove(trials: Trials, materials: Materials, seen: Mapping[SSAValue, Seen]) -
 
     _iterate(call, [Interval(argument.low, argument.high) for argument in arguments], trials.calls)
     return prover.bounds
+
+
+def _add_corners(trials: Trials, public: dict[SSAValue, Interval]) -> None:
+    """Widens the bounds by the runs with all inputs lowest and highest, where sums reach what no random sample does."""
+
+    def watch(value: SSAValue, tensor: Tensor) -> Tensor:
+        if value in public and len(finite := tensor[tensor.isfinite()].double()):
+            public[value] = public[value].hull(Interval(finite.min(), finite.max()))
+        return tensor
+
+    for side in range(2):
+        corner = [
+            argument.ends[side].expand(argument.shape) / argument.scale for argument in trials.signature.arguments
+        ]
+        trials.evaluator.run([x[None] for x in corner], watch)
 
 
 def _iterate(
@@ -92,10 +112,10 @@ def _iterate(
 
 
 class _Prover:
-    def __init__(self, materials: Materials, seen: Mapping[SSAValue, Seen]) -> None:
+    def __init__(self, materials: Materials, public: Mapping[SSAValue, Interval]) -> None:
         self.bounds: dict[SSAValue, Interval] = {}
         self._current: dict[SSAValue, Interval] = {}
-        self._materials, self._seen = materials, seen
+        self._materials, self._public = materials, public
         self._ranges: dict[Operation, Interval] = {}
 
     def block(self, block: Block, arguments: Sequence[Interval]) -> list[Interval]:
@@ -121,9 +141,7 @@ class _Prover:
             return self._current[value]
         if (constant := constant_of(value, self._materials)) is not None:
             return Interval(constant.double(), constant.double())
-        if (seen := self._seen.get(value)) is None:
-            return _between(-UNBOUNDED, UNBOUNDED)
-        return _between(*widen(seen.lowest, seen.highest))
+        return self._public.get(value) or _between(-UNBOUNDED, UNBOUNDED)
 
     def _operation(self, op: Operation) -> list[Interval]:
         operands = [self._get(operand) for operand in op.operands]

@@ -87,11 +87,14 @@ class Ladder:
     def _relative_exponent(self) -> float:
         """An α with |gradient| ∝ |f|^−α. It is near 1 where relative error counts, as for 1/σ in a norm."""
         sizes = self._values.abs()
-        if not self._influences or self._values.min() <= 0 <= self._values.max() or sizes.max() < 4 * sizes.min():
+        # The grid stops short of the ends, where a root may be zero.
+        values = torch.cat([self._values, self._formula(self._values.new_tensor([self._low, self._high]))])
+        if not self._influences or values.min() <= 0 <= values.max() or sizes.max() < 4 * sizes.min():
             return 0.0
         size = torch.cat([y.abs().flatten() for _, y, _ in self._influences]).log()
         gain = torch.cat([g[:, 1].abs().amax(0).flatten() for *_, g in self._influences]).double().log()
-        size, gain = size[gain.isfinite()], gain[gain.isfinite()]
+        known = size.isfinite() & gain.isfinite()
+        size, gain = size[known], gain[known]
         if len(size) < 2 or size.std() < 1e-3:
             return 0.0
         spread = (size - size.mean()).square().sum()

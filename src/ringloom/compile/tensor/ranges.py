@@ -11,8 +11,10 @@ from ringloom.compile.tensor.intervals import UNBOUNDED, prove
 from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.trials import Trials, survey
 from ringloom.errors import PlanningError
+from ringloom.ir.dialects import semantic
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
+from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
 # A proven bound is preferred to a statistical one if it is wider by at most this share of the width.
@@ -67,6 +69,12 @@ class Ranges:
         remedy = "calibrate on inputs that take this branch" if unseen else "pass calibration=typical_inputs as well"
         return f"{source_of(op) or 'the function'}: no useful bound on this value follows from the ranges; {remedy}"
 
+    def _is_input(self, value: SSAValue) -> bool:
+        """Whether a value is an input but for constant factors and offsets, so that its bounds are really reached."""
+        while isinstance(op := value.owner, semantic.Add | semantic.Multiply) and not is_encrypted(op.operands[1]):
+            value = op.operands[0]
+        return value.owner is self.trials.block
+
     def domain(self, op: Operation) -> Domain:
         return self.domain_of(formula_of(op), op.operands[0], op)
 
@@ -88,12 +96,12 @@ class Ranges:
                 )
                 + ", or add a small constant to keep it from zero"
             )
-        outer = list(ends)
+        outer, sliver = list(ends), 0.0 if self._is_input(value) else _SLIVER * width
         for side, outward in enumerate((-1, 1)):
             end = _reach(formula, inner[side], ends[side], _POLE_MARGIN, 0.0 if strict else _POLE_MARGIN**2)
             if strict:
                 outer[side] = _reach(formula, inner[side], ends[side], 0.0)
-                end = outer[side] - outward * min(abs(outer[side] - end), _SLIVER * width)
+                end = outer[side] - outward * min(abs(outer[side] - end), sliver)
             else:
                 end = _before_explosion(formula, inner, inner[side], end)
             ends[side] = _reach(formula, end, end + outward * _SLACK * width, 0.75, 0.75)

@@ -15,6 +15,8 @@ from ringloom.compile.tensor.trials import Trials
 from ringloom.ir.types import is_encrypted
 
 _WORK, _SAMPLES, _REPEATS = 2**24, 64, 4
+# One sample, however large, shows how much a function matters at one operand only.
+_FEWEST = 3
 _GROUPS = 6
 _NUDGE = 1e-9
 # A polynomial bears this share of its interval beyond the ends.
@@ -64,10 +66,11 @@ def probe(
 
     All of a Jacobian would take one pass for each target element. So each group of targets gets two: the gradient of
     the element that random errors everywhere move most, and of a random sum that gives the mean over its elements.
+    With `recorded` operations, gradients are taken at their results alone.
     """
     found = Sensitivities()
     generator = torch.Generator().manual_seed(0)
-    for numbers in trials.pieces(_WORK, _SAMPLES, _REPEATS):
+    for numbers in trials.pieces(_WORK, _SAMPLES, _REPEATS, _FEWEST if recorded else 1):
         _probe_piece(trials, numbers, allowed, guarded, recorded, generator, found)
     return found
 
@@ -93,6 +96,8 @@ def _probe_piece(
             return tensor
         if nudged:
             tensor = tensor + torch.randn(tensor.shape, generator=generator) * (_NUDGE * tensor.abs().max())
+        elif recorded and value not in outputs:
+            latest[value] = tensor
         else:
             tensor = latest[value] = (
                 tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
@@ -101,7 +106,10 @@ def _probe_piece(
             if value in outputs:
                 # A root has no finite slope at zero, which must not spoil the gradients of other elements.
                 source = latest[outputs[value].operands[0]]
-                source.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0))
+                if source.requires_grad:
+                    source.register_hook(
+                        lambda gradient: None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0)
+                    )
                 operands[value].append(source.detach().reshape(count, -1))
         if value in guarded:
             guards.append((tensor / guarded[value].room(tensor.detach())).reshape(count, -1))

@@ -20,6 +20,13 @@ class Argument:
     high: Tensor
     scale: Tensor
 
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest accepted values that the dtype holds."""
+        if self.dtype == torch.bool:
+            return self.low.clamp(0, 1).ceil(), self.high.clamp(0, 1).floor()
+        return (self.low, self.high) if self.dtype.is_floating_point else (self.low.ceil(), self.high.floor())
+
 
 @dataclass(frozen=True, eq=False)
 class Result:

@@ -48,10 +48,16 @@ class Trials:
                 self.run(numbers)
             self.evaluator, plain.shortened = plain, settler.needed
 
-    def pieces(self, work: int = _SURVEY, most: int = 2**20, least: int = 1) -> Iterator[Tensor]:
-        """The numbers of as many evenly spread samples as `work` allows. They repeat to make up `least`."""
+    def pieces(self, work: int = _SURVEY, most: int = 2**20, least: int = 1, fewest: int = 1) -> Iterator[Tensor]:
+        """The numbers of as many evenly spread samples as `work` allows, and of `fewest` whatever they cost.
+
+        They repeat to make up `least`, if the work allows that.
+        """
         total = len(self.request.samples[0])
-        count = max(1, min(max(total, least), work // self.work, _SINGLE_SAMPLES if self._branches else most, most))
+        count = max(
+            min(total, fewest),
+            min(max(total, least), work // self.work, _SINGLE_SAMPLES if self._branches else most, most),
+        )
         numbers = torch.arange(count) * total // count
         return iter(numbers.split(1 if self._branches else max(1, _PIECE // self.work)))
 
@@ -142,4 +148,4 @@ def _not_finite(value: SSAValue, proven: bool) -> str:
     inputs, remedy = (
         ("inputs from the ranges", "narrow the ranges") if proven else ("the calibration inputs", "check them")
     )
-    return f"{place}the function gives NaN or infinity on {inputs}, in the clear too; {remedy}, or guard the operation"
+    return f"{place}this step gives NaN or infinity on {inputs}, in the clear too; {remedy}, or clamp its operand"

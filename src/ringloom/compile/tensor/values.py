@@ -7,6 +7,8 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from ringloom.ir import get_attribute, set_attribute, state_of
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
+MASKED = -1e4
+"""The mask of a softmax stands for the addition of a constant that is this low or lower."""
 
 
 class Facts(NamedTuple):

@@ -11,6 +11,9 @@ from torch.fx import Node
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
 
+EXACT_THRESHOLD = 15
+"""Torch's softplus turns into x at its threshold. From this one up, that jump is lost in the rounding of float32."""
+
 
 def _number(x: Value) -> Value:
     return x.double() if isinstance(x, Traced | Tensor) else float(x)
@@ -53,6 +56,12 @@ def _clamp(x: Value, min: Value = None, max: Value = None) -> Traced:
     return x if max is None else minimum(x, max)
 
 
+def _softplus(x: Traced, beta: float = 1, threshold: float = EXACT_THRESHOLD) -> Value:
+    scaled = x * beta
+    smooth = scaled.apply("softplus") / beta
+    return smooth if threshold >= EXACT_THRESHOLD else select((scaled - threshold).apply("step"), x, smooth)
+
+
 def _power(x: Value, exponent: Value) -> Value:
     if isinstance(exponent, Tensor) and exponent.unique().numel() == 1:
         exponent = exponent.flatten()[0].item()
@@ -91,7 +100,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
         (x * input_scale).apply("elu", alpha * input_scale) * (scale / input_scale)
     ),
     "gelu": lambda x, approximate="none": x.apply("gelu" if approximate == "none" else "gelu_tanh"),
-    "softplus": lambda x, beta=1, threshold=20: (x * beta).apply("softplus") / beta,
+    "softplus": _softplus,
     "log_sigmoid": lambda x: -(-x).apply("softplus"),
     "log_sigmoid_forward": lambda x: (-(-x).apply("softplus"), None),
     "mish": lambda x: x * x.apply("softplus").apply("tanh"),
@@ -103,8 +112,10 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "logaddexp": lambda x, y: (_number(x) - y).apply("softplus") + y,
     "xlogy": lambda x, y: y.apply("log") * x if is_secret(y) else NotImplemented,
     "tan": lambda x: x.apply("sin") / x.apply("cos"),
+    "atanh": lambda x: ((1 + x).apply("log") - (1 - x).apply("log")) / 2,
+    "hypot": lambda x, y: (x * x + y * y) ** 0.5,
     "erfc": lambda x: 1 - x.apply("erf"),
-    "sign sgn": lambda x: x.apply("step") * 2 - 1,
+    "sign sgn": lambda x: x.apply("step") - (-x).apply("step"),
     "lerp": lambda x, y, weight: (_number(y) - x) * weight + x,
     "masked_fill": lambda x, mask, value: select(mask, value, x),
     "nan_to_num": lambda x, *_: x,
@@ -164,9 +175,9 @@ def _where(call: Call, condition: Value, x: Value, y: Value) -> Value:
 @rule("gt greater ge greater_equal lt less le less_equal")
 def _compare(call: Call, x: Value, y: Value) -> Value:
     difference = _number(x) - _number(y) if call.name[0] == "g" else _number(y) - _number(x)
-    if not call.on_integers:
-        return difference.apply("step")
     strict = call.name in ("gt", "greater", "lt", "less")
+    if not call.on_integers:
+        return difference.apply("step") if strict else 1 - (-difference).apply("step")
     return (difference + (-0.5 if strict else 0.5)).apply("step", 0.5)
 
 
@@ -207,9 +218,13 @@ def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
         return x.to(after)
     if not x.encrypted:
         return call.emitter.call("aten._to_copy.default", x.shape, x, dtype=after)
+    refuse_rounding(before, after)
+    return x
+
+
+def refuse_rounding(before: torch.dtype, after: torch.dtype) -> None:
     if not after.is_floating_point and (before.is_floating_point or (after == torch.bool != before)):
         raise Unsupported(f"a conversion to {after} rounds, which encrypted data cannot; convert after decrypt")
-    return x
 
 
 @rule("fill", public=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from xdsl.ir import OpResult
 
+from ringloom.compile.export.rules.elementwise import EXACT_THRESHOLD, select
 from ringloom.compile.export.rules.layers import class_weights
 from ringloom.compile.export.rules.table import Call, Value, rule
 from ringloom.compile.tensor.emitter import Traced, formula_of, is_secret
@@ -27,6 +28,12 @@ def _silu_slope(x: Traced) -> Value:
     return sigmoid * (1 + x * (1 - sigmoid))
 
 
+def _softplus_slope(x: Traced, beta: float, threshold: float) -> Value:
+    scaled = x * beta
+    smooth = scaled.apply("sigmoid")
+    return smooth if threshold >= EXACT_THRESHOLD else select((scaled - threshold).apply("step"), 1.0, smooth)
+
+
 def _threshold_slope(x: Traced, threshold: float) -> Value:
     # A ReLU's gradient is taken from its result, half of which lies at the jump. Its operand does not.
     op = x.value.owner
@@ -38,7 +45,7 @@ def _threshold_slope(x: Traced, threshold: float) -> Value:
 _SLOPES: dict[str, Callable[..., Value]] = {
     "sigmoid_backward": lambda y: y - y * y,
     "tanh_backward": lambda y: 1 - y * y,
-    "softplus_backward": lambda x, beta, threshold: (x * beta).apply("sigmoid"),
+    "softplus_backward": _softplus_slope,
     "log_sigmoid_backward": lambda x, buffer: (-x).apply("sigmoid"),
     "gelu_backward": _gelu_slope,
     "silu_backward": _silu_slope,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ringloom.compile.export.rules.elementwise import is_zero
+from ringloom.compile.export.rules.elementwise import is_zero, select
 from ringloom.compile.export.rules.probing import probe_linear
 from ringloom.compile.export.rules.products import matmul
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, rule
@@ -53,6 +53,9 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
     named = call.named
     if call.name == "embedding" and is_secret(named["indices"]):
         return matmul(one_hot(named["indices"], named["weight"].shape[0]), named["weight"])
+    if call.name == "index_put" and _assigns_under_mask(call):
+        (mask,), x = named["indices"], named["self"]
+        return select(mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), named["values"].reshape(()), x)
     moved = {name: value for name, value in named.items() if name in _MOVED}
     if any(
         isinstance(leaf, Traced) for leaf in pytree.tree_leaves([v for name, v in named.items() if name not in moved])
@@ -79,6 +82,13 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
                 if (present := found != blank[index]).any():
                     results[index] = leaf.gather(torch.where(present, found - 1, -1).long()) + results[index]
     return results[0] if isinstance(call.result, Tensor) else results
+
+
+def _assigns_under_mask(call: Call) -> bool:
+    """Whether it is `x[mask] = number`, with a mask that is known only at run time."""
+    named = call.named
+    masks = len(named["indices"]) == 1 and isinstance(named["indices"][0], Traced) and call.dtypes[1] == torch.bool
+    return masks and math.prod(named["values"].shape) == 1 and not named["accumulate"]
 
 
 def one_hot(labels: Value, classes: int) -> Value:

@@ -10,23 +10,20 @@ from ringloom.compile.export.rules.elementwise import absolute, maximum, minimum
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.blocks import Sparse
 from ringloom.compile.tensor.emitter import Traced, constant_of, tensor_type
+from ringloom.compile.tensor.values import MASKED
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import SoftmaxOp
 
-# A constant this low before a softmax is a mask.
-_MASKED = -1e4
+# Before a softmax, no bias is this low. Masks of -1e4 are common too, and are told from a bias by having two values.
+_CERTAINLY_MASKED = -1e8
 # Up to this length a running sum is one matrix; past it, one within blocks and one across them.
 _CUMSUM_BLOCK = 256
 
 
-def _axes(x: Value, dim: int | Sequence[int] | None) -> list[int]:
-    given = (
-        range(x.ndim)
-        if dim is None or (not isinstance(dim, int) and not dim)
-        else [dim]
-        if isinstance(dim, int)
-        else dim
-    )
+def _axes(call: Call, x: Value) -> list[int]:
+    """The axes that a call reduces. ATen names them `dim`, and the primitives of a decomposition `dims`."""
+    dim = call.named.get("dim", call.named.get("dims"))
+    given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return sorted(axis % x.ndim for axis in given) if x.ndim else []
 
 
@@ -36,7 +33,7 @@ def _count(x: Value, axes: Sequence[int]) -> int:
 
 @rule("sum nansum mean nanmean")
 def _sum(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
-    axes = _axes(x, call.named.get("dim"))
+    axes = _axes(call, x)
     return x.sum(axes).reshape(call.shape) / (_count(x, axes) if call.name.endswith("mean") else 1)
 
 
@@ -49,7 +46,7 @@ def centred(x: Traced, axes: Sequence[int]) -> tuple[Traced, Traced]:
 @rule("var std var_mean std_mean")
 def _moments(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     named = call.named
-    axes, correction = _axes(x, named.get("dim")), named.get("correction", named.get("unbiased"))
+    axes, correction = _axes(call, x), named.get("correction", named.get("unbiased"))
     freedom = _count(x, axes) - (1 if correction is None else correction)
     if freedom <= 0:
         raise Unsupported(f"{call.name} of so few values is undefined")
@@ -91,25 +88,30 @@ def _extreme(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     named, combine = call.named, maximum if call.name.endswith("max") else minimum
     if "other" in named:
         return combine(x, named["other"])
-    result = fold(x, _axes(x, named.get("dim")), combine)
+    result = fold(x, _axes(call, x), combine)
     if isinstance(call.result, torch.Tensor):
         return result.reshape(call.shape)
     refuse_indices(call)
     return result.reshape(call.result[0].shape), None
 
 
+@rule("aminmax")
+def _extremes(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
+    return [fold(x, _axes(call, x), combine).reshape(call.result[0].shape) for combine in (minimum, maximum)]
+
+
 @rule("prod all any")
 def _product(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     if call.name != "prod" and call.dtypes[0] != torch.bool:
         raise Unsupported(f"{call.name} needs a Boolean operand here; compare first")
-    result = fold(1 - x if call.name == "any" else x, _axes(x, call.named.get("dim")), Traced.__mul__, overlap=False)
+    result = fold(1 - x if call.name == "any" else x, _axes(call, x), Traced.__mul__, overlap=False)
     return (1 - result if call.name == "any" else result).reshape(call.shape)
 
 
 @rule("linalg_vector_norm norm")
 def _norm(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     named = call.named
-    order, axes = named.get("ord", named.get("p")), _axes(x, named.get("dim"))
+    order, axes = named.get("ord", named.get("p")), _axes(call, x)
     order = 2 if order is None else order
     if math.isinf(order):
         return fold(absolute(x), axes, maximum if order > 0 else minimum).reshape(call.shape)
@@ -177,7 +179,8 @@ def _without_mask(x: Traced) -> tuple[Traced, torch.Tensor]:
     inner, mask = _without_mask(Traced(x.emitter, op.operands[0]))
     if isinstance(op, semantic.Multiply):
         return (x, everything) if mask.all() else (inner * constant, mask)
-    spared = (constant > _MASKED) | ~(constant > _MASKED).any()
+    low = constant <= (MASKED if constant.max() == 0 and len(constant.unique()) == 2 else _CERTAINLY_MASKED)
+    spared = ~low | low.all()
     return (x, everything) if (mask & spared).all() else (inner + constant.where(spared, 0), mask & spared)
 
 
@@ -193,7 +196,7 @@ def _log_softmax(call: Call, x: Traced, dim: int, *args: Any, **kwargs: Any) -> 
 
 @rule("logsumexp")
 def _logsumexp(call: Call, x: Traced, dim: Sequence[int], keepdim: bool = False) -> Value:
-    axes = _axes(x, dim)
+    axes = _axes(call, x)
     if len(axes) != 1:
         x = x.permute([axis for axis in range(x.ndim) if axis not in axes] + axes).reshape(
             (*call.shape, _count(x, axes))

@@ -33,7 +33,8 @@ class ApproximateFunctionsPass(RewritePass):
         notes = list(signature.notes)
         for op, fit in zip(functions, fits, strict=True):
             source, formula = source_of(op), formula_of(op)
-            if gaps := [each.gap for each in fit.breaks if each.jump and each.gap < 0.4999]:
+            on_floats = any(step.name == "step" and not step.parameter for step in formula.steps)
+            if on_floats and (gaps := [2 * each.gap for each in fit.breaks if each.jump]):
                 notes.append(f"{source}: the comparison is undecided within {max(gaps):.3g} of equality.")
             if ranges.domain(op).trimmed:
                 notes.append(f"{source}: {formula} meets the tolerance only on [{fit.low:.4g}, {fit.high:.4g}].")

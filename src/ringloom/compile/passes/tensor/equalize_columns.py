@@ -72,6 +72,8 @@ class EqualizeColumnsPass(RewritePass):
             formula = formula_of(op)
             x = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0])
             primitive, _, parameter = formula.steps[0]
+            # The gap that the report states for a comparison is then that of the largest column.
+            scale = scale / scale.max() if primitive == "step" else scale
             rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula), scale, parameter).value)
 
     def _uneven(self, sizes: Tensor) -> bool:

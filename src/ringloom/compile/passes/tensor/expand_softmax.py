@@ -9,8 +9,14 @@ import torch
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of
 from ringloom.compile.tensor.ranges import Ranges
+from ringloom.compile.tensor.values import MASKED
+from ringloom.errors import PlanningError
 from ringloom.ir.dialects.tensor import SoftmaxOp
+from ringloom.ir.locations import source_of
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+# Each squaring doubles the relative error before it, so scores wider than this leave no precision.
+_WIDEST = 1e6
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,11 @@ class ExpandSoftmaxPass(RewritePass):
         ranges = Ranges(compilation)
         for op, (x, mean, mask, counts) in zip(ops, parts, strict=True):
             axis, top = op.get("axis"), ranges.bounds(x.value)[1]
+            if not top < (_WIDEST if mask.all() else -MASKED / 2):
+                raise PlanningError(
+                    f"{source_of(op)}: the scores of this softmax lie up to {top:.3g} above their mean, which is too "
+                    "wide. Scale them down, or calibrate; a mask has to be a constant, and not an input"
+                )
             squarings = math.ceil(math.log2(max(top / self.reach, 1.0)))
             powers = (x / 2**squarings).apply("exp") * mask
             # By Jensen's inequality the mean of exp is at least exp of the mean, which is 1.

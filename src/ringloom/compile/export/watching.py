@@ -1,0 +1,97 @@
+"""Stands between a model and Torch during a trace: it labels calls, swaps some, and keeps the model as it was."""
+
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ringloom.compile.export import substitutes
+from ringloom.compile.export.sources import Locator, running_modules
+from ringloom.compile.tensor.signature import Structure
+from ringloom.errors import CaptureError
+
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
+
+
+class Watcher(TorchFunctionMode):
+    """Sees the calls made below `entry`. `transformed` says whether a gradient or `vmap` was at work."""
+
+    def __init__(self, entry: CodeType) -> None:
+        super().__init__()
+        self.transformed = False
+        self.structure = Structure()
+        self.buffers: dict[str, Tensor] = {}
+        self.stand_ins: dict[int, str] = {}
+        """The name among `buffers` of each tensor that export has put in the place of one, by its identity."""
+        self._entry, self._locator = entry, Locator()
+        self._attributes: dict[int, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        frames, name = list(self._frames(sys._getframe(1))), getattr(func, "__name__", "").split(".")[0]
+        for module in running_modules(frames, "_call_impl") + running_modules(frames, "forward"):
+            if id(module) not in self._attributes and not _holds_stand_ins(module):
+                self._attributes[id(module)] = [(table, dict(table)) for table in (vars(module), module._buffers)]
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise CaptureError("backward() writes to the model; take the gradient with torch.func.grad")
+        if torch._C._are_functorch_transforms_active() or func is torch.autograd.grad:
+            self.transformed = True
+            func = substitutes.UNDER_GRADIENTS.get(func, func)
+        if _IN_PLACE.fullmatch(name) and args and _is_real(args[0]):
+            # A batch norm counts its calls in training mode, which is reported later and with more to say.
+            if not isinstance(sys._getframe(1).f_locals.get("self"), nn.modules.batchnorm._BatchNorm):
+                raise CaptureError("a tensor from outside the function is changed in place; clone it first")
+            return args[0]
+        if name == "__bool__" and (flag := self._known(args[0])) is not None:
+            return bool(flag)
+        if name == "__getitem__":
+            args = args[0], tuple(self._indices(args[1])) if isinstance(args[1], tuple) else self._index(args[1])
+        with self._locator.noting(frames, "repeat" if name in ("enter_loop", "leave_loop") else name.strip("_")):
+            return substitutes.ALWAYS.get(func, func)(*args, **(kwargs or {}))
+
+    def restore_modules(self) -> None:
+        """Takes back what modules stored on themselves. Export does that only for those that it was given."""
+        for table, before in (pair for pairs in self._attributes.values() for pair in pairs):
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
+
+    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        while frame is not None and frame.f_code is not self._entry:
+            yield frame
+            frame = frame.f_back
+
+    def _known(self, item: object) -> Any:
+        """The value of a buffer or of a tensor from outside, as an array, or None."""
+        original = self.buffers.get(self.stand_ins.get(id(item), ""), item)
+        if not isinstance(original, Tensor) or not _is_real(original):
+            return None
+        with _disable_current_modes(), torch._C._DisableFuncTorch():
+            return original.detach().cpu().double().numpy()
+
+    def _indices(self, items: tuple[object, ...]) -> Iterator[object]:
+        """With each known Boolean mask as the positions that it selects, so that the result has a known shape."""
+        for item in items:
+            mask = self._known(item) if isinstance(item, Tensor) and item.dtype == torch.bool and item.dim() else None
+            yield from (
+                [item] if mask is None else (torch.tensor(each.tolist(), dtype=torch.int64) for each in mask.nonzero())
+            )
+
+    def _index(self, item: object) -> object:
+        return tuple(self._indices((item,))) if isinstance(item, Tensor) else item
+
+
+def _is_real(item: object) -> bool:
+    return type(item) in (Tensor, nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(item)
+
+
+def _holds_stand_ins(module: nn.Module) -> bool:
+    """Whether export or `functional_call` has swapped its tensors, and will put them back."""
+    return not all(map(_is_real, (*module.parameters(False), *module.buffers(False))))
