@@ -103,10 +103,18 @@ class Counter(nn.Module):
         return self.total.add_(x) * 2
 
 
+class Assigner(Counter):
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (Counter(), "remembers nothing"),
+        (Assigner(), "remembers nothing"),
+        (lambda x, model=Assigner(): model(x), "remembers nothing"),  # noqa: B008
         (lambda x: x.sum(dtype=torch.int64), "rounds"),
         (lambda x: x.cumsum(0, dtype=torch.int64), "rounds"),
         (lambda x: torch.mul(x, x, out=torch.empty_like(x)), "out="),
@@ -137,6 +145,21 @@ def test_a_module_in_a_closure_keeps_nothing_from_the_trace():
     model = Remembering(3, 2).double()
     capture_circuit(lambda x: model(x), X, ranges=(-2, 2))
     assert not hasattr(model, "last")
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_buffers_that_functional_call_swaps_are_no_state(as_module):
+    class Swapping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(3).double().eval()
+
+        def forward(self, x):
+            return torch.func.functional_call(self.norm, {"running_mean": self.norm.running_mean + 1}, x)
+
+    model = Swapping()
+    assert_close(prepare(model if as_module else lambda x: model(x), X, ranges=(-2, 2)), model, X)
+    assert not model.norm.running_mean.any()
 
 
 def test_ties_fall_on_the_side_that_torch_puts_them():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from ringloom.circuit.batches import row_inputs
 from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.circuit.reporting import make_report
@@ -11,7 +12,6 @@ from ringloom.circuit.reuse import check_reuse, earlier_signature, keep_to
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.security import modulus_limit
 from ringloom.compile.export import capture_circuit
-from ringloom.compile.packing.batches import row_inputs
 from ringloom.compile.passes.packing import Packing, PackingRequest
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.compile.planning.accuracy import Accuracy
@@ -130,13 +130,13 @@ def _interface_of(compilation: Compilation, rows: tuple[int, ...], steps: int) -
     inputs, arguments = [], list(compilation.program.function().args)
     for spec, layout in zip(signature.arguments, packing.inputs, strict=True):
         depth = state_of(arguments[0]).get("depth", 0)
-        inputs.append(Input(spec.shape, spec.dtype, spec.low, spec.high, spec.scale, layout, depth))
+        inputs.append(Input(spec.shape, spec.dtype, spec.low, spec.high, spec.unit, layout, depth))
         del arguments[: layout.count if layout else 1]
     parts = zip(
         signature.results, packing.results, result_bounds(compilation), accuracy.noise, accuracy.flooding, strict=True
     )
     outputs = tuple(
-        Output(spec.shape, spec.dtype, spec.scale, layout, bound, power_of_two_above(noise), flooding, feedback.get(at))
+        Output(spec.shape, spec.dtype, spec.unit, layout, bound, power_of_two_above(noise), flooding, feedback.get(at))
         for at, (spec, layout, bound, noise, flooding) in enumerate(parts)
     )
     keys = Costs.of(config, compilation).keys(compilation.program)

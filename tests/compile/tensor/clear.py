@@ -20,9 +20,9 @@ def prepare(function, example, **options):
 
 def run(compilation, *inputs):
     signature = compilation.workspace[Signature]
-    scaled = [(x.double() / argument.scale)[None] for x, argument in zip(inputs, signature.arguments, strict=True)]
+    scaled = [(x.double() / argument.unit)[None] for x, argument in zip(inputs, signature.arguments, strict=True)]
     results = Evaluator(compilation.program, compilation.material_bindings).run(scaled)
-    return [value[0] * result.scale for value, result in zip(results, signature.results, strict=True)]
+    return [value[0] * result.unit for value, result in zip(results, signature.results, strict=True)]
 
 
 def assert_close(compilation, function, *inputs):

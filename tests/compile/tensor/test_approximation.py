@@ -88,7 +88,7 @@ def test_sensitivity_is_the_norm_of_the_worst_row():
     weight = torch.tensor([[3.0, 4.0], [0.1, 0.1]])
     compilation = prepare(lambda x: weight @ x, torch.rand(2), ranges=(-1, 1), atol=0.01)
     (argument,) = compilation.workspace[Signature].arguments
-    assert facts_of(compilation.program.function().args[0]).sensitivity == pytest.approx(500 * argument.scale)
+    assert facts_of(compilation.program.function().args[0]).sensitivity == pytest.approx(500 * argument.unit)
 
 
 def test_integers_compare_exactly():

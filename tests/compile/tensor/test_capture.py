@@ -147,7 +147,7 @@ def test_calibrated_ranges_are_wider_rounded_and_by_column():
     assert ((argument.low < table.amin(0)) & (table.amax(0) < argument.high)).all()
     assert (argument.high < 5 * table.amax(0)).all()
     assert (torch.frexp(argument.high).mantissa * 64 % 1 == 0).all()
-    assert argument.scale[2] > 1e5 * argument.scale[0]
+    assert argument.unit[2] > 1e5 * argument.unit[0]
 
 
 def test_a_pixel_that_calibration_leaves_dark_may_still_be_lit():

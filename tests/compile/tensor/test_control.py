@@ -158,7 +158,7 @@ def test_feedback_is_covered_for_all_steps():
     x = torch.rand(4)
     compilation = prepare(step, (x, x), ranges=(0, 1), feedback={0: 0}, steps=19)
     signature = compilation.workspace[Signature]
-    assert signature.results[0].scale == signature.arguments[0].scale
+    assert signature.results[0].unit == signature.arguments[0].unit
     got = expected = x = torch.ones(4)
     for _ in range(20):
         got, expected = run(compilation, got, x)[0], step(expected, x)

@@ -35,7 +35,7 @@ def capture_circuit(
 ) -> Compilation:
     """Captures `function`, and leaves a `Request` and a first `Signature` in the workspace for the tensor passes.
 
-    The options are those of `build`. `earlier` is the signature of an interface to keep: its ranges and scales.
+    The options are those of `build`. `earlier` is the signature of an interface to keep: its ranges and units.
     """
     examples, nesting = flatten_example(example)
     clear = options.public_positions(public, len(examples))

@@ -138,7 +138,9 @@ class _Entry(nn.Module):
             # Under its own type, export would print the whole graph so far.
             raise _ValueNeeded().with_traceback(error.__traceback__) from None
         finally:
-            self.watcher.restore_modules()
+            stateful = self.watcher.restore_modules()
+        if stateful:
+            raise CaptureError(STATEFUL)
         self.watcher.structure = _structure(result)
         return tuple(_leaves(result))
 

@@ -30,15 +30,15 @@ class Watcher(TorchFunctionMode):
         self.stand_ins: dict[int, str] = {}
         """The name among `buffers` of each tensor that export has put in the place of one, by its identity."""
         self._entry, self._locator = entry, Locator()
-        self._attributes: dict[int, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._before: dict[int, tuple[nn.Module, dict[str, Any], dict[str, Tensor | None]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         frames, name = list(self._frames(sys._getframe(1))), getattr(func, "__name__", "").split(".")[0]
         for module in running_modules(frames, "_call_impl") + running_modules(frames, "forward"):
-            if id(module) not in self._attributes and not _holds_stand_ins(module):
-                self._attributes[id(module)] = [(table, dict(table)) for table in (vars(module), module._buffers)]
+            if id(module) not in self._before:
+                self._before[id(module)] = module, dict(vars(module)), dict(module._buffers)
         if func in (Tensor.backward, torch.autograd.backward):
             raise CaptureError("backward() writes to the model; take the gradient with torch.func.grad")
         if torch._C._are_functorch_transforms_active() or func is torch.autograd.grad:
@@ -56,22 +56,32 @@ class Watcher(TorchFunctionMode):
         with self._locator.noting(frames, "repeat" if name in ("enter_loop", "leave_loop") else name.strip("_")):
             return substitutes.ALWAYS.get(func, func)(*args, **(kwargs or {}))
 
-    def restore_modules(self) -> None:
-        """Takes back what modules stored on themselves. Export does that only for those that it was given."""
-        for table, before in (pair for pairs in self._attributes.values() for pair in pairs):
-            for name in table.keys() - before.keys():
-                del table[name]
-            table.update(before)
+    def restore_modules(self) -> bool:
+        """Takes back what modules stored on themselves, and says whether one replaced a buffer by its next value."""
+        stateful = False
+        for module, attributes, buffers in self._before.values():
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
+            vars(module).update(attributes)
+            for name, new in list(module._buffers.items()):
+                if new is None or new is buffers.get(name) or _is_real(new) or id(new) in self.stand_ins:
+                    continue
+                if name in buffers:
+                    old = module._buffers[name] = buffers[name]
+                    stateful |= old is not None and old.shape == new.shape
+                else:
+                    del module._buffers[name]
+        return stateful
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame.f_code is not self._entry:
             yield frame
             frame = frame.f_back
 
-    def _known(self, item: object) -> Any:
+    def _known(self, item: Tensor) -> Any:
         """The value of a buffer or of a tensor from outside, as an array, or None."""
         original = self.buffers.get(self.stand_ins.get(id(item), ""), item)
-        if not isinstance(original, Tensor) or not _is_real(original):
+        if not _is_real(original):
             return None
         with _disable_current_modes(), torch._C._DisableFuncTorch():
             return original.detach().cpu().double().numpy()
@@ -88,10 +98,5 @@ class Watcher(TorchFunctionMode):
         return tuple(self._indices((item,))) if isinstance(item, Tensor) else item
 
 
-def _is_real(item: object) -> bool:
+def _is_real(item: Any) -> bool:
     return type(item) in (Tensor, nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(item)
-
-
-def _holds_stand_ins(module: nn.Module) -> bool:
-    """Whether export or `functional_call` has swapped its tensors, and will put them back."""
-    return not all(map(_is_real, (*module.parameters(False), *module.buffers(False))))

@@ -1,1 +1,1 @@
-"""Packing: a layout for every tensor, and every linear map as rotations and diagonals. It knows no IR."""
+"""Packing: a layout for every tensor, and every linear map as rotations and diagonals."""

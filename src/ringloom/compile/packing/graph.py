@@ -11,9 +11,9 @@ from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.search import Edge, Node, choose_layouts
-from ringloom.compile.tensor.blocks import Identity, Ones
+from ringloom.compile.tensor.blocks import Ones
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.linear_map import Factor, LinearMap
+from ringloom.compile.tensor.maps import reshape_map
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic, tensor
@@ -111,12 +111,6 @@ def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
         yield from zip(*ends, op.results, strict=True)
 
 
-def identity(shape: tuple[int, ...]) -> LinearMap:
-    """The map that only changes a layout."""
-    factors = (Factor((axis,), (axis,), Identity(size)) for axis, size in enumerate(shape) if size > 1)
-    return LinearMap(shape, shape, tuple(factors))
-
-
 def may_overflow(op: Operation, materials: Materials) -> bool:
     """Whether every user of a map's result multiplies it by something that is zero where its broadcast overflows."""
     result = op.results[0]
@@ -159,7 +153,7 @@ def _fix(nodes: list[Node], edges: list[Edge], node: int, layout: Layout, is_inp
         nodes[node].fixed = layout
         return
     ends = (len(nodes), node) if is_input else (node, len(nodes))
-    edges.append(Edge(*ends, identity(shape)))
+    edges.append(Edge(*ends, reshape_map(shape, shape)))
     nodes.append(Node(shape, fixed=layout))
 
 

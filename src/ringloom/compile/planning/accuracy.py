@@ -17,6 +17,7 @@ from ringloom.compile.planning.problem import Profile, plan_request, result_boun
 from ringloom.compile.planning.simulation import ExactEvaluator, Simulator
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.errors import PlanningError
 from ringloom.pipeline import Compilation
 
 # Samples, and draws of the noise for each, by the work of one run: operations times slots, with the cost of a call.
@@ -55,7 +56,7 @@ def estimate_accuracy(compilation: Compilation) -> Accuracy:
         return known
     results: tuple[Result, ...] = compilation.workspace[Signature].results
     request, predicted = plan_request(compilation), compilation.workspace[Profile].share
-    room = [(result.allowed - result.approximation) / result.scale for result in results]
+    room = [(result.allowed - result.approximation) / result.unit for result in results]
     tails = _simulated_tails(compilation)
     if tails is None:
         tails = [each * predicted * _DOUBT for each in room]
@@ -79,6 +80,13 @@ def estimate_accuracy(compilation: Compilation) -> Accuracy:
     return Accuracy(share, bounds, flooding, errors, digest)
 
 
+def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
+    return PlanningError(
+        f"No plan meets the tolerance. The best, with {config}, has {accuracy.share:.3g} times the noise that is "
+        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. {advice}"
+    )
+
+
 def strictness(compilation: Compilation) -> float:
     """How many times smaller than the tolerance allows the noise has to be: 1, but for flooding."""
     if not plan_request(compilation).shareable:
@@ -100,7 +108,7 @@ def _share(tails: list[Tensor], room: list[Tensor]) -> float:
 def _error(result: Result, tail: Tensor) -> float:
     """With the rounding to the result's own type, and within the tolerance a few more, as the source computes in it."""
     rounding = result.magnitude * (torch.finfo(result.dtype).eps / 2 if result.dtype.is_floating_point else 0.0)
-    error = result.approximation + tail * result.scale + rounding
+    error = result.approximation + tail * result.unit + rounding
     return torch.maximum(error, torch.minimum(error + _FLOAT_ROUNDINGS * rounding, result.allowed)).max().item()
 
 
@@ -120,7 +128,7 @@ def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:
     clean, noisy = (Simulator(compilation, evaluator, packing.inputs, packing.results) for evaluator in evaluators)
     squares = []
     for sample in workspace[Samples].inputs[:samples]:
-        inputs = [x / argument.scale for x, argument in zip(sample, workspace[Signature].arguments, strict=True)]
+        inputs = [x / argument.unit for x, argument in zip(sample, workspace[Signature].arguments, strict=True)]
         steps = zip(
             clean.steps(inputs, request.feedback, calls),
             noisy.steps(inputs, request.feedback, calls, draws),

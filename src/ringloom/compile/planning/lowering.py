@@ -133,7 +133,7 @@ class _Lowering:
         group = self._graph.groups[number]
         depth = self._config.max_depth - self._levels.placement.restored[number]
         values = [value, *self._partner(value, group)] if self._costs.pairs(group.period, depth) else [value]
-        attributes = {"bound": bootstrap_bound(group), "depth": depth, "slots": group.period, "real": True}
+        attributes = {"bound": group.magnitude or 1.0, "depth": depth, "slots": group.period, "real": True}
         operands = [self._settled(each, builder) for each in values]
         op = builder.create(ckks.Bootstrap, operands, [self._type(depth)] * len(values), attributes)
         self._restored.update(zip(values, op.results, strict=True))
@@ -203,7 +203,3 @@ class _Lowering:
         x, kind = self._at(op.operands[0], depth, op), self._type(self._depth_of(self._graph.group_of[op.result]))
         attributes = {name: op.get(name) for name in ("coefficients", "basis", "interval")}
         return [Builder.before(op).emit(ckks.Polynomial, x, type=kind, scale=kind.state["scale"], **attributes)]
-
-
-def bootstrap_bound(group: Group) -> float:
-    return group.magnitude or 1.0

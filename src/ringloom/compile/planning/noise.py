@@ -71,7 +71,7 @@ def lowest_level(config: CkksConfig, bound: float) -> int:
 
 def result_bound(result: Result) -> float:
     """A power of two above the result's slots. An all-zero result still holds its error."""
-    return power_of_two_above(((result.magnitude + result.allowed) / result.scale).max().item())
+    return power_of_two_above(((result.magnitude + result.allowed) / result.unit).max().item())
 
 
 def flooding_factor(results: tuple[Result, ...]) -> float:

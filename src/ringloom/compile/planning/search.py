@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.bootstrap_levels import BootstrapLevels
@@ -16,16 +15,14 @@ from ringloom.ckks.config import MAX_DEPTH
 from ringloom.ckks.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
 from ringloom.compile.passes.packing import Pack
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, strictness
+from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance, strictness
+from ringloom.compile.planning.assignment import logical_depth, lower_to_ckks, too_shallow
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
-from ringloom.compile.planning.lowering import lower
-from ringloom.compile.planning.operations import levels_used, path_depths
 from ringloom.compile.planning.problem import Profile, level_graph, plan_request, profile_of, result_bounds
 from ringloom.compile.planning.unrolling import unroll_to_fill
 from ringloom.errors import InputError, PlanningError, SecurityError
-from ringloom.ir.rewriting import reconcile_types
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
@@ -69,29 +66,10 @@ class Option:
         )
 
 
-def fork(compilation: Compilation) -> Compilation:
+def _fork(compilation: Compilation) -> Compilation:
     """A copy to try things on."""
     workspace, materials = CompileWorkspace(compilation.workspace), dict(compilation.material_bindings)
     return Compilation(compilation.program.clone(), workspace, (), materials)
-
-
-def lower_to_ckks(compilation: Compilation, config: CkksConfig) -> int:
-    """Lowers a packed program in place, leaves its `Profile`, and returns the number of operations that it replaced."""
-    graph, costs = level_graph(compilation), Costs.of(config, compilation)
-    levels = assign_levels(graph, costs, plan_request(compilation).input_depths)
-    if levels is None:
-        raise PlanningError(_too_shallow(compilation, config))
-    compilation.workspace[Profile] = profile_of(graph, levels, config)
-    replaced = lower(graph, levels, costs)
-    reconcile_types(compilation.program)
-    return len(replaced)
-
-
-def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
-    return PlanningError(
-        f"No plan meets the tolerance. The best, with {config}, has {accuracy.share:.3g} times the noise that is "
-        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. {advice}"
-    )
 
 
 class Search:
@@ -106,13 +84,13 @@ class Search:
         fixed = self._request.config
         if fixed is not None:
             if (option := self._fit(fixed)) is None:
-                raise PlanningError(_too_shallow(self._pack(fixed.log_n), fixed))
+                raise PlanningError(too_shallow(self._pack(fixed.log_n), fixed))
             return [option]
         options = list(self._first_options())
         missed: list[tuple[Accuracy, CkksConfig]] = []
         while options and len(missed) < _ATTEMPTS:
             best, *options = sorted(options, key=lambda option: option.rank)
-            trial = fork(best.compilation)
+            trial = _fork(best.compilation)
             trial.workspace[CkksConfig] = best.config
             lower_to_ckks(trial, best.config)
             keys = Costs.of(best.config, trial).keys(trial.program)
@@ -159,7 +137,7 @@ class Search:
 
     def _pack(self, log_n: int) -> Compilation:
         if log_n not in self._packed:
-            self._packed[log_n] = Pipeline((Pack(1 << log_n - 1),)).run(fork(self._source))
+            self._packed[log_n] = Pipeline((Pack(1 << log_n - 1),)).run(_fork(self._source))
         return self._packed[log_n]
 
     def _leveled(self, log_n: int, bits: int, fewer: int = 0) -> Option | None:
@@ -169,9 +147,9 @@ class Search:
             return None
         compilation = self._pack(log_n)
         if (depth := depth_without_bootstrapping(level_graph(compilation))) is None:
-            if _logical_depth(compilation) > MAX_DEPTH:
+            if logical_depth(compilation) > MAX_DEPTH:
                 return None
-            compilation = fork(compilation)
+            compilation = _fork(compilation)
             unroll_to_fill(compilation.program, compilation.material_bindings, None)
             depth = depth_without_bootstrapping(level_graph(compilation))
         if depth is None or depth > MAX_DEPTH:
@@ -244,8 +222,8 @@ class Search:
     def _fit(self, config: CkksConfig) -> Option | None:
         """Under given parameters, with the loops that use up levels unrolled as far as those allow."""
         packed, bootstraps = self._pack(config.log_n), config.precision_bits is not None
-        if self._forecast.has_loops and (bootstraps or _logical_depth(packed) <= config.max_depth):
-            packed = fork(packed)
+        if self._forecast.has_loops and (bootstraps or logical_depth(packed) <= config.max_depth):
+            packed = _fork(packed)
             unroll_to_fill(packed.program, packed.material_bindings, config.max_depth if bootstraps else None)
         return self._price(packed, config)
 
@@ -277,27 +255,3 @@ class Search:
             f"The model needs {need}, at about {self._bits(16)} bits a level. No ring has room for that, and {reason}. "
             "Allow more error with tolerance=, use fewer layers or smoother activations, or use security=128."
         )
-
-
-def _logical_depth(compilation: Compilation) -> int:
-    levels = partial(levels_used, materials=compilation.material_bindings)
-    return max(path_depths(compilation.program.function().body.block, levels).values(), default=0)
-
-
-def _too_shallow(packed: Compilation, config: CkksConfig) -> str:
-    request, depth = plan_request(packed), _logical_depth(packed)
-    if request.bounds is not None:
-        return (
-            f"The model needs a depth of {depth}, and the inputs of this interface do not have the levels for it. "
-            "Build without interface= and make new keys, or allow more error with tolerance=."
-        )
-    if config.precision_bits is not None:
-        return (
-            f"{config} cannot run this model: a polynomial needs more levels than lie between two bootstraps, or a "
-            "bootstrap's error would pass the tolerance. Raise max_depth or precision_bits, or leave config= out."
-        )
-    loops = " in each step, without end" if depth_without_bootstrapping(level_graph(packed)) is None else ""
-    return (
-        f"The model needs a depth of {depth}{loops}, and {noise.SPARE_BITS} spare bits above its results; {config} "
-        "does not have that. Raise max_depth or first_bits, use CkksConfig.for_bootstrapping(), or leave config= out."
-    )

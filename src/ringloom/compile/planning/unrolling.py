@@ -18,9 +18,8 @@ _NEARLY_AS_LARGE = 0.7
 _MOST_COPIES = 8
 
 
-def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -> bool:
-    """Unrolls each loop that uses up levels until a round takes up to `levels`, or wholly for None. Says if any was."""
-    changed = False
+def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -> None:
+    """Unrolls each loop that uses up levels until a round takes up to `levels`, or wholly for None."""
     for loop in [op for op in program.module.walk(region_first=True) if isinstance(op, scf.ForOp)]:
         rounds, depth = rounds_of(loop), depth_per_round(loop, partial(levels_used, materials=materials))
         if rounds is None or not depth:
@@ -30,8 +29,6 @@ def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -
         factor = divisor if (divisor := next(divisors, 0)) >= _NEARLY_AS_LARGE * most else most
         if factor > 1 or factor == rounds:
             unroll(loop, max(factor, 1), _share_sensitivities)
-            changed = True
-    return changed
 
 
 def _share_sensitivities(op: Operation, share: float) -> None:

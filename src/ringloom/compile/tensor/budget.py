@@ -13,6 +13,7 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.fits import Fit, broken_line
 from ringloom.compile.tensor.ladder import Ladder, Rung
+from ringloom.compile.tensor.margins import ENOUGH_SAMPLES
 from ringloom.compile.tensor.ranges import Ranges
 from ringloom.compile.tensor.sensitivity import Guard, group_of, probe
 from ringloom.compile.tensor.trials import Trials
@@ -24,7 +25,6 @@ from ringloom.ir.types import is_encrypted
 SHARE = 0.85
 # New inputs meet larger errors than the samples did, by up to this factor.
 _UNSEEN = 1.5
-_ENOUGH_SAMPLES = 8
 _WORK, _SAMPLES = 2**26, 1024
 
 
@@ -43,7 +43,7 @@ def allowed_errors(ranges: Ranges) -> list[Tensor]:
     values, largest = trials.block.last_op.operands, max(seen.peak for seen in ranges.seen.values())
     bounds = []
     for position, (value, atol) in enumerate(zip(values, trials.request.atol, strict=True)):
-        peak = (ranges.seen[value].peaks * trials.signature.results[position].scale).max()
+        peak = (ranges.seen[value].peaks * trials.signature.results[position].unit).max()
         zero = peak == 0 or (peak < 1e-9 * largest and _is_rounding(trials, position))
         bounds.append(
             atol if atol is not None else trials.request.tolerance * (torch.ones_like(peak) if zero else peak)
@@ -53,7 +53,7 @@ def allowed_errors(ranges: Ranges) -> list[Tensor]:
 
 def _is_rounding(trials: Trials, position: int) -> bool:
     """Whether a result is only what rounding leaves of zero, as the mean of centred values is."""
-    generator, numbers = torch.Generator().manual_seed(0), next(trials.pieces(_WORK, _ENOUGH_SAMPLES))
+    generator, numbers = torch.Generator().manual_seed(0), next(trials.pieces(_WORK, ENOUGH_SAMPLES))
 
     def round_off(value: SSAValue, tensor: Tensor) -> Tensor:
         return (
@@ -126,7 +126,7 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
 
 def _is_blind(trials: Trials) -> bool:
     """Whether the samples say little about where in its interval an operand will lie."""
-    return trials.request.proven or len(trials.request.samples[0]) < _ENOUGH_SAMPLES
+    return trials.request.proven or len(trials.request.samples[0]) < ENOUGH_SAMPLES
 
 
 def _size(rung: Rung, measure: str) -> float:

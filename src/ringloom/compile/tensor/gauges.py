@@ -24,7 +24,7 @@ class Kind(NamedTuple):
 
 FREE = Kind(0, 2.0**10)
 INPUT = Kind(1, 2.0**6)
-"""The scale of an input, which has to be a power of two."""
+"""The unit of an input, which has to be a power of two."""
 INVARIANT = Kind(2, 2.0**4)
 """A factor on a value before a loop. It costs a level, and so serves only to save one in every round."""
 GAIN = Kind(3, 2.0**40)
@@ -103,7 +103,7 @@ def equate(first: Gauge, second: Gauge, in_loop: bool = False) -> bool:
         if variable.kind is INPUT:
             if not is_one(value / nearest_power(value)) or any(other.kind is FREE for other in others):
                 continue
-            # What may yet become any number must not reach an input's scale.
+            # What may yet become any number must not reach an input's unit.
             for other in [other for other in others if other.kind is not INPUT]:
                 other.solution = Gauge(value.new_ones(()))
                 del others[other]

@@ -62,10 +62,10 @@ def prove(trials: Trials, materials: Materials, seen: Mapping[SSAValue, Seen]) -
     arguments, results, feedback = trials.signature.arguments, trials.signature.results, trials.request.feedback
 
     def call(inputs: Sequence[Interval]) -> list[Interval]:
-        scaled = [Interval(low / a.scale, high / a.scale) for (low, high), a in zip(inputs, arguments, strict=True)]
+        scaled = [Interval(low / a.unit, high / a.unit) for (low, high), a in zip(inputs, arguments, strict=True)]
         outputs, following = prover.block(trials.block, scaled), list(inputs)
         for output, position in feedback.items():
-            following[position] = Interval(*(bound * results[output].scale for bound in outputs[output]))
+            following[position] = Interval(*(bound * results[output].unit for bound in outputs[output]))
         return following
 
     _iterate(call, [Interval(argument.low, argument.high) for argument in arguments], trials.calls)
@@ -81,9 +81,7 @@ def _add_corners(trials: Trials, public: dict[SSAValue, Interval]) -> None:
         return tensor
 
     for side in range(2):
-        corner = [
-            argument.ends[side].expand(argument.shape) / argument.scale for argument in trials.signature.arguments
-        ]
+        corner = [argument.ends[side].expand(argument.shape) / argument.unit for argument in trials.signature.arguments]
         trials.evaluator.run([x[None] for x in corner], watch)
 
 

@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-_FEW_SAMPLES = 8
+ENOUGH_SAMPLES = 8
+"""Fewer say little about how far a value spreads."""
 _DEVIATIONS = 3.5
 _GREATEST_FACTOR = 6.0
 # As shares of half the observed width.
@@ -19,7 +20,7 @@ def widen(lowest: Tensor, highest: Tensor) -> tuple[float, float]:
     """
     low, high = lowest.min().item(), highest.max().item()
     half = (high - low) / 2
-    if len(lowest) < _FEW_SAMPLES or half == 0:
+    if len(lowest) < ENOUGH_SAMPLES or half == 0:
         margin = _BLIND_MARGIN * max(half, max(-low, high) / 4)
         return low - margin, high + margin
     below, above = (min(max(_DEVIATIONS * side.std().item(), _LEAST_MARGIN * half), half) for side in (lowest, highest))

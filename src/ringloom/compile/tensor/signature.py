@@ -8,9 +8,9 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Argument:
-    """One input. `low`, `high` and `scale` are float64 and broadcast against `shape`.
+    """One input. `low`, `high` and `unit` are float64 and broadcast against `shape`.
 
-    The client accepts low <= x <= high, and the program takes x / scale. Scales are powers of two.
+    The client accepts low <= x <= high, and the program takes x / unit. Units are powers of two.
     """
 
     shape: tuple[int, ...]
@@ -18,7 +18,7 @@ class Argument:
     public: bool
     low: Tensor
     high: Tensor
-    scale: Tensor
+    unit: Tensor
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ class Argument:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """One returned tensor: the program's result times `scale`, which is made of powers of two.
+    """One returned tensor: the program's result times `unit`, which is made of powers of two.
 
     All tensors are float64, in the user's units, and broadcast against `shape`. `allowed` is the largest error that
     the caller accepts, `approximation` the error that the polynomials make, and `magnitude` bounds the values.
@@ -38,7 +38,7 @@ class Result:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    scale: Tensor
+    unit: Tensor
     allowed: Tensor
     approximation: Tensor
     magnitude: Tensor

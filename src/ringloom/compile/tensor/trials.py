@@ -71,13 +71,13 @@ class Trials:
         for call in range(self.calls):
             chosen = (numbers + call * (1 - numbers % 2)) % len(self.request.samples[0])
             inputs = [
-                (fed[position] if position in fed else samples[chosen]) / argument.scale
+                (fed[position] if position in fed else samples[chosen]) / argument.unit
                 for position, (samples, argument) in enumerate(
                     zip(self.request.samples, self.signature.arguments, strict=True)
                 )
             ]
             results = zip(self.evaluator.run(inputs, watch, functions), self.signature.results, strict=True)
-            calls.append([value * result.scale for value, result in results])
+            calls.append([value * result.unit for value, result in results])
             fed = {position: calls[-1][output] for output, position in self.request.feedback.items()}
         return [torch.stack(values, 1) for values in zip(*calls, strict=True)]
 

@@ -13,12 +13,13 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.axes import is_power_of_two
 from ringloom.compile.packing.emission import Binder, Steps, part_facts, part_type
-from ringloom.compile.packing.graph import PackingRequest, assign_layouts, identity, may_overflow, returned
+from ringloom.compile.packing.graph import PackingRequest, assign_layouts, may_overflow, returned
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.rows import independent_rows
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.emitter import constant_of, material_of
 from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps import reshape_map
 from ringloom.compile.tensor.values import MAGNITUDE, SENSITIVITY, Facts, facts_of, set_facts
 from ringloom.errors import PlanningError
 from ringloom.ir import Builder
@@ -156,7 +157,7 @@ class _Lowering:
         if source == target:
             return self._values[x]
         steps = Steps(builder, self._binder, target)
-        parts = self._linear(steps, identity(source.shape), x, source, target)
+        parts = self._linear(steps, reshape_map(source.shape, source.shape), x, source, target)
         steps.finish(parts, facts_of(x))
         return parts
 

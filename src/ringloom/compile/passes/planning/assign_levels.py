@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from ringloom.ckks import CkksConfig
 from ringloom.compile.passes.packing import Packing
+from ringloom.compile.planning.assignment import lower_to_ckks
 from ringloom.compile.planning.problem import require_workspace
-from ringloom.compile.planning.search import lower_to_ckks
 from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import describe
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter

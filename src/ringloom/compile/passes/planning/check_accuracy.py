@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ringloom.ckks import CkksConfig
-from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy
+from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance
 from ringloom.compile.planning.problem import Profile, plan_request, require_workspace
-from ringloom.compile.planning.search import missed_tolerance
 from ringloom.pipeline import Compilation, PassResult
 
 

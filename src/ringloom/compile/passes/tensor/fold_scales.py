@@ -39,7 +39,7 @@ _ONE = torch.ones((), dtype=torch.float64)
 
 @dataclass(frozen=True)
 class FoldScalesPass(RewritePass):
-    """Moves each factor into the weights or coefficients of a neighbour, or into the scales of the `Signature`."""
+    """Moves each factor into the weights or coefficients of a neighbour, or into the units of the `Signature`."""
 
     name: ClassVar[str] = "fold-scales"
 
@@ -94,9 +94,9 @@ class _Folder:
                 if position in request.feedback.values() and self._seen[value].peak > 0:
                     size = _ONE * self._seen[value].peak
                 # Rounding down keeps products from shrinking, as typical values lie well inside a range.
-                scale = request.earlier.arguments[position].scale if request.earlier else _powers_of_two(size * 0.71)
+                unit = request.earlier.arguments[position].unit if request.earlier else _powers_of_two(size * 0.71)
                 powers = {} if request.earlier else {Variable(position, INPUT): 1}
-                self._gauges[value], self._depths[value] = Gauge(scale, powers), 0
+                self._gauges[value], self._depths[value] = Gauge(unit, powers), 0
 
     def _stored(self, value: SSAValue, factor: Tensor) -> float:
         """The largest element of a value as it would be stored; 1 for one that the samples leave at zero."""
@@ -211,13 +211,12 @@ class _Folder:
         self._depths |= dict.fromkeys(op.results, depth)
 
     def solve(self) -> Signature:
-        """Meets as many demands as it can, and then gives each result the scale that is nearest its gauge."""
+        """Meets as many demands as it can, and then gives each result the unit that is nearest its gauge."""
         request, signature, end = self._trials.request, self._trials.signature, self.block.last_op
         assert isinstance(end, func.ReturnOp)
         fixed = {output: self._gauges[self.block.args[position]] for output, position in request.feedback.items()}
         fixed |= {
-            index: Gauge(result.scale)
-            for index, result in enumerate(request.earlier.results if request.earlier else ())
+            index: Gauge(result.unit) for index, result in enumerate(request.earlier.results if request.earlier else ())
         }
         for index, gauge in fixed.items():
             self._demand(end, index, gauge, urgent=True)
@@ -232,14 +231,14 @@ class _Folder:
                 equate(self._gauges[value], fixed[index])
                 self._demand(end, index, fixed[index])
 
-        def scale(gauge: Gauge) -> Tensor:
+        def unit(gauge: Gauge) -> Tensor:
             return nearest_power(gauge.solved().factor)
 
         arguments = tuple(
-            argument if argument.public else replace(argument, scale=scale(self._gauges[value]))
+            argument if argument.public else replace(argument, unit=unit(self._gauges[value]))
             for value, argument in zip(self.block.args, signature.arguments, strict=True)
         )
-        results = tuple(replace(result, scale=scale(fixed[index])) for index, result in enumerate(signature.results))
+        results = tuple(replace(result, unit=unit(fixed[index])) for index, result in enumerate(signature.results))
         return replace(signature, arguments=arguments, results=results)
 
     def rewrite(self) -> int:

@@ -54,7 +54,7 @@ class MeasureValuesPass(RewritePass):
 
         assert trials.block.last_op is not None
         results = tuple(
-            replace(result, magnitude=result.scale * max(map(abs, ranges.bounds(value))) + result.allowed)
+            replace(result, magnitude=result.unit * max(map(abs, ranges.bounds(value))) + result.allowed)
             for value, result in zip(trials.block.last_op.operands, signature.results, strict=True)
         )
         workspace[Signature] = replace(signature, results=results)
