@@ -1,13 +1,7 @@
 """The report's estimates over the measured time, memory, key size and error, each server in a process of its own."""
 
 import argparse
-import multiprocessing
-import resource
-import sys
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -15,7 +9,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import ringloom as rl
-from benchmarks.timing import best_seconds
+from benchmarks.serving import serve
 from examples import mnist
 
 Case = tuple[Callable[[Tensor], Tensor], Tensor, float]
@@ -42,42 +36,11 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
-def _peak_bytes() -> int:
-    """On Linux, `ru_maxrss` would start at the parent's size."""
-    if sys.platform == "linux":
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _serve(folder: Path) -> tuple[float, int]:
-    """The seconds of a warm call, and what the process has grown by since it imported the server."""
-    torch.set_num_threads(1)
-    _ = rl.Circuit, rl.load
-    before = _peak_bytes()
-    server, request = rl.load(folder / "circuit").server(rl.load(folder / "keys")), rl.load(folder / "input")
-    server(request).save(folder / "result")
-    return best_seconds(lambda: server(request), runs=2), _peak_bytes() - before
-
-
 def measure(name: str) -> list[str]:
     torch.manual_seed(0)
     function, samples, tolerance = CASES[name]()
     circuit = rl.build(function, samples[0], calibration=samples, tolerance=tolerance)
-    client, report = circuit.new_client(), circuit.report()
-    with tempfile.TemporaryDirectory() as directory:
-        folder = Path(directory)
-        for part, value in {
-            "circuit": circuit,
-            "keys": client.evaluation_keys,
-            "input": client.encrypt(samples[0]),
-        }.items():
-            value.save(folder / part)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, memory = pool.submit(_serve, folder).result()
-        key_bytes = (folder / "keys").stat().st_size
-        error = (client.decrypt(rl.load(folder / "result")) - function(samples[0])).abs().max().item()
-    if not error <= report.allowed[0]:
-        raise SystemExit(f"{name}: an error of {error:.1e} misses the tolerance of {report.allowed[0]:.1e}")
+    report, (seconds, memory, key_bytes, error) = circuit.report(), serve(circuit, function, samples[0])
     return [
         name,
         f"2^{circuit.config.log_n}",

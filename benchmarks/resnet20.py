@@ -7,7 +7,25 @@ import time
 
 import torch
 
+import ringloom as rl
+from benchmarks.timing import interrupt_delay
 from examples.resnet20 import TOLERANCE, add_options, build, load
+
+
+def classify(circuit: rl.Circuit, images: torch.Tensor, clear: torch.Tensor, allowed: float) -> None:
+    started = time.perf_counter()
+    client = circuit.new_client()
+    server = circuit.server(client.evaluation_keys)
+    print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
+    for number, image in enumerate(images.split(1)):
+        request = client.encrypt(image)
+        started = time.perf_counter()
+        result = server(request)
+        seconds = time.perf_counter() - started
+        error = (client.decrypt(result) - clear[number]).abs().max()
+        print(f"Image {number}: {seconds:.1f} s on {torch.get_num_threads()} threads, error {error:.3f}", flush=True)
+        if not error <= allowed:
+            raise SystemExit(f"The error is over the tolerance of {allowed:.3f}")
 
 
 def main(arguments: list[str]) -> None:
@@ -35,21 +53,8 @@ def main(arguments: list[str]) -> None:
         same = (simulated.argmax(1) == clear[: len(simulated)].argmax(1)).sum()
         error = (simulated - clear[: len(simulated)]).abs().max()
         print(f"Simulated: PyTorch's label on {same} of {len(simulated)}, largest error {error:.3f}", flush=True)
-    if not options.count:
-        return
-
-    started = time.perf_counter()
-    client = circuit.new_client()
-    server = circuit.server(client.evaluation_keys)
-    print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
-    for number, image in enumerate(images[: options.count].split(1)):
-        request = client.encrypt(image)
-        started = time.perf_counter()
-        result = server(request)
-        seconds = time.perf_counter() - started
-        error = (client.decrypt(result) - clear[number]).abs().max()
-        print(f"Image {number}: {seconds:.1f} s on {options.threads} threads, error {error:.3f}", flush=True)
-        if not error <= allowed:
-            raise SystemExit(f"The error is over the tolerance of {allowed:.3f}")
+    if options.count:
+        with interrupt_delay():
+            classify(circuit, images[: options.count], clear, allowed)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Peak memory: {peak / 1e9:.1f} GB")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -43,8 +44,9 @@ def _driver() -> Callable[..., None]:
 
 
 class _LinkedPlan:
-    def __init__(self, plan: Plan, target: Target, schedule: Schedule) -> None:
-        self._tables = cache(partial(Tables, plan, target, schedule))
+    def __init__(self, plan: Plan, device: "CpuDevice") -> None:
+        self._tables = cache(partial(Tables, plan, device.target, device.schedule))
+        self._most_threads = device.most_threads
         self._arena_words = plan.arena.width
         self._bases = ctypes.c_int64 * (3 + len(plan.inputs) + len(plan.outputs))
         per_word = sum(
@@ -53,7 +55,7 @@ class _LinkedPlan:
         self._work = per_word << plan.log_n
 
     def __call__(self, arguments: Sequence[torch.Tensor], batch: int) -> None:
-        threads = min(torch.get_num_threads(), 1 + batch * self._work // _WORDS_PER_THREAD)
+        threads = min(torch.get_num_threads(), self._most_threads, 1 + batch * self._work // _WORDS_PER_THREAD)
         # Whole entries go to one thread each, with no waiting; those left over are shared limb by limb.
         whole = batch - batch % threads if threads > 1 else 0
         if whole:
@@ -96,6 +98,7 @@ def _drive(tables: Tables, bases: object, state: object, _held: object) -> None:
 class CpuDevice:
     target: Target
     schedule: Schedule = field(default_factory=Schedule)
+    most_threads: int = sys.maxsize
 
     @property
     def torch_device(self) -> torch.device:
@@ -108,7 +111,7 @@ class CpuDevice:
         return _permutation_table(self.target, log_n, galois)
 
     def link(self, plan: Plan) -> _LinkedPlan:
-        return _LinkedPlan(plan, self.target, self.schedule)
+        return _LinkedPlan(plan, self)
 
 
 def open_device(name: str) -> CpuDevice:
