@@ -97,13 +97,16 @@ class Router:
             if plain := self.without_gather(linear, source):
                 reduction = reduce_map(*plain, target)
                 needs_mask = reduction.overflows and not may_overflow
-                best = (self._estimate(reduction, needs_mask), True)
+                copies = max(1.0, math.prod(plain[1].shape) / math.prod(source.shape))
+                best = (self._estimate(reduction, needs_mask, copies), True)
                 if needs_mask:
-                    best = min(best, (self._estimate(reduce_map(*plain, target, broadcast=False), False), False))
+                    unspread = reduce_map(*plain, target, broadcast=False)
+                    best = min(best, (self._estimate(unspread, False, copies), False))
             self._estimates[key] = best
         return self._estimates[key]
 
-    def _estimate(self, reduction: Reduction, needs_mask: bool) -> float:
+    def _estimate(self, reduction: Reduction, needs_mask: bool, copies: float) -> float:
+        """A gather makes `copies` of each element. They cost as inputs, but no earlier work grows with their level."""
         core, diagonals = reduction.core, Diagonals(reduction)
         groups, inputs, merged = reduction.inputs.shape
         outputs = reduction.outputs.shape[1]
@@ -128,7 +131,7 @@ class Router:
         shifts = np.unique(
             np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])
         )
-        work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs, outputs)
+        work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs / copies, outputs)
         once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
         return groups * work + once
 
