@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from ringloom.circuit.batches import row_inputs
-from ringloom.compile.export import capture_circuit
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.passes.packing import Pack
 from ringloom.compile.passes.tensor import tensor_passes
 from ringloom.pipeline import Pipeline

@@ -55,3 +55,15 @@ def test_the_error_of_a_long_loop_that_forgets_nothing(rounds):
     circuit = rl.build(function, (x, y), ranges={0: (0, 1), 1: (0.999, 1)}, security=None)
     error = (run(circuit, x, y) - function(x, y)).abs().max()
     assert error <= circuit.report().errors[0] <= min(16 * error, 1e-3)
+
+
+def test_times_follow_the_machine_and_files_do_not(monkeypatch):
+    circuit = rl.build(lambda x: x * x, torch.zeros(8), ranges=(-1, 1), security=None)
+    assert circuit.report().seconds > 0
+    seen = []
+    for factor in (1.0, 3.0):
+        monkeypatch.setattr("ringloom.circuit.circuit.slowdown", lambda target, factor=factor: factor)
+        seen.append((circuit.report(), circuit.to_bytes()))
+    (fast, saved), (slow, saved_again) = seen
+    assert slow.seconds == pytest.approx(3 * fast.seconds) == sum(layer.seconds for layer in slow.layers)
+    assert saved == saved_again

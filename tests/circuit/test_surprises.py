@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import ringloom as rl
-from ringloom.compile.export import capture_circuit
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.tensor import sensitivity
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Signature

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from ringloom import jit
 from ringloom.cli import app, execute
 from ringloom.compile.passes import built_in_passes
+from ringloom.errors import RingloomError
 
 SAMPLE = Path(__file__).parents[1] / "ir" / "samples" / "fhelium_captured.mlir"
 LOWERED = jit.default_pipeline().run(jit.load(SAMPLE)).program.to_text()
@@ -70,3 +71,13 @@ def test_a_bad_file_has_status_1_and_one_message(name, message, tmp_path, capsys
     with pytest.raises(SystemExit, match="1"):
         execute(["opt", str(tmp_path / name)])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", built_in_passes())
+def test_any_pass_runs_on_a_slot_program_or_says_what_it_needs(name):
+    try:
+        text = opt(SAMPLE, "-p", name).stdout
+    except RingloomError as error:
+        assert len(str(error).split()) > 8
+    else:
+        assert jit.parse(text).functions

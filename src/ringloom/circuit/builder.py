@@ -11,7 +11,7 @@ from ringloom.circuit.reporting import make_report
 from ringloom.circuit.reuse import check_reuse, earlier_signature, keep_to
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.security import modulus_limit
-from ringloom.compile.export import capture_circuit
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.passes.packing import Packing, PackingRequest
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.compile.planning.accuracy import Accuracy

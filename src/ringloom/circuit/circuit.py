@@ -16,9 +16,11 @@ from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.clear import ClearEvaluator
 from ringloom.ckks.layout import Floats
+from ringloom.ckks.speed import slowdown
 from ringloom.compile.planning.simulation import Simulator
 from ringloom.errors import InputError, RingloomError
 from ringloom.ir import Program
+from ringloom.kernels.cpu.targets import current_target
 from ringloom.pipeline import Compilation
 from ringloom.progress import track
 from ringloom.storage import Saveable
@@ -34,6 +36,7 @@ class Circuit(Saveable):
     """A function built for encrypted inputs. It holds the weights, and its servers share their encoded form.
 
     `interface` is the part to give to clients. `compilation` holds the program of CKKS operations and its materials.
+    `summary` is the report in the times of the fixed cost model.
     """
 
     interface: Interface
@@ -52,8 +55,8 @@ class Circuit(Saveable):
         return self.compilation.program
 
     def report(self) -> Report:
-        """The costs and the error of one call, by layer."""
-        return self.summary
+        """The costs and the error of one call, by layer. The times are for this machine, by a short measurement."""
+        return self.summary.slowed(slowdown(current_target()))
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ringloom.ckks import CkksConfig
@@ -75,6 +75,11 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+    def slowed(self, factor: float) -> Report:
+        """For a machine on which everything takes `factor` times as long."""
+        layers = tuple(replace(layer, seconds=layer.seconds * factor) for layer in self.layers)
+        return replace(self, layers=layers, seconds=self.seconds * factor)
 
     def plot(self) -> Figure:
         """A Matplotlib figure of depth, levels left and noise along the model."""

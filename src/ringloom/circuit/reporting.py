@@ -27,7 +27,7 @@ _HEADER_BYTES, _CIPHERTEXT_BYTES = 700, 250
 
 def make_report(compilation: Compilation, interface: Interface) -> Report:
     workspace, config = compilation.workspace, interface.config
-    costs = Costs.of(config, compilation)
+    costs = Costs(config, compilation.material_bindings)
     work = {op: costs.ckks(op) for op in compilation.program.function().body.walk()}
     layers = _layers(work, workspace[Profile], workspace[Accuracy])
     decisions = (decision for report in compilation.reports for decision in report.decisions)

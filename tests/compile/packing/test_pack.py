@@ -229,6 +229,11 @@ def test_a_batch_shares_rotations():
     assert batch.clear.rotations <= 4 * single.clear.rotations
 
 
+def test_ten_times_the_batch_takes_no_more_than_ten_times_the_rotations():
+    small, large = (check(small_cnn(size), (size, 1, 28, 28), slots=8192) for size in (100, 1000))
+    assert large.clear.rotations <= 10 * small.clear.rotations
+
+
 def test_a_product_of_encrypted_matrices_is_cheap():
     done = check(lambda a, b: matmul(a * a, b * b), (32, 32), (32, 32), slots=8192)
     assert done.depth <= 3

@@ -3,7 +3,7 @@
 import torch
 from torch.utils import _pytree as pytree
 
-from ringloom.compile.export import capture_circuit
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.passes.tensor import tensor_passes
 from ringloom.compile.tensor.emitter import material_of
 from ringloom.compile.tensor.evaluate import Evaluator

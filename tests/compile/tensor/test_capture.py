@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ringloom as rl
-from ringloom.compile.export import capture_circuit
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import LinearOp

@@ -26,7 +26,7 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
     reference = circuit.reference
     return {
         "interface": INTERFACE.write(circuit.interface, tensors),
-        "report": _RECORDS.write(Report, circuit.report(), tensors),
+        "report": _RECORDS.write(Report, circuit.summary, tensors),
         "program": programs.write_text(circuit.program.to_text(locations=True), tensors),
         "materials": programs.write_materials(circuit.compilation.material_bindings, tensors),
         "reference": None if reference is None else programs.write_reference(reference, tensors),

@@ -10,7 +10,8 @@ from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import CostCounter
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, Materials, known_rounds, material_of
+from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, Materials, known_rounds
+from ringloom.compile.tensor.emitter import constant_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
 
@@ -35,7 +36,7 @@ class Prices:
     def matrix(self, op: Operation) -> BlockMatrix | None:
         """The diagonals of a linear transform that may be divided."""
         if isinstance(op, ckks.BlockTransform) and op.get("rescale", True):
-            matrix: BlockMatrix | None = material_of(op.operands[-1], self._materials)
+            matrix: BlockMatrix | None = constant_of(op.operands[-1], self._materials)
             return matrix
         return None
 

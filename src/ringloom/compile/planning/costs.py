@@ -12,7 +12,8 @@ from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.state import fresh
-from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used, material_of
+from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used
+from ringloom.compile.tensor.emitter import constant_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.dialects import ckks, core, logical
@@ -57,7 +58,7 @@ class Costs:
         """The seconds of a logical operation on operands at a depth, with its rescale."""
         if op not in self._kinds:
             pattern = tuple(map(bool, get_attribute(op, "coefficients", ())))
-            matrix = material_of(op.operands[-1], self._materials) if isinstance(op, logical.BlockTransform) else None
+            matrix = constant_of(op.operands[-1], self._materials) if isinstance(op, logical.BlockTransform) else None
             self._kinds[op] = op.name, len(encrypted_operands(op)), levels_used(op, self._materials), pattern, matrix
         key = self._kinds[op], depth
         if key not in self._seconds:
@@ -68,7 +69,7 @@ class Costs:
 
     def _count_logical(self, counter: CostCounter, op: Operation, x: State) -> None:
         if isinstance(op, logical.BlockTransform):
-            counter.block_transform([x] * (len(op.operands) - 1), material_of(op.operands[-1], self._materials))
+            counter.block_transform([x] * (len(op.operands) - 1), constant_of(op.operands[-1], self._materials))
         elif isinstance(op, logical.Polynomial):
             counter.polynomial(x, op.get("coefficients"))
         elif isinstance(op, logical.Rotate):
@@ -117,7 +118,7 @@ class Costs:
         facts = state_of(value)
         if "scale" in facts:
             return State(facts["depth"], facts["scale"], facts["components"] if is_encrypted(value) else 1)
-        return material_of(value, self._materials)
+        return constant_of(value, self._materials)
 
     def _bootstrap_of(self, op: Op) -> tuple[Work, KeyRequest]:
         return _bootstrap_work(self.config, self._model, op.get("slots"), len(op.operands), op.get("depth"))

@@ -7,6 +7,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.algorithms import polynomials
+from ringloom.compile.tensor.emitter import constant_of
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, logical
 from ringloom.ir.types import is_encrypted
@@ -17,11 +18,6 @@ UNKNOWN_ROUNDS = 10
 """The rounds that are assumed, for costs alone, of a loop whose length is not known beforehand."""
 _LARGEST_FREE_FACTOR = 2**20
 _CARRIED = 2**60
-
-
-def material_of(value: SSAValue, materials: Materials) -> Any:
-    """The data behind a material reference, or None for any other value."""
-    return materials[value.owner.get("symbol")] if isinstance(value.owner, core.MaterialRef) else None
 
 
 def encrypted_operands(op: Operation) -> list[SSAValue]:
@@ -35,7 +31,7 @@ def is_relabelling(op: Operation) -> bool:
 
 def is_free_factor(value: SSAValue, materials: Materials) -> bool:
     """Whether a public operand is one integer, which multiplies exactly and needs no rescale."""
-    data = material_of(value, materials)
+    data = constant_of(value, materials)
     return data is not None and data.numel() == 1 and data.item() % 1 == 0 and abs(data.item()) <= _LARGEST_FREE_FACTOR
 
 

@@ -58,12 +58,10 @@ class Option:
         return self.heavy, self.levels.placement.seconds / _WORTH_A_RING**self.config.log_n
 
     def __str__(self) -> str:
-        config, seconds = self.config, self.levels.placement.seconds
+        config = self.config
         how = "bootstrapping" if config.precision_bits else "no bootstrapping"
         keys = ", with keys too large for memory" if self.heavy else ""
-        return (
-            f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, {how}: {seconds:.3g} s{keys}"
-        )
+        return f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, {how}{keys}"
 
 
 def _fork(compilation: Compilation) -> Compilation:

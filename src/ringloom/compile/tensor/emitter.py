@@ -29,8 +29,8 @@ def tensor_type(shape: Sequence[int], encrypted: bool) -> Attribute:
     return EncryptedType.of(shape=tuple(shape)) if encrypted else MessageType.of(role="message", shape=tuple(shape))
 
 
-def constant_of(value: SSAValue, materials: Materials) -> Tensor | None:
-    """The tensor behind a value, if it is known when the circuit is built."""
+def constant_of(value: SSAValue, materials: Materials) -> Any:
+    """The tensor or matrix behind a value, if it is known when the circuit is built."""
     return materials[get_attribute(value.owner, "symbol")] if isinstance(value.owner, core.MaterialRef) else None
 
 

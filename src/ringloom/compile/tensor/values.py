@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
+from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, set_attribute, state_of
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
@@ -26,7 +27,13 @@ def shape_of(value: SSAValue) -> tuple[int, ...]:
 def facts_of(value: SSAValue) -> Facts:
     """The facts of an encrypted result or block argument, once the tensor passes have run."""
     op, suffix = _home(value)
-    return Facts(get_attribute(op, MAGNITUDE + suffix), get_attribute(op, SENSITIVITY + suffix))
+    magnitude, sensitivity = (get_attribute(op, name + suffix) for name in (MAGNITUDE, SENSITIVITY))
+    if magnitude is None or sensitivity is None:
+        raise PlanningError(
+            f"{op.name} has no measured range. This pass needs a tensor program that the earlier passes of "
+            "default_circuit_pipeline() have measured."
+        )
+    return Facts(magnitude, sensitivity)
 
 
 def set_facts(value: SSAValue, facts: Facts) -> None:

@@ -1,5 +1,6 @@
 """The pass that chooses the parameters, and packs the program for them."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,6 +28,9 @@ class SelectParametersPass:
         compilation.workspace.update(chosen.workspace)
         compilation.workspace[CkksConfig] = options[0].config
         compilation.material_bindings.update(chosen.material_bindings)
-        decision = DecisionRecord(PARAMETERS, str(options[0]), tuple(map(str, options)), "the least estimated time")
+        first, *others = options
+        least = first.levels.placement.seconds or math.inf
+        weighed = (f"{option}: {option.levels.placement.seconds / least:.2f} times as long" for option in others)
+        decision = DecisionRecord(PARAMETERS, str(first), (str(first), *weighed), "the least estimated time")
         layouts = (each for report in chosen.reports for each in report.decisions)
         return PassResult(chosen.program, PassStats(matched=1, transformed=1), decisions=(decision, *layouts))
