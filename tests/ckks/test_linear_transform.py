@@ -104,3 +104,10 @@ def test_diagonals_are_encoded_once_and_go_with_their_matrix():
     del matrix, counter
     gc.collect()
     assert evaluator.cache.nbytes == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_diagonal_that_overflows_a_float_is_refused():
+    rig = make_rig(CONFIG)
+    with pytest.raises(rl.InputError, match="Scale the values down"):
+        rig.engine.linear_transform(rig.secret.encrypt([1.0]), {0: [1e305, 1.0]})

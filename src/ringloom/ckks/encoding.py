@@ -41,8 +41,9 @@ def _untwist(period: int) -> NDArray[np.complex128]:
     return _tables(period)[2].conj() / period
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def to_coefficients(slots: Slots, scale: float) -> NDArray[np.float64]:
-    """[..., p] values to the 2p coefficients of scale·m, rounded."""
+    """[..., p] values to the 2p coefficients of scale·m, rounded. `Runner.from_integers` refuses any that overflow."""
     period = slots.shape[-1]
     ordered = slots.take(_tables(period)[1], axis=-1).astype(np.complex128, copy=False)
     packed = torch.fft.fft(torch.from_numpy(ordered)).numpy()

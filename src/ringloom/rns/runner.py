@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringloom.errors import InputError
 from ringloom.kernels import Device, LinkedPlan, Plan, open_device
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
@@ -141,7 +142,7 @@ def _biased_words(numbers: NDArray[Any]) -> NDArray[np.int64]:
     pieces = []
     if numbers.dtype.kind == "f":
         if not np.isfinite(largest := np.abs(numbers).max(initial=0)):
-            raise ValueError("Coefficients must be finite.")
+            raise InputError("A value times its scale is not a finite float64. Scale the values down.")
         while largest >= 2.0**62:
             high = np.rint(numbers * 2.0**-_WORD_BITS)
             pieces.append(numbers - high * 2.0**_WORD_BITS)
