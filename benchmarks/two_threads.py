@@ -24,7 +24,7 @@ def compare(title: str, action: Callable[[], rl.Ciphertext]) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks threads", description=__doc__).parse_args(arguments)
+    argparse.ArgumentParser(prog="python -m benchmarks two_threads", description=__doc__).parse_args(arguments)
     compare("multiply at L", own.operation_actions(*workloads.SIZES["L"])[2][workloads.MULTIPLY])
     config = rl.CkksConfig.for_bootstrapping()
     secret = rl.SecretKey.generate(config)
