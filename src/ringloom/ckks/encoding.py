@@ -46,7 +46,8 @@ def to_coefficients(slots: Slots, scale: float) -> NDArray[np.float64]:
     """[..., p] values to the 2p coefficients of scale·m, rounded. `Runner.from_integers` refuses any that overflow."""
     period = slots.shape[-1]
     ordered = slots.take(_tables(period)[1], axis=-1).astype(np.complex128, copy=False)
-    packed = torch.fft.fft(torch.from_numpy(ordered)).numpy()
+    # Not PyTorch's transform: its threads would spin for milliseconds afterwards, on the cores that the kernels need.
+    packed = np.fft.fft(ordered, out=ordered)
     packed *= _untwist(period)
     coefficients = np.empty((*slots.shape[:-1], 2 * period))
     np.multiply(packed.real, scale, out=coefficients[..., :period])
