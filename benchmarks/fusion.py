@@ -12,6 +12,8 @@ import ringloom as rl
 from benchmarks.peaks import bytes_per_second
 from benchmarks.timing import best_seconds
 from ringloom import compile as fc
+from ringloom.ckks import operations
+from ringloom.rns import Runner
 
 SIZES = {"S": (14, 7), "M": (15, 15), "L": (16, 24)}
 PRODUCTS, SHIFTS = 32, range(1, 17)
@@ -59,14 +61,15 @@ def cases(engine: rl.CkksEngine, secret: rl.SecretKey) -> dict[str, Case]:
     }
 
 
-def call_overhead() -> float:
-    """A whole warm call, on a ring so small that the kernel takes no time: guards, frame, runner and results."""
+def call_overhead() -> tuple[float, float]:
+    """A whole warm call on a ring so small that the arithmetic takes no time, and the launch of its kernel alone."""
     config = rl.CkksConfig(4, 1, security=None)
     secret = rl.SecretKey.generate(config)
     engine, a, b = rl.CkksEngine(config, keys=secret.evaluation_keys()), secret.encrypt([0.5]), secret.encrypt([2.0])
-    compiled = fc.compile(lambda a, b: engine.negate(engine.add(a, b)))
-    assert abs(secret.decrypt(compiled(a, b))[0] + 2.5) < 1e-6
-    return best_seconds(lambda: [compiled(a, b) for _ in range(100)], seconds=0.3) / 100
+    compiled = fc.compile(lambda a, b: engine.add(a, b))
+    assert abs(secret.decrypt(compiled(a, b))[0] - 2.5) < 1e-6
+    launch = partial(Runner(config.ring).run, operations.add, a.residues, b.residues, a.residues.basis)
+    return best_seconds(partial(compiled, a, b)), best_seconds(launch)
 
 
 def main(arguments: list[str]) -> None:
@@ -92,4 +95,7 @@ def main(arguments: list[str]) -> None:
             rate = sum(x.data.nbytes for x in (*given[0], *given[1], result)) / compiled
             peak = bytes_per_second()
             print(f"  it moves {rate / 1e9:.1f} GB/s, {rate / peak:.0%} of the {peak / 1e9:.1f} GB/s measured")
-    print(f"A whole warm compiled call on a toy ring takes {1e6 * call_overhead():.0f} µs.")
+    whole, launch = call_overhead()
+    print(
+        f"A warm compiled call on a toy ring adds {1e6 * (whole - launch):.0f} µs to a launch of {1e6 * launch:.0f} µs."
+    )
