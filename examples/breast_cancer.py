@@ -14,7 +14,7 @@ class Classifier(nn.Module):
     def __init__(self, table: Tensor, labels: Tensor) -> None:
         super().__init__()
         self.mean, self.deviation = table.mean(0), table.std(0)
-        fitted = LogisticRegression(C=0.1).fit((table - self.mean) / self.deviation, labels)
+        fitted = LogisticRegression().fit((table - self.mean) / self.deviation, labels)
         self.weight, self.bias = torch.tensor(fitted.coef_[0]), float(fitted.intercept_[0])
 
     def forward(self, table: Tensor) -> Tensor:
