@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import resource
 import time
 from functools import partial
 
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 import ringloom as rl
-from benchmarks.machine import cpu_name
+from benchmarks.machine import cpu_name, peak_bytes
 from benchmarks.timing import best_seconds
 
 
@@ -60,5 +59,4 @@ def main(arguments: list[str]) -> None:
     torch.set_num_threads(options.threads)
     for precision in options.precision:
         Console().print(measure(precision))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{cpu_name()}, {options.threads} thread(s), {peak:.1f} GiB at the peak.")
+    print(f"{cpu_name()}, {options.threads} thread(s), {peak_bytes() / 2**30:.1f} GiB at the peak.")

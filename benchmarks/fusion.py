@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 import ringloom as rl
+from benchmarks.contenders.workloads import SIZES
 from benchmarks.peaks import bytes_per_second
 from benchmarks.timing import best_seconds
 from ringloom import compile as fc
 from ringloom.ckks import operations
 from ringloom.rns import Runner
 
-SIZES = {"S": (14, 7), "M": (15, 15), "L": (16, 24)}
 PRODUCTS, SHIFTS = 32, range(1, 17)
 Case = tuple[Callable[..., rl.Ciphertext], tuple[Any, ...], torch.Tensor]
 

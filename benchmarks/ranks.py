@@ -11,6 +11,7 @@ from torch import nn
 
 import ringloom as rl
 from benchmarks.loopback import results
+from examples.mnist import cnn
 from ringloom import compile as fc
 from ringloom.ckks.cache import shared_cache
 
@@ -27,17 +28,9 @@ class Measured(NamedTuple):
     result: rl.EncryptedTensor
 
 
-class Square(nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x * x
-
-
 def workloads() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     torch.manual_seed(0)
-    cnn = nn.Sequential(
-        nn.Conv2d(1, 4, 7, stride=3), Square(), nn.Flatten(), nn.Linear(256, 64), Square(), nn.Linear(64, 10)
-    )
-    return {"batch": (cnn, torch.rand(BATCH, 1, 28, 28)), "linear": (nn.Linear(4096, 4096), torch.rand(1, 4096))}
+    return {"batch": (cnn(), torch.rand(BATCH, 1, 28, 28)), "linear": (nn.Linear(4096, 4096), torch.rand(1, 4096))}
 
 
 def pin(rank: int) -> None:

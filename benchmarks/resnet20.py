@@ -1,13 +1,12 @@
 """ResNet-20 on CIFAR-10: build time, simulated labels, time per encrypted image and peak memory."""
 
 import argparse
-import resource
-import sys
 import time
 
 import torch
 
 import ringloom as rl
+from benchmarks.machine import peak_bytes
 from benchmarks.timing import interrupt_delay
 from examples.resnet20 import TOLERANCE, add_options, build, load
 
@@ -56,5 +55,4 @@ def main(arguments: list[str]) -> None:
     if options.count:
         with interrupt_delay():
             classify(circuit, images[: options.count], clear, allowed)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"Peak memory: {peak / 1e9:.1f} GB")
+    print(f"Peak memory: {peak_bytes() / 1e9:.1f} GB")

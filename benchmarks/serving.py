@@ -1,8 +1,6 @@
 """Runs a circuit's server in a process of its own, where its time and memory can be told from the build's."""
 
 import multiprocessing
-import resource
-import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 import ringloom as rl
+from benchmarks.machine import peak_bytes
 from benchmarks.timing import best_seconds
 
 
@@ -23,21 +22,14 @@ class Served(NamedTuple):
     error: float
 
 
-def _peak_bytes() -> int:
-    """On Linux, `ru_maxrss` would start at the parent's size."""
-    if sys.platform == "linux":
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def _serve(folder: Path) -> tuple[float, int]:
     """The seconds of a warm call, and what the process has grown by since it imported the server."""
     torch.set_num_threads(1)
     _ = rl.Circuit, rl.load
-    before = _peak_bytes()
+    before = peak_bytes()
     server, request = rl.load(folder / "circuit").server(rl.load(folder / "keys")), rl.load(folder / "input")
     server(request).save(folder / "result")
-    return best_seconds(lambda: server(request), runs=2), _peak_bytes() - before
+    return best_seconds(lambda: server(request), runs=2), peak_bytes() - before
 
 
 def serve(circuit: rl.Circuit, function: Callable[[Tensor], Tensor], x: Tensor) -> Served:

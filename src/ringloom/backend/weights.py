@@ -12,7 +12,7 @@ from ringloom.backend.schedule import REFERENCES
 from ringloom.ckks.cache import Cache
 from ringloom.ir import operation_name
 from ringloom.ir.analysis.weights import weight_values
-from ringloom.ir.ordering import postorder
+from ringloom.ordering import postorder
 
 
 class WeightOwner:

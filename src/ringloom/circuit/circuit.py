@@ -11,7 +11,7 @@ from ringloom.circuit import tensors
 from ringloom.circuit.checking import Check, compare
 from ringloom.circuit.client import Client
 from ringloom.circuit.interface import Interface
-from ringloom.circuit.report import Report
+from ringloom.circuit.report import Report, slowed
 from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.clear import ClearEvaluator
@@ -56,7 +56,7 @@ class Circuit(Saveable):
 
     def report(self) -> Report:
         """The costs and the error of one call, by layer. The times are for this machine, by a short measurement."""
-        return self.summary.slowed(slowdown(current_target()))
+        return slowed(self.summary, slowdown(current_target()))
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""

@@ -76,11 +76,6 @@ class Report:
 
     __repr__ = __str__
 
-    def slowed(self, factor: float) -> Report:
-        """For a machine on which everything takes `factor` times as long."""
-        layers = tuple(replace(layer, seconds=layer.seconds * factor) for layer in self.layers)
-        return replace(self, layers=layers, seconds=self.seconds * factor)
-
     def plot(self) -> Figure:
         """A Matplotlib figure of depth, levels left and noise along the model."""
         try:
@@ -109,6 +104,12 @@ class Report:
     def _cells(self, part: Layer | Report) -> tuple[object, ...]:
         share = f"{part.seconds / self.seconds:.0%}" if self.seconds else ""
         return part.depth, part.rotations, part.multiplications, part.bootstraps, duration(part.seconds), share
+
+
+def slowed(report: Report, factor: float) -> Report:
+    """For a machine on which everything takes `factor` times as long."""
+    layers = tuple(replace(layer, seconds=layer.seconds * factor) for layer in report.layers)
+    return replace(report, layers=layers, seconds=report.seconds * factor)
 
 
 def format_table(header: tuple[str, ...], rows: Sequence[tuple[object, ...]], footer: tuple[object, ...] = ()) -> str:

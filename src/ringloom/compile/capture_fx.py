@@ -17,9 +17,9 @@ from ringloom.ir import Builder, Program, value_role
 from ringloom.ir.descriptors import dump_json, encode_structure
 from ringloom.ir.dialects import core, semantic
 from ringloom.ir.operations import Op
-from ringloom.ir.ordering import postorder
 from ringloom.ir.specs import InputSpec
 from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted, refine
+from ringloom.ordering import postorder
 from ringloom.pipeline import Compilation
 
 _MAX_POWER = 2**16

@@ -7,6 +7,8 @@ names no lane width, instruction or loop order. Nodes compare by identity, so sh
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ringloom import ordering
+
 MAX_PRIME_BITS = 50
 MIN_LOG_N = 4
 
@@ -148,15 +150,4 @@ class Permute(_Unary):
 
 def postorder(roots: Iterable[Expression]) -> list[Expression]:
     """Every node under `roots` once, each after its operands."""
-    order: list[Expression] = []
-    seen: set[Expression] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.operands))
-    return order
+    return ordering.postorder(list(roots), lambda node: node.operands)

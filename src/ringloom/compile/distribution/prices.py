@@ -10,8 +10,8 @@ from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import CostCounter
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, Materials, known_rounds
-from ringloom.compile.tensor.emitter import constant_of
+from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, known_rounds
+from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
 

@@ -12,8 +12,8 @@ from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.state import fresh
-from ringloom.compile.planning.operations import Materials, encrypted_operands, levels_used
-from ringloom.compile.tensor.emitter import constant_of
+from ringloom.compile.planning.operations import encrypted_operands, levels_used
+from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.dialects import ckks, core, logical

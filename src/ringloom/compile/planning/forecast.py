@@ -9,9 +9,9 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation
 
 from ringloom.ckks.state import polynomial_levels
-from ringloom.compile.planning.operations import Materials, encrypted_operands, path_depths
+from ringloom.compile.planning.operations import encrypted_operands, path_depths
 from ringloom.compile.tensor.blocks import Convolution, Dense
-from ringloom.compile.tensor.emitter import material_of
+from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.values import facts_of, shape_of
 from ringloom.ir.dialects import semantic, tensor

@@ -12,7 +12,8 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.packing.emission import PARTIAL
-from ringloom.compile.planning.operations import Materials, encrypted_operands, is_relabelling, levels_used, times_run
+from ringloom.compile.planning.operations import encrypted_operands, is_relabelling, levels_used, times_run
+from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.values import facts_of
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, state_of

@@ -1,18 +1,15 @@
 """What the planner reads from a packed program: the levels that an operation uses up, and how often it runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.algorithms import polynomials
-from ringloom.compile.tensor.emitter import constant_of
+from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, logical
 from ringloom.ir.types import is_encrypted
-
-Materials = dict[str, Any]
 
 UNKNOWN_ROUNDS = 10
 """The rounds that are assumed, for costs alone, of a loop whose length is not known beforehand."""

@@ -6,7 +6,8 @@ from functools import partial
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from ringloom.compile.planning.operations import Materials, depth_per_round, levels_used
+from ringloom.compile.planning.operations import depth_per_round, levels_used
+from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.values import SENSITIVITY
 from ringloom.ir import Program, get_attribute, set_attribute
 from ringloom.ir.analysis.constants import rounds_of

@@ -8,9 +8,9 @@ from xdsl.utils.disjoint_set import DisjointSet
 
 from ringloom.ir.dialects import ntt, rns
 from ringloom.ir.dialects.fusion import CONVERSIONS, is_fusible
-from ringloom.ir.ordering import postorder
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import MaterialType, PlaintextType
+from ringloom.ordering import postorder
 
 
 def is_view(op: Operation | None) -> bool:

@@ -16,7 +16,7 @@ from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import executed_blocks, inputs_of, pure_runs, reorder
 from ringloom.ir.dialects.rns import PolynomialType, basis_of
 from ringloom.ir.locations import describe
-from ringloom.ir.ordering import postorder
+from ringloom.ordering import postorder
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 
