@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ringloom.circuit.identity import digest
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey
 from ringloom.ckks.layout import Layout
 from ringloom.compile.tensor.signature import Structure
@@ -88,8 +88,7 @@ class Interface(Saveable):
     @cached_property
     def identity(self) -> bytes:
         """A digest of the content, which encrypted tensors carry."""
-        content = (repr(self.config), self.inputs, self.outputs, self.structure, self.row_inputs, self.steps)
-        return hashlib.sha256(repr(_plain(content)).encode()).digest()[:16]
+        return digest(self)
 
     def new_client(self, allow_insecure: bool = False) -> Client:
         """A client with a fresh secret key.
@@ -108,14 +107,3 @@ class Interface(Saveable):
     def __repr__(self) -> str:
         inputs = ", ".join(f"{'public ' * spec.public}{spec.shape}" for spec in self.inputs)
         return f"Interface({inputs} -> {', '.join(str(spec.shape) for spec in self.outputs)}; {self.config!r})"
-
-
-def _plain(value: object) -> object:
-    """`value` as nested lists of numbers and strings, the same for an object and for its loaded copy."""
-    if isinstance(value, Tensor):
-        return [list(value.shape), hashlib.sha256(value.double().numpy().astype("<f8").tobytes()).hexdigest()]
-    if is_dataclass(value):
-        return [_plain(getattr(value, field.name)) for field in fields(value)]
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    return str(value) if value is None or isinstance(value, str | bytes | torch.dtype) else float(value)  # type: ignore[arg-type]

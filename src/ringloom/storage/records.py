@@ -1,6 +1,7 @@
 """Plain data to JSON fields and back, directed by type annotations. A file never names a class."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -69,8 +70,17 @@ def _members(record: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(record) if field.init}
 
 
+@cache
+def _optional(record: Any) -> frozenset[str]:
+    parameters = inspect.signature(record).parameters.values()
+    return frozenset(parameter.name for parameter in parameters if parameter.default is not parameter.empty)
+
+
 class Records:
-    """Handles dataclasses, named tuples, `tuple[X, ...]`, literals, `X | None`, `str | int`, and the given codecs."""
+    """Handles dataclasses, named tuples, `tuple[X, ...]`, literals, `X | None`, `str | int`, and the given codecs.
+
+    A member that a file lacks takes its default, so a record can gain members and still read its earlier files.
+    """
 
     def __init__(self, codecs: Mapping[Any, Codec]) -> None:
         self._codecs = {**_BASIC, **codecs}
@@ -105,5 +115,6 @@ class Records:
             return None if kind is NoneType else self._read(kind, fields, reader, nesting)
         if origin is tuple:
             return tuple(self._read(arguments[0], entry, reader, nesting + 1) for entry in fields.entries())
-        members = _members(annotation).items()
+        absent = _optional(annotation) - fields.members().keys()
+        members = ((name, kind) for name, kind in _members(annotation).items() if name not in absent)
         return annotation(**{name: self._read(kind, fields[name], reader, nesting + 1) for name, kind in members})

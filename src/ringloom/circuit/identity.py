@@ -1,0 +1,50 @@
+"""The digest that names an interface. Saved tensors carry it, so it must never change for an existing interface."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import MISSING, Field, fields, is_dataclass
+
+import torch
+
+from ringloom.ckks import CkksConfig
+
+_IDENTITY_BYTES = 16
+# The fields of file format 1, which count by position. Never add to these: any other field counts by name, and only
+# where it differs from its default.
+_POSITIONAL = {
+    "Interface": ("config", "inputs", "outputs", "structure", "row_inputs", "steps"),
+    "Input": ("shape", "dtype", "low", "high", "unit", "layout", "depth"),
+    "Output": ("shape", "dtype", "unit", "layout", "bound", "noise", "flooding", "feeds"),
+    "Layout": ("shape", "view", "bits", "gather"),
+    "Structure": ("kind", "children", "keys"),
+}
+# A tensor stays valid when the list of keys changes.
+_LEFT_OUT = {"Interface": ("keys",)}
+
+
+def digest(interface: object) -> bytes:
+    return hashlib.sha256(repr(_plain(interface)).encode()).digest()[:_IDENTITY_BYTES]
+
+
+def _plain(value: object) -> object:
+    """`value` as nested lists of numbers and strings, the same for an object and for its loaded copy."""
+    if isinstance(value, CkksConfig):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return [list(value.shape), hashlib.sha256(value.double().numpy().astype("<f8").tobytes()).hexdigest()]
+    if is_dataclass(value):
+        kind = type(value).__name__
+        positional = _POSITIONAL.get(kind, ())
+        others = (field for field in fields(value) if field.name not in positional + _LEFT_OUT.get(kind, ()))
+        named = {field.name: _plain(getattr(value, field.name)) for field in others if _counts(value, field)}
+        return [*(_plain(getattr(value, name)) for name in positional), *sorted(named.items())]
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return str(value) if value is None or isinstance(value, str | bytes | torch.dtype) else float(value)  # type: ignore[arg-type]
+
+
+def _counts(record: object, field: Field[object]) -> bool:
+    """A field with `compare=False` never does."""
+    default = field.default if field.default_factory is MISSING else field.default_factory()
+    return field.compare and (default is MISSING or _plain(getattr(record, field.name)) != _plain(default))
