@@ -40,7 +40,7 @@ class MissingKeyError(RingloomError):
 
 
 class DecryptionError(RingloomError):
-    """A decrypted result lies far outside what its plan allows, and is not returned."""
+    """A decrypted result lies far outside what its plan allows, and is not returned. Never tell the server."""
 
 
 class FormatError(RingloomError):

@@ -285,3 +285,17 @@ def test_a_wrong_argument_is_named(call, message):
     rig = make_rig()
     with pytest.raises(rl.InputError, match=message):
         call(rig.engine, rig.secret.encrypt([1.0]))
+
+
+def test_a_scale_that_would_leave_only_noise_is_refused():
+    rig = make_rig()
+    engine, x = rig.engine, rig.secret.encrypt(values := rig.values())
+    for wrong in (
+        lambda: engine.drop_to(x, 1, scale=1),
+        lambda: engine.drop_to(x, 3, scale=32.0),
+        lambda: engine.polynomial(x, [0, 1], scale=1),
+        lambda: engine.linear_transform(x, {0: 1.0}, scale=1),
+    ):
+        with pytest.raises(rl.StateError, match="only noise"):
+            wrong()
+    rig.check(engine.drop_to(x, 1, scale=2.0**25), values, 1e-5)

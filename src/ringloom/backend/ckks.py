@@ -72,16 +72,21 @@ def _rotate_many(op: Op, context: ExecutionContext) -> Step:
     return lambda x: as_result(rotate_many(x, shifts))
 
 
+def _results(context: ExecutionContext) -> Callable[[Sequence[Any]], Any]:
+    """What the engine does to its results, for those that come straight from its evaluator."""
+    conceal = None if context.conceals_results else getattr(_evaluator(context), "conceal", None)
+    return lambda results: as_result([conceal(x) if conceal else x for x in results])
+
+
 def _block_transform(op: Op, context: ExecutionContext) -> Step:
     evaluator, checked, options = _evaluator(context), _operands(context), _options(op, "scale", "rescale")
-    conceal = None if context.conceals_results else getattr(evaluator, "conceal", None)
+    finish = _results(context)
 
     def step(*operands: Any) -> Any:
         *inputs, matrix = operands
         if not isinstance(matrix, BlockMatrix) or matrix.outputs != len(op.results):
             raise InputError(f"{describe(op)} needs a BlockMatrix with {len(op.results)} outputs as its material.")
-        results = evaluator.block_transform(checked(inputs), matrix, **options)
-        return as_result([conceal(x) if conceal else x for x in results])
+        return finish(evaluator.block_transform(checked(inputs), matrix, **options))
 
     return step
 
@@ -90,8 +95,8 @@ def _bootstrap(op: Op, context: ExecutionContext) -> Step:
     options = _options(op, "bound", "depth", "scale", "slots")
     if len(op.operands) == 1:
         return partial(context.engine.bootstrap, **options, **_options(op, "real"))
-    evaluator, checked = _evaluator(context), _operands(context)
-    return lambda *pair: tuple(evaluator.bootstrap_pair(*checked(pair), **options))
+    evaluator, checked, finish = _evaluator(context), _operands(context), _results(context)
+    return lambda *pair: finish(evaluator.bootstrap_pair(*checked(pair), **options))
 
 
 def _has_no_key(op: Op) -> bool:

@@ -15,11 +15,14 @@ from ringloom.backend.context import ExecutionContext
 from ringloom.backend.graph import replayed
 from ringloom.backend.schedule import REFERENCES, is_observed, observing
 from ringloom.ckks import Ciphertext, CkksEngine
+from ringloom.ckks.concealment import unconcealed
+from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.analysis.control import CallGraph, blocks_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import STRUCTURED
+from ringloom.memory import reports_exhaustion
 from ringloom.progress import progress
 
 _CONTAINERS = frozenset((tuple, list, dict))
@@ -40,7 +43,9 @@ class ProgramExecutable:
         ]
         self._run = replayed(context.prepare_function(entry), context)
         self.structure = interface.result_builder(self.program, function)
-        self._engine = context.engine if config_in(context.workspace) else None
+        engine = context.engine if config_in(context.workspace) else None
+        evaluator = engine.evaluator if isinstance(engine, CkksEngine) else engine
+        self._evaluator = evaluator if isinstance(evaluator, KernelEvaluator) else None
         flatten = call_flattener(self.program, function, context.workspace.get(OPAQUE_ARGUMENTS, ()))
         self._flatten = flatten or partial(interface.bind_arguments, self._names)
 
@@ -49,12 +54,13 @@ class ProgramExecutable:
             arguments = tuple(self._flatten(arguments, keywords))
         return self.structure(self.run_flat(*[check(x) for check, x in zip(self._checks, arguments, strict=True)]))
 
+    @reports_exhaustion
     def run_flat(self, *arguments: object) -> list[Any]:
         """The flat results, for flat arguments whose roles and states the caller has compared with the program's."""
-        return [self._conceal(x) if isinstance(x, Ciphertext) else x for x in self._run(*arguments)]
-
-    def _conceal(self, x: Ciphertext) -> Ciphertext:
-        return self._engine.evaluator.conceal(x) if isinstance(self._engine, CkksEngine) else x
+        if (evaluator := self._evaluator) is None:
+            return list(self._run(*arguments))
+        results = self._run(*[unconcealed(x, evaluator.keys is not None) for x in arguments])
+        return [evaluator.conceal(x) if isinstance(x, Ciphertext) else x for x in results]
 
     @contextmanager
     def showing_progress(self, description: str) -> Iterator[None]:

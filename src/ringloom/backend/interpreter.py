@@ -7,8 +7,10 @@ from ringloom.backend import interface
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.readiness import ProgramNotReadyError, ReadinessReport, check_readiness, public_key_diagnostics
 from ringloom.ir import Program
+from ringloom.memory import reports_exhaustion
 
 
+@reports_exhaustion
 def run_program(
     program: Program,
     /,

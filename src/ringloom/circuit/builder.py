@@ -25,9 +25,12 @@ from ringloom.compile.tensor.signature import Signature
 from ringloom.errors import InputError, PlanningError, SecurityError
 from ringloom.ir import state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
+from ringloom.memory import reports_exhaustion, within_available
 from ringloom.pipeline import Compilation, Pipeline
 
 
+@reports_exhaustion
+@within_available()
 # Planning takes gradients and needs full precision, whatever mode the caller is in.
 @torch.inference_mode(False)
 @torch.autocast("cpu", enabled=False)
@@ -70,6 +73,7 @@ def build(
     Raises:
         CaptureError: The function uses something that cannot run under encryption.
         PlanningError: No plan meets the tolerance, the parameters or the interface.
+        DeviceError: The build needs more memory than is available.
     """
     _check_options(security, interface, config, pipeline)
     compilation = capture_circuit(

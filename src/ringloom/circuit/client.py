@@ -12,7 +12,9 @@ from ringloom.circuit import tensors
 from ringloom.circuit.encrypted import EncryptedTensor, check_origin
 from ringloom.circuit.interface import Interface, Output
 from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
+from ringloom.ckks.encryption import require_room
 from ringloom.errors import DecryptionError, InputError, KeyMismatchError, SecurityError
+from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 from ringloom.storage import Saveable
 
@@ -41,6 +43,7 @@ def _encrypt(interface: Interface, key: SecretKey | PublicKey, values: tuple[obj
     for position, chunks in checked.items():
         spec, slots = interface.inputs[position], interface.config.slots
         assert spec.layout is not None
+        require_room(interface.config, spec.depth, len(chunks) * spec.layout.count)
         ciphertexts = tuple(
             tuple(key.encrypt(part, depth=spec.depth) for part in spec.layout.pack(chunk, slots))
             for chunk in track(chunks.numpy(), "Encrypting")
@@ -65,6 +68,7 @@ class Encryptor(Saveable):
     def __post_init__(self) -> None:
         _check_parameters(self.interface, self.public_key)
 
+    @reports_exhaustion
     def encrypt(self, *inputs: object, input: int | None = None) -> Any:
         """As `Client.encrypt`."""
         return _encrypt(self.interface, self.public_key, inputs, input)
@@ -90,6 +94,7 @@ class Client(Saveable):
         """What others need to encrypt inputs for this client."""
         return Encryptor(self.interface, self.secret.public_key())
 
+    @reports_exhaustion
     def encrypt(self, *inputs: object, input: int | None = None) -> Any:
         """Encrypts all the inputs that are not public, or just the one at position `input`.
 
@@ -98,11 +103,13 @@ class Client(Saveable):
         """
         return _encrypt(self.interface, self.secret, inputs, input)
 
+    @reports_exhaustion
     def decrypt(self, result: Any) -> Any:
         """Decrypts what the server returned, whole or in part, into tensors of the same structure.
 
         Raises `KeyMismatchError` for another client's result, and `DecryptionError` for one far beyond its bounds.
-        Keep both the values and that error from the server, unless the circuit was built with `shareable=True`.
+        Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
+        from it: flooding does not cover a result that is out of bounds.
         """
         return tensors.map_leaves(self._decrypt, result)
 
@@ -147,5 +154,5 @@ def _check_bounds(spec: Output, position: int, slots: NDArray[np.complex128]) ->
         raise DecryptionError(
             f"Result {position} lies far outside the bounds that it was planned for, and is not returned. Most likely "
             "an unusual input overran a calibrated range: circuit.check(input) names the layer. Build again with such "
-            "inputs in the calibration. Do not tell a server that you distrust about this failure."
+            "inputs in the calibration. Do not tell the server about this failure, even if results are shareable."
         )

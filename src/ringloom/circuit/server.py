@@ -13,6 +13,7 @@ from ringloom.circuit.execution import link_circuit
 from ringloom.ckks import Ciphertext, EvaluationKeys, State
 from ringloom.ckks.keys import signed_shift
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
+from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Server:
         self._check_keys()
         self._link()
 
+    @reports_exhaustion
     def __call__(self, *inputs: object) -> Any:
         """Takes all the inputs in order, or the tuple that `encrypt` gave and then the public ones.
 
@@ -64,6 +66,7 @@ class Server:
     def __repr__(self) -> str:
         return f"Server({self._interface!r}, key_id={self.evaluation_keys.key_id.hex()}, device='{self.device}')"
 
+    @reports_exhaustion
     def _link(self) -> None:
         self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ringloom import memory
 from ringloom.errors import InputError
 
 T = TypeVar("T")
@@ -24,10 +25,7 @@ _ASSURED_SHARE = 1 / 8
 @cache
 def _host_limit() -> int:
     """Half of the machine's memory, or of the container's, and at most 12 GiB."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(total // 2, _LARGEST_PROCESS)
+    return min(memory.total() // 2, _LARGEST_PROCESS)
 
 
 def _in_use_and_limit(device: torch.device) -> tuple[int, int]:

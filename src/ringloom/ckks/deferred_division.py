@@ -15,7 +15,7 @@ class _Undivided(Residues):
     """A relinearized ciphertext that is still raised. It is divided by P when its data is first read."""
 
     def __init__(self, runner: Runner, raised: Residues, basis: range) -> None:
-        self.__dict__.update(runner=runner, raised=raised, basis=basis)
+        self.__dict__.update(runner=runner, raised=raised, basis=basis, batch=raised.batch_shape)
 
     @cached_property
     def data(self) -> torch.Tensor:
@@ -25,6 +25,14 @@ class _Undivided(Residues):
             fields["data"] = fields["runner"].run(operations.divide, raised, self.basis).data
             fields["raised"] = None
         return fields["data"]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.__dict__["batch"]
+
+    @property
+    def device(self) -> torch.device:
+        return self.__dict__["runner"].device
 
     def __reduce__(self) -> tuple[type, tuple[torch.Tensor, range]]:
         return Residues, (self.data, self.basis)
@@ -44,8 +52,3 @@ class DeferringEvaluator(KernelEvaluator):
             return super().adjusted(x, adjustment)
         basis = self.config.basis(adjustment.result.depth)
         return self._result(adjustment.result, self.runner.run(operations.divide, raised, basis), x)
-
-
-def device_of(x: Value) -> torch.device:
-    """Where a value lies. Asking its data would do the division."""
-    return x.residues.__dict__["runner"].device if isinstance(x.residues, _Undivided) else x.data.device

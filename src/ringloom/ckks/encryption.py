@@ -16,6 +16,8 @@ from ringloom.ckks.encoding import Values, as_numbers, as_slots, check_fits, to_
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Content
 from ringloom.errors import MissingKeyError
+from ringloom.kernels.cpu.memory import pool
+from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner, sampling
 
 if TYPE_CHECKING:
@@ -46,9 +48,16 @@ def errors(shape: tuple[int, ...]) -> NDArray[np.int64]:
     return sampling.gaussian(sampling.fresh_seed(), shape)
 
 
+def require_room(config: CkksConfig, depth: int, count: int, working: int = 0) -> None:
+    """Raises `DeviceError` unless so many ciphertexts fit in memory, with `working` more polynomials for each."""
+    nbytes = 8 * config.n * len(config.basis(depth)) * (2 + working) * count
+    pool.require(nbytes, f"encrypting {count:,} ciphertexts")
+
+
 def _message(config: CkksConfig, values: Values, state: State) -> tuple[NDArray[np.float64], Content]:
     """[*batch, 1, N] coefficients."""
     given = np.atleast_1d(as_numbers(values))
+    require_room(config, state.depth, math.prod(given.shape[:-1]), working=2)
     slots = as_slots(config, given)
     check_fits(config, slots, state)
     content = Content(given.dtype.kind != "c", given.shape[-1] if given.shape[-1] < config.slots else None)
@@ -57,6 +66,7 @@ def _message(config: CkksConfig, values: Values, state: State) -> tuple[NDArray[
     return to_coefficients(slots[..., None, :], state.scale), content
 
 
+@reports_exhaustion
 def encrypt_secret(
     config: CkksConfig, key_id: bytes, secret: Residues, values: Values, depth: int, scale: float | None
 ) -> Ciphertext:
@@ -92,6 +102,7 @@ def encrypt_zero(key: "PublicKey", runner: Runner, depth: int, batch: tuple[int,
     return zero
 
 
+@reports_exhaustion
 def encrypt_public(key: "PublicKey", values: Values, depth: int, scale: float | None) -> Ciphertext:
     refuse_in_capture("Encryption")
     config = key.config

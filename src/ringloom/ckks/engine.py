@@ -7,14 +7,16 @@ import torch
 
 from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.ckks.concealment import unconcealed
 from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.deferred_division import DeferringEvaluator, device_of
+from ringloom.ckks.deferred_division import DeferringEvaluator
 from ringloom.ckks.encoding import Values, as_numbers
 from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.ckks.keys import EvaluationKeys
 from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.values import Ciphertext, Content, Plaintext, Value, check_ciphertext, check_value
 from ringloom.errors import InputError, KeyMismatchError
+from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner
 
 
@@ -64,13 +66,13 @@ class CkksEngine:
         return f"CkksEngine({self.config}, device='{self.device_name}')"
 
     def _here(self, x: Value) -> Value:
-        if device_of(x) == self.device:
+        if x.residues.device == self.device:
             return x
         return replace(x, residues=Residues(x.data.to(self.device), x.residues.basis))
 
     def _operand(self, x: Ciphertext) -> Value:
         check_ciphertext(x, self.config, None if self.keys is None else self.keys.key_id, "this engine's keys")
-        return self._here(x)
+        return self._here(unconcealed(x, self.keys is not None))
 
     def _operands(self, ciphertexts: Sequence[Ciphertext]) -> list[Value]:
         operands = [self._operand(x) for x in ciphertexts]
@@ -89,58 +91,66 @@ class CkksEngine:
         common_batch(x.batch_shape, values.shape[:-1])
         return values
 
-    def _result(self, x: Value, content: Content, conceal: bool = False) -> Ciphertext:
+    def _result(self, x: Value, content: Content) -> Ciphertext:
         assert isinstance(x, Ciphertext)
-        x = self.evaluator.conceal(x) if conceal and self.conceals else x
-        return Ciphertext(x.config, x.state, x.residues, x.key_id, x.seeds, content=content)
+        result = Ciphertext(x.config, x.state, x.residues, x.key_id, x.seeds, content=content)
+        return self.evaluator.conceal(result) if self.conceals else result
 
     def _unary(self, operation: Callable[[Value], Value], x: Ciphertext) -> Ciphertext:
         return self._result(operation(self._operand(x)), x.content)
 
+    @reports_exhaustion
     def encode(self, values: Values, *, depth: int = 0, scale: float | None = None, repeat: bool = False) -> Plaintext:
         """A plaintext to use many times. Zeros follow the values, unless they `repeat`; a number fills every slot."""
         content, encoded = _content_of(values), self.evaluator.encode(values, depth=depth, scale=scale, repeat=repeat)
         content = content._replace(length=None) if repeat else content
         return Plaintext(self.config, encoded.state, encoded.residues, content=content)
 
+    @reports_exhaustion
     def add(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a + b. At equal depth, the scales must be equal or differ by an integer factor."""
-        return self._result(self.evaluator.add(*self._operands((a, b))), _of_sum(a.content, b.content), conceal=True)
+        return self._result(self.evaluator.add(*self._operands((a, b))), _of_sum(a.content, b.content))
 
+    @reports_exhaustion
     def subtract(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a - b, by the rules of `add`."""
-        return self._result(
-            self.evaluator.subtract(*self._operands((a, b))), _of_sum(a.content, b.content), conceal=True
-        )
+        return self._result(self.evaluator.subtract(*self._operands((a, b))), _of_sum(a.content, b.content))
 
+    @reports_exhaustion
     def negate(self, x: Ciphertext) -> Ciphertext:
         """-x."""
         return self._unary(self.evaluator.negate, x)
 
+    @reports_exhaustion
     def multiply(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         """a · b, with three components and the product of the scales: `relinearize` and `rescale` come next."""
         return self._result(self.evaluator.multiply(*self._operands((a, b))), _of_product(a.content, b.content))
 
+    @reports_exhaustion
     def add_plaintext(self, x: Ciphertext, plaintext: Plaintext | Values) -> Ciphertext:
         """x + plaintext, for a `Plaintext`, a tensor or a number."""
         result = self.evaluator.add_plaintext(self._operand(x), self._plaintext(x, plaintext))
         return self._result(result, _of_sum(x.content, _content_of(plaintext)))
 
+    @reports_exhaustion
     def multiply_plaintext(
         self, x: Ciphertext, plaintext: Plaintext | Values, *, scale: float | None = None
     ) -> Ciphertext:
         """x · plaintext, to be rescaled. Values are encoded at `scale`; at 1, an integer factor needs no rescale."""
         result = self.evaluator.multiply_plaintext(self._operand(x), self._plaintext(x, plaintext, scale), scale=scale)
-        return self._result(result, _of_product(x.content, _content_of(plaintext)), conceal=True)
+        return self._result(result, _of_product(x.content, _content_of(plaintext)))
 
+    @reports_exhaustion
     def relinearize(self, x: Ciphertext) -> Ciphertext:
         """x with two components."""
         return self._unary(self.evaluator.relinearize, x)
 
+    @reports_exhaustion
     def rescale(self, x: Ciphertext) -> Ciphertext:
         """x one level deeper, its scale divided by that level's primes."""
         return self._unary(self.evaluator.rescale, x)
 
+    @reports_exhaustion
     def drop_to(self, x: Ciphertext, depth: int, scale: float | None = None) -> Ciphertext:
         """x at a greater depth, and at the scale that products have there unless `scale` names another."""
         return self._unary(lambda operand: self.evaluator.drop_to(operand, depth, scale), x)
@@ -149,36 +159,42 @@ class CkksEngine:
         """As `torch.roll` over all slots: a positive shift moves values to higher slots."""
         return self.rotate_many(x, [shift])[0]
 
+    @reports_exhaustion
     def rotate_many(self, x: Ciphertext, shifts: Iterable[int]) -> list[Ciphertext]:
         """`rotate` by each shift, in less time than one by one."""
         results = self.evaluator.rotate_many(self._operand(x), as_shifts(shifts))
         return [self._result(result, Content(x.content.real)) for result in results]
 
+    @reports_exhaustion
     def conjugate(self, x: Ciphertext) -> Ciphertext:
         """The complex conjugate of each slot."""
         return self._unary(self.evaluator.conjugate, x)
 
+    @reports_exhaustion
     def to_ntt(self, x: Ciphertext) -> Ciphertext:
         """x in the NTT domain, where every operation leaves its result."""
         return self._unary(self.evaluator.to_ntt, x)
 
+    @reports_exhaustion
     def from_ntt(self, x: Ciphertext) -> Ciphertext:
         """x in the coefficient domain. Every operation accepts both."""
         return self._unary(self.evaluator.from_ntt, x)
 
+    @reports_exhaustion
     def linear_transform(
         self, x: Ciphertext, diagonals: Mapping[int, Values], *, scale: float | None = None
     ) -> Ciphertext:
         """Σ diagonals[k] · rotate(x, k), rescaled. A key for each k will do; `rotations_for` names fewer."""
         result = self.evaluator.linear_transform(self._operand(x), diagonals, scale)
         real = x.content.real and all(_content_of(diagonal).real for diagonal in diagonals.values())
-        return self._result(result, Content(real), conceal=True)
+        return self._result(result, Content(real))
 
     @staticmethod
     def rotations_for(config: CkksConfig, shifts: Iterable[int]) -> list[int]:
         """The rotation keys with which `linear_transform` is fastest on diagonals at these shifts."""
         return rotations_for(config, as_shifts(shifts))
 
+    @reports_exhaustion
     def polynomial(
         self,
         x: Ciphertext,
@@ -194,8 +210,9 @@ class CkksEngine:
         """
         operand = self._operand(x)
         result = self.evaluator.polynomial(operand, coefficients, basis=basis, interval=interval, scale=scale)
-        return self._result(result, Content(x.content.real and _content_of(coefficients).real), conceal=True)
+        return self._result(result, Content(x.content.real and _content_of(coefficients).real))
 
+    @reports_exhaustion
     def bootstrap(
         self,
         x: Ciphertext,

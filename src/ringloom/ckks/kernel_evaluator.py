@@ -11,15 +11,15 @@ from ringloom.ckks import operations
 from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.ckks.concealment import conceal
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Slots, encode_rows
-from ringloom.ckks.encryption import encrypt_zero, uniform_rows
+from ringloom.ckks.encryption import uniform_rows
 from ringloom.ckks.evaluator import CkksEvaluator
 from ringloom.ckks.keys import EvaluationKeys, KeyName, find_key, galois_element
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.errors import MissingKeyError
 from ringloom.rns import Automorphism, Residues, Runner
 
 _ROTATIONS_PER_KERNEL = 16
@@ -222,15 +222,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
 
     def conceal(self, x: Ciphertext) -> Ciphertext:
         """x, plus a fresh encryption of zero if it would show its values without the key, as x - x does."""
-        data = x.data
-        leading = data[..., 1:, 0, :8]
-        if (leading.numpy() if data.is_cpu else leading.cpu().numpy()).any(axis=(-2, -1)).all():
-            return x
-        if self.keys is None:
-            raise MissingKeyError("This result would show its values. Give the engine keys, so that it can hide them.")
-        zero = encrypt_zero(self.keys.public, self.runner, x.depth, x.batch_shape)
-        zero = zero if x.state.ntt else self.runner.run(operations.from_ntt, zero)
-        return replace(x, residues=self.runner.run(operations.add, x.residues, zero, zero.basis), seeds=None)
+        return conceal(x, self.runner, None if self.keys is None else self.keys.public)
 
 
 @lru_cache(maxsize=4096)

@@ -30,6 +30,8 @@ from ringloom.ckks.security import SPARSE_WEIGHT
 from ringloom.ckks.state import fresh
 from ringloom.ckks.values import Ciphertext, check_ciphertext
 from ringloom.errors import InputError, SecurityError
+from ringloom.kernels.cpu.memory import pool
+from ringloom.memory import reports_exhaustion
 from ringloom.progress import progress
 from ringloom.rns import Automorphism, Residues, Runner, sampling
 from ringloom.storage import Saveable
@@ -80,6 +82,7 @@ class SecretKey(Saveable):
         """Encrypts real or complex values. Zeros pad the last axis to `config.slots`; the others are a batch."""
         return encryption.encrypt_secret(self.config, self.key_id, self._residues, values, depth, scale)
 
+    @reports_exhaustion
     def decrypt(self, x: Ciphertext, *, complex: bool = False, flooding: float = 0.0) -> torch.Tensor:
         """The slots, [*batch, config.slots], as float64, or with `complex` as complex128.
 
@@ -102,6 +105,7 @@ class SecretKey(Saveable):
         slots = to_slots(runner.to_floats(message)[..., 0, :], x.scale)
         return torch.from_numpy(slots if complex else slots.real.copy())
 
+    @reports_exhaustion
     def public_key(self, depth: int = 0) -> PublicKey:
         """A key with which others can encrypt, at `depth` or deeper."""
         refuse_in_capture("Key generation")
@@ -118,18 +122,22 @@ class SecretKey(Saveable):
         `rotations` lists shifts, or maps each to the shallowest depth of its use: a deeper key is smaller.
         """
         config = self.config
-        request = KeyRequest.of({"relinearization": 0, "conjugation": 0} if conjugation else {"relinearization": 0})
+        wanted: dict[KeyName, int] = {"relinearization": 0, **({"conjugation": 0} if conjugation else {})}
         depths = rotations if isinstance(rotations, Mapping) else dict.fromkeys(as_shifts(rotations), 0)
         for shift, depth in depths.items():
             if wrapped := as_shift(shift) % config.slots:
-                request |= KeyRequest.of({wrapped: fresh(config, depth, 1).depth})
+                depth = fresh(config, depth, 1).depth
+                wanted[wrapped] = min(depth, wanted.get(wrapped, depth))
+        request = KeyRequest.of(wanted)
         return self.keys_for(request | bootstrap_keys(config) if bootstrap else request)
 
+    @reports_exhaustion
     def keys_for(self, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
         """Exactly the keys of a request, and a public key."""
         refuse_in_capture("Key generation")
         config, runner, secret = self.config, self._runner, self._residues
         request.check(config)
+        pool.require(request.memory_bytes(config), "the evaluation keys")
         # The sparse secret lives only here. It encrypts nothing but the last depth's key.
         weight = min(SPARSE_WEIGHT, config.n // 2)
         coefficients = sampling.sparse_ternary(sampling.fresh_seed(), config.n, weight)

@@ -104,6 +104,22 @@ def _target(config: CkksConfig, depth: int, scale: float | None) -> float:
     return float(scale)
 
 
+def _is_all_noise(config: CkksConfig, depth: int, scale: float) -> bool:
+    """Whether a division down to this scale leaves a rounding error, about N / 6, as large as a value near 1."""
+    return scale < min(config.n, config.scale_at(depth) / 4)
+
+
+def _result_scale(config: CkksConfig, x: State, depth: int, scale: float | None) -> float:
+    """The scale that an operation on x was asked to end at."""
+    wanted = _target(config, depth, scale)
+    if wanted < x.scale and _is_all_noise(config, depth, wanted):
+        raise StateError(
+            f"At scale {wanted:g}, only noise would be left of a value of {_describe(x)}. "
+            f"Leave scale= out for the usual one, 2^{math.log2(config.scale_at(depth)):.0f}."
+        )
+    return wanted
+
+
 def _usual_scale(config: CkksConfig, x: State, depth: int) -> float:
     """A usual scale, or that of an unrescaled product, becomes the same at `depth`. Any other stays."""
     if math.isclose(x.scale, config.scale_at(x.depth), rel_tol=_FLOAT_SLACK):
@@ -121,7 +137,7 @@ def adjust(config: CkksConfig, x: State, depth: int, scale: float | None = None)
         )
     depth = int(depth)
     _check_depth(config, depth, "Dropping")
-    wanted = _usual_scale(config, x, depth) if scale is None else _target(config, depth, scale)
+    wanted = _usual_scale(config, x, depth) if scale is None else _result_scale(config, x, depth, scale)
     adjustment = _reach(config, x, depth, wanted) or (_reach(config, x, depth, x.scale) if scale is None else None)
     if adjustment is None:
         raise StateError(
@@ -193,7 +209,7 @@ def relinearize(x: State) -> State:
 def rescale(config: CkksConfig, x: State) -> State:
     _check_depth(config, x.depth + 1, "The rescale")
     scale, usual = x.scale / config.group(x.depth), config.scale_at(x.depth + 1)
-    if scale < min(config.n, usual / 4):
+    if _is_all_noise(config, x.depth + 1, scale):
         raise StateError(
             f"Rescaling a value of {_describe(x)} would leave only noise. Rescale once after each product, not more."
         )
@@ -210,7 +226,7 @@ def linear_transform(config: CkksConfig, x: State, scale: float | None = None) -
     """One level, to the usual scale or any other: the diagonals' own scale makes up the difference."""
     _check_linear(x, "A linear transform")
     _check_depth(config, x.depth + 1, "The linear transform")
-    result = _fitted(config, State(x.depth + 1, _target(config, x.depth + 1, scale)), "The linear transform")
+    result = _fitted(config, State(x.depth + 1, _result_scale(config, x, x.depth + 1, scale)), "The linear transform")
     if result.scale * config.group(x.depth) / x.scale < min(config.n, config.plaintext_scale(x.depth) / 4):
         raise StateError(f"A linear transform of a value of {_describe(x)} has no room for its diagonals. Rescale it.")
     return result
@@ -226,7 +242,7 @@ def polynomial(config: CkksConfig, x: State, degree: int, scale: float | None = 
     _check_linear(x, "A polynomial")
     depth = x.depth + polynomial_levels(degree)
     _check_depth(config, depth, f"A polynomial of degree {degree}")
-    return _fitted(config, State(depth, _target(config, depth, scale)), "The polynomial")
+    return _fitted(config, State(depth, _result_scale(config, x, depth, scale)), "The polynomial")
 
 
 def bootstrap(config: CkksConfig, x: State, depth: int = 0, scale: float | None = None) -> State:
@@ -234,4 +250,5 @@ def bootstrap(config: CkksConfig, x: State, depth: int = 0, scale: float | None 
     if config.bootstrap_levels is None:
         raise StateError(f"{config} has no levels for a bootstrap. Use CkksConfig.for_bootstrapping().")
     _check_linear(x, "A bootstrap")
-    return fresh(config, depth, scale)
+    result = fresh(config, depth, scale)
+    return replace(result, scale=_result_scale(config, x, result.depth, scale))

@@ -59,7 +59,7 @@ class Value:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes."""
-        return tuple(self.data.shape[:-3])
+        return self.residues.batch_shape
 
     def __repr__(self) -> str:
         batch = f", batch={self.batch_shape}" if self.batch_shape else ""

@@ -19,6 +19,8 @@ def decrypt(
 ) -> None:
     """Decrypt a result. Keep it from the server, unless the circuit was built with --shareable.
 
+    Never tell the server that a decryption failed.
+
     \b
     Examples:
       ringloom decrypt me.secret y.enc -o y.npy

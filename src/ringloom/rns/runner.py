@@ -73,6 +73,9 @@ class Runner:
             batch = np.broadcast_shapes(*batches)
             inputs = [_flatten_batch(x, batch) if x.ndim > 3 else x for x in inputs]
         buffers = compiled.trace.plan.outputs
+        if batch and self.device.type == "cpu":
+            words = sum(buffer.parts * len(buffer.rows) * buffer.width for buffer in buffers)
+            memory.pool.require(8 * words * math.prod(batch), f"the results for a batch of shape {batch}")
         outputs = [kernels.empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
         if entries := math.prod(batch):
             compiled.linked(inputs + ([x.flatten(0, -4) for x in outputs] if batch else outputs), entries)

@@ -24,6 +24,16 @@ class Residues:
     data: torch.Tensor
     basis: range
 
+    # A subclass that computes its data on first use answers these two without doing so.
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape[:-3])
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
     def __repr__(self) -> str:
         return f"Residues(shape={tuple(self.data.shape)}, basis={self.basis})"
 

@@ -77,7 +77,7 @@ def guard_key(item: Any, leaves: list[object]) -> Hashable:
     kind: Any = type(item)
     if kind is Ciphertext or kind is Plaintext:
         leaves.append(item)
-        return item.config, item.state, item.residues.data.shape[:-3]
+        return item.config, item.state, item.batch_shape
     if isinstance(item, tuple | list):
         return kind, *[guard_key(each, leaves) for each in item]
     if isinstance(item, torch.Tensor | np.ndarray):

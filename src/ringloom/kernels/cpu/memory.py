@@ -3,15 +3,17 @@
 import ctypes
 import math
 import mmap
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from ringloom import memory
 from ringloom.errors import DeviceError
 
 _SMALL = 1 << 16  # bytes; the system's allocator reuses these well enough
@@ -39,6 +41,7 @@ class Pool:
     def __init__(self) -> None:
         self._idle: dict[int, list[tuple[float, _Block]]] = defaultdict(list)  # by size, with the time of return
         self._idle_bytes = 0  # an estimate, which `_trim` corrects
+        self._unchecked_bytes = 0  # mapped since the system was last asked for room
         self.blocks_mapped = 0
 
     def take(self, size: int) -> _Block:
@@ -64,6 +67,10 @@ class Pool:
         """Returns every idle block to the system."""
         self._trim(0)
 
+    def require(self, nbytes: int, what: str) -> None:
+        """Raises `DeviceError` unless the idle blocks and the system have so much between them."""
+        memory.require(nbytes - self._idle_bytes, what)
+
     def _trim(self, limit: int) -> None:
         """Drops the blocks that have been idle longest."""
         ages = sorted((when, size) for size, blocks in self._idle.copy().items() for when, _ in blocks.copy())
@@ -77,9 +84,14 @@ class Pool:
     def _map(self, size: int) -> _Block:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
         colour = self.blocks_mapped % _COLOURS * _COLOUR_STEP
+        self._unchecked_bytes += size
         try:
+            if self._unchecked_bytes >= memory.LARGE:
+                # The room has to last until the next time that it is checked.
+                self._unchecked_bytes = 0
+                memory.require(size + memory.LARGE, "a buffer")
             mapping = mmap.mmap(-1, size + colour + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except (OSError, OverflowError) as error:
+        except (DeviceError, OSError, OverflowError) as error:
             if self._idle_bytes:
                 self.release()
                 return self._map(size)
@@ -110,8 +122,9 @@ class Lease:
         self._block = pool.take(max(8 * words, _SMALL))
         self.address = self._block.address
 
-    def __del__(self) -> None:
-        if self._block is not None:
+    # At exit this module's names may be gone already, so the function is bound here.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._block is not None and not is_finalizing():
             self._pool.give(self._block)
 
 
