@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ringloom.circuit.identity import digest
-from ringloom.ckks import CkksConfig, KeyRequest, SecretKey
+from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
+from ringloom.ckks.flooding import hiding_factor
 from ringloom.ckks.layout import Layout
 from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import SecurityError
@@ -63,7 +65,7 @@ class Output:
 class Interface(Saveable):
     """What a client needs to make keys for a circuit, encrypt its inputs and decrypt its results.
 
-    It shows shapes, ranges and rotations to whoever has it, and no weights.
+    It shows shapes, ranges, rotations and the rough sizes of results to whoever has it, and no weights.
     """
 
     config: CkksConfig
@@ -89,6 +91,13 @@ class Interface(Saveable):
     def identity(self) -> bytes:
         """A digest of the content, which encrypted tensors carry."""
         return digest(self)
+
+    def floods_enough(self) -> bool:
+        """Whether results are shareable: each one's flooding drowns its stated noise, and that of any ciphertext."""
+        factor = hiding_factor(sum(math.prod(spec.shape) for spec in self.outputs))
+        least = noise.fresh(self.config) / self.config.scale
+        # The stated noise was rounded up to a power of two.
+        return all(spec.flooding >= factor * max(spec.noise / 2, least) for spec in self.outputs)
 
     def new_client(self, allow_insecure: bool = False) -> Client:
         """A client with a fresh secret key.

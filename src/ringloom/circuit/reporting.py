@@ -9,11 +9,11 @@ from xdsl.ir import Operation
 from ringloom.circuit.interface import Interface
 from ringloom.circuit.report import Layer, Report
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.compile.passes.planning.select_parameters import PARAMETERS
 from ringloom.compile.planning.accuracy import Accuracy
 from ringloom.compile.planning.costs import Costs, Work
 from ringloom.compile.planning.memory import server_bytes
-from ringloom.compile.planning.noise import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.compile.planning.operations import times_run
 from ringloom.compile.planning.problem import Profile
 from ringloom.compile.tensor.signature import Signature
@@ -32,7 +32,7 @@ def make_report(compilation: Compilation, interface: Interface) -> Report:
     layers = _layers(work, workspace[Profile], workspace[Accuracy])
     decisions = (decision for report in compilation.reports for decision in report.decisions)
     notes = list(workspace[Signature].notes)
-    if any(spec.flooding for spec in interface.outputs):
+    if interface.floods_enough():
         notes.append(f"Noise flooding gives {STATISTICAL_BITS} bits over {DECRYPTIONS} shared results for each key.")
     return Report(
         config,

@@ -28,7 +28,7 @@ def keep_to(interface: Interface, compilation: Compilation, steps: int) -> None:
     workspace, outputs = compilation.workspace, interface.outputs
     signature, earlier = workspace[Signature], earlier_signature(interface)
     feedback = {position: spec.feeds for position, spec in enumerate(outputs) if spec.feeds is not None}
-    shareable = any(spec.flooding for spec in outputs)
+    shareable = interface.floods_enough()
     facts: dict[str, Sequence[object]] = {
         "inputs (shape, dtype, public)": [
             [(x.shape, x.dtype, x.public) for x in s.arguments] for s in (earlier, signature)

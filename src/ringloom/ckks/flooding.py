@@ -8,11 +8,23 @@ import numpy as np
 from ringloom.ckks import operations
 from ringloom.rns import Residues, Runner, sampling
 
+STATISTICAL_BITS, DECRYPTIONS = 30, 2**10
+"""Flooding hides the key to within 2^-30, over so many shared results."""
+
 # x + 8·y is a discrete Gaussian, to a negligible distance, when x and y are that and this wide: the convolution
 # theorem of Peikert (2010), applied again and again.
 _BASE_SIGMA = 64.0
 _RADIX = 8
 _EXACT_BITS = 36
+
+
+def hiding_factor(elements: int) -> float:
+    """By how much the flooding has to exceed a bound on the noise of each of so many elements.
+
+    For an error of length t, deviation √(12·q)·2^(s/2)·t gives s bits over q decryptions (Li, Micciancio, Schultz and
+    Sorrell 2022), and t is at most √elements times the bound on one element.
+    """
+    return math.sqrt(12 * DECRYPTIONS * 2**STATISTICAL_BITS * elements)
 
 
 def _weights(sigma: float) -> Iterator[int]:

@@ -62,7 +62,7 @@ def _interface(interface: Interface) -> Facts:
     results = [
         {
             **_tensor(position, spec),
-            "shareable": spec.flooding > 0,
+            "shareable": interface.floods_enough(),
             **({} if spec.feeds is None else {"feeds": spec.feeds}),
         }
         for position, spec in enumerate(interface.outputs)

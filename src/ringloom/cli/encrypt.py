@@ -5,7 +5,7 @@ from typing import Annotated, cast
 
 import typer
 
-from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_if_insecure
+from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_of_risks
 from ringloom.cli.table import CsvOptions
 from ringloom.errors import InputError
 
@@ -35,7 +35,7 @@ def encrypt(
     check_outputs([output], [key, *data], force)
     holder = cast("Client | Encryptor", load_as(key, Client, Encryptor))
     interface = holder.interface
-    warn_if_insecure(interface.config)
+    warn_of_risks(holder)
     positions = interface.encrypted_positions
     if position is not None:
         if position not in positions:

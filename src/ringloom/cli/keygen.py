@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ringloom.cli.options import check_outputs, warn_if_insecure
+from ringloom.cli.options import check_outputs, warn_of_risks
 from ringloom.errors import InputError, SecurityError
 
 
@@ -37,7 +37,7 @@ def keygen(
             f"{interface} was built with security=None, and data encrypted for it is not safe. "
             "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
         )
-    warn_if_insecure(loaded.config)
+    warn_of_risks(loaded)
     client = loaded.new_client(allow_insecure)
     # The large file goes first: if the disk is full, an earlier secret key is still there.
     client.evaluation_keys.save(evaluation_keys, force=force)

@@ -5,14 +5,11 @@ import sys
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ringloom.errors import InputError
-
-if TYPE_CHECKING:
-    from ringloom.ckks import CkksConfig
 
 
 class DecimalMark(StrEnum):
@@ -48,6 +45,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path], force:
             protect_secret(path)
 
 
-def warn_if_insecure(config: "CkksConfig") -> None:
-    if config.security is None:
-        print("warning: These are toy parameters (security=None). The data is not protected.", file=sys.stderr)
+def warn_of_risks(loaded: object) -> None:
+    from ringloom.circuit.saved.warnings import risks
+
+    for risk in risks(loaded):
+        print(f"warning: {risk}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_if_insecure
+from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_of_risks
 from ringloom.cli.ranks import DEFAULT_TIMEOUT, joined
 from ringloom.cli.table import CsvOptions
 from ringloom.errors import InputError
@@ -46,7 +46,7 @@ def run(
     if threads:
         torch.set_num_threads(threads)
     loaded = load_as(circuit, Circuit)
-    warn_if_insecure(loaded.config)
+    warn_of_risks(loaded)
     arguments = _read_arguments(loaded.interface, inputs, CsvOptions(decimal, skip_rows, columns))
     evaluation_keys = load_keys_lazily(keys)
     with joined(device, timeout) as place:

@@ -4,6 +4,7 @@ import os
 from typing import Any, TypeVar
 
 from ringloom.circuit.saved import circuit, encrypted, interface
+from ringloom.circuit.saved.warnings import with_warnings
 from ringloom.ckks import saved as ckks
 from ringloom.errors import InputError
 from ringloom.storage import Format, open_bytes, open_file, read_as
@@ -23,7 +24,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes a path, not {type(path).__name__}. For bytes, use from_bytes.")
     with open_file(path) as reader:
-        return read_as(reader, *formats())
+        return with_warnings(read_as(reader, *formats()))
 
 
 def from_bytes(data: bytes | bytearray | memoryview) -> Any:
@@ -31,7 +32,7 @@ def from_bytes(data: bytes | bytearray | memoryview) -> Any:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"from_bytes takes bytes, not {type(data).__name__}. For a file, use load.")
     with open_bytes(bytes(data)) as reader:
-        return read_as(reader, *formats())
+        return with_warnings(read_as(reader, *formats()))
 
 
 def load_as(path: str | os.PathLike[str], *types: type[T]) -> T:

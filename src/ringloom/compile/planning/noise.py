@@ -10,6 +10,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from ringloom.ckks import CkksConfig, noise
+from ringloom.ckks.flooding import hiding_factor
 from ringloom.compile.tensor.signature import Result
 from ringloom.ir.dialects import logical
 
@@ -17,8 +18,6 @@ from ringloom.ir.dialects import logical
 TAIL = 7.0
 SPARE_BITS = 10
 """In the modulus of a result, above its largest value: a wrong result then shows as a huge one."""
-STATISTICAL_BITS, DECRYPTIONS = 30, 2**10
-"""Flooding hides the key to within 2^-30, over so many shared results."""
 FLOODING_SHARE = 0.75
 _LARGEST_BOOTSTRAP_SHARE = 0.5
 
@@ -75,13 +74,8 @@ def result_bound(result: Result) -> float:
 
 
 def flooding_factor(results: tuple[Result, ...]) -> float:
-    """By how much the flooding has to exceed TAIL deviations of the noise of each element.
-
-    For an error of length t, deviation √(12·q)·2^(s/2)·t gives s bits over q decryptions (Li, Micciancio, Schultz and
-    Sorrell 2022), and t is at most √elements times the bound on one element.
-    """
-    elements = sum(math.prod(result.shape) for result in results)
-    return math.sqrt(12 * DECRYPTIONS * 2**STATISTICAL_BITS * elements)
+    """By how much the flooding has to exceed TAIL deviations of the noise of each element."""
+    return hiding_factor(sum(math.prod(result.shape) for result in results))
 
 
 def power_of_two_above(value: float) -> float:

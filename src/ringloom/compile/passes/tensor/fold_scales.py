@@ -1,6 +1,7 @@
 """Removes multiplications by constants, each of which would cost a level, and brings every value near a size of 1."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -34,6 +35,8 @@ _WORK = 2**24
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**12
 # Columns this far apart get scales of their own.
 _COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
+# A result's units are public. With weights behind them, they tell apart only elements that differ by this factor.
+_PUBLIC_STEP = 256
 _ONE = torch.ones((), dtype=torch.float64)
 
 
@@ -87,6 +90,7 @@ class _Folder:
         self._gauges: dict[SSAValue, Gauge] = {}
         self._depths: dict[SSAValue, int] = {}
         self._demands: list[_Demand] = []
+        self._holds_weights = False  # whether a gauge's elements may differ by the model's own factors
         request, signature = self._trials.request, self._trials.signature
         for position, (value, argument) in enumerate(zip(self.block.args, signature.arguments, strict=True)):
             if not argument.public:
@@ -142,6 +146,7 @@ class _Folder:
         other, cost = op.operands[1], 0
         if isinstance(op, semantic.Multiply):
             constant = constant_of(other, self._materials)
+            self._holds_weights |= constant is not None and compact(constant).numel() > 1
             if is_encrypted(other):
                 gauge, cost = given * self._gauges[other], 1
             elif constant is not None and is_one(constant):
@@ -171,6 +176,7 @@ class _Folder:
         for variable in given.powers:
             variable.restrict(lambda tensor: scales_in_place(linear, tensor, outputs=False))
         if has_weights(linear) or linear.gain == 0:
+            self._holds_weights = True
             if not scales_in_place(linear, given.factor, outputs=False):
                 return self._free(result, _profile(_spread(linear, given.factor.abs())[0]))
             columns = self._columns(result)
@@ -225,8 +231,10 @@ class _Folder:
         for index, value in enumerate(end.operands):
             if index not in fixed:
                 sizes = self._gauges[value].solved().factor.abs()
-                if not is_one(sizes / nearest_power(sizes)):
-                    sizes = _profile(sizes) * self._stored(value, _profile(sizes))
+                telling = self._holds_weights and not is_one(sizes / sizes.max())
+                if telling or not is_one(sizes / nearest_power(sizes)):
+                    profile = _coarse_profile(sizes) if telling else _profile(sizes)
+                    sizes = profile * self._stored(value, profile)
                 fixed[index] = Gauge(compact(nearest_power(sizes)))
                 equate(self._gauges[value], fixed[index])
                 self._demand(end, index, fixed[index])
@@ -310,6 +318,11 @@ def _profile(factor: Tensor) -> Tensor:
     """A gauge's sizes as powers of two, or just 1 if they are all alike."""
     sizes = factor.abs()
     return compact(nearest_power(sizes / sizes.max())) if sizes.max() > _COLUMN_RATIO * sizes.min() else _ONE
+
+
+def _coarse_profile(sizes: Tensor) -> Tensor:
+    """Sizes over the largest, rounded up to powers of `_PUBLIC_STEP`."""
+    return compact(_PUBLIC_STEP ** ((sizes / sizes.max()).log2() / math.log2(_PUBLIC_STEP)).ceil())
 
 
 def _powers_of_two(size: Tensor) -> Tensor:
