@@ -114,7 +114,7 @@ class _Ceiling:
             yield
         finally:
             with self._lock:
-                self._holders -= 1
+                self._holders = max(self._holders - 1, 0)
                 if not self._holders:
                     self.lift()
 
@@ -132,7 +132,7 @@ class _Ceiling:
             self._before = None
 
     def reset_in_child(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._holders = threading.Lock(), 0
         self.lift()
 
 

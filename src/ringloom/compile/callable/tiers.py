@@ -114,6 +114,9 @@ class Specialization:
         executable, times = self._executables[tier], self._times[tier]
         weighing = OPTIMIZED not in self._executables and self._expected < math.inf and not is_observed()
         results = self._measured(executable, arguments) if weighing else executable.run_flat(*arguments)
+        if weighing or (tier is OPTIMIZED and times.calls < _CALLS_TO_JUDGE):
+            # A result is finished, and a GPU has caught up, only once its data has been read.
+            _ = [getattr(result, "data", None) for result in results]
         times.add(perf_counter() - start)
         if weighing and times.calls > 1 and times.calls * _EXPECTED_SHARE * self._fusible_seconds > self._expected:
             self._promote()
