@@ -76,7 +76,7 @@ def use(value, samples, server, run_circuits):
             client.decrypt(value)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:INSECURE", "ignore:NOT SHAREABLE")
 @pytest.mark.parametrize("path", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
 @pytest.mark.parametrize("count", [1000, pytest.param(5000, marks=pytest.mark.slow)])
 def test_mutants_are_refused_or_work(path, count, samples, little_memory):

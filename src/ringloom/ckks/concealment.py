@@ -84,7 +84,9 @@ def conceal(x: Ciphertext, runner: Runner, key: PublicKey | None) -> Ciphertext:
 def unconcealed(x: T, keyed: bool) -> T:
     """x as it was computed, for a caller that conceals its own results, and has a public key for that if `keyed`."""
     if isinstance(x, Ciphertext) and isinstance(x.residues, _Unexamined) and (keyed or x.residues.key is None):
-        return replace(x, residues=x.residues.source.residues)
+        source = x.residues.source
+        same = x.state is source.state and x.content is source.content and x.key_id is source.key_id
+        return source if same and x.config is source.config else replace(x, residues=source.residues)  # type: ignore[return-value]
     return x
 
 
