@@ -12,6 +12,7 @@ from ringloom.circuit.reuse import check_reuse, earlier_signature, keep_to
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.security import modulus_limit
 from ringloom.compile.export.capture import capture_circuit
+from ringloom.compile.export.tracing import one_at_a_time
 from ringloom.compile.passes.packing import Packing, PackingRequest
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.compile.planning.accuracy import Accuracy
@@ -31,6 +32,7 @@ from ringloom.pipeline import Compilation, Pipeline
 
 @reports_exhaustion
 @within_available()
+@one_at_a_time()
 # Planning takes gradients and needs full precision, whatever mode the caller is in.
 @torch.inference_mode(False)
 @torch.autocast("cpu", enabled=False)

@@ -7,7 +7,14 @@ from torch import Tensor
 from xdsl.ir import Block
 
 from ringloom.compile.export import options
-from ringloom.compile.export.inputs import accepted_ranges, calibration_samples, draw_samples, flatten_example
+from ringloom.compile.export.inputs import (
+    accepted_ranges,
+    calibration_samples,
+    draw_samples,
+    flatten_example,
+    given_ranges,
+)
+from ringloom.compile.export.integers import refuse_wrapping
 from ringloom.compile.export.lowering import Lowering
 from ringloom.compile.export.tracing import trace
 from ringloom.compile.tensor.cleanup import remove_dead_operations
@@ -55,8 +62,11 @@ def capture_circuit(
     traced = trace(function, examples, nesting)
     block = Block(arg_types=[tensor_type(argument.shape, not argument.public) for argument in arguments])
     emitter = Emitter({}, Builder(block))
-    inputs = [_entered(Traced(emitter, value), argument) for value, argument in zip(block.args, arguments, strict=True)]
-    emitter.builder.finish(*(result.value for result in Lowering(emitter, inputs).run(traced)))
+    lowering = Lowering(emitter, [Traced(emitter, value) for value in block.args], arguments)
+    emitter.builder.finish(*(result.value for result in lowering.run(traced)))
+    if earlier is None:
+        arguments = lowering.indices.accepted(given_ranges(ranges, examples))
+    refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
 
@@ -80,14 +90,6 @@ def capture_circuit(
         earlier,
     )
     return compilation
-
-
-def _entered(value: Traced, argument: Argument) -> Traced:
-    """Public work happens in float64, and on integers in their own type."""
-    if not argument.public:
-        return value
-    dtype = torch.float64 if argument.dtype.is_floating_point else argument.dtype
-    return value.emitter.call("aten._to_copy.default", value.shape, value, dtype=dtype)
 
 
 def _refuse_infinities(block: Block, emitter: Emitter) -> None:

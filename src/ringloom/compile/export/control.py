@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from xdsl.dialects import arith, builtin, scf
 from xdsl.ir import Block, Region, SSAValue
 
 from ringloom.compile.export.mutation import Mutations
+from ringloom.compile.export.private import OpOverload
 from ringloom.compile.export.rules import Unsupported
 from ringloom.compile.export.rules.elementwise import select
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
@@ -194,11 +194,14 @@ def _fold(module: GraphModule, arguments: Values) -> Any:
         elif node.op == "get_attr":
             known[node] = operator.attrgetter(node.target)(module)
         elif isinstance(node.target, OpOverload) and all(source in known for source in node.all_input_nodes):
-            args = map_arg(
-                node.args, lambda source: known[source].clone() if torch.is_tensor(known[source]) else known[source]
-            )
+            args = map_arg(node.args, lambda source: _as_traced(known[source], source))
             known[node] = node.target(*args, **map_arg(node.kwargs, known.get))
     return map_arg(module.graph.output_node().args[0], known.get)
+
+
+def _as_traced(value: Any, node: Node) -> Any:
+    """A copy of a constant in the dtype of its node."""
+    return value.to(node.meta.get("val", value).dtype, copy=True) if isinstance(value, Tensor) else value
 
 
 def _scan(lowering: "Lowering", body: GraphModule, state: Values, rows: Values, extra: Values) -> Values:
@@ -210,7 +213,7 @@ def _scan(lowering: "Lowering", body: GraphModule, state: Values, rows: Values, 
 
     def pick(table: Any, hot: Any) -> Any:
         if isinstance(hot, Traced):
-            return (column(hot, table.ndim - 1) * table).sum([0])
+            return (column(hot, table.ndim - 1) * table.double()).sum([0])
         if isinstance(table, Tensor):
             return table[hot.argmax()]
         return table.gather(torch.arange(torch.Size(table.shape).numel()).reshape(table.shape)[hot.argmax()])
@@ -219,7 +222,7 @@ def _scan(lowering: "Lowering", body: GraphModule, state: Values, rows: Values, 
         hot, carried, stacks = values[0], values[1 : 1 + count], values[1 + count :]
         results = list(lowering.graph(body, [*carried, *(pick(table, hot) for table in rows), *extra]))
         lowering.check(results)
-        placed = [column(hot, row.ndim) * row for row in results[count:]]
+        placed = [column(hot, row.ndim) * row.double() for row in results[count:]]
         stacks = [old + new for old, new in zip(stacks, placed, strict=True)] if stacks else placed
         hot = hot.roll(1) if isinstance(hot, Tensor) else hot.emitter.call("torch.roll", hot.shape, hot, 1)
         return [hot, *results[:count], *stacks]

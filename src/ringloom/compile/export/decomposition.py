@@ -6,12 +6,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
-from ringloom.compile.export.rules import Call
+from ringloom.compile.export.private import decomposition_table, pytree
+from ringloom.compile.export.rules.table import Call, Complex, widest
 from ringloom.compile.tensor.emitter import Traced
 
 
@@ -35,25 +34,25 @@ def _gru_cell(x: Tensor, state: Tensor, weight: Tensor, recurrent: Tensor, *bias
 _CELLS: dict[str, Callable[..., object]] = {"lstm_cell": _lstm_cell, "gru_cell": _gru_cell}
 
 
-def decompose(call: Call) -> GraphModule | None:
+def decompose(call: Call, encrypted: bool) -> GraphModule | None:
     """A graph of other calls that takes `call.tensors`, if torch knows one."""
+    if any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
+        return None
     leaves, nesting = pytree.tree_flatten((call.args, call.kwargs))
     spelled = _CELLS.get(call.name) or decomposition_table.get(call.op, call.op)
 
     def function(*tensors: Tensor) -> object:
         given = iter(tensors)
-        filled = [next(given) if isinstance(leaf, Tensor | Traced) else leaf for leaf in leaves]
+        filled = [next(given) if isinstance(leaf, Tensor | Traced | Complex) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(filled, nesting)
         return spelled(*args, **kwargs)
 
     # In float64 no backend offers a fused kernel, which would hide the steps.
-    dtypes = [torch.float64 if dtype.is_floating_point else dtype for dtype in call.dtypes]
+    dtypes = map(widest, call.dtypes) if encrypted else call.dtypes
     examples = [torch.empty(tensor.shape, dtype=dtype) for tensor, dtype in zip(call.tensors, dtypes, strict=True)]
     try:
         with warnings.catch_warnings(action="ignore"):
             module = make_fx(function, tracing_mode="fake")(*examples)
     except Exception:
         return None
-    packets = {getattr(node.target, "overloadpacket", None) for node in module.graph.nodes}
-    same = call.op.overloadpacket in packets and call.op in {node.target for node in module.graph.nodes}
-    return None if same else module
+    return None if call.op in {node.target for node in module.graph.nodes} else module

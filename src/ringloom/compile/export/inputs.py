@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import Dataset
 
 from ringloom.compile.export.nesting import ordered_like
 from ringloom.compile.export.options import broadcast_bound, checked_position
+from ringloom.compile.export.private import pytree
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.signature import Argument, Signature
@@ -116,11 +116,7 @@ def accepted_ranges(
     ranges: object, examples: Sequence[Tensor], samples: Sequence[Tensor] | None, earlier: Signature | None
 ) -> list[tuple[Tensor, Tensor]]:
     """What a client accepts for each input: the given range, that of the earlier interface, or one from the samples."""
-    everywhere = {} if ranges is None else dict.fromkeys(range(len(examples)), ranges)
-    given = {}
-    for key, pair in (ranges if isinstance(ranges, Mapping) else everywhere).items():
-        position = checked_position(key, len(examples), "ranges", "input")
-        given[position] = _checked_range(pair, tuple(examples[position].shape), position)
+    given = given_ranges(ranges, examples)
     if earlier is not None:
         if (theirs := [a.shape for a in earlier.arguments]) != (ours := [tuple(e.shape) for e in examples]):
             raise PlanningError(
@@ -132,7 +128,24 @@ def accepted_ranges(
             if samples is None:
                 raise InputError(f"ranges has no entry for input {position}; add one, or pass calibration")
             given[position] = _observed_range(samples[position], example.dtype)
-    return [given[position] for position in range(len(examples))]
+    return [_within_dtype(given[position], example.dtype) for position, example in enumerate(examples)]
+
+
+def given_ranges(ranges: object, examples: Sequence[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+    """The ranges that the caller gave, by position."""
+    everywhere = {} if ranges is None else dict.fromkeys(range(len(examples)), ranges)
+    given = {}
+    for key, pair in (ranges if isinstance(ranges, Mapping) else everywhere).items():
+        position = checked_position(key, len(examples), "ranges", "input")
+        given[position] = _checked_range(pair, tuple(examples[position].shape), position)
+    return given
+
+
+def _within_dtype(bounds: tuple[Tensor, Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if dtype.is_floating_point or dtype == torch.bool:
+        return bounds
+    low, high = (bound.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max) for bound in bounds)
+    return low, high
 
 
 def _checked_range(pair: object, shape: tuple[int, ...], position: int) -> tuple[Tensor, Tensor]:

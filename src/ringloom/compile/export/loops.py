@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ringloom.ckks.capturing import current_capture
 from ringloom.compile.export.nesting import ordered_like
+from ringloom.compile.export.private import pytree, under_transform
 from ringloom.errors import CaptureError, InputError
 
 State = TypeVar("State")
@@ -53,12 +53,7 @@ def repeat(n: int, body: Callable[[State], State], state: State) -> State:
     if not torch.compiler.is_dynamo_compiling() and (eager := current_capture.get()) is not None:
         return eager.repeat(int(n), body, state)
     # A gradient through the loop needs every round, and the markers mean nothing inside `torch.cond`'s own tracer.
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or not _capture.active
-        or n < 2
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if torch.compiler.is_dynamo_compiling() or not _capture.active or n < 2 or under_transform():
         for _ in range(n):
             state = body(state)
         return state

@@ -1,15 +1,17 @@
 """Gives in-place calls their meaning on immutable values, also where they write through a view."""
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ringloom.compile.export.private import FakeTensorMode, OpOverload, schema
 from ringloom.compile.export.rules import Unsupported
 from ringloom.compile.tensor.emitter import Traced
 
@@ -19,19 +21,23 @@ STATEFUL = (
 )
 
 
+class Failed:
+    """Stands for a value that could not be lowered, so that the walk can go on to find other faults."""
+
+
 def functional_form(op: OpOverload) -> OpOverload:
     """For an in-place operation, the one that returns the new value."""
     name = op.overloadpacket.__name__
     if name.startswith("__i"):
         name = "__" + name[3:] + "_"
-    if any(argument.is_out for argument in op._schema.arguments):
+    if any(argument.is_out for argument in schema(op).arguments):
         raise Unsupported(f"{name} with out= is not supported; assign its result instead")
-    if not op._schema.is_mutable or not name.endswith("_"):
+    if not schema(op).is_mutable or not name.endswith("_"):
         return op
     packet = getattr(torch.ops.aten, name[:-1], None)
-    wanted = [str(argument.type) for argument in op._schema.arguments]
+    wanted = [str(argument.type) for argument in schema(op).arguments]
     for overload in (getattr(packet, each) for each in (packet.overloads() if packet else ())):
-        if [str(argument.type) for argument in overload._schema.arguments] == wanted:
+        if [str(argument.type) for argument in schema(overload).arguments] == wanted:
             return overload
     raise Unsupported(f"{name} is not supported; write it without changing a tensor in place")
 
@@ -47,6 +53,7 @@ class Mutations:
         """The nodes from outside the loop that is being lowered."""
         self._evaluate, self._weights = evaluate, weights
         self._same: dict[Node, Node] = {}
+        self._bases: dict[Node, Node | None] = {}
         self._stale: set[Node] = set()
 
     def read(self, node: Node) -> Any:
@@ -61,12 +68,12 @@ class Mutations:
     def write(self, node: Node, value: Any) -> None:
         """Records the new value of the first operand of an in-place call."""
         target = node.args[0]
-        assert isinstance(target, Node)
+        if not isinstance(target, Node):
+            raise Unsupported(f"{node.target} changes a list of tensors in place; write one call for each tensor")
         target = self._same.get(target, target)
-        if _changes_view(node) or tuple(value.shape) != tuple(self.read(target).shape):
+        if _changes_view(node):
             self.values[node] = value
             return
-        self._same[node] = target
         chain = [target]
         while (base := self._base(chain[-1])) is not None:
             chain.append(base)
@@ -76,58 +83,72 @@ class Mutations:
         if root in self.frozen:
             raise Unsupported("the body of repeat changes a tensor from outside in place; carry it in the state")
         self.values[root] = value if root is target else _scatter(self.read(root), self._positions(chain), value)
+        self._same[node] = target
         pending = [root]
         while pending:
             base = pending.pop()
             names = [base, *(name for name, same in self._same.items() if same is base)]
-            views = [user for name in names for user in name.users if user in self.values and self._base(user) is base]
-            self._stale.update(views)
-            pending += views
+            for user in (user for name in names for user in name.users if user in self.values):
+                parts = [part for part in user.users if part.target is operator.getitem and part in self.values]
+                if views := [view for view in (user, *parts) if self._base(view) is base]:
+                    self._stale.update((user, *views))
+                    pending += views
 
     def _base(self, node: Node) -> Node | None:
-        """The node whose storage this one shares."""
-        if node.op != "call_function" or not node.args or not isinstance(first := node.args[0], Node):
-            return None
-        base = self._same.get(first, first)
-        if node.target is operator.getitem:
-            return base if self._base(base) is not None else None
-        if _changes_view(node):
-            return base
-        if not isinstance(node.target, OpOverload) or node.target._schema.is_mutable:
-            return None
-        name = node.target.overloadpacket.__name__
-        if "dropout" in name:
-            return base
-        if not (node.target.is_view or name.startswith("unsafe_")) or name.startswith("lift_fresh"):
-            return None
-        meta = first.meta["val"]
-        probe = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="meta")
-        view = self._replay(node, probe)
-        return base if isinstance(view, list | tuple) or view.untyped_storage() is probe.untyped_storage() else None
+        """The operand whose storage this node shares. A schema cannot say: `einsum` may share it and `to` may not."""
+        if node not in self._bases:
+            result, operands = self._replay(node, {})
+            storage = result.untyped_storage() if _is_dense(result) else None
+            shared = (source for source, fake in operands.items() if fake.untyped_storage() is storage)
+            self._bases[node] = next(shared, None)
+        base = self._bases[node]
+        return None if base is None else self._same.get(base, base)
 
-    def _replay(self, node: Node, first: Any) -> Any:
-        def value(source: Node) -> Any:
-            meta = source.meta.get("val")
-            return (
-                torch.empty(meta.shape, dtype=meta.dtype, device="meta")
-                if isinstance(meta, Tensor)
-                else self.read(source)
-            )
-
+    def _replay(self, node: Node, given: Mapping[Node, Tensor]) -> tuple[Any, dict[Node, Tensor]]:
+        """A node's result and its operands as fake tensors. Those that are not `given` have a storage of their own."""
         target: Any = node.target
-        target = functional_form(target) if _changes_view(node) else target
-        if getattr(target, "overloadpacket", None) is torch.ops.aten.to:
-            return first if node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype else first.clone()
-        return target(first, *map_arg(node.args[1:], value), **map_arg(node.kwargs, value))
+        if target is operator.getitem:
+            results, operands = self._replay(node.all_input_nodes[0], given)
+            return (None if results is None else results[node.args[1]]), operands
+        if not isinstance(target, OpOverload) or target.overloadpacket.__name__.startswith("lift_fresh"):
+            return None, {}
+        if schema(target).is_mutable and not _changes_view(node):
+            return None, {}
+        metas = {source: source.meta.get("val") for source in node.all_input_nodes}
+        if not all(_is_dense(meta) and all(isinstance(size, int) for size in meta.shape) for meta in metas.values()):
+            return None, {}
+        with self._fake_mode:
+            operands = {source: given.get(self._same.get(source, source), _like(metas[source])) for source in metas}
+            args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+            try:
+                return functional_form(target)(*args, **kwargs), operands
+            except RuntimeError:
+                # Only a call whose result depends on its operands' values fails here, and that is no view.
+                return None, {}
 
     def _positions(self, chain: list[Node]) -> Tensor:
         """The row-major position in the root of each element of the view."""
-        meta = chain[-1].meta["val"]
-        positions = torch.empty_like(torch.empty_strided(meta.shape, meta.stride()), dtype=torch.int64)
-        positions.copy_(torch.arange(positions.numel()).reshape(meta.shape))
-        for node in reversed(chain[:-1]):
-            positions = self._replay(node, positions)
-        return positions
+        with self._fake_mode:
+            root = view = _like(chain[-1].meta["val"])
+        for base, node in itertools.pairwise(reversed(chain)):
+            view = self._replay(node, {base: view})[0]
+        if view.dtype != root.dtype or root.is_complex():
+            raise Unsupported("a write through a complex view, or one of another dtype; compute a new tensor instead")
+        stored = torch.empty_strided(root.shape, root.stride(), dtype=torch.int64)
+        stored.copy_(torch.arange(stored.numel()).reshape(root.shape))
+        return stored.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    @cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode()
+
+
+def _is_dense(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.layout == torch.strided
+
+
+def _like(meta: Tensor) -> Tensor:
+    return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=meta.device)
 
 
 def _changes_view(node: Node) -> bool:
@@ -135,7 +156,9 @@ def _changes_view(node: Node) -> bool:
     return torch.Tag.inplace_view in getattr(node.target, "tags", ())
 
 
-def _scatter(old: Traced | Tensor, positions: Tensor, new: Traced | Tensor) -> Traced | Tensor:
+def _scatter(old: Traced | Tensor | Failed, positions: Tensor, new: Traced | Tensor) -> Traced | Tensor | Failed:
+    if isinstance(old, Failed) or positions.numel() == 0:
+        return old
     source = torch.full(old.shape, -1)
     source.view(-1)[positions.flatten()] = torch.arange(positions.numel())
     kept = source < 0

@@ -1,6 +1,8 @@
 """Traces a model into a graph of ATen calls, each with the user's source line and the name of its layer."""
 
 import logging
+import os
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,14 +18,32 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
 from ringloom.compile.export.loops import keeping_loops
 from ringloom.compile.export.mutation import STATEFUL
+from ringloom.compile.export.private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
 from ringloom.compile.export.sources import LIBRARIES
 from ringloom.compile.export.watching import Watcher
 from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import CaptureError, RingloomError
+
+_lock = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Makes threads take turns. PyTorch's tracers patch the whole process, and put fake weights in the model."""
+    with _lock:
+        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +89,7 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
             if not entry.watcher.transformed:
                 return _from_export(exported, entry.watcher.structure)
             # Export takes the operands of a gradient for constants, and keeps vmap. The tracer beneath it does neither.
-            module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", _allow_non_fake_inputs=True)(
-                *examples
-            )
+            module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", **WITH_REAL_CONSTANTS)(*examples)
             return _finish(module, [None] * len(examples), module.graph.output_node().args[0], entry.watcher.structure)
         except Exception as error:
             raise _explain(error) from error
@@ -148,9 +166,7 @@ class _Entry(nn.Module):
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keeps torch's advice to its own developers off the terminal; a failure is explained by `_explain`."""
-    loggers = [
-        logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
-    ]
+    loggers = [logging.getLogger(name) for name in TRACER_LOGGERS]
     before = [logger.disabled for logger in loggers]
     for logger in loggers:
         logger.disabled = True

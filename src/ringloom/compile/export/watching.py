@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ringloom.compile.export import substitutes
+from ringloom.compile.export import private, substitutes
+from ringloom.compile.export.assertions import passing_answer
 from ringloom.compile.export.sources import Locator, running_modules
 from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import CaptureError
@@ -36,21 +36,23 @@ class Watcher(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         frames, name = list(self._frames(sys._getframe(1))), getattr(func, "__name__", "").split(".")[0]
-        for module in running_modules(frames, "_call_impl") + running_modules(frames, "forward"):
+        for module in running_modules(frames, private.MODULE_CALL) + running_modules(frames, "forward"):
             if id(module) not in self._before:
-                self._before[id(module)] = module, dict(vars(module)), dict(module._buffers)
+                self._before[id(module)] = module, dict(vars(module)), dict(private.own_buffers(module))
         if func in (Tensor.backward, torch.autograd.backward):
             raise CaptureError("backward() writes to the model; take the gradient with torch.func.grad")
-        if torch._C._are_functorch_transforms_active() or func is torch.autograd.grad:
+        if private.under_transform() or func is torch.autograd.grad:
             self.transformed = True
             func = substitutes.UNDER_GRADIENTS.get(func, func)
         if _IN_PLACE.fullmatch(name) and args and _is_real(args[0]):
             # A batch norm counts its calls in training mode, which is reported later and with more to say.
-            if not isinstance(sys._getframe(1).f_locals.get("self"), nn.modules.batchnorm._BatchNorm):
+            if not isinstance(sys._getframe(1).f_locals.get("self"), private.BatchNorm):
                 raise CaptureError("a tensor from outside the function is changed in place; clone it first")
             return args[0]
         if name == "__bool__" and (flag := self._known(args[0])) is not None:
             return bool(flag)
+        if name == "__bool__" and (passing := passing_answer(frames)) is not None:
+            return passing
         if name == "__getitem__":
             args = args[0], tuple(self._indices(args[1])) if isinstance(args[1], tuple) else self._index(args[1])
         with self._locator.noting(frames, "repeat" if name in ("enter_loop", "leave_loop") else name.strip("_")):
@@ -63,14 +65,14 @@ class Watcher(TorchFunctionMode):
             for name in vars(module).keys() - attributes.keys():
                 del vars(module)[name]
             vars(module).update(attributes)
-            for name, new in list(module._buffers.items()):
+            for name, new in list(private.own_buffers(module).items()):
                 if new is None or new is buffers.get(name) or _is_real(new) or id(new) in self.stand_ins:
                     continue
                 if name in buffers:
-                    old = module._buffers[name] = buffers[name]
+                    old = private.own_buffers(module)[name] = buffers[name]
                     stateful |= old is not None and old.shape == new.shape
                 else:
-                    del module._buffers[name]
+                    del private.own_buffers(module)[name]
         return stateful
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
@@ -83,7 +85,7 @@ class Watcher(TorchFunctionMode):
         original = self.buffers.get(self.stand_ins.get(id(item), ""), item)
         if not _is_real(original):
             return None
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with private.without_tracers(), private.without_transforms():
             return original.detach().cpu().double().numpy()
 
     def _indices(self, items: tuple[object, ...]) -> Iterator[object]:
@@ -99,4 +101,4 @@ class Watcher(TorchFunctionMode):
 
 
 def _is_real(item: Any) -> bool:
-    return type(item) in (Tensor, nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(item)
+    return type(item) in (Tensor, nn.Parameter) and not private.is_transformed(item)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ class Emitter:
 
     materials: Materials
     builder: Builder
+    dtypes: dict[SSAValue, torch.dtype] = field(default_factory=dict)
+    """The dtypes of the public values for which they are known."""
 
     @classmethod
     def before(cls, op: Operation, materials: Materials) -> "Emitter":
@@ -68,14 +70,15 @@ class Emitter:
     def unwrap(self, operand: "Traced | Tensor") -> SSAValue:
         if isinstance(operand, Traced):
             return operand.value
+        operand = operand.double() if operand.is_floating_point() else operand
         return self.builder.material(self.bind("constant", operand.contiguous()), tensor_type(operand.shape, False))
 
     def call(self, target: str, shape: Sequence[int], *args: object, **kwargs: object) -> "Traced":
-        """A Torch call on public values, left to run time."""
+        """A Torch call on public values, left to run time. Constants keep their dtypes."""
 
         def unwrap(item: object) -> object:
-            if isinstance(item, float) and not math.isfinite(item):
-                return math.copysign(torch.finfo(torch.float64).max, item)
+            if isinstance(item, Tensor) and item.is_floating_point() and item.dtype != torch.float64:
+                item = Traced(self, self.unwrap(item)).to(item.dtype)
             if isinstance(item, tuple | list):
                 return [unwrap(each) for each in item]
             return self.unwrap(item) if isinstance(item, Traced | Tensor) else item
@@ -148,6 +151,11 @@ class Traced:
     def __pow__(self, exponent: float) -> "Traced":
         if not self.encrypted:
             return self.emitter.call("torch.pow", self.shape, self.double(), exponent)
+        if isinstance(source := self.value.owner, FunctionOp):
+            (name, _, inner), *later = formula_of(source).steps
+            # A root's operand is not negative, so the exponents multiply.
+            if name == "power" and inner % 1 and not later:
+                return Traced(self.emitter, source.operands[0]) ** (inner * exponent)
         if exponent < 0 or exponent % 1:
             return self.apply("power", exponent)
         if exponent == 0:
@@ -163,22 +171,22 @@ class Traced:
             square = square * square
 
     def double(self) -> "Traced":
-        if self.encrypted:
+        return self.to(torch.float64)
+
+    def to(self, dtype: torch.dtype) -> "Traced":
+        """A public value in another dtype. An encrypted one has none, and stays as it is."""
+        if self.encrypted or self.emitter.dtypes.get(self.value) == dtype:
             return self
-        return Traced(
-            self.emitter, self.emitter.builder.call("double", [self.value], type=self.value.type, kind="method")
-        )
+        converted = self.emitter.call("aten._to_copy.default", self.shape, self, dtype=dtype)
+        self.emitter.dtypes[converted.value] = dtype
+        return converted
 
     def apply(self, function: Formula | str, parameter: float = 0.0) -> "Traced":
         """A formula, or a primitive with its parameter, element by element."""
         source = self.value.owner
         if isinstance(source, LinearOp) and (linear := material_of(source, self.emitter.materials)).is_broadcast:
-            return Traced(self.emitter, source.operands[0]).apply(function, parameter).linear(linear)
-        if function == "power" and isinstance(source, FunctionOp):
-            (name, _, exponent), *later = formula_of(source).steps
-            # A root's operand is not negative, so the exponents multiply.
-            if name == "power" and exponent % 1 and not later:
-                return Traced(self.emitter, source.operands[0]) ** (exponent * parameter)
+            narrow = Traced(self.emitter, source.operands[0])
+            return (narrow**parameter if function == "power" else narrow.apply(function, parameter)).linear(linear)
         formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
         return self._emit(FunctionOp, self.shape, formula=formula.to_text())
 

@@ -12,6 +12,7 @@ from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.trials import Trials, survey
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic
+from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
@@ -75,12 +76,23 @@ class Ranges:
             value = op.operands[0]
         return value.owner is self.trials.block
 
+    def _follows_integers(self, value: SSAValue) -> bool:
+        """Whether a value is affine in an input of integers, such as the ids that an embedding compares."""
+        while isinstance(op := value.owner, LinearOp | semantic.Add | semantic.Multiply):
+            if any(map(is_encrypted, op.operands[1:])):
+                return False
+            value = op.operands[0]
+        pairs = zip(self.trials.block.args, self.trials.signature.arguments, strict=True)
+        return any(value is each and not argument.dtype.is_floating_point for each, argument in pairs)
+
     def domain(self, op: Operation) -> Domain:
         return self.domain_of(formula_of(op), op.operands[0], op)
 
     def domain_of(self, formula: Formula, value: SSAValue, op: Operation) -> Domain:
         """The value's bounds with some slack, stopping short of where the formula is infinite or undefined."""
-        ends = list(self.bounds(value))
+        # A test for equality has to hold for every accepted index, whichever of them the samples have.
+        is_lookup = any(step.name == "sinc" for step in formula.steps) and self._follows_integers(value)
+        ends = list(self.proven[value].extent if is_lookup else self.bounds(value))
         seen = self.seen.get(value)
         inner = (seen.low, seen.high) if seen else ((ends[0] + ends[1]) / 2,) * 2
         width = max(ends[1] - ends[0], 1e-3 * max(map(abs, ends))) or 1.0

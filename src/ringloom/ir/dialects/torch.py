@@ -26,6 +26,7 @@ _FRESH_TEXT = """
     conv_transpose1d conv_transpose2d convolution cos cosh cosine_similarity cumprod cumsum diag dim div dot elu
     embedding eq erf erfc exp exp2 expm1 eye flip floor floor_divide fmod full full_like gather ge gelu glu
     group_norm gt hardsigmoid hardswish hardtanh im2col index index_select item layer_norm le leaky_relu lerp
+    linalg_inv linalg_pinv linalg_solve pinverse
     linalg_vector_norm linear linspace log log10 log1p log2 log_sigmoid log_softmax logaddexp logical_and
     logical_not logical_or logical_xor logsumexp lt masked_fill matmul max max_pool1d max_pool2d maximum mean median
     min minimum mish mm mul mv nan_to_num native_layer_norm ne neg new_full new_ones new_zeros norm numel one_hot

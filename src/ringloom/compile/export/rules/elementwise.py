@@ -62,13 +62,17 @@ def _softplus(x: Traced, beta: float = 1, threshold: float = EXACT_THRESHOLD) ->
     return smooth if threshold >= EXACT_THRESHOLD else select((scaled - threshold).apply("step"), x, smooth)
 
 
-def _power(x: Value, exponent: Value) -> Value:
+@rule("pow float_power")
+def _power(call: Call, x: Value, exponent: Value) -> Value:
     if isinstance(exponent, Tensor) and exponent.unique().numel() == 1:
         exponent = exponent.flatten()[0].item()
     if isinstance(exponent, int | float):
         return x**exponent
     if isinstance(exponent, Tensor):
         return sum(x**value * (exponent == value) for value in exponent.unique().tolist())
+    whole = not call.result.is_floating_point() or not call.dtypes[0].is_floating_point
+    if whole if isinstance(x, Traced) else not (torch.as_tensor(x) > 0).all():
+        raise Unsupported(f"{call.name} with an exponent from an input needs a positive base, and floats")
     logarithm: Value
     if isinstance(x, Traced) and not x.encrypted:
         logarithm = x.emitter.call("torch.log", x.shape, x.double())
@@ -82,8 +86,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "mul multiply": lambda x, y: _number(x) * _number(y),
     "sub subtract": lambda x, y, alpha=1: _number(x) - _number(y) * alpha,
     "rsub": lambda x, y, alpha=1: _number(y) - _number(x) * alpha,
-    "square": lambda x: x * x,
-    "pow float_power": _power,
+    "square": lambda x: x**2,
     "reciprocal": lambda x: x**-1,
     "sqrt": lambda x: x**0.5,
     "rsqrt": lambda x: x**-0.5,
@@ -146,7 +149,7 @@ for _names, _function in _FUNCTIONS.items():
 @rule("add")
 def _add(call: Call, x: Value, y: Value, alpha: float = 1) -> Value:
     x, y = _number(x), _number(y)
-    return x + y - x * y if call.result.dtype == torch.bool else x + y * alpha
+    return x + y - x * y if call.result.dtype == torch.bool and alpha else x + y * alpha
 
 
 @rule("div divide true_divide")
@@ -213,13 +216,9 @@ def _logic(call: Call, *operands: Value) -> Value:
 @rule("to _to_copy type_as convert_element_type copy", public=True)
 def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     x, before = (args[0], call.dtypes[1]) if call.name == "copy" else (x, call.dtypes[0])
-    after = torch.float64 if call.result.dtype.is_floating_point else call.result.dtype
-    if isinstance(x, Tensor):
-        return x.to(after)
-    if not x.encrypted:
-        return call.emitter.call("aten._to_copy.default", x.shape, x, dtype=after)
-    refuse_rounding(before, after)
-    return x
+    if is_secret(x):
+        refuse_rounding(before, call.result.dtype)
+    return x.to(call.result.dtype) if isinstance(x, Traced | Tensor) else torch.tensor(x, dtype=call.result.dtype)
 
 
 def refuse_rounding(before: torch.dtype, after: torch.dtype) -> None:
@@ -229,7 +228,10 @@ def refuse_rounding(before: torch.dtype, after: torch.dtype) -> None:
 
 @rule("fill", public=True)
 def _fill(call: Call, x: Value, value: Value) -> Value:
-    return _number(value) if isinstance(value, Traced | Tensor) else torch.tensor(value, dtype=torch.float64)
+    if is_secret(value):
+        refuse_rounding(call.dtypes[1], call.result.dtype)
+    given = value if isinstance(value, Traced | Tensor) else torch.tensor(value, dtype=torch.float64)
+    return given.to(call.result.dtype)
 
 
 @rule("clone contiguous detach alias lift_fresh lift_fresh_copy positive resolve_conj conj _conj real", public=True)

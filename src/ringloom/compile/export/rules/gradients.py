@@ -69,7 +69,7 @@ def _nll_loss(
 ) -> Value:
     if reduction == 0 and scores.ndim > 1:
         gradient = gradient.reshape((labels.shape[0], 1, *labels.shape[1:]))
-    hot = class_weights(scores, labels, weight, ignored)[0]
+    hot = class_weights(call, scores, labels, weight, ignored)[0]
     return hot * -(gradient / total if reduction == 1 else gradient)
 
 

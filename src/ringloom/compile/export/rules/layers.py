@@ -90,6 +90,8 @@ def _transposed(forward: Any, size: tuple[int, int]) -> Sparse:
 )
 def _separable(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     """A linear call that acts on each spatial axis apart. Its response to lines of ones gives each axis's matrix."""
+    if not call.result.is_floating_point():
+        raise Unsupported(f"{call.name} on integers rounds, which encrypted data cannot; convert to float first")
     rank = int(call.name[-2])
     size = x.shape[-rank:]
 
@@ -146,7 +148,8 @@ def _standardised(x: Traced, axes: Sequence[int], eps: float, centre: bool = Tru
     deviation, mean = centred(x, axes) if centre else (x, None)
     scale = ((deviation * deviation).mean(axes, keepdim=True) + eps) ** -0.5
     bound = math.sqrt(math.prod(x.shape[axis] for axis in axes))
-    return (deviation * scale).within(-bound, bound), mean, scale
+    result = deviation * scale
+    return result.within(-bound, bound) if is_secret(result) else result, mean, scale
 
 
 def _affine(x: Value, weight: Value, bias: Value, shape: Sequence[int]) -> Value:
@@ -158,23 +161,26 @@ def _affine(x: Value, weight: Value, bias: Value, shape: Sequence[int]) -> Value
 @rule("_native_batch_norm_legit_functional _batch_norm_no_update _batch_norm_with_update instance_norm", public=True)
 def _batch_norm(call: Call, x: Value, weight: Value, bias: Value, *args: Any, **kwargs: Any) -> Value:
     named, shape = call.named, (x.shape[1], *[1] * (x.ndim - 2))
+    statistics: list[Value] = []
     if named.get("training") or named.get("use_input_stats") or call.name.endswith("with_update"):
         if named.get("running_mean") is not None:
             raise Unsupported(TRAINING.format("batch norm uses the statistics of the batch and updates its own"))
-        x = _standardised(x, [*([] if call.name == "instance_norm" else [0]), *range(2, x.ndim)], named["eps"])[0]
+        axes = [*([] if call.name == "instance_norm" else [0]), *range(2, x.ndim)]
+        x, *statistics = _standardised(x, axes, named["eps"])
     else:
         x = (x - named["running_mean"].reshape(shape)) * (named["running_var"].reshape(shape) + named["eps"]) ** -0.5
     result = _affine(x, weight, bias, shape)
-    return result if isinstance(call.result, Tensor) else (result, *[None] * (len(call.result) - 1))
+    if isinstance(call.result, Tensor):
+        return result
+    unused = [torch.zeros(fake.shape) for fake in call.result[1 + len(statistics) :]]
+    return result, *(each.reshape(shape[:1]) for each in statistics), *unused
 
 
 @rule("layer_norm native_layer_norm rms_norm")
 def _layer_norm(call: Call, x: Value, shape: Sequence[int], *args: Any, **kwargs: Any) -> Value:
     named = call.named
-    if not is_secret(x):
-        return NotImplemented
-    eps = torch.finfo(call.dtypes[0]).eps if named["eps"] is None else named["eps"]
-    x, mean, scale = _standardised(x, range(x.ndim - len(shape), x.ndim), eps, centre=call.name != "rms_norm")
+    eps = torch.finfo(torch.promote_types(call.dtypes[0], torch.float32)).eps if named["eps"] is None else named["eps"]
+    x, mean, scale = _standardised(x, list(range(x.ndim - len(shape), x.ndim)), eps, centre=call.name != "rms_norm")
     result = _affine(x, named["weight"], named.get("bias"), shape)
     return result if isinstance(call.result, Tensor) else (result, mean, scale)
 
@@ -208,13 +214,13 @@ def reduced(loss: Value, reduction: int) -> Value:
     return loss if reduction == 0 else loss.sum(range(loss.ndim)) / (math.prod(loss.shape) if reduction == 1 else 1)
 
 
-def class_weights(scores: Value, labels: Value, weight: Value, ignore_index: int) -> tuple[Value, Value]:
-    """The weight of each score in `nll_loss`, and the sum of all. Encrypted labels must all be classes."""
+def class_weights(call: Call, scores: Value, labels: Value, weight: Value, ignore_index: int) -> tuple[Value, Value]:
+    """The weight of each score in `nll_loss`, and the sum of all."""
     axis, classes = min(1, scores.ndim - 1), scores.shape[min(1, scores.ndim - 1)]
     hot = one_hot(labels, classes)
     if weight is not None or 0 <= ignore_index < classes:
         hot = hot * ((torch.arange(classes) != ignore_index) * (1.0 if weight is None else weight))
-    elif is_secret(labels):
+    elif is_secret(labels) and not call.indices.may_equal(labels, ignore_index):
         return _classes_to(hot, axis), float(math.prod(labels.shape))
     return _classes_to(hot, axis), hot.sum(list(range(hot.ndim)))
 
@@ -227,12 +233,26 @@ def _classes_to(hot: Value, axis: int) -> Value:
 def _nll_loss(
     call: Call, scores: Value, labels: Value, weight: Value = None, reduction: int = 1, ignore_index: int = -100
 ) -> Value:
-    hot, total = class_weights(scores, labels, weight, ignore_index)
+    hot, total = class_weights(call, scores, labels, weight, ignore_index)
     loss = -(hot * scores).sum([min(1, scores.ndim - 1)] if reduction == 0 else list(range(scores.ndim)))
     loss = loss / total if reduction == 1 else loss
     return (
         loss if isinstance(call.result, Tensor) else (loss, torch.tensor(total) if isinstance(total, float) else total)
     )
+
+
+@rule("cross_entropy_loss")
+def _smoothed_cross_entropy(call: Call, scores: Value, labels: Value, *args: Any, **kwargs: Any) -> Value:
+    """Each label that counts gives the share `label_smoothing` of its weight to all classes alike."""
+    named, axis = call.named, min(1, scores.ndim - 1)
+    if not (share := named["label_smoothing"]) or labels.ndim == scores.ndim or not is_secret(scores):
+        return NotImplemented
+    hot, total = class_weights(call, scores, labels, named["weight"], named["ignore_index"])
+    counted = class_weights(call, scores, labels, None, named["ignore_index"])[0].sum([axis], True)
+    each = torch.ones(scores.shape[axis], dtype=torch.float64) if named["weight"] is None else named["weight"]
+    spread = each.reshape((each.shape[0], *[1] * (scores.ndim - 1 - axis))) * (share / each.shape[0])
+    loss = ((softmax(scores, axis)[1] - scores) * (hot * (1 - share) + counted * spread)).sum([axis])
+    return reduced(loss, 2) / total if named["reduction"] == 1 else reduced(loss, named["reduction"])
 
 
 @rule("mse_loss")

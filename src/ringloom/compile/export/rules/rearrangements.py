@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ringloom.compile.export.private import pytree
 from ringloom.compile.export.rules.elementwise import is_zero, select
 from ringloom.compile.export.rules.probing import probe_linear
 from ringloom.compile.export.rules.products import matmul
@@ -15,6 +15,9 @@ from ringloom.compile.tensor.emitter import Traced, is_secret
 
 # The parameters whose elements move. Any other tensor is an index, and has to be a constant.
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")
+# The dtypes whose kernels compute in float32, and the count up to which that holds every whole number.
+_SINGLE = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
+_SINGLE_COUNT = 2**24
 
 
 @rule(
@@ -43,8 +46,8 @@ def _permute(call: Call, x: Traced, *args: Any) -> Value:
     index _unsafe_index index_select gather take take_along_dim embedding cat concat concatenate stack hstack vstack
     column_stack pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d roll flip
     fliplr flipud rot90 repeat tile repeat_interleave unfold im2col upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d pixel_shuffle pixel_unshuffle
-    channel_shuffle diag diagonal diag_embed tril triu slice_scatter select_scatter diagonal_scatter
+    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d pixel_shuffle
+    pixel_unshuffle channel_shuffle diag diagonal diag_embed tril triu slice_scatter select_scatter diagonal_scatter
     index_put index_copy unsafe_split_with_sizes slice_backward select_backward
     """,
     public=True,
@@ -68,12 +71,16 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
     leaves, nesting = pytree.tree_flatten(moved)
 
     def run(tensors: list[Any]) -> list[Tensor]:
-        return pytree.tree_leaves(call.rerun(pytree.tree_unflatten(tensors, nesting)))
+        results = call.changed(pytree.tree_unflatten([tensor.to(dtype) for tensor in tensors], nesting)).run()
+        return [result.double() for result in pytree.tree_leaves(results)]
 
-    zeros = [torch.zeros((), dtype=torch.float64).expand(leaf.shape) for leaf in leaves]
+    # Which element is nearest in an interpolation depends on the dtype.
+    single = all(fake.dtype in _SINGLE for fake in pytree.tree_leaves(call.result))
+    dtype = torch.float32 if single and all(math.prod(x.shape) < _SINGLE_COUNT for x in leaves) else torch.float64
+    zeros = [torch.zeros((), dtype=dtype).expand(leaf.shape) for leaf in leaves]
     blank = run(zeros)
     results: list[Any] = run(
-        [zero if isinstance(leaf, Traced) else leaf.double() for leaf, zero in zip(leaves, zeros, strict=True)]
+        [zero if isinstance(leaf, Traced) else leaf for leaf, zero in zip(leaves, zeros, strict=True)]
     )
     for place, leaf in enumerate(leaves):
         if isinstance(leaf, Traced):

@@ -1,20 +1,35 @@
 """The table of rules, and what a rule is told about its call."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from ringloom.compile.export.integers import Indices
+from ringloom.compile.export.private import OpOverload, pytree, schema
 from ringloom.compile.tensor.emitter import Emitter, Traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any
 """A `Traced`, a constant tensor or a number."""
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """An encrypted tensor of complex numbers, as real and imaginary parts along a last axis."""
+
+    parts: Traced
+
+    @staticmethod
+    def of(parts: Traced | Tensor) -> "Complex | Tensor":
+        return Complex(parts) if isinstance(parts, Traced) else torch.view_as_complex(parts.contiguous())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts.shape[:-1]
 
 
 class Unsupported(Exception):
@@ -35,6 +50,7 @@ class Call:
     node: Node
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    indices: Indices
 
     @property
     def name(self) -> str:
@@ -57,13 +73,13 @@ class Call:
     @property
     def named(self) -> dict[str, Any]:
         """The arguments by their names in the schema, with its defaults."""
-        schema = self.op._schema.arguments
-        defaults = {argument.name: argument.default_value for argument in schema}
-        return defaults | dict(zip((argument.name for argument in schema), self.args, strict=False)) | self.kwargs
+        defaults = {argument.name: argument.default_value for argument in schema(self.op).arguments}
+        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
 
     @property
-    def tensors(self) -> list[Traced | Tensor]:
-        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Traced | Tensor)]
+    def tensors(self) -> list[Traced | Tensor | Complex]:
+        leaves = pytree.tree_leaves((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Traced | Tensor | Complex)]
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -77,10 +93,31 @@ class Call:
         whole = all(number % 1 == 0 for number in self.args if isinstance(number, float))
         return whole and not any(dtype.is_floating_point for dtype in self.dtypes)
 
-    def rerun(self, changed: Mapping[str, Any]) -> Any:
-        """The call in the clear, with other values for some of its named arguments."""
-        named, given = self.named | dict(changed), self.op._schema.arguments[: len(self.args)]
-        return self.op(*(named[each.name] for each in given), **{name: named[name] for name in self.kwargs})
+    def changed(self, changes: Mapping[str, Any]) -> "Call":
+        """The call with other values for some of its named arguments."""
+        named, given = self.named | dict(changes), schema(self.op).arguments[: len(self.args)]
+        args, kwargs = tuple(named[each.name] for each in given), {name: named[name] for name in self.kwargs}
+        return replace(self, args=args, kwargs=kwargs)
+
+    def converted(self, dtypes: Iterable[torch.dtype]) -> "Call":
+        """The call with its constant and public `tensors` in these dtypes."""
+        wanted = iter(dtypes)
+
+        def convert(leaf: Value) -> Value:
+            dtype = next(wanted)
+            return leaf if isinstance(leaf, Complex) else leaf.to(dtype)
+
+        args, kwargs = pytree.tree_map_only((Traced, Tensor, Complex), convert, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def widened(self) -> "Call":
+        """The call as rules take it, with every floating dtype at its widest."""
+        args, kwargs = pytree.tree_map_only(torch.dtype, widest, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs).converted(map(widest, self.dtypes))
+
+    def run(self) -> Any:
+        """The call in the clear."""
+        return self.op(*self.args, **self.kwargs)
 
     def broadcast(self, value: Value) -> Value:
         """A rule's result in the shape of the call's."""
@@ -100,6 +137,10 @@ class Call:
             raise Unsupported(
                 f"{self.name} draws random numbers, which would be fixed at build; pass them as a public input"
             )
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 class Rule(NamedTuple):
