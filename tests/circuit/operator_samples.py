@@ -12,7 +12,9 @@ from torch.utils import _pytree as pytree
 
 import ringloom as rl
 from ringloom.compile.export.capture import capture_circuit
+from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.evaluate import Evaluator
+from ringloom.ir.dialects.tensor import FunctionOp
 
 # How many samples of each dtype are captured and evaluated in the clear. The most typical one is also built.
 SAMPLES = {torch.float32: 6, torch.int64: 2, torch.uint8: 1, torch.bool: 1}
@@ -144,8 +146,26 @@ def _builds(function, inputs):
         return False
     results, seen = circuit.simulate(*inputs), [_expected(function, each) for each in (inputs, *calibration)]
     assert [y.dtype for y in results] == [y.dtype for y in seen[0]]
+    if _has_jump(function, inputs):
+        results = _outside_gaps(function, inputs, results)
     _compare(results, seen[0], seen, TOLERANCE)
     return True
+
+
+def _has_jump(function, inputs):
+    ops = capture_circuit(function, inputs, calibration=[inputs]).program.walk()
+    return any(step.name == "step" for op in ops if isinstance(op, FunctionOp) for step in formula_of(op).steps)
+
+
+def _outside_gaps(function, inputs, results):
+    """A comparison is undecided within its gap, so an element that a nudge of the first input flips counts as right."""
+    (first, *others), expected = inputs, _expected(function, inputs)
+    for step in (-2 * TOLERANCE, 2 * TOLERANCE) if first.is_floating_point() else ():
+        shift = step * first.abs().max()
+        nudged = _expected(function, (first + shift, *others)) or expected
+        flips = [(a.double() - b.double()).abs() > 2 * shift.abs() for a, b in zip(expected, nudged, strict=True)]
+        results = [torch.where(*parts) for parts in zip(flips, expected, results, strict=True)]
+    return results
 
 
 def _compare(results, expected, seen, tolerance):

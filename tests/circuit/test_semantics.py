@@ -1,5 +1,6 @@
 """PyTorch's semantics where they are easy to miss: dtypes, integers, views, default eps, labels and linear calls."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -160,6 +161,15 @@ def test_integers_that_cannot_wrap_match():
     assert_matches_torch(lambda a, b: (a * b + 100, a.int() - b, a.float() - b), a, b, ranges=(0, 10))
 
 
+def test_a_public_integer_counts_with_its_range():
+    a = torch.tensor([1, 10], dtype=torch.int32)
+    assert_matches_torch(torch.add, a, a, ranges=(0, 10), public=[1])
+
+
+def test_a_remote_bound_leaves_the_data_whole():
+    matches(lambda x: (x.clamp(min=torch.finfo().min), x.clamp(-1e20, 1e20), x.clamp(max=1e30)), 4)
+
+
 def test_a_number_stored_in_integers_is_truncated():
     mask = torch.tensor([True, False, True])
 
@@ -212,9 +222,23 @@ def test_an_assertion_of_a_library_is_no_branch():
 
 
 GRAPH = (torch.eye(5) + torch.eye(5).roll(1, 0) * 2).to_sparse()
+with warnings.catch_warnings(action="ignore"):
+    COMPRESSED = GRAPH.to_sparse_csr()
 SYSTEM = torch.eye(5) * 3 + torch.linspace(-1, 1, 25).reshape(5, 5)
+
+
+def low_pass(x):
+    spectrum = torch.fft.rfft(x)
+    spectrum[:, 3:] = 0
+    spectrum[0] = spectrum[1] * 1j
+    return torch.fft.irfft(spectrum)
+
+
 LINEAR = {
+    "low pass": low_pass,
     "sparse.mm": lambda x: torch.sparse.mm(GRAPH, x),
+    "sparse @": lambda x: GRAPH @ x,
+    "compressed": lambda x: COMPRESSED @ x,
     "solve": lambda x: torch.linalg.solve(SYSTEM, x),
     "cholesky_solve": lambda x: torch.cholesky_solve(x, SYSTEM.tril()),
     "power spectrum": lambda x: torch.fft.rfft(x).abs() ** 2,

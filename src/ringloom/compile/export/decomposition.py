@@ -36,8 +36,6 @@ _CELLS: dict[str, Callable[..., object]] = {"lstm_cell": _lstm_cell, "gru_cell":
 
 def decompose(call: Call, encrypted: bool) -> GraphModule | None:
     """A graph of other calls that takes `call.tensors`, if torch knows one."""
-    if any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
-        return None
     leaves, nesting = pytree.tree_flatten((call.args, call.kwargs))
     spelled = _CELLS.get(call.name) or decomposition_table.get(call.op, call.op)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.intervals import bounds_from_ranges
+from ringloom.compile.tensor.intervals import Interval, bounds_from_ranges
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import CaptureError, InputError
@@ -95,12 +95,23 @@ class Indices:
         if isinstance(op, semantic.Add):
             constant = constant_of(op.operands[1], materials)
             return None if constant is None else origin._replace(offset=origin.offset + constant)
-        return origin if op.get(calls.TARGET) == "aten._to_copy.default" else None
+        return origin if _is_conversion(op) else None
+
+
+def _is_conversion(op: Operation) -> bool:
+    return isinstance(op, calls.Call) and op.get(calls.TARGET) == "aten._to_copy.default"
 
 
 def refuse_wrapping(narrow: Narrow, block: Block, materials: Materials, arguments: Sequence[Argument]) -> None:
     """PyTorch wraps an integer that outgrows its dtype, and CKKS cannot. So the ranges must prove that none does."""
-    bounds = bounds_from_ranges(block, materials, arguments) if narrow else {}
+    if not narrow:
+        return
+    known: dict[SSAValue, Interval] = {v: Interval(*a.ends) for v, a in zip(block.args, arguments, strict=True)}
+    for op in block.ops:
+        if _is_conversion(op) and (source := op.operands[0]) in known:
+            keeps = source in block.args or calls.call_arguments(op, op.operands)[1].get("dtype") == torch.float64
+            known |= {op.results[0]: known[source]} if keeps else {}
+    bounds = bounds_from_ranges(block, materials, known)
     for value, (dtype, call) in narrow.items():
         limits = torch.iinfo(dtype)
         low, high = bounds[value].extent if value in bounds else (0, 0)

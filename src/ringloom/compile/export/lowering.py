@@ -199,6 +199,8 @@ class Lowering:
         ways: tuple[Callable[[Call], Any], ...] = (_by_rule, self._decomposed, probe_linear)
         if _has_complex(call):
             ways = (lower_complex, probe_linear, self._decomposed)
+        elif any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
+            ways = (probe_linear, lambda call: self._encrypted_call(_with_dense_constants(call)))
         else:
             if isinstance(dtype := call.named.get("dtype"), torch.dtype):
                 refuse_rounding(call.dtypes[0], dtype)
@@ -246,12 +248,19 @@ def _has_complex(call: Call) -> bool:
 
 
 def _refuse_storage(call: Call) -> None:
-    """A value here is its elements in row-major order, so only then do strides mean what they do in PyTorch."""
+    """Strides mean what they do in PyTorch only on a tensor that is all of its storage, in the same order as here."""
     if "storage_offset" in call.named or call.name.startswith(("resize", "set")):
         first = call.node.all_input_nodes[0].meta["val"]
         fills_storage = first.untyped_storage().nbytes() == first.numel() * first.element_size()
-        if not (first.is_contiguous() and fills_storage) or "storage_offset" not in call.named:
+        own = call.args[0]
+        in_order = own.stride() == first.stride() if isinstance(own, Tensor) else first.is_contiguous()
+        if not (in_order and fills_storage) or "storage_offset" not in call.named:
             raise Unsupported(f"{call.name} reads the storage behind a tensor; use slices, unfold or reshape")
+
+
+def _with_dense_constants(call: Call) -> Call:
+    args, kwargs = pytree.tree_map_only(Tensor, Tensor.to_dense, (call.args, call.kwargs))
+    return replace(call, args=args, kwargs=kwargs)
 
 
 def _with_finite_literals(call: Call) -> Call | None:

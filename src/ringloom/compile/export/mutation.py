@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ringloom.compile.export.private import FakeTensorMode, OpOverload, schema
-from ringloom.compile.export.rules import Unsupported
+from ringloom.compile.export.rules import Complex, Unsupported
 from ringloom.compile.tensor.emitter import Traced
 
 STATEFUL = (
@@ -115,11 +115,15 @@ class Mutations:
         if schema(target).is_mutable and not _changes_view(node):
             return None, {}
         metas = {source: source.meta.get("val") for source in node.all_input_nodes}
-        if not all(_is_dense(meta) and all(isinstance(size, int) for size in meta.shape) for meta in metas.values()):
+        numbers = {source: value for source in metas if isinstance(value := self.values.get(source), int | float)}
+        tensors = [source for source in metas if source not in numbers]
+        if not all(_is_dense(metas[source]) for source in tensors):
+            if target.is_view:
+                raise Unsupported("a write meets a view of a sparse tensor or one of unknown size; clone it first")
             return None, {}
         with self._fake_mode:
-            operands = {source: given.get(self._same.get(source, source), _like(metas[source])) for source in metas}
-            args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+            operands = {source: given.get(self._same.get(source, source), _like(metas[source])) for source in tensors}
+            args, kwargs = map_arg((node.args, node.kwargs), (numbers | operands).__getitem__)
             try:
                 return functional_form(target)(*args, **kwargs), operands
             except RuntimeError:
@@ -132,8 +136,8 @@ class Mutations:
             root = view = _like(chain[-1].meta["val"])
         for base, node in itertools.pairwise(reversed(chain)):
             view = self._replay(node, {base: view})[0]
-        if view.dtype != root.dtype or root.is_complex():
-            raise Unsupported("a write through a complex view, or one of another dtype; compute a new tensor instead")
+        if view.dtype != root.dtype:
+            raise Unsupported("a write through a view of another dtype is not supported; compute a new tensor instead")
         stored = torch.empty_strided(root.shape, root.stride(), dtype=torch.int64)
         stored.copy_(torch.arange(stored.numel()).reshape(root.shape))
         return stored.as_strided(view.shape, view.stride(), view.storage_offset())
@@ -144,7 +148,7 @@ class Mutations:
 
 
 def _is_dense(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.layout == torch.strided
+    return isinstance(item, Tensor) and item.layout == torch.strided and all(type(n) is int for n in item.shape)
 
 
 def _like(meta: Tensor) -> Tensor:
@@ -156,9 +160,12 @@ def _changes_view(node: Node) -> bool:
     return torch.Tag.inplace_view in getattr(node.target, "tags", ())
 
 
-def _scatter(old: Traced | Tensor | Failed, positions: Tensor, new: Traced | Tensor) -> Traced | Tensor | Failed:
+def _scatter(old: Any, positions: Tensor, new: Any) -> Any:
     if isinstance(old, Failed) or positions.numel() == 0:
         return old
+    if isinstance(old, Complex) or isinstance(new, Complex):
+        old, new = (z.parts if isinstance(z, Complex) else torch.view_as_real(z.cdouble()) for z in (old, new))
+        return Complex.of(_scatter(old, torch.stack([2 * positions, 2 * positions + 1], -1), new))
     source = torch.full(old.shape, -1)
     source.view(-1)[positions.flatten()] = torch.arange(positions.numel())
     kept = source < 0

@@ -55,6 +55,8 @@ class Watcher(TorchFunctionMode):
             return passing
         if name == "__getitem__":
             args = args[0], tuple(self._indices(args[1])) if isinstance(args[1], tuple) else self._index(args[1])
+        if name != "__get__":
+            args = tuple(map(_uncompressed, args))
         with self._locator.noting(frames, "repeat" if name in ("enter_loop", "leave_loop") else name.strip("_")):
             return substitutes.ALWAYS.get(func, func)(*args, **(kwargs or {}))
 
@@ -98,6 +100,14 @@ class Watcher(TorchFunctionMode):
 
     def _index(self, item: object) -> object:
         return tuple(self._indices((item,))) if isinstance(item, Tensor) else item
+
+
+def _uncompressed(item: Any) -> Any:
+    """A sparse matrix from outside by its coordinates, the only sparse layout that can be traced."""
+    if not _is_real(item) or item.layout in (torch.strided, torch.sparse_coo):
+        return item
+    with private.without_tracers(), private.without_transforms():
+        return item.to_sparse_coo()
 
 
 def _is_real(item: Any) -> bool:

@@ -90,6 +90,8 @@ class Emitter:
         a, b = (item if isinstance(item, Traced) else torch.as_tensor(item, dtype=torch.float64) for item in (x, y))
         shape = tuple(torch.broadcast_shapes(a.shape, b.shape))
         if not (is_secret(a) or is_secret(b)):
+            if kind is semantic.Multiply and isinstance(a, Traced) and isinstance(y, int | float) and y == 1:
+                return a.double()
             return self.call(f"torch.{_ARITHMETIC[kind]}", shape, a, b)
         if not is_secret(a):
             a, b = (-b, a) if kind is semantic.Subtract else (b, a)

@@ -13,7 +13,6 @@ from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.margins import widen
-from ringloom.compile.tensor.signature import Argument
 from ringloom.compile.tensor.trials import Seen, Trials
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
@@ -73,10 +72,12 @@ def prove(trials: Trials, materials: Materials, seen: Mapping[SSAValue, Seen]) -
     return prover.bounds
 
 
-def bounds_from_ranges(block: Block, materials: Materials, arguments: Sequence[Argument]) -> dict[SSAValue, Interval]:
-    """Bounds on the values of a freshly captured function in one call. Public work counts as unbounded."""
-    prover = _Prover(materials, {})
-    prover.block(block, [Interval(*argument.ends) for argument in arguments])
+def bounds_from_ranges(
+    block: Block, materials: Materials, known: Mapping[SSAValue, Interval]
+) -> dict[SSAValue, Interval]:
+    """Bounds on a function's values in one call, from the `known` ones of its arguments and of public values."""
+    prover = _Prover(materials, known)
+    prover.block(block, [known[argument] for argument in block.args])
     return prover.bounds
 
 

@@ -47,4 +47,10 @@ _RULES: dict[str, Callable[..., Value]] = {
 
 
 def lower_complex(call: Call) -> Any:
+    if call.name in ("copy", "fill") and call.result.is_complex():
+        if not isinstance(new := call.args[1], Traced | Complex):
+            return torch.as_tensor(new, dtype=torch.complex128).expand(call.shape)
+        if isinstance(new, Traced) and not new.encrypted:
+            return NotImplemented
+        return Complex((new if isinstance(new, Complex) else _multiply(new, 1)).parts.expand((*call.shape, 2)))
     return _RULES[call.name](*call.args) if call.name in _RULES else NotImplemented

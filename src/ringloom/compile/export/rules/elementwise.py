@@ -13,6 +13,8 @@ from ringloom.compile.tensor.emitter import Traced, is_secret
 
 EXACT_THRESHOLD = 15
 """Torch's softplus turns into x at its threshold. From this one up, that jump is lost in the rounding of float32."""
+# Adding a lower bound than this and taking it off again would round the data away.
+_REMOTE = -(2.0**24)
 
 
 def _number(x: Value) -> Value:
@@ -31,6 +33,8 @@ def maximum(x: Value, y: Value) -> Traced:
     x, y = (x, _number(y)) if is_secret(x) else (y, _number(x))
     if isinstance(y, float | Tensor) and bool((torch.as_tensor(y) == -math.inf).all()):
         return x
+    if isinstance(y, float | Tensor) and bool((torch.as_tensor(y) < _REMOTE).any()):
+        return relu(y - x) + x
     return relu(x - y) + y
 
 
@@ -50,7 +54,7 @@ def select(condition: Value, x: Value, y: Value) -> Value:
 
 
 def _clamp(x: Value, min: Value = None, max: Value = None) -> Traced:
-    if isinstance(min, int | float) and isinstance(max, int | float) and -math.inf < min < max < math.inf:
+    if isinstance(min, int | float) and isinstance(max, int | float) and _REMOTE < min < max < math.inf:
         return relu(x - min) - relu(x - max) + min
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)

@@ -117,9 +117,10 @@ def _matmul(call: Call, x: Value, y: Value) -> Value:
     return matmul(x, y)
 
 
-@rule("addmm addmv baddbmm")
+@rule("addmm addmv addbmm baddbmm")
 def _add_matmul(call: Call, bias: Value, x: Value, y: Value, beta: float = 1, alpha: float = 1) -> Value:
-    return matmul(x, y) * alpha + bias * beta
+    product = matmul(x, y).sum([0]) if call.name == "addbmm" else matmul(x, y)
+    return product * alpha + bias * beta if beta else product * alpha
 
 
 @rule("linear")

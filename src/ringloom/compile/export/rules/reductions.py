@@ -33,6 +33,8 @@ def _count(x: Value, axes: Sequence[int]) -> int:
 
 @rule("sum nansum mean nanmean")
 def _sum(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
+    if call.result.dtype == torch.bool:
+        raise Unsupported(f"{call.name} in torch.bool is not supported; use any")
     axes = _axes(call, x)
     return x.sum(axes).reshape(call.shape) / (_count(x, axes) if call.name.endswith("mean") else 1)
 
