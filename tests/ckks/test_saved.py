@@ -111,7 +111,7 @@ def test_only_the_secret_refuses_to_be_copied(secret):
     ("change", "error", "message"),
     [
         (lambda fields: fields["config"].update(security=128), rl.SecurityError, "too small"),
-        (lambda fields: fields["config"].update(scale_bits=41), rl.FormatError, "other primes"),
+        (lambda fields: fields["config"].update(scale_bits=45), rl.FormatError, "about 2.45"),
         (lambda fields: fields["config"].update(log_n=40), rl.FormatError, "log_n"),
         (lambda fields: fields.update(depth=4), rl.FormatError, "depth should be an integer from 0 to 3"),
         (lambda fields: fields.update(depth=1), rl.FormatError, "'data' should be U8 of shape"),

@@ -1,16 +1,24 @@
-"""One small object of every kind that has a file. `python -m tests.storage.specimens` saves them as the samples.
+"""One small object of every kind that has a file.
 
-The samples stand for files that users already have: replace them only together with a new format version.
+`python -m tests.storage.specimens FOLDER [bootstrapping]` saves them in a new folder of samples. The samples stand for
+files that users already have, so never replace one: add folders with each new format version.
 """
 
+import sys
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 
 import torch
 
 import ringloom as rl
 from ringloom.circuit.saved.encrypted import save_nested
+from ringloom.ckks.chain import Chain
+from ringloom.ckks.config import with_chain
+from ringloom.rns import primes_below
 
 SAMPLES = Path(__file__).parent / "samples"
+FOLDERS = sorted(SAMPLES.parent.glob("samples*"))
 X = torch.tensor([[0.5, -1.0, 0.25], [0.0, 1.0, -0.75]])
 SHIFT = torch.tensor([0.125, -0.25])
 _WEIGHT = torch.tensor([[0.4375, -0.3125, 0.21875], [0.15625, 0.28125, -0.40625]])
@@ -25,13 +33,31 @@ def function(x, shift):
 function.__code__ = function.__code__.replace(co_filename="specimens.py")
 
 
-def build():
-    config = rl.CkksConfig(log_n=4, max_depth=4, scale_bits=30, security=None, digits=2)
+def retuned(config):
+    """The same arguments as a tuning might serve them: other special primes, other digits and another q_0."""
+    *upper, last = config.chain.levels
+    taken, count = config.chain.moduli, len(config.primes)
+    specials = tuple(islice(primes_below(2**49, config.log_n, taken), 7))
+    first = tuple(islice(primes_below(min(last.primes), config.log_n, taken + specials), len(last.primes)))
+    levels = tuple(level._replace(specials=7) for level in (*upper, last._replace(primes=first)))
+    digits = (1, *(min(6, count - start) for start in range(1, count, 6)))
+    return with_chain(Chain(specials, levels, digits), **asdict(config))
+
+
+def configuration(bootstrapping=False):
+    if bootstrapping:
+        return retuned(rl.CkksConfig.for_bootstrapping(log_n=4, security=None, max_depth=3))
+    return rl.CkksConfig(log_n=4, max_depth=4, scale_bits=30, security=None, digits=2)
+
+
+def build(config=None):
+    config = config or configuration()
     return rl.build(function, (X, SHIFT), ranges=(-1, 1), public=[1], tolerance=1e-2, security=None, config=config)
 
 
-def save_all(folder):
-    circuit = build()
+def save_all(folder, config=None):
+    folder.mkdir()
+    circuit = build(config)
     client = circuit.new_client()
     encrypted = client.encrypt(X)
     objects = {
@@ -51,5 +77,4 @@ def save_all(folder):
 
 
 if __name__ == "__main__":
-    SAMPLES.mkdir(exist_ok=True)
-    save_all(SAMPLES)
+    save_all(Path(sys.argv[1]), configuration("bootstrapping" in sys.argv[2:]))

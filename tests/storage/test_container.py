@@ -2,10 +2,12 @@ import hashlib
 import io
 import json
 import os
+import random
 import resource
 import signal
 import stat
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import safetensors
 from ringloom.errors import DeviceError, FormatError, InputError
 from ringloom.storage import Contents, Stream, atomic_write, open_bytes, open_file, packed_bytes
 from ringloom.storage.packing import pack, unpack
-from tests.storage.mutation import join, split
+from tests.storage.mutation import join, sealed, split
 
 PRIMES = (97, 2**50 - 27)
 LIMBS = np.array([[0, 1, 96, *range(13)], [2**50 - 28, 0, 1, *range(2**49, 2**49 + 13)]])
@@ -78,7 +80,7 @@ def test_a_tensor_cannot_be_read_twice():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header["__metadata__"].update(version="2"), "format version 2.*Upgrade"),
+        (lambda header: header["__metadata__"].update(version="3"), "format version 3.*Upgrade"),
         (lambda header: header.pop("__metadata__"), "not a ringloom file"),
         (lambda header: header["w"].update(shape=[2**40, 2]), "as long as its shape says"),
         (lambda header: header["w"].update(shape=[2**37], data_offsets=[114, 114 + 2**40]), "overlap"),
@@ -92,6 +94,76 @@ def test_headers_are_held_to_the_file(change, message):
     change(header)
     with pytest.raises(FormatError, match=message), open_bytes(join(header, body)):
         pass
+
+
+def with_header(change):
+    header, body = split(sample())
+    text = change(json.dumps(header, separators=(",", ":")))
+    text = text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
+    return sealed(len(text).to_bytes(8, "little") + text + body)
+
+
+def replacing(old, new):
+    return lambda text: text.replace(old, new, 1)
+
+
+REFUSED_HEADERS = {
+    "utf-16": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32-le"),
+    "byte order mark": lambda text: text.encode("utf-8-sig"),
+    "latin-1": lambda text: text.replace('"w"', '"é"').encode("latin-1"),
+    "raw surrogate": replacing('"w"', '"\ud800"'),
+    "surrogate in a name": replacing('"w"', r'"\ud800"'),
+    "surrogate in a value": replacing('"kind"', r'"note":"\udc00","kind"'),
+    "surrogate in a key": replacing('"kind"', r'"\udc00":"","kind"'),
+    "two metadata": replacing('"__metadata__"', '"__metadata__":{"kind":"secret key"},"__metadata__"'),
+    "two metadata, one escaped": replacing('"__metadata__"', r'"\u005f_metadata__":{},"__metadata__"'),
+    "two dtypes": replacing('"dtype"', '"dtype":"I8","dtype"'),
+    **{f"metadata of {x}": replacing('"kind"', f'"note":{x},"kind"') for x in ("1", "0.5", "true", "null", "[]", "{}")},
+    "NaN": replacing('"dtype"', '"note":NaN,"dtype"'),
+    "negative zero": replacing("[0,114]", "[-0,114]"),
+    "float offset": replacing("[0,114]", "[0.0,114]"),
+    "trailing text": lambda text: text + "{}",
+    "trailing zero": lambda text: text + "\0",
+}
+
+
+@pytest.mark.parametrize("change", REFUSED_HEADERS.values(), ids=REFUSED_HEADERS)
+def test_a_header_that_the_safetensors_library_refuses_is_refused(change):
+    data = with_header(change)
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.deserialize(data)
+    with pytest.raises(FormatError), open_bytes(data):
+        pass
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replacing('"kind"', '"kind":"secret key","kind"'),
+        replacing('"w":', '"w":{"dtype":"I64","shape":[1,2],"data_offsets":[114,130]},"w":'),
+        replacing(r"{\"answer\"", r"{\"answer\":41,\"answer\""),
+    ],
+)
+def test_a_repeated_name_is_refused_everywhere(change):
+    with pytest.raises(FormatError, match="two members of one name"), open_bytes(with_header(change)):
+        pass
+
+
+def test_the_safetensors_library_opens_every_damaged_header_that_opens_here():
+    source, opened = random.Random(0), 0
+    pieces = (*'"\\,:{}[] -0.e\t\x7fé', "", "null", r"\ud83d", r"\u0000", '"a":1,', '"a":"b",', "\ufeff", "\x0c")
+
+    def damage(text):
+        at = source.randrange(len(text) + 1)
+        return text[:at] + source.choice(pieces) + text[at + source.randrange(2) :]
+
+    for _ in range(5000):
+        data = with_header(damage)
+        with suppress(FormatError), open_bytes(data):
+            assert len(safetensors.deserialize(data)) == 3
+            opened += 1
+    assert opened > 100
 
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):

@@ -10,16 +10,24 @@ import torch
 
 import ringloom as rl
 from ringloom.circuit.saved import formats
-from ringloom.circuit.saved.encrypted import load_nested
 from ringloom.errors import DeviceError
-from ringloom.storage import kind_of
+from ringloom.storage import VERSION, kind_of, open_file
 from tests.storage.mutation import mutate_container
-from tests.storage.specimens import SAMPLES, SHIFT, X, function
+from tests.storage.specimens import FOLDERS, SHIFT, X, function
+
+
+@pytest.fixture(scope="module", params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+def load_all(folder):
+    return {kind_of(path): rl.load(path) for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
-def samples():
-    return {kind_of(path): rl.load(path) for path in SAMPLES.iterdir()}
+def samples(folder):
+    return load_all(folder)
 
 
 @pytest.fixture
@@ -41,9 +49,27 @@ def test_every_kind_has_a_sample(samples):
     assert set(samples) == {form.kind for form in formats()}
 
 
+def test_every_version_has_samples_with_and_without_a_bootstrap():
+    found = []
+    for folder in FOLDERS:
+        with open_file(folder / "circuit") as reader:
+            found.append((reader.version, rl.load(folder / "circuit").summary.bootstraps > 0))
+    assert sorted(found) == [(version, bootstraps) for version in range(1, VERSION + 1) for bootstraps in (False, True)]
+
+
 def test_the_samples_still_compute(samples):
+    assert_computes(samples)
+
+
+def test_samples_that_are_saved_again_compute_with_the_others(samples):
+    kinds = sorted(samples.keys() - {"encrypted tensors"})
+    for chosen in (kinds[::2], kinds[1::2]):
+        assert_computes(samples | {kind: rl.from_bytes(samples[kind].to_bytes()) for kind in chosen})
+
+
+def assert_computes(samples):
     client, server = samples["client"], samples["circuit"].server(samples["evaluation keys"])
-    assert_right(client.decrypt(load_nested(SAMPLES / "encrypted-tensors")))
+    assert_right(client.decrypt(samples["encrypted tensors"]))
     for x in (samples["encrypted tensor"], samples["encryptor"].encrypt(X), client.encrypt(X)):
         assert_right(client.decrypt(server(x, SHIFT)))
     assert samples["interface"].identity == client.interface.identity
@@ -67,7 +93,9 @@ def use(value, samples, server, run_circuits):
             value.encrypt(X)
         case rl.EvaluationKeys():
             engine = rl.CkksEngine(client.interface.config, keys=value)
-            engine.relinearize(engine.multiply(*[engine.drop_to(samples["ciphertext"], 3)] * 2))
+            engine.relinearize(
+                engine.multiply(*[engine.drop_to(samples["ciphertext"], engine.config.max_depth - 1)] * 2)
+            )
         case rl.EncryptedTensor():
             server(value, SHIFT)
         case rl.Ciphertext():
@@ -77,17 +105,17 @@ def use(value, samples, server, run_circuits):
 
 
 @pytest.mark.filterwarnings("error", "ignore:INSECURE", "ignore:NOT SHAREABLE")
-@pytest.mark.parametrize("path", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
-@pytest.mark.parametrize("count", [1000, pytest.param(5000, marks=pytest.mark.slow)])
-def test_mutants_are_refused_or_work(path, count, samples, little_memory):
-    data, source, loaded = path.read_bytes(), random.Random(f"{path.name} {count}"), 0
+@pytest.mark.parametrize("name", sorted(path.name for path in FOLDERS[0].iterdir()))
+@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
+def test_mutants_are_refused_or_work(folder, name, count, samples, little_memory):
+    data, source, loaded = (folder / name).read_bytes(), random.Random(f"{folder.name} {name} {count}"), 0
     server = samples["circuit"].server(samples["evaluation keys"])
     for number in range(count):
         mutant, started = mutate_container(data, source), time.process_time()
         try:
             value = rl.from_bytes(mutant)
             loaded += 1
-            use(value, samples, server, run_circuits=count > 1000 or number < 100)
+            use(value, samples, server, run_circuits=count > 1000 or number < 50)
         except rl.RingloomError as error:
             assert len(str(error)) < 2000 and not isinstance(error, DeviceError), number
         except Exception as error:

@@ -30,7 +30,8 @@ def digest(interface: object) -> bytes:
 def _plain(value: object) -> object:
     """`value` as nested lists of numbers and strings, the same for an object and for its loaded copy."""
     if isinstance(value, CkksConfig):
-        return repr(value)
+        # Its primes stay out: a tensor's ciphertexts carry those, and are held to them separately.
+        return value.call
     if isinstance(value, torch.Tensor):
         return [list(value.shape), hashlib.sha256(value.double().numpy().astype("<f8").tobytes()).hexdigest()]
     if is_dataclass(value):

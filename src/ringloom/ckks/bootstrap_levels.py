@@ -1,12 +1,14 @@
-"""The levels that a bootstrap spends, and the widths of their primes for a given precision."""
+"""The levels that a bootstrap spends, and the widths of their primes for a given precision.
+
+The widths and the number of levels are frozen: see `derivation`.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from ringloom.ckks.chain import group_size
-from ringloom.kernels.language import MAX_PRIME_BITS
+from ringloom.ckks.primes import WIDEST_PRIME_BITS, group_size
 
 # The modular reduction is a cosine of this degree, and then some double-angle steps.
 COSINE_DEGREE = 30
@@ -66,6 +68,11 @@ class BootstrapLevels:
         return tuple(range(start, stop) for start, stop in pairwise(stops))
 
     @property
+    def upper_levels(self) -> int:
+        """The number of levels above the user's."""
+        return self.reduction_levels + len(self.stages)
+
+    @property
     def diagonal_bits(self) -> float:
         """The scale that the diagonals of slots-to-coefficients need."""
         return self.precision_bits + self.log_n / 2 + 6
@@ -77,4 +84,4 @@ class BootstrapLevels:
         first = self.diagonal_bits + max(self.scale_bits - message_bits, 0)
         rest = self.diagonal_bits
         needs = zip((first, *[rest] * (_STAGES - 1)), (_BOUND_BITS[0], *[_BOUND_BITS[1]] * (_STAGES - 1)), strict=True)
-        return tuple(min(math.ceil(need + spare), group_size(need) * MAX_PRIME_BITS) for need, spare in needs)
+        return tuple(min(math.ceil(need + spare), group_size(need) * WIDEST_PRIME_BITS) for need, spare in needs)

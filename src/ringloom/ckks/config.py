@@ -1,15 +1,16 @@
 """The parameters of CKKS: what a user writes, and the primes, scales and digits that follow from it."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, replace
+import zlib
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringloom.ckks.bootstrap_levels import BootstrapLevels
-from ringloom.ckks.chain import PrimeSupply, group_size, nominal
-from ringloom.ckks.digits import choose_digits, specials_needed
+from ringloom.ckks.chain import Chain, check_chain
+from ringloom.ckks.derivation import derive
 from ringloom.ckks.security import modulus_limit
 from ringloom.errors import InputError, SecurityError, StateError
 from ringloom.rns import Ring
@@ -24,8 +25,6 @@ _LIMITS = {
     "precision_bits": (4, 26),
 }
 _SPARE_BITS = 10
-# Usable primes are plentiful from this many bits above N.
-_PLENTY_BITS = 8
 
 
 class Switching(NamedTuple):
@@ -39,18 +38,6 @@ class Switching(NamedTuple):
     modulus: range
     digits: tuple[range, ...]
     factor: int
-
-
-class _Chain(NamedTuple):
-    """`stops`, `groups` and `scales` have an entry for each depth, the bootstrap's own included, from the top."""
-
-    ring: Ring
-    specials: int
-    digits: tuple[range, ...]
-    stops: tuple[int, ...]
-    groups: tuple[int, ...]
-    scales: tuple[float, ...]
-    top_depth: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +63,10 @@ class CkksConfig:
     precision_bits: int | None = None
 
     def __post_init__(self) -> None:
+        self._check_arguments()
+        self.__dict__["chain"] = _derived(self._arguments)
+
+    def _check_arguments(self) -> None:
         for name, (low, high) in _LIMITS.items():
             value = getattr(self, name)
             if value is not None or name in ("log_n", "max_depth", "scale_bits"):
@@ -88,7 +79,6 @@ class CkksConfig:
         if self.first_bits is not None and self.precision_bits is not None:
             raise InputError("A configuration that bootstraps chooses its own first modulus. Leave first_bits out.")
         modulus_limit(self.log_n, self.security)
-        object.__setattr__(self, "_chain", _derive(self))
 
     @classmethod
     def for_bootstrapping(
@@ -116,9 +106,21 @@ class CkksConfig:
                 continue
         return config
 
+    @cached_property
+    def _arguments(self) -> tuple[tuple[str, object], ...]:
+        """Without the keywords that are None, so that a new one changes nothing for those who leave it out."""
+        values = ((field, getattr(self, field.name)) for field in fields(CkksConfig))
+        return tuple((field.name, value) for field, value in values if value is not None or not field.kw_only)
+
     @property
-    def _derived(self) -> _Chain:
-        chain: _Chain = self.__dict__["_chain"]
+    def call(self) -> str:
+        """The constructor's call, as text. It is part of an interface's identity."""
+        return f"CkksConfig({', '.join(f'{name}={value}' for name, value in self._arguments)})"
+
+    @property
+    def chain(self) -> Chain:
+        """The primes, levels and digits."""
+        chain: Chain = self.__dict__["chain"]
         return chain
 
     @property
@@ -131,20 +133,20 @@ class CkksConfig:
         """The number of values in a ciphertext."""
         return self.n // 2
 
-    @property
+    @cached_property
     def ring(self) -> Ring:
         """The special primes, then those of Q."""
-        return self._derived.ring
+        return Ring(self.log_n, self.chain.moduli)
 
     @property
     def primes(self) -> tuple[int, ...]:
         """The primes of Q, from q_0 up. A rescale drops from the end."""
-        return self.ring.moduli[self._derived.specials :]
+        return self.chain.moduli[len(self.special_primes) :]
 
     @property
     def special_primes(self) -> tuple[int, ...]:
         """The primes of P, which only keys have."""
-        return self.ring.moduli[: self._derived.specials]
+        return self.chain.special_primes
 
     @property
     def modulus_bits(self) -> int:
@@ -164,10 +166,18 @@ class CkksConfig:
         )
 
     @property
+    def widths(self) -> tuple[float, ...]:
+        """The bits that the arguments ask of each depth's primes. The last are those of q_0."""
+        own = self.level_bits or (self.scale_bits,) * self.max_depth
+        if (levels := self.bootstrap_levels) is None:
+            return *own, self.first_bits or self.scale_bits + _SPARE_BITS
+        return *[levels.reduction_bits] * levels.upper_levels, *own, *levels.to_coefficients_bits, levels.first_bits
+
+    @cached_property
     def depths(self) -> range:
         """0 to `max_depth`, and with a bootstrap its own depths as well, both before and after those."""
-        chain = self._derived
-        return range(chain.top_depth, chain.top_depth + len(chain.stops))
+        top = -self.bootstrap_levels.upper_levels if self.bootstrap_levels else 0
+        return range(top, top + len(self.widths))
 
     def _index(self, depth: int) -> int:
         try:
@@ -177,7 +187,7 @@ class CkksConfig:
 
     def basis(self, depth: int) -> range:
         """The positions in `ring.moduli` of a ciphertext's limbs."""
-        return range(self._derived.specials, self._derived.stops[self._index(depth)])
+        return self.chain.bases[self._index(depth)]
 
     def modulus(self, depth: int) -> int:
         """Q at a depth."""
@@ -185,11 +195,11 @@ class CkksConfig:
 
     def group(self, depth: int) -> int:
         """The product of the primes that a rescale from `depth` drops."""
-        return self._derived.groups[self._index(depth)]
+        return self.chain.groups[self._index(depth)]
 
     def scale_at(self, depth: int) -> float:
         """The usual scale at a depth: what products of values at their usual scales come to, once rescaled."""
-        return self._derived.scales[self._index(depth)]
+        return self.chain.levels[self._index(depth)].scale
 
     def plaintext_scale(self, depth: int) -> float:
         """The scale of a plaintext factor that leads from one usual scale to the next."""
@@ -204,21 +214,24 @@ class CkksConfig:
 
     @cached_property
     def _switchings(self) -> tuple[Switching, ...]:
-        chain, bits = self._derived, [math.log2(q) for q in self.ring.moduli]
         found = []
-        for stop in chain.stops:
-            modulus = range(chain.specials, stop)
-            digits = tuple(range(digit.start, min(digit.stop, stop)) for digit in chain.digits if digit.start < stop)
-            widest = max(sum(bits[digit.start : digit.stop]) for digit in digits)
-            start = chain.specials - specials_needed(widest, bits[: chain.specials])
-            factor = pow(chain.ring.product(range(start)), -1, chain.ring.product(modulus))
-            found.append(Switching(range(start, stop), modulus, digits, factor))
+        for level, modulus in zip(self.chain.levels, self.chain.bases, strict=True):
+            start = modulus.start - level.specials
+            factor = pow(self.ring.product(range(start)), -1, self.ring.product(modulus))
+            found.append(Switching(range(start, modulus.stop), modulus, self.chain.digits_within(modulus), factor))
         return tuple(found)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, CkksConfig):
+            return NotImplemented
+        return (self._arguments, self.chain) == (other._arguments, other.chain)
+
     def __repr__(self) -> str:
-        options = ("first_bits", "level_bits", "digits", "precision_bits")
-        names = ("log_n", "max_depth", "scale_bits", "security", *(n for n in options if getattr(self, n) is not None))
-        return f"CkksConfig({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+        """Tells apart parameters that differ only in their primes."""
+        with suppress(InputError, SecurityError):
+            if "chain" not in self.__dict__ or self.chain == _derived(self._arguments):
+                return self.call
+        return f"{self.call} with its own primes ({zlib.crc32(repr(self.chain).encode()):08x})"
 
 
 def _integer(name: str, value: object, low: int, high: int) -> int:
@@ -227,49 +240,24 @@ def _integer(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def _too_large(config: CkksConfig, bits: float) -> SecurityError:
-    return SecurityError(
-        f"{config} needs about {bits:.0f} bits for Q and more for the special primes, but {config.security}-bit "
-        f"security allows {modulus_limit(config.log_n, config.security)} in all. Use a larger log_n, or less depth "
-        "or scale" + (", or more digits." if config.digits else ".")
-    )
+def with_chain(chain: Chain, **arguments: Any) -> CkksConfig:
+    """Parameters with the given primes, in place of those that `arguments` derive. Both are checked.
+
+    `dataclasses.replace` makes new arguments, so its result has derived primes again.
+    """
+    config = _without_chain(arguments)
+    config._check_arguments()
+    check_chain(chain, config)
+    config.__dict__["chain"] = chain
+    return config
+
+
+def _without_chain(arguments: dict[str, Any]) -> CkksConfig:
+    config = object.__new__(CkksConfig)
+    config.__dict__.update(arguments)
+    return config
 
 
 @lru_cache(maxsize=512)
-def _derive(config: CkksConfig) -> _Chain:
-    levels, limit = config.bootstrap_levels, modulus_limit(config.log_n, config.security)
-    level_bits = config.level_bits or (config.scale_bits,) * config.max_depth
-    first_bits = levels.first_bits if levels else config.first_bits or config.scale_bits + _SPARE_BITS
-    above = (levels.reduction_bits,) * (levels.reduction_levels + len(levels.stages)) if levels else ()
-    below = levels.to_coefficients_bits if levels else ()
-    sparse_limit = modulus_limit(config.log_n, config.security, sparse=True) if levels else math.inf
-    if (total := first_bits + sum(level_bits + above + below)) > limit:
-        raise _too_large(config, total)
-
-    supply = PrimeSupply(config.log_n)
-    groups, scales = supply.levels(config.scale_bits, level_bits)
-    # The bootstrap tracks its own scales, so its groups need only be near their size.
-    upper, lower = ([supply.group(nominal(bits), group_size(bits)) for bits in part] for part in (above, below))
-    scales = [nominal(bits) for bits in above] + scales + scales[-1:] * len(below)
-
-    # P has to cover the widest prime. Where little room is left for it, one more prime makes those of q_0 narrower.
-    groups = [*upper, *groups, *lower, ()]
-    least = group_size(first_bits)
-    for size in (least, least + 1) if first_bits / (least + 1) >= config.log_n + _PLENTY_BITS else (least,):
-        groups[-1] = supply.group_below(first_bits, size)
-        primes = tuple(q for group in reversed(groups) for q in group)
-        room = limit - sum(map(math.log2, primes)) - 1e-6
-        if choice := choose_digits(config.log_n, primes, room, config.digits, strict=levels is not None):
-            break
-    else:
-        raise _too_large(config, total)
-    specials = len(choice.special_primes)
-    edges = list(accumulate(choice.sizes, initial=specials))
-    stops = tuple(accumulate(map(len, reversed(groups)), initial=specials))[:0:-1]
-    ring = Ring(config.log_n, choice.special_primes + primes)
-    first = math.log2(math.prod(groups[-1]))
-    used = specials_needed(first, [math.log2(p) for p in choice.special_primes])
-    if math.log2(ring.product(range(specials - used, stops[-1]))) > sparse_limit:
-        raise SecurityError(f"{config} would expose its sparse secret over {sparse_limit} bits. Use a larger log_n.")
-    digits = tuple(range(start, stop) for start, stop in pairwise(edges))
-    return _Chain(ring, specials, digits, stops, tuple(map(math.prod, groups)), tuple(scales), -len(above))
+def _derived(arguments: tuple[tuple[str, object], ...]) -> Chain:
+    return derive(_without_chain(dict(arguments)))

@@ -1,7 +1,7 @@
-"""Chooses the digits and special primes of hybrid key switching.
+"""Chooses the digits and special primes of hybrid key switching. Frozen: see `derivation`.
 
 Few digits need a large P, and many digits need many transforms. The choice is the one of least cost, summed over all
-depths, that the security table allows. It is part of the parameters, so it never depends on the machine.
+depths, that the security table allows. The weights below define that choice, and are not for tuning.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
-from ringloom.ckks.chain import PRIME_WIDTHS
+from ringloom.ckks.primes import PRIME_WIDTHS
 from ringloom.rns import primes_below
 
 # P exceeds each digit by this much, which keeps the key's error below the rounding error of the division.

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from ringloom.ckks import encryption, state
-from ringloom.ckks.config import MAX_DEPTH, CkksConfig
+from ringloom.ckks.chain import MAX_PRIMES, Chain, Level
+from ringloom.ckks.config import MAX_DEPTH, CkksConfig, with_chain
 from ringloom.ckks.keys import KEY_ID_BYTES, NAMED_KEYS, EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey
 from ringloom.ckks.secret import SecretKey
 from ringloom.ckks.values import Ciphertext, Content
@@ -29,30 +30,44 @@ MAX_BATCH = 1 << 24
 
 def write_config(config: CkksConfig) -> dict[str, object]:
     options = {name: value for name, value in asdict(config).items() if value is not None}
-    return {**options, "security": config.security or "none", "chain": _chain_digest(config).hex()}
+    chain = {**asdict(config.chain), "levels": [level._asdict() for level in config.chain.levels]}
+    return {**options, "security": config.security or "none", "chain": chain}
 
 
 def read_config(fields: Fields) -> CkksConfig:
-    """The constructor holds the parameters to the security table again, whatever their writer believed."""
+    """Holds the parameters to the security table again, whatever their writer believed."""
     options: dict[str, Any] = {name: fields[name].integer() for name in ("log_n", "max_depth", "scale_bits")}
     options |= {name: fields[name].integer() for name in ("first_bits", "digits", "precision_bits") if fields[name]}
     options["level_bits"] = fields["level_bits"].integers(most=MAX_DEPTH) if fields["level_bits"] else None
     options["security"] = None if fields["security"].value == "none" else fields["security"].integer()
+    if unknown := [name for name, value in fields.members().items() if value and name not in (*options, "chain")]:
+        raise Unsuitable(f"has the parameter {unknown[0][:40]!r}, which this ringloom does not know. Upgrade ringloom")
     try:
-        config = _config(**options)
+        if not isinstance(fields["chain"].value, str):
+            return _with_chain(_read_chain(fields["chain"]), **options)
+        config = _with_derived_chain(**options)
     except InputError as error:
-        raise FormatError(f"its parameters are invalid ({error})") from None
+        raise FormatError(f"its parameters are invalid ({str(error).rstrip('.')})") from None
     if fields["chain"].hexadecimal(8) != _chain_digest(config):
-        raise Unsuitable("has other primes than this ringloom derives for it. Use one version on both sides")
+        raise FormatError("it was written for other primes than its parameters give")
     return config
 
 
-# Objects that are read together share one configuration, and with it its derived tables.
-_config = lru_cache(maxsize=16)(CkksConfig)
+# Objects that are read together share one configuration, and with it its tables.
+_with_chain = lru_cache(maxsize=16)(with_chain)
+_with_derived_chain = lru_cache(maxsize=16)(CkksConfig)
+
+
+def _read_chain(fields: Fields) -> Chain:
+    levels = tuple(
+        Level(level["primes"].integers(most=MAX_PRIMES), level["scale"].number(), level["specials"].integer())
+        for level in fields["levels"].entries(most=MAX_PRIMES)
+    )
+    return Chain(fields["special_primes"].integers(most=MAX_PRIMES), levels, fields["digits"].integers(most=MAX_PRIMES))
 
 
 def _chain_digest(config: CkksConfig) -> bytes:
-    """Files state parameters and not primes, so this guards against a writer that derives others from them."""
+    """What a file of format 1 holds in place of the chain."""
     digits = [digit.stop for digit in config.switching(config.depths[0]).digits]
     limbs = [len(config.basis(depth)) for depth in config.depths]
     return hashlib.sha256(repr([list(config.ring.moduli), digits, limbs]).encode()).digest()[:8]

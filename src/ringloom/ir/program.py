@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
 from ringloom.ir.attributes import Value, to_attribute
+from ringloom.ir.migration import migrate
 from ringloom.ir.verification import verify_module
 from ringloom.storage import check_path, write_text
 
@@ -33,10 +34,10 @@ class Program:
 
     @classmethod
     def parse(cls, text: str, *, source_name: str = "<text>") -> Self:
-        """Reads program text. Raises `FormatError` with the line, the column and the cause."""
+        """Reads program text, also of an earlier version. Raises `FormatError` with the line, column and cause."""
         if not isinstance(text, str):
             raise InputError(f"Program text is a string, not a {type(text).__name__}. For a file, use load.")
-        return cls(program_text.parse_module(text, source_name))
+        return cls(migrate(program_text.parse_module(text, source_name), source_name))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

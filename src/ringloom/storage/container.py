@@ -23,7 +23,7 @@ from ringloom.progress import progress
 from ringloom.storage.fields import Fields, Json
 from ringloom.storage.packing import pack, packed_bytes, unpack
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 16 << 20
 
 _CHECKSUM = "checksum"
@@ -159,7 +159,7 @@ class Reader:
         if 8 + length > self.size:
             raise FormatError("it is cut short inside its header")
         file.seek(8)
-        header = _parse(file.read(length), "header").members()
+        header = _parse_header(file.read(length))
         metadata = header.pop("__metadata__", None)
         if not metadata or metadata["format"].value != "ringloom":
             raise Unsuitable("is a safetensors file, but not a ringloom file")
@@ -246,18 +246,40 @@ def kind_of(path: str | os.PathLike[str]) -> str | None:
     return None
 
 
-def _parse(text: bytes | str, name: str) -> Fields:
+def _parse(text: str, name: str, parse_int: Callable[[str], object] = int) -> Fields:
+    def unambiguous(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+        if len(members := dict(pairs)) < len(pairs):
+            raise FormatError(f"an object in its {name} has two members of one name")
+        return members
+
     try:
-        value: Json = json.loads(text)
+        value: Json = json.loads(text, object_pairs_hook=unambiguous, parse_int=parse_int)
     except (ValueError, RecursionError):
         raise FormatError(f"its {name} is not valid JSON") from None
     return Fields(value, name)
+
+
+def _parse_header(data: bytes) -> dict[str, Fields]:
+    """Accepts nothing that the safetensors library refuses, so that no two readers see different files.
+
+    Python's JSON is the more lenient: it takes UTF-16, lone surrogates, repeated names, NaN, and -0 for an integer.
+    """
+    try:
+        header = _parse(data.decode(), "header", lambda digits: -0.0 if digits == "-0" else int(digits)).members()
+        metadata = header["__metadata__"].members() if header.get("__metadata__") else {}
+        for text in (*header, *metadata, *(value.text() for value in metadata.values())):
+            text.encode()
+    except UnicodeError:
+        raise FormatError("its header is not UTF-8") from None
+    return header
 
 
 def _locate(header: Mapping[str, Fields], base: int, size: int) -> dict[str, _Entry]:
     """The tensors have to fill the rest of the file, without gap or overlap, and end with the checksum."""
     entries = {}
     for name, tensor in header.items():
+        if tensor.members().keys() != {"dtype", "shape", "data_offsets"}:
+            tensor.refuse("an object of dtype, shape and data_offsets")
         start, stop = (base + offset.integer() for offset in tensor["data_offsets"].entries(2, 2))
         entry = _Entry(tensor["dtype"].choice(_DTYPES), tensor["shape"].shape(1 << 48), start, stop)
         if stop - start != math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize:

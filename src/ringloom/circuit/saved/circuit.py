@@ -11,7 +11,7 @@ from ringloom.circuit.report import Report
 from ringloom.circuit.saved.interface import CODECS, INTERFACE
 from ringloom.ckks import CkksConfig
 from ringloom.errors import FormatError
-from ringloom.storage import Fields, Format, Reader, Tensors
+from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
 from ringloom.storage.records import Records
 
 if TYPE_CHECKING:
@@ -36,13 +36,16 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
 def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
     from ringloom.circuit.circuit import Circuit
     from ringloom.circuit.saved import programs
-    from ringloom.ir import Program
+    from ringloom.ir.attributes import get_attribute
+    from ringloom.ir.program import VERSIONS, Program
     from ringloom.pipeline import Compilation, CompileWorkspace
 
     interface, report = INTERFACE.read(fields["interface"], reader), _RECORDS.read(Report, fields["report"], reader)
     if report.config != interface.config or not len(report.errors) == len(report.allowed) == len(interface.outputs):
         raise FormatError("its report does not fit its interface")
     program = Program.parse(programs.read_text(fields["program"], reader), source_name="its program")
+    if any(get_attribute(program.module, name) not in (None, current) for name, current in VERSIONS.items()):
+        raise Unsuitable("has a program of a later version than this ringloom runs. Upgrade ringloom")
     materials = programs.read_materials(fields["materials"], reader)
     arguments = sum(spec.layout.count if spec.layout else 1 for spec in interface.inputs)
     results = sum(spec.layout.count for spec in interface.outputs)
