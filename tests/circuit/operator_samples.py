@@ -50,8 +50,11 @@ def verdict(name):
             return "refused" if outcomes else "untried"
         function, inputs = min(captured, key=_distance_from_typical)
         with _noting(function):
-            builds = _builds(function, inputs)
-    return "works" if builds and all(next(iter(outcomes.values()))) else "partly" if builds else "refused"
+            if _builds(function, inputs):
+                return "works" if all(next(iter(outcomes.values()))) else "partly"
+            # The samples of a division span its pole.
+            tame = tuple(0.5 + x.sigmoid() / 2 if x.is_floating_point() else x for x in inputs)
+            return "partly" if _expected(function, tame) and _builds(function, tame) else "refused"
 
 
 def _distance_from_typical(case):
