@@ -170,6 +170,17 @@ def test_a_remote_bound_leaves_the_data_whole():
     matches(lambda x: (x.clamp(min=torch.finfo().min), x.clamp(-1e20, 1e20), x.clamp(max=1e30)), 4)
 
 
+def test_only_the_upper_bound_of_a_clamp_is_encrypted():
+    def function(x, w):
+        return TENTHS.clamp(TENTHS.flip(0), x), w.clamp(TENTHS, x)
+
+    assert_matches_torch(function, torch.rand(4), torch.rand(4), ranges=(0, 1), public=[1])
+
+
+def test_cosine_similarity_of_scalars():
+    assert_matches_torch(lambda x: F.cosine_similarity(x, torch.tensor(-2.0), 0), torch.tensor(1.5), ranges=(1, 2))
+
+
 def test_a_number_stored_in_integers_is_truncated():
     mask = torch.tensor([True, False, True])
 

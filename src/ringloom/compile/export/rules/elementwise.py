@@ -29,7 +29,12 @@ def absolute(x: Traced) -> Traced:
     return 2 * relu(x) - x
 
 
-def maximum(x: Value, y: Value) -> Traced:
+def maximum(x: Value, y: Value) -> Value:
+    if not (is_secret(x) or is_secret(y)):
+        x, y = (v.double() if isinstance(v, Traced) else torch.as_tensor(v, dtype=torch.float64) for v in (x, y))
+        public = [v for v in (x, y) if isinstance(v, Traced)]
+        shape = torch.broadcast_shapes(x.shape, y.shape)
+        return public[0].emitter.call("torch.maximum", shape, x, y) if public else torch.maximum(x, y)
     x, y = (x, _number(y)) if is_secret(x) else (y, _number(x))
     if isinstance(y, float | Tensor) and bool((torch.as_tensor(y) == -math.inf).all()):
         return x

@@ -9,7 +9,7 @@ import torch
 from ringloom.compile.export.rules.elementwise import absolute, maximum, minimum
 from ringloom.compile.export.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.blocks import Sparse
-from ringloom.compile.tensor.emitter import Traced, constant_of, is_secret, tensor_type
+from ringloom.compile.tensor.emitter import Traced, constant_of, tensor_type
 from ringloom.compile.tensor.values import MASKED
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import SoftmaxOp
@@ -124,17 +124,12 @@ def _norm(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
 
 def inverse_norm(x: Value, axes: Sequence[int], eps: float) -> Value:
     """1 / max(‖x‖, eps), as one function of the sum of squares."""
-    squares = (x * x).sum(axes, True)
-    if is_secret(x):
-        return maximum(squares, eps * eps) ** -0.5
-    if isinstance(x, Traced):
-        return x.emitter.call("torch.clamp_min", squares.shape, squares, eps * eps) ** -0.5
-    return squares.clamp_min(eps * eps) ** -0.5
+    return maximum((x * x).sum(axes, True), eps * eps) ** -0.5
 
 
 @rule("cosine_similarity")
 def _cosine_similarity(call: Call, x: Value, y: Value, dim: int = 1, eps: float = 1e-8) -> Value:
-    shape = torch.broadcast_shapes(x.shape, y.shape)
+    shape = torch.broadcast_shapes(x.shape, y.shape, (1,))
     x, y = (v.reshape((1,) * (len(shape) - v.ndim) + tuple(v.shape)) for v in (x, y))
     axis = dim % len(shape)
     x, y = (v.expand([shape[a] if a == axis else size for a, size in enumerate(v.shape)]) for v in (x, y))
