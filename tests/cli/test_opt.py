@@ -1,11 +1,14 @@
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from ringloom import jit
 from ringloom.cli import app, execute
+from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.passes import built_in_passes
 from ringloom.errors import RingloomError
 
@@ -81,3 +84,20 @@ def test_any_pass_runs_on_a_slot_program_or_says_what_it_needs(name):
         assert len(str(error).split()) > 8
     else:
         assert jit.parse(text).functions
+
+
+@pytest.mark.parametrize("name", built_in_passes())
+def test_a_pass_that_lacks_materials_gives_one_message(name):
+    try:
+        opt("-p", name, input=tensor_program())
+    except RingloomError as error:
+        assert "\n" not in str(error) or name.startswith("validate")
+        assert name != "merge-linear-maps" or "merge-linear-maps needs the data of the material" in str(error)
+    else:
+        assert name != "merge-linear-maps"
+
+
+@cache
+def tensor_program():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.nn.Tanh())
+    return capture_circuit(model, torch.zeros(4), ranges=(-1, 1)).program.to_text()

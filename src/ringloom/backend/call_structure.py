@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
-from ringloom.backend.interface import bind_arguments
+from ringloom.backend.interface import INPUT_NAMES, argument_names, bind_arguments
 from ringloom.errors import InputError
 from ringloom.ir import Program, get_attribute
 from ringloom.ir.descriptors import Json, decode_structure, encode_literal, encode_structure, load_json
@@ -66,6 +66,8 @@ def call_flattener(
     """
     text, arity = get_attribute(program.module, INPUT_STRUCTURE), len(function.args)
     if text is None or function.sym_name.data != "main" or text.count('"kind":"ssa"') != arity:
+        return None
+    if argument_names(program, function) != get_attribute(program.module, INPUT_NAMES):
         return None
     record = decode_structure(load_json(text), [*map(_Position, range(arity))], "operand")
     if not isinstance(record, dict):

@@ -1,7 +1,7 @@
 """`ExecutionContext`: what an implementation may use while it prepares an operation."""
 
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from xdsl.ir import Block, Operation
@@ -9,9 +9,12 @@ from xdsl.ir import Block, Operation
 from ringloom.backend import schedule
 from ringloom.backend.registry import ImplementationRegistry, Step
 from ringloom.ckks.engine import CkksEngine
-from ringloom.errors import InputError, RingloomError
+from ringloom.ckks.kernel_evaluator import KernelEvaluator
+from ringloom.ckks.keys import EvaluationKeys
+from ringloom.errors import InputError, KeyMismatchError, RingloomError
 from ringloom.ir import Program, operation_name
 from ringloom.ir.analysis.state import config_in
+from ringloom.ir.attributes import own_name
 from ringloom.ir.locations import describe
 
 
@@ -46,7 +49,7 @@ class ExecutionContext:
                 raise InputError('The program needs an engine: set workspace["engine"] or workspace[CkksConfig].')
             return CkksEngine(config, keys=keys, device=self.device)
         if isinstance(engine, CkksEngine) and keys is not None and keys is not engine.keys:
-            return CkksEngine(engine.config, keys=keys, device=engine.device)
+            return engine_with(engine, keys)
         return engine
 
     def resolve(self, family: str, symbol: str, kind: str | None = None) -> Any:
@@ -62,7 +65,7 @@ class ExecutionContext:
         if (implementation := self.registry.select(op)) is not None:
             return implementation.prepare(op, self)
         name = operation_name(op)
-        handler = None if name in self.registry else self.workspace.get("handlers", {}).get(name)
+        handler = None if name in self.registry else handlers_in(self.workspace).get(own_name(name))
         if handler is None:
             raise RingloomError(f"{describe(op)} has no implementation and no handler.")
         return lambda *operands: _checked(op, handler(op, operands, self.workspace))
@@ -77,6 +80,32 @@ class ExecutionContext:
             self._functions[symbol] = None
             self._functions[symbol] = self.prepare_block(self.program.function(symbol).body.block)
         return self._functions[symbol] or (lambda *arguments: self.prepare_function(symbol)(*arguments))
+
+
+def handlers_in(workspace: Mapping[Any, Any]) -> dict[str, Any]:
+    """The workspace's handlers, under the names that their operations have once parsed."""
+    handlers = workspace.get("handlers")
+    return {own_name(str(name)): each for name, each in handlers.items()} if isinstance(handlers, Mapping) else {}
+
+
+def evaluator_with(evaluator: KernelEvaluator, keys: EvaluationKeys) -> KernelEvaluator:
+    if keys.config is not evaluator.config and keys.config != evaluator.config:
+        raise KeyMismatchError(f"These keys are for {keys.config}, not for {evaluator.config}.")
+    return type(evaluator)(evaluator.config, keys, evaluator.runner, evaluator.cache)
+
+
+def engine_with(engine: CkksEngine, keys: EvaluationKeys) -> CkksEngine:
+    """The same engine with other keys: it has the methods of a subclass, and shares every other attribute."""
+    view: CkksEngine = object.__new__(_with_own_keys(type(engine)))
+    view.__dict__ = engine.__dict__
+    view.keys, view.evaluator = keys, evaluator_with(engine.evaluator, keys)
+    return view
+
+
+@cache
+def _with_own_keys(kind: Any) -> type:
+    """A slot hides the attribute of its name in `__dict__`."""
+    return type(kind.__name__, (kind,), {"__slots__": ("keys", "evaluator")})
 
 
 def _checked(op: Operation, returned: object) -> object:

@@ -18,10 +18,9 @@ from ringloom.ckks import Ciphertext, CkksEngine
 from ringloom.ckks.concealment import unconcealed
 from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.ir.analysis.constants import rounds_of
-from ringloom.ir.analysis.control import CallGraph, blocks_of
+from ringloom.ir.analysis.control import STRUCTURED, CallGraph, blocks_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.analysis.weights import weight_values
-from ringloom.ir.blocks import STRUCTURED
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import progress
 

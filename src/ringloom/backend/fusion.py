@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from ringloom.backend.context import ExecutionContext
-from ringloom.backend.keys import evaluator_with
+from ringloom.backend.context import ExecutionContext, evaluator_with
+from ringloom.backend.keys import joint_keys
 from ringloom.backend.registry import Implementation, Step, as_result
 from ringloom.backend.replay import Replay
 from ringloom.ckks import Ciphertext, CkksEngine, Plaintext
@@ -98,7 +98,7 @@ class FusedStep:
                 raise FormatError(
                     f"{describe(widest)} needs a material whose type names a `key`, and all its parts at one depth."
                 )
-            return lambda keys: evaluator_with(evaluator, [keys]).key(name, depth)
+            return lambda keys: evaluator_with(evaluator, joint_keys([keys])).key(name, depth)
         kind, state = Ciphertext if value_role(value) == "encrypted" else Plaintext, known_state(state_of(value))
 
         def read(x: Any) -> Residues:

@@ -1,6 +1,7 @@
 """The boundary of an entry function: binds and checks its arguments, and gives its results their structure."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.ir import Program, get_attribute, state_of, value_role
 from ringloom.ir.analysis.state import config_in, declared_state
-from ringloom.ir.ckks_state import NTT
+from ringloom.ir.ckks_state import NTT, STORAGE_FACTS, storage_facts
 from ringloom.ir.descriptors import decode_structure, load_json
 from ringloom.ir.dialects import arith
 from ringloom.ir.specs import input_spec_of
@@ -35,17 +36,24 @@ def _metadata(program: Program, function: FuncOp, name: str) -> Any:
     return get_attribute(program.module, name) if described else None
 
 
+def hint_for(name: str) -> str:
+    """The name hint by which an argument is known when a pass moves it. xDSL would drop a last `_1`."""
+    hint = re.sub(r"^(?=\d|$)|[^\w.]", "_", name, flags=re.ASCII)
+    return re.sub(r"_\d+$", r"\g<0>_", hint)
+
+
 def argument_names(program: Program, function: FuncOp) -> tuple[str, ...]:
     """The recorded names while they fit the function's arguments, and otherwise those that the text gives them."""
     hints = tuple(argument.name_hint or f"arg{argument.index}" for argument in function.args)
-    for names in (_metadata(program, function, INPUT_NAMES), hints):
-        if (
-            isinstance(names, tuple)
-            and all(isinstance(n, str) for n in names)
-            and len(set(names)) == len(names) == len(hints)
-        ):
-            return names
-    return tuple(f"arg{index}" for index in range(len(hints)))
+    distinct, recorded = len(set(hints)) == len(hints), _metadata(program, function, INPUT_NAMES)
+    if isinstance(recorded, tuple) and all(isinstance(name, str) for name in recorded):
+        known = {hint_for(name): name for name in recorded}
+        names = tuple(known.get(hint, hint) for hint in hints)
+        moved = distinct and any(new != old and new in recorded for new, old in zip(names, recorded, strict=False))
+        if len(set(recorded)) == len(recorded) == len(hints) and not moved:
+            return recorded
+        hints = names
+    return hints if distinct else tuple(f"arg{index}" for index in range(len(hints)))
 
 
 def bind_arguments(names: Sequence[str], arguments: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
@@ -105,6 +113,7 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
     exact = [(fact, state[fact]) for fact in ("depth", "components") if fact in state]
     scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
 
+    stored = {fact: state_of(argument)[fact] for fact in STORAGE_FACTS if fact in state_of(argument)}
     facts = state_of(argument) if role == "message" else None
 
     def check(value: Any) -> Any:
@@ -123,6 +132,9 @@ def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> 
                 raise KeyMismatchError(f"{name} was made for {value.config}, but the program runs with {config}.")
             if single and value.batch_shape:
                 raise InputError(f'{name} is a batch of {value.batch_shape}. Declare it with batch_mode="any".')
+            for fact, wanted in stored.items():
+                if (found := storage_facts(value.config, value.depth, value.residues.device)[fact]) != wanted:
+                    raise StateError(f"{name} has {fact} {found}, but the program declares {wanted}.")
         for fact, wanted in exact:
             if getattr(actual, fact) != wanted:
                 raise StateError(f"{name} has {fact} {getattr(actual, fact)}, but the program declares {wanted}.")

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
 
 from ringloom.backend import ckks
-from ringloom.backend.context import ExecutionContext
+from ringloom.backend.context import ExecutionContext, engine_with
 from ringloom.backend.registry import Implementation, Step
 from ringloom.ckks import CkksEngine, EvaluationKeys
-from ringloom.ckks.kernel_evaluator import KernelEvaluator
 from ringloom.errors import InputError, KeyMismatchError
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.operations import Op
@@ -23,18 +21,16 @@ def prepare_on(evaluator: object, op: Op, context: ExecutionContext) -> Step:
     return _WHOLE[op.name].prepare(op, other)
 
 
-def evaluator_with(evaluator: KernelEvaluator, operands: Sequence[object]) -> KernelEvaluator:
-    """An evaluator like the given one, whose keys are those of the operands."""
+def joint_keys(operands: Sequence[object]) -> EvaluationKeys:
+    """The keys of the operands, as one set."""
     sets = [keys for keys in operands if isinstance(keys, EvaluationKeys)]
     if len(sets) < len(operands):
         raise InputError("The material of a key must be bound to EvaluationKeys that hold it.")
-    for keys in sets:
-        if keys.key_id != sets[0].key_id or (keys.config is not evaluator.config and keys.config != evaluator.config):
-            raise KeyMismatchError(f"The keys must be of one secret, and for {evaluator.config}.")
-    keys = sets[0]
-    if len(sets) > 1:
-        keys = EvaluationKeys(keys.public, {name: key for each in sets for name, key in each.switching.items()})
-    return type(evaluator)(evaluator.config, keys, evaluator.runner, evaluator.cache)
+    first, *others = sets
+    if any((keys.key_id, keys.config) != (first.key_id, first.config) for keys in others):
+        raise KeyMismatchError(f"The keys must be of one secret, and for {first.config}.")
+    switching = {name: key for keys in sets for name, key in keys.switching.items()} if others else None
+    return first if switching is None else EvaluationKeys(first.public, switching)
 
 
 def _keyed(op: Op, context: ExecutionContext) -> Step:
@@ -42,13 +38,7 @@ def _keyed(op: Op, context: ExecutionContext) -> Step:
         keyless = prepare_on(context.engine, op, context)
         return lambda x, *keys: keyless(x)
 
-    def step(x: Any, *keys: object) -> Any:
-        engine = copy(context.engine)
-        engine.evaluator = evaluator_with(engine.evaluator, keys)
-        engine.keys = engine.evaluator.keys
-        return prepare_on(engine, op, context)(x)
-
-    return step
+    return lambda x, *keys: prepare_on(engine_with(context.engine, joint_keys(keys)), op, context)(x)
 
 
 IMPLEMENTATIONS = tuple(Implementation(cls.name, _keyed, supports=lambda op: len(op.operands) > 1) for cls in KEYED)

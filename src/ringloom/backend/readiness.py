@@ -7,20 +7,22 @@ from typing import Any, Literal
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation
 
+from ringloom.backend.context import handlers_in
 from ringloom.backend.interface import result_builder
-from ringloom.backend.registry import REQUESTED, ImplementationRegistry
+from ringloom.backend.registry import ImplementationRegistry
 from ringloom.backend.torch import authorised_callable
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.engine import CkksEngine
 from ringloom.ckks.keys import EvaluationKeys, KeyRequest, PublicKey, signed_shift
 from ringloom.errors import FormatError, InputError, RingloomError
 from ringloom.ir import Program, get_attribute, operation_name
-from ringloom.ir.analysis.control import CallGraph
+from ringloom.ir.analysis.control import STRUCTURED, CallGraph, is_sealed
 from ringloom.ir.analysis.requirements import ProgramRequirements, analyze_requirements, entry_operations
 from ringloom.ir.analysis.state import config_in
+from ringloom.ir.attributes import own_name
 from ringloom.ir.catalog import spec_of
 from ringloom.ir.dialects import torch
-from ringloom.ir.dialects.core import OBLIGATIONS
+from ringloom.ir.dialects.core import OBLIGATIONS, REQUESTED, owes
 from ringloom.ir.locations import describe
 from ringloom.ir.program import VERSIONS
 from ringloom.ir.specs import input_spec_of
@@ -127,7 +129,8 @@ def graph_diagnostics(
         yield _error("malformed-metadata", f"The record of the inputs and outputs is damaged: {error}.")
     registry = ImplementationRegistry.standard() if registry is None else registry
     for op in (program.module, function, *entry_operations(program, function)):
-        if owed := get_attribute(op, OBLIGATIONS):
+        if owes(op):
+            owed = op.attributes.get(OBLIGATIONS)
             yield _error("unresolved-obligation", f"{describe(op)} still owes {owed}. Run the passes that insert them.")
         if op is not program.module and op is not function and not isinstance(op, _ENDS):
             yield from _operation_diagnostics(op, workspace, registry, calls)
@@ -139,18 +142,17 @@ def _operation_diagnostics(
     name, spec, parent = operation_name(op), spec_of(op), op.parent_op()
     if spec is not None and (problems := spec.problems(op)):
         yield from (_error("malformed-operation", f"{describe(op)}: {problem}.") for problem in problems)
-    elif not isinstance(parent, func.FuncOp | scf.ForOp | scf.IfOp | scf.WhileOp):
+    elif not isinstance(parent, (func.FuncOp, *STRUCTURED)) or is_sealed(op):
         return  # What stands in any other region is for the implementation of its owner to run.
     elif isinstance(op, func.CallOp) and calls.callee(op) is None:
         yield _error("unsupported-operation", f"{describe(op)} calls {op.callee}, which has no body.")
     elif name not in registry:
-        handlers = workspace.get("handlers", {})
-        if not (isinstance(handlers, Mapping) and name in handlers):
+        if own_name(name) not in (handlers := handlers_in(workspace)):
             advice = "Lower it with a pipeline" if spec and name.startswith("ringloom.") else "Bind a handler"
             yield _error(
                 "unsupported-operation", f'{describe(op)} cannot run. {advice}; workspace["handlers"] has none.'
             )
-        elif not callable(handlers[name]):
+        elif not callable(handlers[own_name(name)]):
             yield _error("invalid-handler", f"The handler for {name} is not callable.")
     elif registry.select(op) is None:
         requested = get_attribute(op, REQUESTED)

@@ -11,11 +11,11 @@ from xdsl.ir import Operation
 
 from ringloom.errors import InputError
 from ringloom.ir import get_attribute, operation_name
+from ringloom.ir.attributes import own_name
+from ringloom.ir.dialects.core import DEFAULT, REQUESTED
 
 if TYPE_CHECKING:
     from ringloom.backend.context import ExecutionContext
-
-REQUESTED = "ringloom.implementation"
 
 # Takes the operands' values. Returns None, one value or a tuple, for no result, one or several.
 Step = Callable[..., Any]
@@ -40,7 +40,7 @@ class Implementation:
 
     operation: str
     prepare: Callable[[Any, "ExecutionContext"], Step]
-    name: str = "default"
+    name: str = DEFAULT
     supports: Callable[[Any], bool] = _always
 
 
@@ -61,11 +61,11 @@ class ImplementationRegistry:
         for implementation in implementations:
             if not isinstance(implementation, Implementation):
                 raise InputError(f"Register an Implementation(operation, prepare), not {implementation!r}.")
-            self._table.setdefault(implementation.operation, []).insert(0, implementation)
+            self._table.setdefault(own_name(implementation.operation), []).insert(0, implementation)
 
     def candidates(self, op: Operation) -> list[Implementation]:
         """The implementations that support an operation, the preferred one first."""
-        return [found for found in self._table.get(operation_name(op), ()) if found.supports(op)]
+        return [found for found in self._table.get(own_name(operation_name(op)), ()) if found.supports(op)]
 
     def select(self, op: Operation) -> Implementation | None:
         """The one named by the attribute `ringloom.implementation`, or without that the preferred one."""
@@ -73,7 +73,7 @@ class ImplementationRegistry:
         return next((found for found in self.candidates(op) if requested in (None, found.name)), None)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._table
+        return own_name(name) in self._table
 
 
 @cache

@@ -10,7 +10,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.backend.registry import Step
 from ringloom.errors import RingloomError
-from ringloom.ir.blocks import STRUCTURED, captured_values, inputs_of, is_control
+from ringloom.ir.analysis.control import STRUCTURED
+from ringloom.ir.blocks import captured_values, inputs_of, is_control
 from ringloom.ir.dialects import core
 from ringloom.ir.locations import describe
 

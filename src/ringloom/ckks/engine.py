@@ -7,6 +7,7 @@ import torch
 
 from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.concealment import unconcealed
 from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.deferred_division import DeferringEvaluator
@@ -61,6 +62,8 @@ class CkksEngine:
         cache = shared_cache if cache_bytes is None else Cache(cache_bytes)
         self.evaluator: KernelEvaluator = DeferringEvaluator(config, keys, Runner(config.ring, device), cache)
         self.device = self.evaluator.runner.device
+        if (capture := current_capture.get()) is not None:
+            capture.adopt(self)
 
     def __repr__(self) -> str:
         return f"CkksEngine({self.config}, device='{self.device_name}')"

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from xdsl.ir import Block, SSAValue
 
-from ringloom.backend.interface import ONE_SLOT
+from ringloom.backend.interface import ONE_SLOT, hint_for
 from ringloom.compile.fx_tracer import Trace, signature_of, trace_function
 from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program, value_role
@@ -125,7 +125,7 @@ class _Lowering:
         self._vectors: set[SSAValue] = set()
         self._arguments = dict(zip(inputs, self.builder.block.args, strict=True))
         for name, argument in self._arguments.items():
-            argument.name_hint = name if SSAValue.is_valid_name(name) else None
+            argument.name_hint = hint_for(name)
             if is_encrypted(argument):
                 self._forms[argument] = inputs[name].slots, inputs[name].batch_mode == "any"
 

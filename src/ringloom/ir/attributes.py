@@ -80,6 +80,11 @@ _CONVERTERS: dict[type, Any] = {
 }
 
 
+def own_name(name: str) -> str:
+    """The name of an operation, a type or an attribute, with `ringloom.` for the prefix `fhelium.`."""
+    return "ringloom" + name[len("fhelium") :] if name.startswith("fhelium.") else name
+
+
 def get_attribute(op: Operation, name: str, default: Value = None) -> Value:
     """An attribute or property of any operation, as a Python value."""
     attribute = op.attributes.get(name)

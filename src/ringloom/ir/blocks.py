@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.ir.analysis.control import blocks_of
+from ringloom.ir.analysis.control import STRUCTURED, blocks_of
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.program import Program
 from ringloom.ir.rewriting import is_terminator
-
-STRUCTURED = (scf.ForOp, scf.IfOp, scf.WhileOp)
 
 
 def executed_blocks(program: Program) -> list[Block]:

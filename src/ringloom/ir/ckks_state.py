@@ -13,6 +13,7 @@ from ringloom.ir.operations import StateEquation
 from ringloom.ir.types import State
 
 FACTS = ("depth", "scale", "components", "domain")
+STORAGE_FACTS = ("primes", "residues", "device")
 NTT, COEFFICIENT = "ntt", "coefficient"
 
 Facts = Mapping[str, Value]
@@ -30,6 +31,12 @@ def state_facts(state: exact.State) -> Facts:
     """The facts for an engine's state."""
     domain = NTT if state.ntt else COEFFICIENT
     return {"depth": state.depth, "scale": state.scale, "components": state.components, "domain": domain}
+
+
+def storage_facts(config: CkksConfig | None, depth: int | None, device: object = None) -> Facts:
+    """How a value is held. Montgomery's form never leaves a kernel, so its residues are the standard ones."""
+    primes = None if config is None or depth is None else tuple(config.ring.moduli[at] for at in config.basis(depth))
+    return {"primes": primes, "residues": "standard", "device": device and str(device).partition(":")[0]}
 
 
 def _equation(

@@ -71,6 +71,8 @@ class OperationSpec:
             *_value_problems("result", self.results, _kinds(op.results)),
             *_attribute_problems(self.attributes, op),
         ]
+        if op.regions and self.name.startswith(("ringloom.", "torch.")) and self.name != "ringloom.fusion.region":
+            found.append("takes no region")
         return list(self.check(op)) if self.check and not found else found
 
 

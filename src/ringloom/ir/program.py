@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
-from ringloom.ir.attributes import Value, to_attribute
+from ringloom.ir.attributes import Value, own_name, to_attribute
 from ringloom.ir.migration import migrate
 from ringloom.ir.verification import verify_module
 from ringloom.storage import check_path, write_text
@@ -134,7 +134,7 @@ class Program:
 
 def _module(functions: list[FuncOp], attributes: Mapping[str, Value] | None) -> ModuleOp:
     return ModuleOp(
-        functions, {name: to_attribute(value) for name, value in {**VERSIONS, **(attributes or {})}.items()}
+        functions, {own_name(name): to_attribute(value) for name, value in {**VERSIONS, **(attributes or {})}.items()}
     )
 
 

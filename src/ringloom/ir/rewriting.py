@@ -6,6 +6,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
+from ringloom.ir.analysis.control import is_sealed
 from ringloom.ir.builder import Builder
 from ringloom.ir.dialects import core
 from ringloom.ir.program import Program, clone_operation
@@ -16,14 +17,20 @@ def is_terminator(op: Operation) -> bool:
     return op.next_op is None and op.has_trait(IsTerminator, value_if_unregistered=False)
 
 
+def is_fixed(op: Operation) -> bool:
+    """Whether an optimisation must leave an operation where it stands, and as it is."""
+    return core.is_pinned(op) or is_sealed(op)
+
+
+def open_operations(program: Program, *, region_first: bool = False) -> list[Operation]:
+    """The operations of every function, at any nesting, but for those in the region of an unknown operation."""
+    found = (op for function in program.functions for op in function.body.walk(region_first=region_first))
+    return [op for op in found if not is_sealed(op)]
+
+
 def leaf_operations(program: Program) -> list[Operation]:
-    """The operations of every function, at any nesting, but for terminators and owners of regions or successors."""
-    return [
-        op
-        for function in program.functions
-        for op in function.body.walk()
-        if not (op.regions or op.successors or is_terminator(op))
-    ]
+    """`open_operations`, but for terminators and owners of regions or successors."""
+    return [op for op in open_operations(program) if not (op.regions or op.successors or is_terminator(op))]
 
 
 def users(value: SSAValue) -> Iterator[Operation]:
@@ -35,6 +42,13 @@ def producer(value: SSAValue) -> Operation | None:
     """The operation that gives a value; `None` for a block argument."""
     owner = value.owner
     return owner if isinstance(owner, Operation) else None
+
+
+def definer(value: SSAValue) -> Operation:
+    """The operation that gives a value. For a block's argument, the first one that can read it."""
+    op = value.owner if isinstance(value.owner, Operation) else value.owner.first_op
+    assert op is not None
+    return op
 
 
 def erase(op: Operation) -> None:

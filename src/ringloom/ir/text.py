@@ -4,10 +4,10 @@ import math
 import re
 from collections import Counter
 from contextlib import suppress
-from io import StringIO
+from io import SEEK_END, StringIO
 from typing import Any
 
-from xdsl.dialects.builtin import IntegerType, LocationAttr, ModuleOp, UnregisteredOp
+from xdsl.dialects.builtin import IntegerType, LocationAttr, ModuleOp, UnregisteredAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
@@ -16,6 +16,7 @@ from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 from ringloom.errors import FormatError
+from ringloom.ir.attributes import own_name
 from ringloom.ir.catalog import create_ir_context
 from ringloom.ir.locations import make_location
 from ringloom.ir.operations import Op
@@ -25,14 +26,12 @@ MAX_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
 MAX_INTEGER_BITS = 4096
 MAX_DENSE_ELEMENTS = 2**22
+MAX_EXPANSION = 2**22
 
 _ALIAS_FROM_LENGTH = 72
 _NUMBERED = re.compile(r"(_\d+)+$")
+_ALIAS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[!#][\w$.]+')
 _BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|->|>=|[(\[{<>}\])]')
-
-
-def _ours(name: str) -> str:
-    return "ringloom" + name[len("fhelium") :] if name.startswith("fhelium.") else name
 
 
 class _Lexer(MLIRLexer):
@@ -51,6 +50,15 @@ class _Lexer(MLIRLexer):
         return token
 
 
+class _Expansions(StringIO):
+    """Aliases of aliases can double in length with each line."""
+
+    def write(self, text: str) -> int:
+        if self.tell() + len(text) > MAX_EXPANSION:
+            raise ValueError(f"aliases within unknown types and attributes are limited to {MAX_EXPANSION} characters")
+        return super().write(text)
+
+
 class _Parser(Parser):
     """Reads the prefix `fhelium.` as `ringloom.`, and locates in the text each operation that states no location."""
 
@@ -60,21 +68,35 @@ class _Parser(Parser):
         self._line, self._counted = 1, 0
         self._located_until = -1
         self._dense_elements = 0
+        self._expansions = _Expansions()
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        return super()._get_op_by_name(_ours(name))
+        return super()._get_op_by_name(own_name(name))
 
     def _parse_attribute_entry(self) -> tuple[str, Attribute]:
         name, attribute = super()._parse_attribute_entry()
-        return _ours(name), attribute
+        return own_name(name), attribute
 
     def _parse_dialect_type_or_attribute_body(
         self, attr_name: str, is_type: bool, is_opaque: bool, starting_opaque_pos: int | None
     ) -> Attribute:
         parsed = super()._parse_dialect_type_or_attribute_body(
-            _ours(attr_name), is_type, is_opaque, starting_opaque_pos
+            own_name(attr_name), is_type, is_opaque, starting_opaque_pos
         )
+        if isinstance(parsed, UnregisteredAttr):
+            # Its body is kept as text, and the aliases of this text are not printed again.
+            body = _ALIAS.sub(self._expand, parsed.value.data)
+            _check_limits(body, self.lexer.input.name)
+            return type(parsed)(parsed.attr_name, parsed.is_type, parsed.is_opaque, body)
         return parsed.of(parsed.state) if isinstance(parsed, OpenType) else parsed
+
+    def _expand(self, token: re.Match[str]) -> str:
+        if token[0] not in self.attribute_aliases:
+            return token[0]
+        start = self._expansions.seek(0, SEEK_END)
+        Printer(self._expansions).print_attribute(self.attribute_aliases[token[0]])
+        self._expansions.seek(start)
+        return self._expansions.read()
 
     def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
         kind = super()._parse_optional_integer_or_float_type()

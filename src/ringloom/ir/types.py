@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal, Self
 from weakref import WeakValueDictionary
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -15,7 +16,10 @@ Role = Literal["encrypted", "message", "plaintext"]
 
 
 class State(Mapping[str, Value]):
-    """An immutable mapping of facts. A fact that is absent is open. Equal states are one object."""
+    """An immutable mapping of facts. A fact that is absent is open, and a flag is a `UnitAttr`.
+
+    Equal states are one object.
+    """
 
     __slots__ = ("__weakref__", "_facts")
     _interned: ClassVar["WeakValueDictionary[tuple[object, ...], State]"] = WeakValueDictionary()
@@ -24,7 +28,11 @@ class State(Mapping[str, Value]):
     def __new__(cls, facts: Mapping[str, Value] | None = None) -> "State":
         if isinstance(facts, State):
             return facts
-        known = {name: fact for name, value in sorted((facts or {}).items()) if (fact := freeze(value)) is not None}
+        known = {
+            name: value if isinstance(value, UnitAttr) else freeze(value)
+            for name, value in sorted((facts or {}).items())
+            if value is not None
+        }
         # The representation tells 1 from 1.0 and True, which compare equal.
         key = tuple((name, fact if isinstance(fact, Attribute) else repr(fact)) for name, fact in known.items())
         fresh = object.__new__(cls)

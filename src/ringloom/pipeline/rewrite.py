@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.errors import InputError
 from ringloom.ir import Program, rewriting
+from ringloom.ir.analysis.requirements import material_symbols
 from ringloom.ir.locations import describe
 from ringloom.pipeline.compilation import Compilation
 from ringloom.pipeline.results import DecisionRecord, PassResult, PassStats
@@ -79,7 +81,17 @@ class RewritePass(ABC):
         if not isinstance(subject, Compilation):
             return run_in_workspace(self.run, subject, {} if workspace is None else workspace)
         rewriter = Rewriter(subject.program)
-        self.apply(subject, rewriter)
+        try:
+            self.apply(subject, rewriter)
+        except KeyError as error:
+            unbound = sorted(material_symbols(subject.program.walk()) - subject.material_bindings.keys())
+            if not (error.args and error.args[0] in unbound):
+                raise
+            more = f" and {len(unbound) - 1} more" * (len(unbound) > 1)
+            raise InputError(
+                f"The pass {self.name} needs the data of the material {error.args[0]!r}{more}. Program text holds no "
+                "materials: run the pass on a Compilation that has them in its material_bindings."
+            ) from None
         rewriting.reconcile_types(subject.program)
         return rewriter.result()
 

@@ -4,6 +4,8 @@ import inspect
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from xdsl.dialects.builtin import IndexType, IntegerAttr
 from xdsl.ir import Attribute, Block, SSAValue
 
 from ringloom.backend.call_structure import INPUT_STRUCTURE, OPAQUE_ARGUMENTS, describe_arguments, map_leaves
-from ringloom.backend.interface import as_tensor
+from ringloom.backend.interface import as_tensor, hint_for
 from ringloom.ckks import Ciphertext, CkksConfig, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.keys import KeyName
@@ -35,6 +37,7 @@ from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 _PEELED_ROUNDS = 2
+_METHODS = [name for name, member in vars(CkksEngine).items() if name[0] != "_" and inspect.isfunction(member)]
 
 
 def capture_eager(function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Compilation:
@@ -87,6 +90,7 @@ class EagerCapture:
         self._materials: dict[str, Any] = {}
         self._known: dict[object, SSAValue] = {}
         self._keys: list[EvaluationKeys] = []
+        self._adopted = ExitStack()
 
     def run(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> Compilation:
         named, names = named_arguments(self._function, arguments, keywords), list[str]()
@@ -97,7 +101,7 @@ class EagerCapture:
             leaf = as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
             kind = _value_type(leaf.state) if isinstance(leaf, Value) else message_type(leaf)
             value = self._entry.insert_arg(kind, len(names))
-            value.name_hint = path if SSAValue.is_valid_name(path) else None
+            value.name_hint = hint_for(path)
             names.append(path)
             if isinstance(leaf, Value):
                 return _symbolic(value, self._use(leaf.config), leaf.state, leaf.batch_shape)
@@ -148,6 +152,7 @@ class EagerCapture:
             raise
         finally:
             current_capture.reset(token)
+            self._adopted.close()
         for what in self._bindings.changes():
             raise CaptureError(
                 f"{self._place()}: the function changes {what}, which a program cannot. Return the value."
@@ -180,6 +185,13 @@ class EagerCapture:
             self._bindings.watch_uncopied()
         self.tensors.watch(self._bindings.tensors)
         return own
+
+    def adopt(self, engine: CkksEngine) -> None:
+        """Records the calls of an engine that the function makes itself, as from keys among its arguments."""
+        stand_in = self._substitute(copy(engine))
+        for name in _METHODS:
+            setattr(engine, name, getattr(stand_in, name))
+            self._adopted.callback(delattr, engine, name)
 
     def _substitute(self, item: object) -> object:
         if isinstance(item, CkksEngine):

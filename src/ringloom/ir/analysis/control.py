@@ -3,15 +3,28 @@
 from collections.abc import Iterator, Sequence
 
 from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.ir.dialects import fusion
 from ringloom.ir.program import Program
 
 Flow = tuple[Sequence[SSAValue], Sequence[SSAValue]]
 
+STRUCTURED = (scf.ForOp, scf.IfOp, scf.WhileOp)
+_TRANSPARENT = (func.FuncOp, ModuleOp, *STRUCTURED, fusion.Region)
+
 
 def is_private(function: func.FuncOp) -> bool:
     return function.sym_visibility is not None and function.sym_visibility.data == "private"
+
+
+def is_sealed(op: Operation | None) -> bool:
+    """Whether an operation stands in a region whose meaning only its owner knows."""
+    while op is not None and (op := op.parent_op()) is not None:
+        if not isinstance(op, _TRANSPARENT):
+            return True
+    return False
 
 
 def trip_count(lower: object, upper: object, step: object) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.ir.analysis.control import is_sealed
 from ringloom.ir.analysis.dataflow import BackwardAnalysis
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.rewriting import is_terminator
@@ -24,6 +25,8 @@ class Liveness(BackwardAnalysis[bool]):
 
     def transfer(self, op: Operation, facts: Sequence[bool]) -> Sequence[bool]:
         count = len(op.operands)
+        if is_sealed(op):
+            return [True] * count
         if is_terminator(op):
             return [not isinstance(op.parent_op(), scf.ForOp | scf.IfOp)] * count
         needed = any(facts) or not self._effects.is_removable(op)

@@ -1,6 +1,6 @@
 """What running one entry function needs: operations, materials, resources, an engine and keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +49,16 @@ def entry_operations(program: Program, entry: func.FuncOp) -> list[Operation]:
     return [op for function in functions for op in function.body.walk()]
 
 
+def material_symbols(operations: Iterable[Operation]) -> set[str]:
+    """The symbols that references name, and those that operations hold in their attribute `material`."""
+    symbols = (
+        op.get("symbol" if isinstance(op, core.MaterialRef) else "material")
+        for op in operations
+        if isinstance(op, core.MaterialRef) or (isinstance(op, Op) and "material" in op.spec.attributes)
+    )
+    return {symbol for symbol in symbols if isinstance(symbol, str)}
+
+
 def analyze_requirements(
     program: Program,
     *,
@@ -73,12 +83,9 @@ def analyze_requirements(
     def strings(cls: type[Op], attribute: str) -> set[str]:
         return {get_attribute(op, attribute) for op in sound if isinstance(op, cls)}
 
-    by_attribute = {
-        get_attribute(op, "material") for op in sound if isinstance(op, Op) and "material" in op.spec.attributes
-    }
     return ProgramRequirements(
         operations=names,
-        materials=frozenset(strings(core.MaterialRef, "symbol") | by_attribute),
+        materials=frozenset(material_symbols(sound)),
         resources=frozenset(strings(core.ResourceRef, "symbol")),
         torch_targets=frozenset(strings(torch.Call, torch.TARGET)),
         needs_engine=any(name.startswith(_NEEDS_ENGINE) for name in names),

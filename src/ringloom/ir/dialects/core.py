@@ -14,6 +14,19 @@ from ringloom.ir.types import EncryptedType, MaterialType, MessageType, Plaintex
 
 LITERAL = "ringloom.literal"
 OBLIGATIONS = "ringloom.scheduling_obligations"
+REQUESTED = "ringloom.implementation"
+# The implementations that the passes request themselves: the built-in one, and the lowering to `rns`.
+DEFAULT, LOWERING = "default", "rns"
+
+
+def is_pinned(op: Operation) -> bool:
+    """Whether an operation requests an implementation from outside, which no rewrite may bypass."""
+    return REQUESTED in op.attributes and get_attribute(op, REQUESTED) not in (DEFAULT, LOWERING)
+
+
+def owes(op: Operation) -> bool:
+    """Whether an operation has scheduling obligations. Only an empty array says that it has none."""
+    return get_attribute(op, OBLIGATIONS, ()) != ()
 
 
 def literal_of(op: Operation) -> Any:

@@ -6,6 +6,7 @@ from xdsl.ir import Operation
 from xdsl.traits import IsolatedFromAbove, IsTerminator
 
 from ringloom.ir.dialects import ntt, rns
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.operations import Op, define_operation, specs_among
 
 # The fusible operations that mix words or limbs, and so cost the most.
@@ -14,7 +15,7 @@ _FUSIBLE = frozenset(spec.name for spec in (*rns.OPERATION_SPECS, *ntt.OPERATION
 
 
 def is_fusible(op: Operation) -> bool:
-    return op.name in _FUSIBLE
+    return op.name in _FUSIBLE and not is_pinned(op)
 
 
 def _check_region(op: Operation) -> Iterator[str]:

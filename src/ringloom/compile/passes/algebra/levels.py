@@ -8,9 +8,9 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ir import Program
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.dialects import ckks, logical, semantic
-from ringloom.ir.dialects.core import OBLIGATIONS
+from ringloom.ir.dialects.core import owes
 from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import erase, leaf_operations
+from ringloom.ir.rewriting import erase, is_fixed, leaf_operations
 from ringloom.ir.types import is_encrypted
 
 
@@ -49,7 +49,7 @@ class Arithmetic:
 
     def level_of(self, op: object) -> Level | None:
         """The level of such an operation, and `None` for anything else."""
-        if not isinstance(op, Op) or type(op) not in _LEVEL_OF or op.spec.problems(op) or OBLIGATIONS in op.attributes:
+        if not isinstance(op, Op) or type(op) not in _LEVEL_OF or op.spec.problems(op) or owes(op) or is_fixed(op):
             return None
         fits = is_encrypted(op.result) and any(map(is_encrypted, op.operands)) and self.effects.is_movable(op)
         return _LEVEL_OF[type(op)] if fits else None

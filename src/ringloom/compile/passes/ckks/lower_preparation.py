@@ -7,6 +7,7 @@ from ringloom.compile.passes.ckks.plaintext_preparation import PREPARATIONS
 from ringloom.ir import Builder
 from ringloom.ir.analysis.state import CkksStates, config_in
 from ringloom.ir.dialects import ckks
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.rewriting import leaf_operations
 from ringloom.ir.types import OPEN
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
@@ -21,7 +22,7 @@ class LowerMessagePreparationPass(RewritePass):
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         states = CkksStates(config_in(compilation.workspace)).solve(compilation.program)
         for op in leaf_operations(compilation.program):
-            if not isinstance(op, PREPARATIONS):
+            if not isinstance(op, PREPARATIONS) or is_pinned(op):
                 continue
             if problems := op.spec.problems(op):
                 rewriter.skip(op, problems[0])

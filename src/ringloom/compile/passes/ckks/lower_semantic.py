@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from ringloom.ir import Builder, value_role
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.dialects import logical, semantic
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.operations import Op
 from ringloom.ir.rewriting import leaf_operations
 from ringloom.ir.types import is_encrypted
@@ -56,6 +57,8 @@ def _obstacle(op: Op) -> str | None:
         return "its result must be encrypted exactly when an operand is"
     if "plaintext" in roles and "encrypted" not in roles:
         return "a plaintext can only be combined with an encrypted value"
+    if is_pinned(op) and ("encrypted" not in roles or op.get("slots") is not None):
+        return "it requests an implementation, and would become other operations"
     if "encrypted" in roles and op.get("dimension", -1) != -1:
         return "only the last axis of an encrypted value can be rolled"
     return None

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ir import Builder, Program, get_attribute, set_attribute
-from ringloom.ir.analysis.control import blocks_of, is_private
+from ringloom.ir.analysis.control import STRUCTURED, blocks_of, is_private
 from ringloom.ir.analysis.dataflow import BackwardAnalysis
 from ringloom.ir.attributes import Value
-from ringloom.ir.ckks_state import FACTS
+from ringloom.ir.ckks_state import FACTS, STORAGE_FACTS
 from ringloom.ir.dialects import ckks
 from ringloom.ir.dialects.core import OBLIGATIONS
 from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import leaf_operations
+from ringloom.ir.rewriting import leaf_operations, open_operations
 from ringloom.ir.types import is_encrypted, refine, value_role
 from ringloom.pipeline import Rewriter
 
@@ -66,12 +67,10 @@ def follow(value: SSAValue, cls: type[Op], name: str, *operands: SSAValue, **att
 
 def forget_states(program: Program) -> None:
     """Opens the facts that were derived, after a change that makes them stale."""
-    for function in program.functions:
-        values: list[SSAValue] = [*function.args] if is_private(function) and not function.is_declaration else []
-        for op in function.body.walk():
-            derived = op.spec.state is not None if isinstance(op, Op) else op.name.startswith(("scf.", "func."))
-            if derived:
-                values += (*op.results, *(argument for block in blocks_of(op) for argument in block.args))
-        for value in values:
-            if value_role(value) in ("encrypted", "plaintext"):
-                refine(value, **dict.fromkeys(FACTS))
+    values: list[SSAValue] = [x for f in program.functions if is_private(f) and not f.is_declaration for x in f.args]
+    for op in open_operations(program):
+        if op.spec.state is not None if isinstance(op, Op) else isinstance(op, (*STRUCTURED, func.CallOp)):
+            values += (*op.results, *(argument for block in blocks_of(op) for argument in block.args))
+    for value in values:
+        if value_role(value) in ("encrypted", "plaintext"):
+            refine(value, **dict.fromkeys((*FACTS, *STORAGE_FACTS)))

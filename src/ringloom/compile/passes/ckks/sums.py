@@ -11,9 +11,9 @@ from ringloom.ir import Builder
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.analysis.state import CkksStates, config_in
 from ringloom.ir.dialects import ckks
-from ringloom.ir.dialects.core import OBLIGATIONS
+from ringloom.ir.dialects.core import owes
 from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import erase, leaf_operations, users
+from ringloom.ir.rewriting import erase, is_fixed, leaf_operations, users
 from ringloom.ir.rewriting import replace as replace_operation
 from ringloom.ir.types import ENCRYPTED, OPEN, State, retype
 from ringloom.pipeline import Compilation, Rewriter
@@ -71,7 +71,7 @@ class SumSinker:
                 rewriter.kept()
 
     def _is_sound(self, op: Operation) -> bool:
-        plain = isinstance(op, Op) and not op.spec.problems(op) and OBLIGATIONS not in op.attributes
+        plain = isinstance(op, Op) and not op.spec.problems(op) and not (owes(op) or is_fixed(op))
         return plain and self._effects.is_movable(op)
 
     def _is_node(self, op: Operation) -> bool:

@@ -12,7 +12,7 @@ from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.dialects import core, torch
 from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import is_terminator
+from ringloom.ir.rewriting import is_terminator, open_operations
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 
@@ -27,7 +27,7 @@ class HoistInvariantsPass(RewritePass):
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         effects = Effects(compilation.program)
-        for loop in list(compilation.program.module.walk(region_first=True)):
+        for loop in open_operations(compilation.program, region_first=True):
             if not isinstance(loop, scf.ForOp | scf.WhileOp):
                 continue
             for position, block in enumerate(blocks_of(loop)):

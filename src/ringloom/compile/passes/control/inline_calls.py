@@ -7,7 +7,7 @@ from xdsl.dialects import func
 
 from ringloom.ir import Builder
 from ringloom.ir.analysis.control import CallGraph, is_private
-from ringloom.ir.rewriting import inline_block
+from ringloom.ir.rewriting import inline_block, is_fixed
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 
@@ -26,11 +26,11 @@ class InlineCallsPass(RewritePass):
         reached = {function: calls.reached_from(function) for function in calls.functions.values()}
         # A callee reaches fewer functions than its caller, so it is at its final size before it is copied.
         for callee in sorted(reached, key=lambda function: len({function, *reached[function]})):
-            sites = calls.calls_of[callee]
+            sites = [site for site in calls.calls_of[callee] if not is_fixed(site)]
             if not sites:
                 continue
             size = sum(1 for _ in callee.body.walk()) - 1
-            growth = (size - 1) * len(sites) - size * is_private(callee)
+            growth = (size - 1) * len(sites) - size * (is_private(callee) and sites == calls.calls_of[callee])
             obstacle = _obstacle(callee, reached[callee]) or (
                 growth > self.budget and f"it would add {growth} operations"
             )

@@ -13,7 +13,7 @@ from ringloom.ir.analysis.constants import Constants, Known, rounds_of
 from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.dialects import core
-from ringloom.ir.rewriting import inline_block, is_attached
+from ringloom.ir.rewriting import definer, inline_block, is_attached, is_fixed, open_operations
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 
@@ -29,7 +29,7 @@ class PropagateConstantsPass(RewritePass):
         for value, fact in list(facts.items()):
             if fact is None or not value.uses or isinstance(value.owner, core.Constant | upstream.ConstantOp):
                 continue
-            if (constant := _materialise(value, fact)) is None:
+            if is_fixed(definer(value)) or (constant := _materialise(value, fact)) is None:
                 continue
             facts[constant] = fact
             owner = value.owner
@@ -43,8 +43,8 @@ class PropagateConstantsPass(RewritePass):
             else:
                 value.replace_all_uses_with(constant)
                 rewriter.changed()
-        for op in list(program.module.walk(region_first=True)):
-            if is_attached(op, program) and (values := _without_control(op, facts)) is not None:
+        for op in open_operations(program, region_first=True):
+            if is_attached(op, program) and not is_fixed(op) and (values := _without_control(op, facts)) is not None:
                 facts.update(
                     {new: facts.get(old) for old, new in zip(op.results, values, strict=True) if new not in facts}
                 )

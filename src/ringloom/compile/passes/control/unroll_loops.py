@@ -6,7 +6,9 @@ from typing import ClassVar
 from xdsl.dialects import scf
 
 from ringloom.ir.analysis.constants import rounds_of
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.locations import describe
+from ringloom.ir.rewriting import open_operations
 from ringloom.ir.unrolling import unroll
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
@@ -19,7 +21,9 @@ class UnrollLoopsPass(RewritePass):
     name: ClassVar[str] = "unroll-loops"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        for loop in [op for op in compilation.program.module.walk(region_first=True) if isinstance(op, scf.ForOp)]:
+        for loop in open_operations(compilation.program, region_first=True):
+            if not isinstance(loop, scf.ForOp) or is_pinned(loop):
+                continue
             if (rounds := rounds_of(loop)) is None:
                 rewriter.skip(loop, "its bounds are not constants")
                 continue

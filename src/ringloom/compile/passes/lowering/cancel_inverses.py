@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ir.builder import Builder
 from ringloom.ir.ckks_state import COEFFICIENT, NTT
 from ringloom.ir.dialects import ckks, ntt, rns
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.rewriting import leaf_operations, producer
 from ringloom.ir.types import state_of
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
@@ -68,7 +69,9 @@ class CancelInversesPass(RewritePass):
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         for op in leaf_operations(compilation.program):
             if (rule := _RULES.get(type(op))) and op.operands:
-                if (values := rule(op)) and len(values) == len(op.results):
+                if any(map(is_pinned, filter(None, (op, producer(op.operands[0]))))):
+                    rewriter.skip(op, "it or its inverse requests an implementation")
+                elif (values := rule(op)) and len(values) == len(op.results):
                     rewriter.replace(op, *values)
                 else:
                     rewriter.kept()

@@ -7,11 +7,12 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.registry import REQUESTED, ImplementationRegistry
+from ringloom.backend.registry import ImplementationRegistry
 from ringloom.ir import Builder
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.blocks import executed_blocks, pure_runs
 from ringloom.ir.dialects import ckks, core
+from ringloom.ir.dialects.core import REQUESTED
 from ringloom.ir.operations import Op
 from ringloom.ir.program import clone_operation
 from ringloom.pipeline import Compilation, RewritePass, Rewriter

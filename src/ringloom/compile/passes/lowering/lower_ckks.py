@@ -8,7 +8,6 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.backend.context import ExecutionContext
 from ringloom.backend.keys import prepare_on
 from ringloom.backend.linking import keys_in
-from ringloom.backend.registry import REQUESTED
 from ringloom.ckks import CkksConfig
 from ringloom.compile.passes.lowering.recorder import LoweringEvaluator
 from ringloom.errors import StateError
@@ -18,13 +17,12 @@ from ringloom.ir.analysis.state import config_in
 from ringloom.ir.blocks import executed_operations
 from ringloom.ir.ckks_state import known_state, state_facts
 from ringloom.ir.dialects import ckks, core, rns
+from ringloom.ir.dialects.core import LOWERING, REQUESTED
 from ringloom.ir.key_operands import KEYED, key_names
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, PassError, RewritePass, Rewriter
 
-# The value of `ringloom.implementation` that requests this lowering.
-LOWERING = "rns"
 PRIMITIVES = (
     *(ckks.Add, ckks.Subtract, ckks.Negate, ckks.Multiply, ckks.AddPlaintext, ckks.MultiplyPlaintext),
     *(ckks.Rescale, ckks.DropTo, ckks.ToNtt, ckks.FromNtt, *KEYED),
@@ -39,7 +37,7 @@ def obstacle(op: Op, compilation: Compilation, config: CkksConfig | None) -> str
         return problems[0]
     if config is None:
         return "it awaits a configuration: set workspace[CkksConfig]"
-    if op.get(core.OBLIGATIONS):
+    if core.owes(op):
         return "it still owes a relinearization or a rescale"
     for position, value in enumerate(op.operands):
         if value_role(value) is not None and known_state(state_of(value)) is None:

@@ -12,6 +12,7 @@ from ringloom.ir import value_role
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.ckks_state import state_facts
 from ringloom.ir.dialects import core
+from ringloom.ir.rewriting import open_operations
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
@@ -31,7 +32,7 @@ class ResolveTensorFactsPass(RewritePass):
             if (config := config_in(compilation.workspace)) not in (None, self.keys.config):
                 raise KeyMismatchError(f"The keys are for {self.keys.config}, but the program is for {config}.")
             compilation.workspace.update({CkksConfig: self.keys.config, "evaluation_keys": self.keys})
-        for op in compilation.program.walk():
+        for op in open_operations(compilation.program):
             if not isinstance(op, core.MaterialRef) or op.spec.problems(op) or not (role := value_role(op.result)):
                 continue
             data, before = compilation.material_bindings.get(op.get("symbol")), op.result.type

@@ -6,12 +6,13 @@ from typing import ClassVar
 from xdsl.ir import Operation
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.registry import REQUESTED, ImplementationRegistry
-from ringloom.compile.passes.lowering.lower_ckks import LOWERING, PRIMITIVES, obstacle
+from ringloom.backend.registry import ImplementationRegistry
+from ringloom.compile.passes.lowering.lower_ckks import PRIMITIVES, obstacle
 from ringloom.ir import set_attribute, state_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.blocks import executed_operations
 from ringloom.ir.dialects import fusion
+from ringloom.ir.dialects.core import LOWERING, REQUESTED
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import users

@@ -12,6 +12,7 @@ from ringloom.ir.blocks import executed_blocks
 from ringloom.ir.builder import Builder
 from ringloom.ir.ckks_state import NTT
 from ringloom.ir.dialects import rns
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.dialects.rns import basis_of, polynomial_type
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import erase, producer, users
@@ -44,6 +45,8 @@ class ShareDivisionsPass(RewritePass):
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         weights = weight_values(compilation.program)
         for block in executed_blocks(compilation.program):
+            if any(is_pinned(op) and op.name.startswith("ringloom.rns.") for op in block.ops):
+                continue
             widened: dict[tuple[SSAValue, range], SSAValue] = {}
             for sums in _families(_find_sums(block)):
                 divisions = {op for each in sums for op in each.divisions}

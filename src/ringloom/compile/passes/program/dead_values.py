@@ -10,7 +10,7 @@ from ringloom.ir import Builder, Program
 from ringloom.ir.analysis.control import CallGraph, blocks_of, is_private
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.analysis.liveness import Liveness
-from ringloom.ir.rewriting import is_attached, is_terminator
+from ringloom.ir.rewriting import is_attached, is_terminator, open_operations
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 
@@ -25,10 +25,9 @@ class EliminateDeadValuesPass(RewritePass):
         # What the body of a removed operation read may be dead in turn.
         while _sweep(program, rewriter):
             pass
-        for function in program.functions:
-            for op in function.body.walk():
-                if op.results and not any(result.uses for result in op.results):
-                    rewriter.skip(op, "its results are unused, but it may have an effect")
+        for op in open_operations(program):
+            if op.results and not any(result.uses for result in op.results):
+                rewriter.skip(op, "its results are unused, but it may have an effect")
         calls = CallGraph(program)
         roots = [function for function in calls.functions.values() if not is_private(function)]
         if roots and not _may_name_functions(program):
@@ -49,7 +48,7 @@ def _may_name_functions(program: Program) -> bool:
 def _sweep(program: Program, rewriter: Rewriter) -> bool:
     effects = Effects(program)
     live = Liveness(effects).solve(program)
-    operations = [op for function in program.functions for op in function.body.walk() if not is_terminator(op)]
+    operations = [op for op in open_operations(program) if not is_terminator(op)]
     dead = dict.fromkeys(op for op in operations if effects.is_removable(op) and not any(live[r] for r in op.results))
     shrinking = [op for op in operations if isinstance(op, scf.ForOp | scf.IfOp) and op not in dead]
     positions = {op: _live_positions(op, live) for op in shrinking}

@@ -7,7 +7,7 @@ from typing import ClassVar
 from xdsl.ir import Block, SSAValue
 from xdsl.traits import IsolatedFromAbove
 
-from ringloom.ir.analysis.control import blocks_of
+from ringloom.ir.analysis.control import blocks_of, is_sealed
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.analysis.expressions import ValueNumbering
 from ringloom.ir.operations import Effect
@@ -29,6 +29,8 @@ class ReuseIntermediatesPass(RewritePass):
         numbers = ValueNumbering(program, effects).solve(program)
 
         def visit(block: Block, available: ChainMap[object, SSAValue]) -> None:
+            if is_sealed(block.first_op):
+                return
             for argument in block.args:
                 available.setdefault((numbers.get(argument), argument.type), argument)
             for op in list(block.ops):
