@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from ringloom import trees
 from ringloom.backend.interface import INPUT_NAMES, argument_names, bind_arguments
 from ringloom.errors import InputError
 from ringloom.ir import Program, get_attribute
@@ -30,14 +31,14 @@ class _Opaque:
     item: object
 
 
-def map_leaves(function: Callable[[Any, str], object], item: Any, path: str) -> Any:
-    """The same tuples, lists and dicts, with `function(leaf, its name)` for each leaf."""
-    if isinstance(item, tuple | list):
-        items = [map_leaves(function, each, f"{path}{index}_") for index, each in enumerate(item)]
-        return items if isinstance(item, list) else tuple.__new__(type(item), items)
-    if isinstance(item, dict):
-        return {key: map_leaves(function, each, f"{path}_{key}") for key, each in item.items()}
-    return function(item, path.removesuffix("_"))
+def map_arguments(function: Callable[[Any, str], object], named: Mapping[str, object]) -> dict[str, Any]:
+    """The arguments of a call, with `function(leaf, its name)` for each leaf."""
+
+    def visit(leaf: object, path: trees.Path) -> object:
+        steps = (f"{step}_" if isinstance(step, trees.Index) else f"_{step}" for step in path)
+        return function(leaf, "".join(steps)[1:].removesuffix("_"))
+
+    return {name: trees.map_paths(visit, value, (name,)) for name, value in named.items()}
 
 
 def describe_arguments(named: Mapping[str, object], is_runtime: Callable[[object], bool]) -> tuple[Json, list[object]]:
@@ -53,7 +54,7 @@ def describe_arguments(named: Mapping[str, object], is_runtime: Callable[[object
         opaque.append(leaf)
         return ...
 
-    marked = {name: map_leaves(mark, value, name) for name, value in named.items()}
+    marked = map_arguments(mark, named)
     return encode_structure(marked, lambda x: int(x) if isinstance(x, _Position) else None, "operand"), opaque
 
 
@@ -73,7 +74,7 @@ def call_flattener(
     if not isinstance(record, dict):
         return None
     left = iter(opaque)
-    record = map_leaves(lambda leaf, _: _Opaque(next(left, ...)) if leaf is ... else leaf, record, "")
+    record = trees.map_leaves(lambda leaf: _Opaque(next(left, ...)) if leaf is ... else leaf, record)
     varying = [name for name, pattern in record.items() if _varies(pattern)]
 
     def flatten(arguments: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
@@ -87,8 +88,7 @@ def call_flattener(
 
 
 def _varies(pattern: object) -> bool:
-    parts = pattern.values() if isinstance(pattern, dict) else pattern if isinstance(pattern, tuple | list) else ()
-    return isinstance(pattern, _Position) or any(map(_varies, parts))
+    return any(isinstance(leaf, _Position) for leaf in trees.leaves(pattern))
 
 
 def _is_captured(pattern: object, value: object) -> bool:

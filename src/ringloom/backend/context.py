@@ -96,14 +96,15 @@ def evaluator_with(evaluator: KernelEvaluator, keys: EvaluationKeys) -> KernelEv
 
 def engine_with(engine: CkksEngine, keys: EvaluationKeys) -> CkksEngine:
     """The same engine with other keys: it has the methods of a subclass, and shares every other attribute."""
-    view: CkksEngine = object.__new__(_with_own_keys(type(engine)))
+    kind: type = type(engine)
+    view: CkksEngine = object.__new__(_with_own_keys(kind))
     view.__dict__ = engine.__dict__
     view.keys, view.evaluator = keys, evaluator_with(engine.evaluator, keys)
     return view
 
 
 @cache
-def _with_own_keys(kind: Any) -> type:
+def _with_own_keys(kind: type) -> type:
     """A slot hides the attribute of its name in `__dict__`."""
     return type(kind.__name__, (kind,), {"__slots__": ("keys", "evaluator")})
 

@@ -130,7 +130,7 @@ def graph_diagnostics(
     registry = ImplementationRegistry.standard() if registry is None else registry
     for op in (program.module, function, *entry_operations(program, function)):
         if owes(op):
-            owed = op.attributes.get(OBLIGATIONS)
+            owed = get_attribute(op, OBLIGATIONS)
             yield _error("unresolved-obligation", f"{describe(op)} still owes {owed}. Run the passes that insert them.")
         if op is not program.module and op is not function and not isinstance(op, _ENDS):
             yield from _operation_diagnostics(op, workspace, registry, calls)

@@ -24,6 +24,7 @@ from ringloom.kernels.cpu.targets import current_target
 from ringloom.pipeline import Compilation
 from ringloom.progress import track
 from ringloom.storage import Saveable
+from ringloom.trees import nest
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -85,7 +86,7 @@ class Circuit(Saveable):
         It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
         """
         given = self._tensors(inputs)
-        return tensors.nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True)))
+        return nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True)))
 
     def check(self, *inputs: object) -> Check:
         """Compares the plan with the source on these inputs, layer by layer, and names the ranges that they overrun."""

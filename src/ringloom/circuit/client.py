@@ -17,6 +17,7 @@ from ringloom.errors import DecryptionError, InputError, KeyMismatchError, Secur
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 from ringloom.storage import Saveable
+from ringloom.trees import map_leaves
 
 # A calibrated bound is no proof, so only a result this far beyond it counts as broken.
 _OVERRUN = 16
@@ -111,7 +112,7 @@ class Client(Saveable):
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
         from it: flooding does not cover a result that is out of bounds.
         """
-        return tensors.map_leaves(self._decrypt, result)
+        return map_leaves(self._decrypt, result)
 
     def _decrypt(self, result: object) -> Tensor:
         if not isinstance(result, EncryptedTensor):

@@ -14,9 +14,9 @@ from ringloom.circuit.identity import digest
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.flooding import hiding_factor
 from ringloom.ckks.layout import Layout
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import SecurityError
 from ringloom.storage import Saveable
+from ringloom.trees import Structure
 
 if TYPE_CHECKING:
     from ringloom.circuit.client import Client

@@ -15,6 +15,7 @@ from ringloom.ckks.keys import signed_shift
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
+from ringloom.trees import nest
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit
@@ -58,7 +59,7 @@ class Server:
             EncryptedTensor(shape, parts, interface.identity, "result", position, steps)
             for position, (shape, parts) in enumerate(zip(shapes, zip(*results, strict=True), strict=True))
         )
-        return tensors.nest(interface.structure, leaves)
+        return nest(interface.structure, leaves)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Server, (self.circuit, self.evaluation_keys, self.device)

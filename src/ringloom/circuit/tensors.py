@@ -1,7 +1,7 @@
 """Between the user's tensors and the program's slots: checks on the way in, rows in chunks, and the way back."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.ckks.layout import Floats
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import InputError
 
 # A bound that the user wrote as 0.1 has to admit the float32 nearest to it.
@@ -124,24 +123,6 @@ def split_results(interface: Interface, results: Sequence[Any]) -> list[tuple[An
     """The program's flat results, by the tensor that they are part of."""
     rest = iter(results)
     return [tuple(next(rest) for _ in range(spec.layout.count)) for spec in interface.outputs]
-
-
-def nest(structure: Structure, leaves: Iterator[Any]) -> Any:
-    """The leaves in the shape that the user's function returns."""
-    if structure.kind in ("tensor", "none"):
-        return next(leaves) if structure.kind == "tensor" else None
-    children = [nest(child, leaves) for child in structure.children]
-    if structure.kind == "dict":
-        return dict(zip(structure.keys, children, strict=True))
-    return children if structure.kind == "list" else tuple(children)
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        return (list if isinstance(tree, list) else tuple)(map_leaves(function, value) for value in tree)
-    return None if tree is None else function(tree)
 
 
 def _check_range(spec: Input, position: int, chunks: Tensor, x: Tensor) -> None:

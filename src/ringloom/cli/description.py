@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ringloom import trees
 from ringloom.circuit.client import Client, Encryptor
 from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.circuit.saved import formats
-from ringloom.circuit.saved.encrypted import named_leaves
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks.keys import signed_shift
 from ringloom.storage import open_file, read_as
@@ -93,7 +93,7 @@ def _encryptor(encryptor: Encryptor) -> Facts:
 
 
 def _encrypted(tree: Any) -> Facts:
-    leaves = [leaf for _, leaf in named_leaves(tree)]
+    leaves = trees.leaves(tree)
     tensors = [
         {
             "role": leaf.role,

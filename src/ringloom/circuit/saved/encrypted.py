@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ringloom import trees
 from ringloom.circuit.encrypted import EncryptedTensor
 from ringloom.circuit.saved.interface import count_leaves
-from ringloom.circuit.tensors import nest
 from ringloom.ckks import saved as ckks
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import KeyMismatchError
 from ringloom.storage import Fields, Format, Reader, Tensors, open_file, read_as, write_file
 from ringloom.storage.records import Records
+from ringloom.trees import Structure, nest
 
 _IDENTITY_BYTES = 16
 _RECORDS = Records({})
@@ -42,28 +42,15 @@ def _read_tensor(fields: Fields, reader: Reader, prefix: str = "") -> EncryptedT
     return EncryptedTensor(fields["shape"].shape(least_size=1), chunks, interface, role, position, steps)
 
 
-def _structure(tree: Any) -> Structure:
-    if isinstance(tree, dict):
-        return Structure("dict", tuple(map(_structure, tree.values())), tuple(tree))
-    if isinstance(tree, tuple | list):
-        return Structure("list" if isinstance(tree, list) else "tuple", tuple(map(_structure, tree)))
-    return Structure("none" if tree is None else "tensor")
-
-
-def named_leaves(tree: Any, name: str = "result") -> Iterator[tuple[str, Any]]:
+def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
     """The tensors in nested tuples, lists and dicts, with names such as `result.mean.0`."""
-    if isinstance(tree, dict | tuple | list):
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from named_leaves(
-                child, f"{name}.{key if isinstance(key, str) and key.isidentifier() else repr(key)}"
-            )
-    elif tree is not None:
-        yield name, tree
+    for path, leaf in trees.walk(tree, ("result",)):
+        yield ".".join(step if isinstance(step, str) and step.isidentifier() else repr(step) for step in path), leaf
 
 
 def _write_nested(tree: Any, tensors: Tensors) -> dict[str, object]:
-    leaves = [_write_tensor(leaf, tensors, f"{index}.") for index, (_, leaf) in enumerate(named_leaves(tree))]
-    return {"structure": _RECORDS.write(Structure, _structure(tree), tensors), "tensors": leaves}
+    leaves = [_write_tensor(leaf, tensors, f"{index}.") for index, leaf in enumerate(trees.leaves(tree))]
+    return {"structure": _RECORDS.write(Structure, trees.structure_of(tree), tensors), "tensors": leaves}
 
 
 def _read_nested(fields: Fields, reader: Reader) -> Any:
@@ -92,4 +79,4 @@ def load_nested(path: str | os.PathLike[str]) -> Any:
 
 
 def load_flat(path: str | os.PathLike[str]) -> list[EncryptedTensor]:
-    return [leaf for _, leaf in named_leaves(load_nested(path))]
+    return trees.leaves(load_nested(path))

@@ -10,10 +10,10 @@ from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.ckks import CkksConfig, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import FormatError
 from ringloom.storage import Fields, Format, Reader, Tensors
 from ringloom.storage.records import Codec, Records
+from ringloom.trees import Structure
 
 # A small interface makes its client allocate these.
 MAX_ELEMENTS = 1 << 28

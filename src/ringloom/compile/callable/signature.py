@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ringloom.backend.call_structure import map_leaves
+from ringloom.backend.call_structure import map_arguments
 from ringloom.backend.interface import as_tensor
 from ringloom.ckks import Ciphertext, CkksConfig, Plaintext
 from ringloom.ckks.values import Value
@@ -54,8 +54,7 @@ class CallSignature:
             else:
                 found.append(ArgumentSignature(name, "static", value=leaf))
 
-        for name, value in named.items():
-            map_leaves(note, value, name)
+        map_arguments(note, named)
         return cls(tuple(found), configs[0] if configs else None)
 
 

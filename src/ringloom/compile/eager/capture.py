@@ -15,7 +15,7 @@ from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IndexType, IntegerAttr
 from xdsl.ir import Attribute, Block, SSAValue
 
-from ringloom.backend.call_structure import INPUT_STRUCTURE, OPAQUE_ARGUMENTS, describe_arguments, map_leaves
+from ringloom.backend.call_structure import INPUT_STRUCTURE, OPAQUE_ARGUMENTS, describe_arguments, map_arguments
 from ringloom.backend.interface import as_tensor, hint_for
 from ringloom.ckks import Ciphertext, CkksConfig, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.capturing import current_capture
@@ -107,7 +107,7 @@ class EagerCapture:
                 return _symbolic(value, self._use(leaf.config), leaf.state, leaf.batch_shape)
             return self.tensors.argument(leaf, value)
 
-        given = [map_leaves(stand_in, value, name) for name, value in named.items()]
+        given = [*map_arguments(stand_in, named).values()]
         shape = pytree.tree_structure(given)
         result = self._call(given[: len(arguments)], dict(zip(keywords, given[len(arguments) :], strict=True)))
         if pytree.tree_structure(given) != shape:

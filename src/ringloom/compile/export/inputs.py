@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ringloom.compile.export.nesting import ordered_like
 from ringloom.compile.export.options import broadcast_bound, checked_position
 from ringloom.compile.export.private import pytree
 from ringloom.compile.tensor.maps import compact
 from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import InputError, PlanningError
+from ringloom.trees import ordered_like
 
 # Calibration is read up to this many values, so that an endless or huge loader ends.
 _CALIBRATION_VALUES, _CALIBRATION_SAMPLES = 2**26, 10_000

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ringloom.ckks.capturing import current_capture
-from ringloom.compile.export.nesting import ordered_like
 from ringloom.compile.export.private import pytree, under_transform
 from ringloom.errors import CaptureError, InputError
+from ringloom.trees import ordered_like
 
 State = TypeVar("State")
 

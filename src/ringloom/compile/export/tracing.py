@@ -5,7 +5,7 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +19,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ringloom import trees
 from ringloom.compile.export.loops import keeping_loops
 from ringloom.compile.export.mutation import STATEFUL
 from ringloom.compile.export.private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
 from ringloom.compile.export.sources import LIBRARIES
 from ringloom.compile.export.watching import Watcher
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import CaptureError, RingloomError
+from ringloom.trees import Structure
 
+_RESULTS = "the function must return a tensor, or a tuple, list or dict of tensors"
 _lock = threading.RLock()
 
 
@@ -114,27 +116,18 @@ def _from_export(exported: ExportedProgram, structure: Structure) -> Trace:
 def _finish(module: GraphModule, constants: Sequence[Tensor | None], outputs: Any, structure: Structure) -> Trace:
     values: list[Any] = [node.meta.get("val") if isinstance(node, Node) else node for node in outputs]
     if not values or not all(isinstance(value, Tensor) for value in values):
-        raise CaptureError("the function must return a tensor, or a tuple, list or dict of tensors")
+        raise CaptureError(_RESULTS)
     results = tuple((tuple(value.shape), value.dtype) for value in values)
     return Trace(module, tuple(constants), results, tuple(outputs), structure)
 
 
 def _structure(result: object) -> Structure:
-    if isinstance(result, Tensor) or result is None:
-        return Structure("none" if result is None else "tensor")
-    if isinstance(result, tuple | list):
-        return Structure("list" if isinstance(result, list) else "tuple", tuple(map(_structure, result)))
-    if isinstance(result, Mapping) and all(isinstance(key, str | int) for key in result):
-        return Structure("dict", tuple(map(_structure, result.values())), tuple(result))
-    raise CaptureError(
-        f"the function must return a tensor, or a tuple, list or dict of tensors, not {type(result).__name__}"
-    )
-
-
-def _leaves(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor) or result is None:
-        return [] if result is None else [result]
-    return [leaf for item in (result.values() if isinstance(result, Mapping) else result) for leaf in _leaves(item)]
+    try:
+        return trees.structure_of(result, Tensor)
+    except TypeError as error:
+        raise CaptureError(
+            f"the function must return a tensor, or a tuple, list or dict of tensors, not {error}"
+        ) from None
 
 
 class _ValueNeeded(Exception):
@@ -160,7 +153,7 @@ class _Entry(nn.Module):
         if stateful:
             raise CaptureError(STATEFUL)
         self.watcher.structure = _structure(result)
-        return tuple(_leaves(result))
+        return tuple(trees.leaves(result))
 
 
 @contextmanager

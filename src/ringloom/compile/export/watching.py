@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from ringloom.compile.export import private, substitutes
 from ringloom.compile.export.assertions import passing_answer
 from ringloom.compile.export.sources import Locator, running_modules
-from ringloom.compile.tensor.signature import Structure
 from ringloom.errors import CaptureError
+from ringloom.trees import Structure
 
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ringloom.trees import Structure
+
 
 @dataclass(frozen=True, eq=False)
 class Argument:
@@ -42,15 +44,6 @@ class Result:
     allowed: Tensor
     approximation: Tensor
     magnitude: Tensor
-
-
-@dataclass(frozen=True)
-class Structure:
-    """How results nest: a `kind` of "tensor", "none", "tuple", "list" or "dict", whose `keys` name its `children`."""
-
-    kind: str = "tensor"
-    children: tuple["Structure", ...] = ()
-    keys: tuple[str | int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.ir.dialects import fusion
+from ringloom.ir.operations import Op
 from ringloom.ir.program import Program
 
 Flow = tuple[Sequence[SSAValue], Sequence[SSAValue]]
 
 STRUCTURED = (scf.ForOp, scf.IfOp, scf.WhileOp)
-_TRANSPARENT = (func.FuncOp, ModuleOp, *STRUCTURED, fusion.Region)
+_KNOWN = (func.FuncOp, ModuleOp, *STRUCTURED, Op)
 
 
 def is_private(function: func.FuncOp) -> bool:
@@ -20,9 +20,9 @@ def is_private(function: func.FuncOp) -> bool:
 
 
 def is_sealed(op: Operation | None) -> bool:
-    """Whether an operation stands in a region whose meaning only its owner knows."""
+    """Whether an operation stands in a region of an unknown one, which alone knows what the region means."""
     while op is not None and (op := op.parent_op()) is not None:
-        if not isinstance(op, _TRANSPARENT):
+        if not isinstance(op, _KNOWN):
             return True
     return False
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ringloom.kernels.gpu.linker import WORKSPACE, ZERO, GridLaunch, Tables, aligned
 from ringloom.kernels.plan import first_fit
+from ringloom.trees import leaves
 
 Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -82,10 +83,7 @@ def _storage(tensor: torch.Tensor) -> StorageWeakRef:
 
 
 def _tensors(item: object) -> Iterator[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif isinstance(item, list | tuple):
-        yield from (tensor for each in item for tensor in _tensors(each))
+    return (leaf for leaf in leaves(item) if isinstance(leaf, torch.Tensor))
 
 
 class _Recorder(TorchFunctionMode):
@@ -102,7 +100,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         if self.complete and name not in _QUERIES:
-            touched = {_storage(x) for x in _tensors([args, [*(kwargs or {}).values()]])}
+            touched = {_storage(x) for x in _tensors([args, kwargs])}
             new = set(map(_storage, _tensors(result))) - touched
             self._new |= new
             if any(key in self.memories for key in touched) and (new or name not in _VIEWS):
