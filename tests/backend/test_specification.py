@@ -1,5 +1,6 @@
 """What the IR promises to those who extend it: unknown things stay, requests hold, and interfaces follow passes."""
 
+import queue
 from dataclasses import dataclass
 
 import pytest
@@ -181,6 +182,21 @@ def test_keys_may_be_an_argument():
         made.append(secret.decrypt(compiled(secret.encrypt(values()), keys)))
     torch.testing.assert_close(made, [values().roll(1)] * 4, rtol=0, atol=1e-6)
     assert compiled.stats.specializations == 2
+
+
+def test_engines_that_outlive_a_capture_compute_again():
+    captured, kept = (
+        fc.capture_eager(lambda x, engine: engine.negate(x), encrypted(), ring().engine),
+        queue.SimpleQueue(),
+    )
+
+    def make(x, put):
+        put((rl.CkksEngine(x.config), OperationBackend().link(captured)))
+        return x
+
+    fc.capture_eager(make, encrypted(), kept.put)
+    engine, executable = kept.get()
+    assert_decrypts_to(executable(engine.negate(encrypted())), values())
 
 
 DESCRIBED = """func.func @main(%x: FRESH) -> CT {

@@ -82,6 +82,12 @@ class ExecutionContext:
         return self._functions[symbol] or (lambda *arguments: self.prepare_function(symbol)(*arguments))
 
 
+def keys_in(workspace: Mapping[Any, Any]) -> EvaluationKeys | None:
+    """The workspace's evaluation keys, or else those of its engine."""
+    found = (workspace.get("evaluation_keys"), getattr(workspace.get("engine"), "keys", None))
+    return next((keys for keys in found if isinstance(keys, EvaluationKeys)), None)
+
+
 def handlers_in(workspace: Mapping[Any, Any]) -> dict[str, Any]:
     """The workspace's handlers, under the names that their operations have once parsed."""
     handlers = workspace.get("handlers")

@@ -8,7 +8,7 @@ import torch
 from xdsl.ir import Block, Operation
 
 from ringloom.backend import schedule
-from ringloom.backend.context import ExecutionContext
+from ringloom.backend.context import ExecutionContext, keys_in
 from ringloom.backend.executable import ProgramExecutable
 from ringloom.backend.readiness import Diagnostic, ProgramNotReadyError, ReadinessReport, graph_diagnostics
 from ringloom.backend.registry import Implementation, Step
@@ -45,12 +45,6 @@ class ProgramDispatchTable(Mapping[Operation, Implementation]):
 
     def __len__(self) -> int:
         return len(self.entries)
-
-
-def keys_in(workspace: Mapping[Any, Any]) -> EvaluationKeys | None:
-    """The workspace's evaluation keys, or else those of its engine."""
-    found = (workspace.get("evaluation_keys"), getattr(workspace.get("engine"), "keys", None))
-    return next((keys for keys in found if isinstance(keys, EvaluationKeys)), None)
 
 
 def _materials(compilation: Compilation) -> dict[str, Any]:

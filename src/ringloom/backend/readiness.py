@@ -7,7 +7,7 @@ from typing import Any, Literal
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation
 
-from ringloom.backend.context import handlers_in
+from ringloom.backend.context import handlers_in, keys_in
 from ringloom.backend.interface import result_builder
 from ringloom.backend.registry import ImplementationRegistry
 from ringloom.backend.torch import authorised_callable
@@ -178,15 +178,10 @@ def _binding_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any
             yield _error("invalid-resolver", f'workspace["{family}_resolver"] is not callable.')
 
 
-def _keys_in(workspace: Mapping[Any, Any]) -> object:
-    keys = workspace.get("evaluation_keys")
-    return getattr(workspace.get("engine"), "keys", None) if keys is None else keys
-
-
 def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]) -> Iterator[Diagnostic]:
     if not needs.needs_engine:
         return
-    engine, keys, config = workspace.get("engine"), _keys_in(workspace), config_in(workspace)
+    engine, keys, config = workspace.get("engine"), workspace.get("evaluation_keys"), config_in(workspace)
     if not isinstance(getattr(engine, "config", None), CkksConfig):
         yield _error("missing-engine", 'workspace["engine"] must be a CkksEngine.')
     elif engine.config != config:  # type: ignore[union-attr]
@@ -196,7 +191,7 @@ def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]
     if keys is not None and not (isinstance(keys, EvaluationKeys) and keys.config == config):
         yield _error("incompatible-evaluation-keys", f'workspace["evaluation_keys"] must be keys for {config}.')
         return
-    held = keys.request if isinstance(keys, EvaluationKeys) else KeyRequest()
+    held = KeyRequest() if (keys := keys_in(workspace)) is None else keys.request
     lacking, limit = held.lacks(needs.keys), config.max_depth if config else 0
     if "to_sparse" in dict(lacking):
         yield _error("missing-bootstrap-keys", "The evaluation keys were not made with bootstrap=True.")
@@ -212,12 +207,12 @@ def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]
 
 def public_key_diagnostics(workspace: Mapping[Any, Any], names: list[str]) -> Iterator[Diagnostic]:
     """What stops the named arguments from being encrypted on the way in."""
-    key, config, keys = workspace.get("public_key"), config_in(workspace), _keys_in(workspace)
+    key, config, keys = workspace.get("public_key"), config_in(workspace), keys_in(workspace)
     if not isinstance(key, PublicKey):
         yield _error(
             "missing-public-key", f'Encrypting {", ".join(names)} needs a PublicKey as workspace["public_key"].'
         )
-    elif config not in (None, key.config) or (isinstance(keys, EvaluationKeys) and keys.key_id != key.key_id):
+    elif config not in (None, key.config) or (keys is not None and keys.key_id != key.key_id):
         yield _error(
             "incompatible-public-key", "The public key is for other parameters or another secret than the engine."
         )

@@ -1,6 +1,7 @@
 """`capture_eager`: runs a function of engine calls once, on symbolic values, and keeps what it did as a `Program`."""
 
 import inspect
+import sys
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -188,6 +189,8 @@ class EagerCapture:
 
     def adopt(self, engine: CkksEngine) -> None:
         """Records the calls of an engine that the function makes itself, as from keys among its arguments."""
+        if sys._getframe(2).f_globals.get("__name__", "").startswith("ringloom."):
+            return  # A server or an executable keeps the methods of its engine beyond the capture.
         stand_in = self._substitute(copy(engine))
         for name in _METHODS:
             setattr(engine, name, getattr(stand_in, name))

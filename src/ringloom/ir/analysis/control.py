@@ -12,7 +12,7 @@ from ringloom.ir.program import Program
 Flow = tuple[Sequence[SSAValue], Sequence[SSAValue]]
 
 STRUCTURED = (scf.ForOp, scf.IfOp, scf.WhileOp)
-_KNOWN = (func.FuncOp, ModuleOp, *STRUCTURED, Op)
+_KNOWN = frozenset((func.FuncOp, ModuleOp, *STRUCTURED))
 
 
 def is_private(function: func.FuncOp) -> bool:
@@ -22,7 +22,7 @@ def is_private(function: func.FuncOp) -> bool:
 def is_sealed(op: Operation | None) -> bool:
     """Whether an operation stands in a region of an unknown one, which alone knows what the region means."""
     while op is not None and (op := op.parent_op()) is not None:
-        if not isinstance(op, _KNOWN):
+        if type(op) not in _KNOWN and not isinstance(op, Op):
             return True
     return False
 

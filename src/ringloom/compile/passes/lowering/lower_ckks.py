@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.backend.context import ExecutionContext
+from ringloom.backend.context import ExecutionContext, keys_in
 from ringloom.backend.keys import prepare_on
-from ringloom.backend.linking import keys_in
 from ringloom.ckks import CkksConfig
 from ringloom.compile.passes.lowering.recorder import LoweringEvaluator
 from ringloom.errors import StateError
