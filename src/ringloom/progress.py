@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,13 +13,14 @@ T = TypeVar("T")
 _DELAY_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
 _terminal = threading.Lock()
+_open_bar: ContextVar["_Bar | None"] = ContextVar("open_bar", default=None)
 
 
 class _Bar:
     """Counts steps, and draws from the counting thread: a thread of its own would not survive a fork."""
 
     def __init__(self, description: str, total: float | None, stack: ExitStack) -> None:
-        self._description, self._total, self._stack = description, total, stack
+        self.description, self._total, self._stack = description, total, stack
         self._done = 0.0
         self._next_draw = time.monotonic() + _DELAY_SECONDS
         self._draw: Callable[[], None] | None = None
@@ -32,12 +34,13 @@ class _Bar:
 
     def _open(self) -> Callable[[], None]:
         from rich.console import Console
+        from rich.markup import escape
         from rich.progress import Progress
 
         console = Console(stderr=True)
         display = Progress(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-        task = self._stack.enter_context(display).add_task(self._description, total=self._total)
-        return lambda: display.update(task, completed=self._done, refresh=True)
+        task = self._stack.enter_context(display).add_task("", total=self._total)
+        return lambda: display.update(task, description=escape(self.description), completed=self._done, refresh=True)
 
 
 @contextmanager
@@ -48,7 +51,17 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
         return
     with ExitStack() as stack:
         stack.callback(_terminal.release)
-        yield _Bar(description, total, stack).advance
+        bar = _Bar(description, total, stack)
+        _open_bar.set(bar)
+        stack.callback(_open_bar.set, None)
+        yield bar.advance
+
+
+def announce(description: str | None = None, steps: float = 0) -> None:
+    """Says what the work under this thread's open bar has come to, or without arguments just that it goes on."""
+    if (bar := _open_bar.get()) is not None:
+        bar.description = description or bar.description
+        bar.advance(steps)
 
 
 def track(items: Iterable[T], description: str, total: float | None = None) -> Iterator[T]:

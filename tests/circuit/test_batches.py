@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from ringloom.circuit.batches import row_inputs
 from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.passes.packing import Pack
+from ringloom.compile.passes.packing import PackPass
 from ringloom.compile.passes.tensor import tensor_passes
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.signature import Signature
 from ringloom.pipeline import Pipeline
 
 MODEL = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(2, 3)).eval()
@@ -13,7 +14,7 @@ MODEL = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten
 
 def proved(function, *example, public=()):
     captured = capture_circuit(function, example, ranges=(-1, 1), public=public)
-    return row_inputs(function, example, Pipeline([*tensor_passes(), Pack(64)]).run(captured))
+    return records.read(Pipeline([*tensor_passes(), PackPass(64)]).run(captured), Signature).rows
 
 
 @pytest.mark.parametrize("rows", [1, 3, 4])

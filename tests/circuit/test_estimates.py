@@ -38,8 +38,8 @@ def random_program(seed):
 def test_the_reported_error_brackets_the_measured_one(seed, config):
     function, size = random_program(seed)
     torch.manual_seed(seed)
-    samples = [tuple(torch.rand(2, size, dtype=torch.float64)) for _ in range(16)]
-    circuit = rl.build(function, samples[0], calibration=samples, security=None, config=config)
+    samples = [tuple(torch.rand(2, size, dtype=torch.float64)) for _ in range(18)]
+    circuit = rl.build(function, samples[0], calibration=samples[2:], security=None, config=config)
     report = circuit.report()
     error = max((run(circuit, *sample) - function(*sample)).abs().max() for sample in samples[:2])
     assert error <= report.errors[0] <= min(16 * error, report.allowed[0])

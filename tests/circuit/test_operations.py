@@ -1,4 +1,4 @@
-"""Each operation against PyTorch under real encryption, on toy rings, and the same at awkward sizes."""
+"""Each operation against PyTorch under real encryption, on toy rings and inputs that calibration did not see."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ CONFIG = rl.CkksConfig(log_n=7, max_depth=12, scale_bits=40, security=None)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DEEP)) for name in CASES])
 def test_operation(name):
     case = CASES[name]
-    calibration = [case.draw(seed) for seed in range(16)]
+    calibration = [case.draw(seed) for seed in range(1, 33)]
     assert_matches_torch(case.function, *case.draw(), calibration=calibration, public=case.public)
 
 

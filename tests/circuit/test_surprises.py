@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import ringloom as rl
 from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.tensor import sensitivity
+from ringloom.compile.tensor import records, sensitivity
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Signature
 from tests.circuit.matching import assert_matches_torch
@@ -130,8 +130,10 @@ def test_refusals_are_one_message(function, message, capfd):
 
 
 def test_a_softmax_refuses_what_would_defeat_its_mask():
-    with pytest.raises(rl.PlanningError, match="too wide"):
+    with pytest.raises(rl.PlanningError, match=r"departs is aten\.softmax"):
         prepare(lambda x: (x * 1e4 + ~KEPT * -1e4).softmax(-1), X, ranges=(-2, 2))
+    with pytest.raises(rl.PlanningError, match="too wide"):
+        prepare(lambda x: (x * 1e7).softmax(-1), X, ranges=(-2, 2))
     with pytest.raises(rl.PlanningError, match="a mask has to be a constant"):
         prepare(lambda x, mask: x.masked_fill(mask, -1e9).softmax(-1), (X, KEPT), ranges=(0, 1), public=[1])
 
@@ -170,7 +172,7 @@ def test_ties_fall_on_the_side_that_torch_puts_them():
 
 
 def test_a_wide_gap_is_stated():
-    (note,) = prepare(lambda x: (x > 2000).float(), X, ranges=(0, 4000)).workspace[Signature].notes
+    (note,) = records.read(prepare(lambda x: (x > 2000).float(), X, ranges=(0, 4000)), Signature).notes
     assert "undecided within 2 of" in note
 
 
@@ -213,7 +215,7 @@ def test_the_callers_mode_does_not_change_the_plan(mode):
 
 def test_calibration_pairs_dicts_by_key_and_reads_a_dataset():
     def highs(function, example, calibration):
-        arguments = capture_circuit(function, example, calibration=calibration).workspace[Signature].arguments
+        arguments = records.read(capture_circuit(function, example, calibration=calibration), Signature).arguments
         return [argument.high.max() < 10 for argument in arguments]
 
     for calibration in ([OrderedDict(b=X * 100, a=X)], {"b": X * 100, "a": X}):

@@ -1,10 +1,10 @@
-"""Compares a circuit's plan with its source on given inputs."""
+"""Compares a circuit's plan with its function on given inputs."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,10 @@ from ringloom.circuit.report import format_table
 from ringloom.errors import InputError
 
 if TYPE_CHECKING:
+    from ringloom.compile.export.reference import UserFunction
     from ringloom.compile.tensor.reference import LayerError, Reference
+
+_ROUNDINGS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +55,8 @@ class Check:
 
 def compare(
     interface: Interface,
-    reference: Reference,
+    reference: Reference | None,
+    function: tuple[UserFunction, tuple[Tensor, ...]] | None,
     inputs: Sequence[Tensor],
     simulated: Sequence[Tensor],
     allowed: tuple[float, ...],
@@ -68,14 +72,30 @@ def compare(
     calls = [[x * spec.unit for x, spec in zip(call, interface.inputs, strict=True)] for call in calls]
 
     layers: dict[tuple[str, str], LayerError] = {}
-    for row in (row for call in calls for row in reference.compare(call)):
+    for row in (row for call in calls for row in (reference.compare(call) if reference else ())):
         old = layers.get((row.layer, row.source), row)
         worst = {"error": max(old.error, row.error), "magnitude": max(old.magnitude, row.magnitude)}
         layers[row.layer, row.source] = replace(row, **worst, overrun=old.overrun or row.overrun)  # type: ignore[arg-type]
     overruns += [f"{row.layer} at {row.source}: {row.overrun}".lstrip() for row in layers.values() if row.overrun]
 
-    errors = []
-    for result, chunks in zip(simulated, zip(*map(reference.exact, calls), strict=True), strict=True):
-        exact = chunks[0] if rows is None else torch.cat(chunks)[:rows]
-        errors.append((result.double() - exact).abs().nan_to_num(math.inf, math.inf).max().item())
+    def distances(results: Iterable[Sequence[Tensor]]) -> Iterator[Tensor]:
+        for result, chunks in zip(simulated, zip(*results, strict=True), strict=True):
+            exact = chunks[0] if rows is None else torch.cat(chunks)[:rows]
+            # No result can be nearer than its own dtype holds.
+            held = exact.abs() * (torch.finfo(result.dtype).eps / 2 if result.is_floating_point() else 0)
+            yield ((result.double() - exact.double()).abs() - held).clamp_min(0).nan_to_num(math.inf, math.inf)
+
+    errors = (
+        [each.max().item() for each in distances(map(reference.exact, calls))] if reference else [0.0] * len(allowed)
+    )
+    if function is not None:
+        own = [results for call in calls if (results := function[0](call)) is not None]
+        if len(own) < len(calls):
+            overruns.append("The function itself refuses this input.")
+        else:
+            # Its own rounding is known from the samples alone, and may be larger here.
+            apart = (
+                each.max() - _ROUNDINGS * most.max() for each, most in zip(distances(own), function[1], strict=True)
+            )
+            errors = [max(error, each.item()) for error, each in zip(errors, apart, strict=True)]
     return Check(tuple(layers.values()), tuple(errors), allowed, tuple(overruns))

@@ -17,7 +17,7 @@ from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.clear import ClearEvaluator
 from ringloom.ckks.layout import Floats
 from ringloom.ckks.speed import slowdown
-from ringloom.compile.planning.simulation import Simulator
+from ringloom.compile.planning.simulation import SlotSimulator
 from ringloom.errors import InputError, RingloomError
 from ringloom.ir import Program
 from ringloom.kernels.cpu.targets import current_target
@@ -29,6 +29,8 @@ from ringloom.trees import nest
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from ringloom.compile.export.reference import UserFunction
+    from ringloom.compile.planning.plan import Plan
     from ringloom.compile.tensor.reference import Reference
 
 
@@ -37,13 +39,31 @@ class Circuit(Saveable):
     """A function built for encrypted inputs. It holds the weights, and its servers share their encoded form.
 
     `interface` is the part to give to clients. `compilation` holds the program of CKKS operations and its materials.
-    `summary` is the report in the times of the fixed cost model.
+    `summary` is the report in the times of the cost model. `plan` serves `simulate`. `reference` serves `check`, as
+    does `function` with the rounding of each of its results, which no saved or pickled copy has.
     """
 
     interface: Interface
     compilation: Compilation
     summary: Report
     reference: "Reference | None" = None
+    plan: "Plan | None" = None
+    function: "tuple[UserFunction, tuple[Tensor, ...]] | None" = None
+
+    @classmethod
+    def from_compilation(cls, compilation: Compilation) -> "Circuit":
+        """The last step of `build`, for what `capture_model` and a circuit's pipeline gave.
+
+        It holds the program to the function once more, unless "check-accuracy" was the last to see it.
+        """
+        from ringloom.circuit.finishing import finish
+
+        if not isinstance(compilation, Compilation):
+            raise InputError(f"from_compilation takes a Compilation, not a {type(compilation).__name__}.")
+        return finish(compilation)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "function": None}
 
     @property
     def config(self) -> CkksConfig:
@@ -57,7 +77,7 @@ class Circuit(Saveable):
 
     def report(self) -> Report:
         """The costs and the error of one call, by layer. The times are for this machine, by a short measurement."""
-        return slowed(self.summary, slowdown(current_target()))
+        return self.summary if self.summary.is_measured else slowed(self.summary, slowdown(current_target()))
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""
@@ -89,14 +109,17 @@ class Circuit(Saveable):
         return nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True)))
 
     def check(self, *inputs: object) -> Check:
-        """Compares the plan with the source on these inputs, layer by layer, and names the ranges that they overrun."""
-        if self.reference is None:
+        """Compares the plan with the function on these inputs, layer by layer, and names the ranges that they overrun.
+
+        A circuit that was loaded has the captured program in place of the function.
+        """
+        if self.reference is None and self.function is None:
             raise RingloomError(
                 "This circuit was built without the tensor passes, so it has no source to compare with."
             )
         given = self._tensors(inputs)
         simulated = self._simulate(given, noisy=True, check_range=False)
-        return compare(self.interface, self.reference, given, simulated, self.summary.allowed)
+        return compare(self.interface, self.reference, self.function, given, simulated, self.summary.allowed)
 
     def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor]:
         count = len(self.interface.inputs)
@@ -108,16 +131,21 @@ class Circuit(Saveable):
     def _simulate(self, inputs: list[Tensor], noisy: bool, check_range: bool) -> list[Tensor]:
         interface, random = self.interface, np.random.default_rng(0)
         rows, calls = tensors.to_calls(interface, inputs, check_range=check_range)
-        layouts = [spec.layout for spec in interface.inputs], [spec.layout for spec in interface.outputs]
-        simulator = Simulator(self.compilation, ClearEvaluator(self.config, noisy=noisy), *layouts)
         results = []
-        for spec, chunks in zip(
-            interface.outputs, zip(*map(simulator, track(calls, "Simulating")), strict=True), strict=True
-        ):
-            values: Floats = np.stack(chunks)
+        for spec, values in zip(interface.outputs, self._run_clear(calls, noisy), strict=True):
             flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
             results.append(tensors.from_chunks(spec, flooded, rows))
         return results
+
+    def _run_clear(self, calls: list[list[Tensor]], noisy: bool) -> list[Floats]:
+        """Each result, with a leading axis of calls. A circuit from a file without a plan runs slot by slot."""
+        if self.plan is not None:
+            return [
+                y.numpy() for y in self.plan.run([torch.stack(x) for x in zip(*calls, strict=True)], self.config, noisy)
+            ]
+        layouts = [spec.layout for spec in self.interface.inputs], [spec.layout for spec in self.interface.outputs]
+        simulator = SlotSimulator(self.compilation, ClearEvaluator(self.config, noisy=noisy), *layouts)
+        return [np.concatenate(each) for each in zip(*map(simulator, track(calls, "Simulating")), strict=True)]
 
     def __repr__(self) -> str:
         return f"Circuit({self.interface!r})"

@@ -58,6 +58,10 @@ class Report:
     choices: tuple[str, ...] = ()
     """The parameters that were weighed, the chosen ones first."""
     notes: tuple[str, ...] = ()
+    samples: int = 0
+    """The number of inputs on which the plan was compared with the function itself."""
+    is_measured: bool = False
+    """Whether the times are those of a measured machine, and so need no scaling to this one."""
 
     def __str__(self) -> str:
         config = self.config
@@ -68,7 +72,8 @@ class Report:
             f"log2(QP) = {config.modulus_bits}, {security}",
             self._table(),
             f"Keys {_size(self.key_bytes)}, inputs {_size(self.input_bytes)}, server memory {_size(self.memory_bytes)}",
-            f"Largest error: {', '.join(errors)}",
+            f"Largest error: {', '.join(errors)}"
+            + f", against the function on {self.samples:,} inputs" * (self.samples > 0),
             *(f"{'Weighed' if number else 'Chosen'}: {choice}" for number, choice in enumerate(self.choices)),
             *self.notes,
         ]

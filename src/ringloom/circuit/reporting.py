@@ -3,19 +3,23 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 
 from xdsl.ir import Operation
 
 from ringloom.circuit.interface import Interface
 from ringloom.circuit.report import Layer, Report
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.cost import DEFAULT_COSTS
 from ringloom.ckks.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.compile.passes.planning.select_parameters import PARAMETERS
 from ringloom.compile.planning.accuracy import Accuracy
+from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
+from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.memory import server_bytes
-from ringloom.compile.planning.operations import times_run
-from ringloom.compile.planning.problem import Profile
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.locations import Source, source_of
 from ringloom.pipeline import Compilation
@@ -25,19 +29,20 @@ from ringloom.storage import packed_bytes
 _HEADER_BYTES, _CIPHERTEXT_BYTES = 700, 250
 
 
-def make_report(compilation: Compilation, interface: Interface) -> Report:
-    workspace, config = compilation.workspace, interface.config
-    costs = Costs(config, compilation.material_bindings)
+def make_report(compilation: Compilation, interface: Interface, accuracy: Accuracy) -> Report:
+    config, request = interface.config, records.read(compilation, Request)
+    signature, profile = records.read(compilation, Signature), records.read(compilation, Profile)
+    costs = Costs(config, compilation.material_bindings, request.costs or DEFAULT_COSTS)
     work = {op: costs.ckks(op) for op in compilation.program.function().body.walk()}
-    layers = _layers(work, workspace[Profile], workspace[Accuracy])
+    layers = _layers(work, profile, accuracy)
     decisions = (decision for report in compilation.reports for decision in report.decisions)
-    notes = list(workspace[Signature].notes)
+    notes = [*signature.notes, *_notes_on_samples(request, signature, accuracy)]
     if interface.floods_enough():
         notes.append(f"Noise flooding gives {STATISTICAL_BITS} bits over {DECRYPTIONS} shared results for each key.")
     return Report(
         config,
         layers,
-        depth=workspace[Profile].depth,
+        depth=profile.depth,
         rotations=sum(layer.rotations for layer in layers),
         multiplications=sum(layer.multiplications for layer in layers),
         bootstraps=sum(layer.bootstraps for layer in layers),
@@ -45,22 +50,39 @@ def make_report(compilation: Compilation, interface: Interface) -> Report:
         input_bytes=sum(_input_bytes(config, x.depth, x.layout.count) for x in interface.inputs if x.layout),
         memory_bytes=server_bytes(compilation.program, config, interface.keys, work),
         seconds=sum(layer.seconds for layer in layers),
-        errors=workspace[Accuracy].errors,
-        allowed=tuple(result.allowed.max().item() for result in workspace[Signature].results),
+        errors=accuracy.errors,
+        allowed=tuple(result.allowed.max().item() for result in signature.results),
         choices=next((decision.candidates for decision in decisions if decision.subject == PARAMETERS), ()),
         notes=tuple(notes),
+        samples=accuracy.compared,
+        is_measured=request.costs is not None,
     )
+
+
+def _notes_on_samples(request: Request, signature: Signature, accuracy: Accuracy) -> Iterator[str]:
+    if accuracy.undecided:
+        why = (
+            "lie in a comparison's gap, or where a note above leaves off"
+            if signature.doubts
+            else "give no finite result"
+        )
+        yield f"{accuracy.undecided:,} samples {why}. What depends on that was not compared with the function."
+    if request.proven:
+        yield "The error is the largest on random inputs, on the corners of the ranges, and in a search for the worst."
+    if accuracy.extreme_share > 1:
+        yield "The tolerance holds on typical inputs, but not at the extremes of the ranges: see the largest error."
 
 
 def _layers(work: dict[Operation, Work], profile: Profile, accuracy: Accuracy) -> tuple[Layer, ...]:
     """Operations that belong to no layer, such as a drop of an input, count towards the first row."""
     totals: dict[Source, list[float]] = defaultdict(lambda: [0.0] * 4)
+    stages = {stage.source: stage for stage in profile.stages}
     for op, each in work.items():
-        total = totals[source if (source := source_of(op)) in profile.stages else Source()]
+        total = totals[source if (source := source_of(op)) in stages else Source()]
         for index, amount in enumerate((each.rotations, each.multiplications, each.bootstraps, each.seconds)):
             total[index] += amount * times_run(op)
     layers, squares = [], 0.0
-    for source, stage in profile.stages.items():
+    for source, stage in stages.items():
         squares += stage.share**2
         *counts, seconds = totals[source]
         line = f"{os.path.basename(source.file)}:{source.line}" if source.file else ""

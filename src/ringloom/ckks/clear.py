@@ -29,10 +29,14 @@ class ClearValue:
 
 
 class ClearEvaluator(CkksEvaluator[ClearValue]):
-    """With `noisy=False` only the approximations remain. Equal seeds give equal noise. Nothing wraps around."""
+    """With `noisy=False` only the approximations remain. Equal seeds give equal noise. Nothing wraps around.
 
-    def __init__(self, config: CkksConfig, *, noisy: bool = True, seed: int = 0) -> None:
+    Where all values repeat every `period` slots, it can work on one period alone.
+    """
+
+    def __init__(self, config: CkksConfig, *, noisy: bool = True, seed: int = 0, period: int | None = None) -> None:
         super().__init__(config)
+        self.period = period or config.slots
         self._random = np.random.default_rng(seed) if noisy else None
 
     def _perturbed(self, slots: Slots, deviation: float | Slots, laplace: bool = True) -> Slots:
@@ -54,7 +58,7 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
     ) -> ClearValue:
         """As under the secret key, or under the public key."""
         state = equations.fresh(self.config, depth, scale)
-        slots = as_slots(self.config, values if np.ndim(values) else [values])
+        slots = as_slots(self.config, values if np.ndim(values) else [values])[..., : self.period]
         if public:
             return self._rounded(slots, state)
         return ClearValue(state, self._perturbed(slots, noise.fresh(self.config) / state.scale, laplace=False))
@@ -73,7 +77,7 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
             return ClearValue(state, slots if self._random is None else np.rint(slots * state.scale) / state.scale)
         period = slots.shape[-1]
         rounded = self._perturbed(slots, noise.encoding(period) / state.scale, laplace=False)
-        return ClearValue(state, np.tile(rounded, self.config.slots // period))
+        return ClearValue(state, np.tile(rounded, self.period // period))
 
     def adjusted(self, x: ClearValue, adjustment: Adjustment) -> ClearValue:
         result = adjustment.result

@@ -5,6 +5,7 @@ transposes and strides move no data. It describes positions only, and holds no w
 """
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ringloom.errors import FormatError
 from ringloom.storage.fields import Fields
 
 Integers = NDArray[np.int64]
@@ -20,6 +22,9 @@ Floats = NDArray[np.float64]
 MAX_BITS = 16
 MAX_SLOTS = 2**31
 """The most slots, over all its ciphertexts, that a layout read from a file may span."""
+
+_RUN = re.compile(r"(copy|gap)\*(\d{1,5})|([^\d ])(\d\d?)(?::(\d\d?))?")
+_TEXT = re.compile(rf"(?:gathered )?([\dx]{{0,300}})\[((?:(?:{_RUN.pattern}) ?){{0,{MAX_BITS}}})\](?: in \d+)?")
 
 
 class IndexBit(NamedTuple):
@@ -172,6 +177,25 @@ class Layout:
                 runs.append([bit])
         text = "x".join(map(str, self.view)) + "[" + " ".join(map(_name_run, runs)) + "]"
         return ("gathered " if self.gather else "") + text + (f" in {self.count}" if self.count > 1 else "")
+
+    @classmethod
+    def parse(cls, text: str, shape: tuple[int, ...], gather: Gather = ()) -> "Layout":
+        """The layout that prints as `text`, for a tensor of `shape`. Raises `FormatError`."""
+        if (whole := _TEXT.fullmatch(text)) is None:
+            raise FormatError(f"{text[:80]!r} is not a layout, such as 16x32[a3:0 b4:0].")
+        bits: list[Any] = []
+        for filler, count, axis, high, low in _RUN.findall(whole[2]):
+            places = range(int(high or 0), int(low or high or 0) - 1, -1)
+            bits += [filler] * width(int(count)) if filler else [[ord(axis) - ord("a"), place] for place in places]
+        view: list[Any] = [int(size) for size in re.findall(r"\d+", whole[1])]
+        tables: list[Any] = [indices and list(indices) for indices in gather]
+        return cls.from_json(Fields({"shape": list(shape), "view": view, "bits": bits[::-1], "gather": tables}, text))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether every slot holds an element."""
+        padded = any(indices and min(indices) < 0 for indices in self.gather)
+        return not padded and math.prod(self.view) << self.copies.bit_count() == self.count * self.period
 
     def __getstate__(self) -> dict[str, object]:
         return {"shape": self.shape, "view": self.view, "bits": self.bits, "gather": self.gather}

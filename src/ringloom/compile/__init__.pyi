@@ -1,6 +1,8 @@
 """The public names. Type checkers and editors read this file, and so does `__init__.py`."""
 
 from ringloom.backend.profiler import profile as profile
+from ringloom.circuit.compiling import capture_model as capture_model
+from ringloom.ckks.cost import CostModel as CostModel
 from ringloom.compile.callable.function import compile as compile
 from ringloom.compile.callable.signature import CallSignature as CallSignature
 from ringloom.compile.capture_fx import capture as capture
@@ -36,6 +38,7 @@ from ringloom.compile.passes.lowering import SelectExecutionPass as SelectExecut
 from ringloom.compile.passes.lowering import SelectNttSchedulePass as SelectNttSchedulePass
 from ringloom.compile.passes.lowering import ShareDivisionsPass as ShareDivisionsPass
 from ringloom.compile.passes.memory import ScheduleForMemoryPass as ScheduleForMemoryPass
+from ringloom.compile.passes.packing import PackPass as PackPass
 from ringloom.compile.passes.planning import AssignLevelsPass as AssignLevelsPass
 from ringloom.compile.passes.planning import CheckAccuracyPass as CheckAccuracyPass
 from ringloom.compile.passes.planning import SelectParametersPass as SelectParametersPass

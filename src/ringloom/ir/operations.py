@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import lru_cache
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Operation, SSAValue
@@ -59,6 +59,17 @@ class OperationSpec:
     state: StateEquation | None = None
     check: Callable[[Operation], Iterator[str]] | None = None
     """Yields the problems that the other fields cannot express. It runs only once those hold."""
+    evaluate: Callable[..., Any] | None = None
+    """`evaluate(op, *tensors)` gives the result in the clear. Each tensor has a leading axis of samples."""
+    lower: Callable[..., Any] | None = None
+    """`lower(op, recipe, *operands)` takes the ciphertexts of each packed operand, and gives those of the result.
+
+    The planner takes the operation's levels, time, noise and keys from the steps that this asks of `recipe`.
+    """
+    cost: Callable[[Operation, "CkksConfig", int], float] | None = None
+    """The seconds that the planner assumes for operands at a depth, in place of those of the steps."""
+    elementwise: bool = False
+    """Whether each element of the result depends on the same element of the operands alone."""
 
     @property
     def signature(self) -> str:
@@ -165,6 +176,10 @@ def define_operation(
     aliases: bool = False,
     state: StateEquation | None = None,
     check: Callable[[Operation], Iterator[str]] | None = None,
+    evaluate: Callable[..., Any] | None = None,
+    lower: Callable[..., Any] | None = None,
+    cost: Callable[[Operation, "CkksConfig", int], float] | None = None,
+    elementwise: bool = False,
     traits: Sequence[OpTrait] = (),
 ) -> type[Op]:
     """Makes the class of an operation and enters it in the catalog, so that it parses, prints and is checked.
@@ -174,9 +189,8 @@ def define_operation(
     if signature.count("->") != 1:
         raise InputError(f'A signature reads like "encrypted, message -> encrypted", not {signature!r}.')
     operands, results = (tuple(side.replace(",", " ").split()) for side in signature.split("->"))
-    spec = OperationSpec(
-        name, operands, results, equation, attributes or {}, effects, commutative, aliases, state, check
-    )
+    schema = (name, operands, results, equation, attributes or {}, effects, commutative, aliases, state, check)
+    spec = OperationSpec(*schema, evaluate, lower, cost, elementwise)
     # A notebook may define its own operation again; ringloom's own stay as they are.
     if name in DEFINED and name.startswith(("ringloom.", "torch.")):
         raise ValueError(f"the operation {name} is already defined")

@@ -1,6 +1,6 @@
 """`Compilation`: a program with the state that passes share."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,10 @@ class Compilation:
             raise TypeError(f"a Compilation holds a Program, not a {type(self.program).__name__}")
         if not isinstance(self.workspace, MutableMapping):
             raise TypeError(f"a workspace is a mutable mapping, not a {type(self.workspace).__name__}")
+
+    def _through(self, step: object, run: Callable[["Compilation"], "Compilation"]) -> "Compilation":
+        """How a pipeline takes this compilation through one pass. A subclass may check what comes out."""
+        return run(self)
 
     def bind(self, stem: str, material: object) -> str:
         """Binds a material under a new symbol that starts with `stem`, and returns the symbol."""

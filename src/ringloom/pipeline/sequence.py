@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from ringloom.errors import FormatError, RingloomError
@@ -80,19 +81,23 @@ class PassSequence(Generic[AnyPass]):
     ) -> Compilation:
         compilation.program.verify()
         compilation = replace(compilation, program=compilation.program.clone())
-        for name, step in zip(self.names, self.passes, strict=True):
-            result = invoke(step, compilation)
-            if not isinstance(result, PassResult) or not isinstance(result.program, Program):
-                raise PassError(f"the pass {name!r} must return a PassResult that holds a Program")
-            try:
-                result.program.verify()
-            except FormatError as error:
-                raise PassError(f"the pass {name!r} returned an invalid program: {error}") from error
-            report = PassReport(name, result.stats, tuple(result.diagnostics), tuple(result.decisions))
-            compilation = replace(compilation, program=result.program, reports=(*compilation.reports, report))
+        for step in self.passes:
+            compilation = compilation._through(step, partial(_after_pass, step, invoke))
             if observer is not None:
                 observer(compilation)
         return compilation
+
+
+def _after_pass(step: Any, invoke: Callable[[Any, Compilation], PassResult], compilation: Compilation) -> Compilation:
+    result = invoke(step, compilation)
+    if not isinstance(result, PassResult) or not isinstance(result.program, Program):
+        raise PassError(f"the pass {step.name!r} must return a PassResult that holds a Program")
+    try:
+        result.program.verify()
+    except FormatError as error:
+        raise PassError(f"the pass {step.name!r} returned an invalid program: {error}") from error
+    report = PassReport(step.name, result.stats, tuple(result.diagnostics), tuple(result.decisions))
+    return replace(compilation, program=result.program, reports=(*compilation.reports, report))
 
 
 class Pipeline(PassSequence[Pass]):

@@ -16,6 +16,8 @@ T = TypeVar("T")
 Tensors = dict[str, Stream]
 
 SECRET_KINDS = frozenset({"secret key", "client"})
+# These hold the user's data.
+_PRIVATE_KINDS = frozenset({"compilation"})
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def write_file(contents: Contents, path: str | os.PathLike[str], force: bool) ->
     secret = contents.kind in SECRET_KINDS
     if not force:
         protect_secret(path)
-    with atomic_write(path, private=secret, replace=force or not secret) as file:
+    with atomic_write(path, private=secret or contents.kind in _PRIVATE_KINDS, replace=force or not secret) as file:
         contents.write(file)
 
 

@@ -1,6 +1,7 @@
 """Packs functions written in the notation of tensors, and runs the result on NumPy vectors."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -8,13 +9,19 @@ from numpy.polynomial.chebyshev import chebval
 from xdsl.dialects import func, scf
 from xdsl.ir import Block
 
-from ringloom.compile.passes.packing import Pack, Packing, PackingRequest
+from ringloom.compile.packing.graph import PackingRequest
+from ringloom.compile.packing.rows import independent_rows
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.passes.packing.pack import pack
+from ringloom.compile.planning.lowerings import Recipes
+from ringloom.compile.planning.recipe import Spread
 from ringloom.compile.tensor.emitter import Emitter, Traced, tensor_type
-from ringloom.compile.tensor.values import Facts, set_facts
+from ringloom.compile.tensor.values import Facts, layout_of, set_facts
 from ringloom.ir import Builder, Program
-from ringloom.ir.dialects import core, logical, packed
+from ringloom.ir.dialects import core, logical
+from ringloom.ir.rewriting import reconcile_types
 from ringloom.ir.types import is_encrypted
-from ringloom.pipeline import Compilation, Pipeline
+from ringloom.pipeline import Compilation, Rewriter
 from tests.compile.packing.maps import Clear
 
 
@@ -31,6 +38,13 @@ def trace(function, *shapes, public=()):
     return Compilation(program, material_bindings=emitter.materials)
 
 
+@dataclass(frozen=True)
+class Packing:
+    inputs: tuple
+    results: tuple
+    row_inputs: tuple
+
+
 @dataclass
 class Run:
     compilation: Compilation
@@ -40,30 +54,37 @@ class Run:
     depth: int
 
 
-def run(compilation, slots, *inputs, request=None):
+def run(compilation, slots, *inputs, request=None, rotations=None):
     """Checks on the way that polynomials see only [-1, 1], and that results hold nothing but their elements."""
-    compilation = Compilation(
-        compilation.program, {PackingRequest: request or PackingRequest()}, (), dict(compilation.material_bindings)
+    program, materials = compilation.program.clone(), dict(compilation.material_bindings)
+    rows, keys = independent_rows(program.function(), materials), Keys.of(slots, rotations)
+    pack(Compilation(program, material_bindings=materials), request or PackingRequest(), keys, Rewriter(program))
+    reconcile_types(program)
+    # All that the machine learns of the layouts has been through the text.
+    program = Program.parse(program.to_text())
+    block = program.function().body.block
+    layouts = (
+        [layout_of(x) if is_encrypted(x) else None for x in side] for side in (block.args, block.last_op.operands)
     )
-    compilation = Pipeline([Pack(slots)]).run(compilation)
-    packing, machine = compilation.workspace[Packing], _Machine(compilation.material_bindings, slots)
-    arguments = []
-    for x, layout in zip(inputs, packing.inputs, strict=True):
-        arguments += [(part, 0) for part in layout.pack(x, slots)] if layout else [(np.asarray(x), 0)]
-    parts = machine.run(compilation.program.function().body.block, arguments)
-    results, rest = [], iter(parts)
-    for layout in packing.results:
-        vectors = np.stack([next(rest)[0] for _ in range(layout.count)])
+    packing, machine = Packing(*map(tuple, layouts), rows), _Machine(Recipes(program, materials, keys), slots)
+    arguments = [
+        [(part, 0) for part in layout.pack(x, slots)] if layout else np.asarray(x)
+        for x, layout in zip(inputs, packing.inputs, strict=True)
+    ]
+    ends, results = machine.run(block, arguments), []
+    for layout, parts in zip(packing.results, ends, strict=True):
+        vectors = np.stack([vector for vector, _ in parts])
         results.append(torch.from_numpy(layout.unpack(vectors)))
         np.testing.assert_allclose(vectors, layout.pack(results[-1], slots), atol=1e-8)
-    return Run(compilation, packing, results, machine.clear, max(depth for _, depth in parts))
+    depth = max(depth for parts in ends for _, depth in parts)
+    return Run(Compilation(program, material_bindings=materials), packing, results, machine.clear, depth)
 
 
 class _Machine:
-    """A value is a vector and the levels that it has taken."""
+    """Follows recipes. A packed tensor is a list of pairs: a vector, and the levels that it has taken."""
 
-    def __init__(self, materials, slots):
-        self.materials, self.slots, self.clear, self.values = materials, slots, Clear(), {}
+    def __init__(self, recipes, slots):
+        self.recipes, self.slots, self.clear, self.values = recipes, slots, Clear(), {}
 
     def run(self, block, arguments):
         self.values.update(zip(block.args, arguments, strict=True))
@@ -73,33 +94,40 @@ class _Machine:
                 return operands
             if isinstance(op, scf.ForOp):
                 results = operands[3:]
-                for index in range(*(x for x, _ in operands[:3])):
-                    results = self.run(op.body.block, [(index, 0), *results])
+                for index in range(*operands[:3]):
+                    results = self.run(op.body.block, [index, *results])
+            elif op in self.recipes:
+                results = [self.follow(self.recipes[op], [x for x in operands if isinstance(x, list)])]
+            elif isinstance(op, core.MaterialRef):
+                results = [self.recipes.materials[op.get("symbol")].numpy()]
             else:
-                vectors, levels = self.evaluate(op, *(x for x, _ in operands))
-                results = [(x, levels + max((depth for _, depth in operands), default=0)) for x in vectors]
+                results = [op.value.value.data] if op.name == "arith.constant" else operands
             self.values.update(zip(op.results, results, strict=True))
         raise AssertionError("a block has no terminator")
 
-    def evaluate(self, op, *xs):
-        if isinstance(op, logical.Add | logical.Subtract | logical.Multiply):
-            x, y = (np.resize(each, self.slots) for each in xs)
-            if isinstance(op, logical.Multiply):
-                return [x * y], int(np.ndim(xs[1]) > 0 or not float(xs[1]).is_integer())
-            return [x + y if isinstance(op, logical.Add) else x - y], 0
-        if isinstance(op, core.MaterialRef):
-            return [self.materials[op.get("symbol")]], 0
-        if isinstance(op, logical.Rotate):
-            return [self.clear.rotate(xs[0], op.get("shift"))], 0
-        if isinstance(op, logical.BlockTransform):
-            return self.clear.transform(xs[:-1], xs[-1]), 1
-        if isinstance(op, logical.Polynomial):
+    def follow(self, recipe, operands):
+        known = dict(zip(chain(*recipe.inputs), chain(*operands), strict=True))
+        for step in recipe.steps:
+            xs, depths = zip(*(known[part] for part in step.operands), strict=True)
+            vectors, levels = self.evaluate(step.kind, step.argument, recipe.layout, *xs)
+            assert levels == step.levels
+            known.update((part, (x, levels + max(depths))) for part, x in zip(step.results, vectors, strict=True))
+        return [known[part] for part in recipe.outputs]
+
+    def evaluate(self, kind, argument, layout, *xs):
+        if kind is logical.Rotate:
+            return [self.clear.rotate(xs[0], argument)], 0
+        if kind is logical.BlockTransform:
+            return self.clear.transform(xs, argument), 1
+        if kind is logical.Polynomial:
             assert np.abs(xs[0]).max() <= 1
-            return [chebval(xs[0], op.get("coefficients"))], (len(op.get("coefficients")) - 1).bit_length()
-        if isinstance(op, packed.Pack):
-            layout = packed.layout_of(op)
-            return list(layout.pack(np.broadcast_to(xs[0], layout.shape))), 0
-        if op.name == "arith.constant":
-            return [op.value.value.data], 0
-        assert op.get("ringloom.call.target") == "double"
-        return xs, 0
+            return [chebval(xs[0], argument)], (len(argument) - 1).bit_length()
+        if kind is logical.Negate:
+            return [-xs[0]], 0
+        if isinstance(argument, Spread):
+            argument = layout.pack(np.broadcast_to(self.values[argument.value], layout.shape))[argument.number]
+        other = xs[1] if argument is None else argument
+        x, y = xs[0], np.resize(other, self.slots)
+        if kind is logical.Multiply:
+            return [x * y], int(np.ndim(other) > 0 or not float(other).is_integer())
+        return [x + y if kind is logical.Add else x - y], 0

@@ -5,14 +5,12 @@ from xdsl.dialects import arith, builtin, scf
 from xdsl.ir import Block
 
 from ringloom.ckks.layout import Layout
-from ringloom.compile.passes.packing import PackingRequest
+from ringloom.compile.packing.graph import PackingRequest
 from ringloom.compile.tensor.compose import compose
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps import broadcast_map, reshape_map
-from ringloom.compile.tensor.values import facts_of
 from ringloom.errors import PlanningError
-from ringloom.ir import Builder, Program
-from ringloom.ir.dialects import logical
+from ringloom.ir import Builder
 from tests.compile.packing.maps import convolution, dense, random_layout, random_map
 from tests.compile.packing.programs import run, trace
 
@@ -44,9 +42,9 @@ def repeat(rounds, body, x):
     return Traced(x.emitter, builder.insert(scf.ForOp(*bounds, [x.value], block)).results[0])
 
 
-def check(function, *shapes, slots, public=(), request=None):
+def check(function, *shapes, slots, public=(), request=None, rotations=None):
     inputs = [uniform(*shape) for shape in shapes]
-    done = run(trace(function, *shapes, public=public), slots, *inputs, request=request)
+    done = run(trace(function, *shapes, public=public), slots, *inputs, request=request, rotations=rotations)
     expected = function(*inputs)
     torch.testing.assert_close(done.results, list(expected) if isinstance(expected, tuple) else [expected])
     return done
@@ -120,8 +118,8 @@ def test_the_client_gathers_the_windows_of_a_first_convolution():
 
 def test_other_weights_keep_to_the_layouts_and_keys_of_an_interface():
     first = check(small_cnn(), (1, 1, 28, 28), slots=4096)
-    request = PackingRequest({0: first.packing.inputs[0]}, {0: first.packing.results[0]}, frozenset(first.clear.shifts))
-    second = check(small_cnn(), (1, 1, 28, 28), slots=4096, request=request)
+    request = PackingRequest({0: first.packing.inputs[0]}, {0: first.packing.results[0]})
+    second = check(small_cnn(), (1, 1, 28, 28), slots=4096, request=request, rotations=first.clear.shifts)
     assert second.clear.shifts <= first.clear.shifts
     assert second.depth == first.depth
 
@@ -240,13 +238,14 @@ def test_a_product_of_encrypted_matrices_is_cheap():
     assert done.clear.rotations <= 60
 
 
-def test_partial_sums_weigh_more_than_their_total():
-    linear = dense(4, 64)
-    program = check(lambda x: apply(linear, x * x + x.sum([1], True)), (1, 64), slots=64).compilation.program
-    (transform,) = (op for op in program.walk() if isinstance(op, logical.BlockTransform))
-    assert transform.get("partial")
-    assert facts_of(transform.result).sensitivity == pytest.approx(4)
-    assert Program.parse(program.to_text()).to_text() == program.to_text()
+def test_a_tensor_stays_one_value_however_many_ciphertexts_it_takes():
+    done = check(lambda x: (x * x).sum([0]), (100_000,), slots=64)
+    assert [op.name for op in done.compilation.program.function().body.walk()] == [
+        "ringloom.logical.multiply",
+        "ringloom.logical.linear",
+        "func.return",
+    ]
+    assert done.packing.inputs[0].count == 1563
 
 
 WEIGHTS, PER_ROW = dense(3, 4, batch=4), uniform(4, 1)

@@ -5,6 +5,7 @@ from torch.utils import _pytree as pytree
 
 from ringloom.compile.export.capture import capture_circuit
 from ringloom.compile.passes.tensor import tensor_passes
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import material_of
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Signature
@@ -19,7 +20,7 @@ def prepare(function, example, **options):
 
 
 def run(compilation, *inputs):
-    signature = compilation.workspace[Signature]
+    signature = records.read(compilation, Signature)
     scaled = [(x.double() / argument.unit)[None] for x, argument in zip(inputs, signature.arguments, strict=True)]
     results = Evaluator(compilation.program, compilation.material_bindings).run(scaled)
     return [value[0] * result.unit for value, result in zip(results, signature.results, strict=True)]
@@ -29,7 +30,7 @@ def assert_close(compilation, function, *inputs):
     """The program is within the error that its signature gives for approximation, which is within the allowed one."""
     with torch.no_grad():
         expected = pytree.tree_leaves(function(*(x.clone() for x in inputs)))
-    results = compilation.workspace[Signature].results
+    results = records.read(compilation, Signature).results
     for got, want, result in zip(run(compilation, *inputs), expected, results, strict=True):
         assert got.shape == want.shape
         assert (result.approximation < result.allowed).all()

@@ -8,7 +8,7 @@ from numpy.polynomial.chebyshev import chebder, chebval
 from torch import nn
 
 import ringloom as rl
-from ringloom.compile.tensor import chebyshev
+from ringloom.compile.tensor import chebyshev, records
 from ringloom.compile.tensor.reference import Reference
 from ringloom.compile.tensor.sign import step_stages
 from ringloom.compile.tensor.signature import Signature
@@ -57,21 +57,23 @@ def test_a_close_relu_goes_through_a_step_function():
     x = torch.linspace(-1, 1, 2001, dtype=torch.float64) ** 5
     compilation = prepare(F.relu, x, ranges=(-1, 1), tolerance=1e-5)
     assert_close(compilation, F.relu, x)
-    assert compilation.workspace[Reference].fits[0].breaks
+    assert records.attached(compilation, Reference).fits[0].breaks
 
 
 def test_a_looser_tolerance_and_a_lighter_weight_take_fewer_levels():
     x = torch.rand(2, 5)
     loose, tight = (prepare(torch.tanh, x, ranges=(-4, 4), tolerance=tolerance) for tolerance in (1e-1, 1e-5))
     assert depth(loose) + 2 <= depth(tight)
-    heavy, light = prepare(lambda x: x[0].tanh() + 1e-3 * x[1].tanh(), x, ranges=(-4, 4)).workspace[Reference].fits
+    heavy, light = records.attached(
+        prepare(lambda x: x[0].tanh() + 1e-3 * x[1].tanh(), x, ranges=(-4, 4)), Reference
+    ).fits
     assert light.depth + 2 <= heavy.depth
 
 
 def test_a_network_meets_its_tolerance_on_new_inputs():
     model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 16), nn.SiLU(), nn.Linear(16, 4))
     compilation = prepare(model, torch.rand(50, 20), calibration=torch.randn(500, 20), tolerance=1e-2)
-    x, (result,) = torch.randn(50, 20), compilation.workspace[Signature].results
+    x, (result,) = torch.randn(50, 20), records.read(compilation, Signature).results
     error = (run(compilation, x)[0] - model(x)).abs().max()
     assert error <= result.approximation <= 16 * error
 
@@ -87,7 +89,7 @@ def test_a_margin_ends_where_the_function_explodes():
 def test_sensitivity_is_the_norm_of_the_worst_row():
     weight = torch.tensor([[3.0, 4.0], [0.1, 0.1]])
     compilation = prepare(lambda x: weight @ x, torch.rand(2), ranges=(-1, 1), atol=0.01)
-    (argument,) = compilation.workspace[Signature].arguments
+    (argument,) = records.read(compilation, Signature).arguments
     assert facts_of(compilation.program.function().args[0]).sensitivity == pytest.approx(500 * argument.unit)
 
 
@@ -98,13 +100,13 @@ def test_integers_compare_exactly():
     x = torch.arange(6)
     compilation = prepare(function, x, ranges=(0, 5))
     assert_close(compilation, function, x)
-    assert not compilation.workspace[Signature].notes
+    assert not records.read(compilation, Signature).notes
 
 
 def test_the_reference_names_an_overrun_layer():
     model = nn.Sequential(nn.Linear(1, 1), nn.Tanh())
     nn.init.ones_(model[0].weight)
-    reference = prepare(model, torch.rand(1), calibration=torch.randn(100)).workspace[Reference]
+    reference = records.attached(prepare(model, torch.rand(1), calibration=torch.randn(100)), Reference)
     assert not any(row.overrun for row in reference.compare([torch.zeros(1)]))
     linear, tanh = reference.compare([torch.full((1,), 50.0)])
     assert (linear.layer, linear.error, linear.overrun) == ("0.Linear", 0, "")

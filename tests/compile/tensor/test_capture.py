@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ringloom as rl
 from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.request import Calibration
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.locations import source_of
@@ -105,7 +106,7 @@ def test_layers_have_their_names_and_lines(form):
     compilation = capture(forms.get(form) or torch.export.export(model, (torch.rand(2, 3),)))
     sources = [str(source_of(op)) for op in operations(compilation, LinearOp)]
     assert sources == [f"{line_of(Network.forward, 1)} ({name})" for name in ("hidden", "head")]
-    assert compilation.workspace[Signature].structure.keys == ("scores", "nothing")
+    assert records.read(compilation, Signature).structure.keys == ("scores", "nothing")
 
 
 def test_weights_are_copied():
@@ -136,14 +137,14 @@ ROWS = torch.arange(21.0).reshape(7, 3)
     ],
 )
 def test_forms_of_calibration(calibration, count):
-    (samples,) = capture(F.relu, calibration=calibration).workspace[Request].samples
+    (samples,) = records.read(capture(F.relu, calibration=calibration), Calibration).typical.inputs
     assert samples.shape == (count, 2, 3)
     assert torch.equal(samples[0], ROWS[:2].double())
 
 
 def test_calibrated_ranges_are_wider_rounded_and_by_column():
     table = torch.randn(200, 3) * torch.tensor([1e-3, 1.0, 1e3])
-    (argument,) = prepare(lambda x: x * x, table[:2], calibration=table).workspace[Signature].arguments
+    (argument,) = records.read(prepare(lambda x: x * x, table[:2], calibration=table), Signature).arguments
     assert ((argument.low < table.amin(0)) & (table.amax(0) < argument.high)).all()
     assert (argument.high < 5 * table.amax(0)).all()
     assert (torch.frexp(argument.high).mantissa * 64 % 1 == 0).all()
@@ -153,7 +154,7 @@ def test_calibrated_ranges_are_wider_rounded_and_by_column():
 def test_a_pixel_that_calibration_leaves_dark_may_still_be_lit():
     images = torch.rand(200, 3) * torch.tensor([0.0, 0.0, 1.0])
     images[0, 1] = 0.01
-    (argument,) = capture(F.relu, calibration=images).workspace[Signature].arguments
+    (argument,) = records.read(capture(F.relu, calibration=images), Signature).arguments
     assert (argument.high >= 1).all()
 
 
@@ -161,9 +162,9 @@ def test_allowed_errors():
     def function(x):
         return x * 100, ((x / 3).sin() - (x / 3).sin().mean()).sum(), x
 
-    results = (
-        prepare(function, ROWS[:2], calibration=ROWS, tolerance=1e-2, atol={2: [1, 2, 3]}).workspace[Signature].results
-    )
+    results = records.read(
+        prepare(function, ROWS[:2], calibration=ROWS, tolerance=1e-2, atol={2: [1, 2, 3]}), Signature
+    ).results
     assert [result.allowed.tolist() for result in results] == [20.0, 1e-2, [1, 2, 3]]
 
 

@@ -8,6 +8,7 @@ from torch.func import grad, grad_and_value
 from xdsl.dialects import scf
 
 import ringloom as rl
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import facts_of
 from ringloom.ir.dialects import semantic
@@ -41,7 +42,7 @@ def test_a_loop_folds_its_constant_factor_into_the_carried_value():
 
 def test_ranges_and_sensitivities_cover_every_round():
     compilation = prepare(lambda x: rl.repeat(100, lambda total: total + x, x), torch.rand(3), ranges=(0, 1))
-    (result,) = compilation.workspace[Signature].results
+    (result,) = records.read(compilation, Signature).results
     assert 101 <= result.magnitude <= 140
     (loop,) = operations(compilation, scf.ForOp)
     # Noise enters the carried value in each of 100 rounds, and the result only once.
@@ -120,7 +121,7 @@ def test_an_encrypted_condition_selects_and_a_constant_one_vanishes():
     compilation = prepare(function, torch.rand(3), ranges=(-1, 1))
     assert not operations(compilation, scf.IfOp)
     assert all(op.get("margin") for op in operations(compilation, PolynomialOp))
-    assert "undecided within" in compilation.workspace[Signature].notes[0]
+    assert "undecided within" in records.read(compilation, Signature).notes[0]
     for x in (torch.rand(3), -torch.rand(3)):
         assert_close(compilation, function, x)
 
@@ -157,7 +158,7 @@ def test_feedback_is_covered_for_all_steps():
 
     x = torch.rand(4)
     compilation = prepare(step, (x, x), ranges=(0, 1), feedback={0: 0}, steps=19)
-    signature = compilation.workspace[Signature]
+    signature = records.read(compilation, Signature)
     assert signature.results[0].unit == signature.arguments[0].unit
     got = expected = x = torch.ones(4)
     for _ in range(20):

@@ -3,7 +3,7 @@
 import os
 from typing import Any, TypeVar
 
-from ringloom.circuit.saved import circuit, encrypted, interface
+from ringloom.circuit.saved import circuit, compilation, encrypted, interface
 from ringloom.circuit.saved.warnings import with_warnings
 from ringloom.ckks import saved as ckks
 from ringloom.errors import InputError
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def formats() -> tuple[Format[Any], ...]:
-    return *circuit.FORMATS, *interface.FORMATS, *encrypted.FORMATS, *ckks.formats()
+    return *circuit.FORMATS, *compilation.FORMATS, *interface.FORMATS, *encrypted.FORMATS, *ckks.formats()
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -30,6 +30,7 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
         "program": programs.write_text(circuit.program.to_text(locations=True), tensors),
         "materials": programs.write_materials(circuit.compilation.material_bindings, tensors),
         "reference": None if reference is None else programs.write_reference(reference, tensors),
+        "plan": None if circuit.plan is None else programs.write_plan(circuit.plan, tensors),
     }
 
 
@@ -54,7 +55,8 @@ def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
         raise FormatError("its program does not fit its interface")
     compilation = Compilation(program, CompileWorkspace({CkksConfig: interface.config}), (), materials)
     reference = programs.read_reference(fields["reference"], reader) if fields["reference"] else None
-    return Circuit(interface, compilation, report, reference)
+    plan = programs.read_plan(fields["plan"], reader) if fields["plan"] else None
+    return Circuit(interface, compilation, report, reference, plan)
 
 
 FORMATS = (Format("circuit", "Circuit", _write_circuit, _read_circuit),)

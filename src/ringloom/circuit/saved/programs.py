@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.compile.planning.plan import Plan
 from ringloom.compile.tensor.fits import Fit
 from ringloom.compile.tensor.linear_map import LinearMap
 from ringloom.compile.tensor.reference import Reference
@@ -91,3 +92,13 @@ def write_reference(reference: Reference, tensors: Tensors) -> dict[str, object]
 def read_reference(fields: Fields, reader: Reader) -> Reference:
     fits = tuple(_RECORDS.read(Fit, fit, reader) for fit in fields["fits"].entries())
     return Reference(read_text(fields["program"], reader), read_materials(fields["materials"], reader), fits)
+
+
+def write_plan(plan: Plan, tensors: Tensors) -> dict[str, object]:
+    materials = write_materials(plan.materials, tensors)
+    return {"program": write_text(plan.text, tensors), "materials": materials, "expanded": plan.expanded}
+
+
+def read_plan(fields: Fields, reader: Reader) -> Plan:
+    materials = read_materials(fields["materials"], reader)
+    return Plan(read_text(fields["program"], reader), materials, fields["expanded"].text())

@@ -10,7 +10,7 @@ from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import CostCounter
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.operations import UNKNOWN_ROUNDS, known_rounds
+from ringloom.compile.planning.depths import UNKNOWN_ROUNDS, known_rounds
 from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks

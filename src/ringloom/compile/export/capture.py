@@ -1,12 +1,13 @@
-"""The first step of `build`: from a model and the caller's options to a compilation."""
+"""The first step of `build`: from a model and the caller's options to a program that agrees with the model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from xdsl.ir import Block
 
 from ringloom.compile.export import options
+from ringloom.compile.export.departure import first_departure
 from ringloom.compile.export.inputs import (
     accepted_ranges,
     calibration_samples,
@@ -14,17 +15,21 @@ from ringloom.compile.export.inputs import (
     flatten_example,
     given_ranges,
 )
-from ringloom.compile.export.integers import refuse_wrapping
-from ringloom.compile.export.lowering import Lowering
-from ringloom.compile.export.tracing import trace
-from ringloom.compile.tensor.cleanup import remove_dead_operations
-from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
-from ringloom.compile.tensor.request import Request
+from ringloom.compile.export.private import pytree
+from ringloom.compile.export.program import lower_trace
+from ringloom.compile.export.reference import UserFunction, with_results
+from ringloom.compile.export.rows import row_inputs
+from ringloom.compile.export.tracing import Trace, trace
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.extremes import find_extremes
+from ringloom.compile.tensor.maps import compact
+from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Argument, Result, Signature
-from ringloom.errors import CaptureError, InputError, PlanningError
-from ringloom.ir import Builder, Program
-from ringloom.ir.locations import source_of
+from ringloom.compile.tensor.tolerance import account_for_rounding, allowed_errors
+from ringloom.compile.tensor.trials import Trials
+from ringloom.errors import InputError, PlanningError
 from ringloom.pipeline import Compilation
+from ringloom.progress import announce
 
 
 def capture_circuit(
@@ -38,20 +43,23 @@ def capture_circuit(
     atol: object = None,
     feedback: Mapping[int, int] | None = None,
     steps: int | None = None,
-    earlier: Signature | None = None,
+    request: Request | None = None,
 ) -> Compilation:
-    """Captures `function`, and leaves a `Request` and a first `Signature` in the workspace for the tensor passes.
+    """Captures `function` as a program with a `Signature`, a `Request` and a `Calibration`.
 
-    The options are those of `build`. `earlier` is the signature of an interface to keep: its ranges and units.
+    The options are those of `build`. `request` has those that need no checking here, and any interface to keep.
     """
+    request = request or Request()
     examples, nesting = flatten_example(example)
     clear = options.public_positions(public, len(examples))
-    tolerance = options.checked_tolerance(tolerance)
+    tolerance, earlier = options.checked_tolerance(tolerance), request.earlier
     if calibration is None and ranges is None and earlier is None:
         raise InputError(
             "build needs to know how large the inputs get: pass calibration=typical_inputs or ranges=(low, high)"
         )
-    samples = None if calibration is None else calibration_samples(calibration, examples, nesting)
+    samples, count, notes = (
+        (None, 0, ()) if calibration is None else calibration_samples(calibration, examples, nesting)
+    )
     bounds = accepted_ranges(ranges, examples, samples, earlier)
     one = torch.ones((), dtype=torch.float64)
     arguments = tuple(
@@ -59,46 +67,64 @@ def capture_circuit(
         for position, tensor in enumerate(examples)
     )
 
+    announce("Building: capture")
     traced = trace(function, examples, nesting)
-    block = Block(arg_types=[tensor_type(argument.shape, not argument.public) for argument in arguments])
-    emitter = Emitter({}, Builder(block))
-    lowering = Lowering(emitter, [Traced(emitter, value) for value in block.args], arguments)
-    emitter.builder.finish(*(result.value for result in lowering.run(traced)))
-    if earlier is None:
-        arguments = lowering.indices.accepted(given_ranges(ranges, examples))
-    refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
-    remove_dead_operations(block)
-    _refuse_infinities(block, emitter)
+    compilation, arguments = lower_trace(traced, arguments, None if earlier else given_ranges(ranges, examples))
 
-    results = tuple(Result(shape, dtype, one, one, one, one) for shape, dtype in traced.results)
-    signature = Signature(arguments, results, traced.structure)
+    results = tuple(Result(shape, dtype, one, one, 0 * one, one, 0 * one) for shape, dtype in traced.results)
+    signature = Signature(arguments, results, traced.structure, notes=notes)
     if earlier is not None and [r.shape for r in earlier.results] != [r.shape for r in results]:
         raise PlanningError(
             f"the interface has results of shapes {[r.shape for r in earlier.results]}, and this function "
             f"{[r.shape for r in results]}; build without interface= and make new keys"
         )
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
-    compilation = Compilation(Program.from_function(block), material_bindings=emitter.materials)
-    compilation.workspace[Signature] = signature
-    compilation.workspace[Request] = Request(
-        samples or draw_samples(arguments),
-        samples is None,
-        tolerance,
-        options.absolute_bounds(atol, results),
-        pairs,
-        rounds,
-        earlier,
-    )
+    absolute = options.absolute_bounds(atol, results)
+    request = replace(request, proven=samples is None, tolerance=tolerance, atol=absolute, feedback=pairs, steps=rounds)
+
+    announce("Building: running the function on the samples")
+    reference = compilation.workspace[UserFunction] = UserFunction.of(function, examples, nesting)
+    typical = with_results(reference, samples or draw_samples(arguments), signature, request)
+    signature = replace(signature, rows=row_inputs(reference, compilation, signature, typical.inputs))
+    for record in (signature, request, Calibration(typical, count or len(typical))):
+        records.write(compilation, record)
+    _hold_to_function(compilation, traced, reference)
     return compilation
 
 
-def _refuse_infinities(block: Block, emitter: Emitter) -> None:
-    for op in block.walk():
-        if any(result.type == tensor_type(Traced(emitter, result).shape, True) for result in op.results):
-            for operand in op.operands:
-                constant = constant_of(operand, emitter.materials)
-                if isinstance(constant, Tensor) and not constant.isfinite().all():
-                    raise CaptureError(
-                        f"{source_of(op)}: an infinite or NaN constant meets encrypted data; "
-                        "only the mask of a softmax may be infinite, so use a finite value"
-                    )
+def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFunction) -> None:
+    """Sets the error that each result may have, adds the extreme samples, and compares the program on all."""
+    trials = Trials(compilation)
+    request, results = trials.request, trials.signature.results
+    allowed = allowed_errors(trials)
+    results = tuple(replace(result, allowed=bound) for result, bound in zip(results, allowed, strict=True))
+    trials.signature = replace(trials.signature, results=results)
+    sets = [trials.samples]
+    if request.proven and len((extremes := find_extremes(trials))[0]):
+        sets.append(with_results(reference, extremes, trials.signature, request))
+
+    compared: list[Samples] = []
+    for samples in sets:
+        kept, roundings, found = account_for_rounding(
+            trials.on(samples), compilation.material_bindings, _coarsest(traced)
+        )
+        if found is not None:
+            inputs = [x[found.sample] for x in samples.inputs]
+            raise PlanningError(
+                f"The captured program departs from the function: {found}. "
+                f"{first_departure(traced, trials.signature.arguments, inputs, request.tolerance)}. "
+                "Write that step in another way, and please report this."
+            )
+        compared.append(kept)
+        results = tuple(
+            replace(y, rounding=compact(y.rounding.maximum(r))) for y, r in zip(results, roundings, strict=True)
+        )
+    records.write(compilation, replace(trials.signature, results=results))
+    records.write(compilation, Calibration(compared[0], trials.calibration.count, *compared[1:]))
+
+
+def _coarsest(traced: Trace) -> torch.dtype:
+    """The least precise of the floats that the function computes in."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in traced.module.graph.nodes])
+    dtypes = {value.dtype.to_real() for value in values if isinstance(value, Tensor)}
+    return max((d for d in (*dtypes, torch.float64) if d.is_floating_point), key=lambda dtype: torch.finfo(dtype).eps)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from ringloom.compile.export.options import broadcast_bound, checked_position
 from ringloom.compile.export.private import pytree
@@ -16,7 +16,7 @@ from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import InputError, PlanningError
 from ringloom.trees import ordered_like
 
-# Calibration is read up to this many values, so that an endless or huge loader ends.
+# An iterable without a length is read up to so many values or samples, as it may be endless.
 _CALIBRATION_VALUES, _CALIBRATION_SAMPLES = 2**26, 10_000
 _DRAWN_VALUES, _DRAWN_SAMPLES = 2**20, 256
 # A column this much smaller than the largest has a range of its own.
@@ -47,8 +47,8 @@ def _as_tensor(item: object, name: str) -> Tensor:
 
 def calibration_samples(
     calibration: object, examples: Sequence[Tensor], nesting: pytree.TreeSpec
-) -> tuple[Tensor, ...]:
-    """For each input, a float64 tensor of shape [samples, *example's shape]."""
+) -> tuple[tuple[Tensor, ...], int, tuple[str, ...]]:
+    """For each input a tensor of shape [samples, *example's shape]; their number as the user counts; and any note."""
     arguments = pytree.tree_unflatten(examples, nesting)
     whole = isinstance(calibration, Tensor | np.ndarray | Mapping) or (
         len(examples) > 1
@@ -57,6 +57,7 @@ def calibration_samples(
         and all(isinstance(item, Tensor | np.ndarray) for item in calibration)
     )
     items = [calibration] if whole else calibration
+    endless = not isinstance(items.dataset if isinstance(items, DataLoader) else items, Sized)
     if isinstance(items, Dataset) and isinstance(items, Sized) and not isinstance(items, Iterable):
         items = map(items.__getitem__, range(len(items)))
     if not isinstance(items, Iterable) or isinstance(items, str | bytes):
@@ -64,6 +65,7 @@ def calibration_samples(
     rows: list[list[Tensor]] = [[] for _ in examples]
     size = sum(example.numel() for example in examples)
     wanted, values = max(2, min(_CALIBRATION_SAMPLES, _CALIBRATION_VALUES // size)) * size, 0
+    given, notes = 0, []
     for number, item in enumerate(items):
         leaves = pytree.tree_leaves(ordered_like(item if isinstance(item, tuple | list) else (item,), arguments))
         leaves = leaves[:1] if len(examples) == 1 else leaves
@@ -72,7 +74,12 @@ def calibration_samples(
         for position, (leaf, example) in enumerate(zip(leaves, examples, strict=True)):
             rows[position].append(_rows(leaf, example, f"calibration entry {number}, input {position}"))
             values += leaf.numel() if isinstance(leaf, Tensor) else leaf.size
-        if values >= wanted and not isinstance(items, Sequence):
+        by_rows = whole or isinstance(calibration, DataLoader)
+        given += max(_count(leaf, example, by_rows) for leaf, example in zip(leaves, examples, strict=True))
+        if values >= wanted and endless:
+            notes.append(
+                f"The calibration has no length, so only its first {given:,} inputs were read. A list is read whole."
+            )
             break
     if not rows[0]:
         raise InputError("calibration is empty; give at least one typical input")
@@ -82,7 +89,13 @@ def calibration_samples(
         raise InputError(
             f"calibration has {[len(tensor) for tensor in samples]} samples of the inputs; give as many of each"
         )
-    return tuple(tensor.expand(count, *tensor.shape[1:]) for tensor in samples)
+    return tuple(tensor.expand(count, *tensor.shape[1:]) for tensor in samples), given, tuple(notes)
+
+
+def _count(leaf: Tensor, example: Tensor, by_rows: bool) -> int:
+    """An entry like the example is one input, and so is one row. Any other holds as many as it is long."""
+    is_one = leaf.ndim < max(example.ndim, 1) or (tuple(leaf.shape) == example.shape and not by_rows)
+    return 1 if is_one else len(leaf)
 
 
 def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
@@ -101,7 +114,7 @@ def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
     if not tensor.isfinite().all():
         indices = [tuple(index) for index in (~tensor.isfinite()).nonzero()[:10].tolist()]
         raise InputError(f"{name} has NaN or infinity at {indices[0]}", indices)
-    return tensor.cpu().double().reshape(-1, *row)
+    return tensor.to("cpu", torch.float32 if tensor.dtype == torch.float32 else torch.float64).reshape(-1, *row)
 
 
 def _batches(rows: Tensor, example: Tensor) -> Tensor:
@@ -160,12 +173,12 @@ def _checked_range(pair: object, shape: tuple[int, ...], position: int) -> tuple
 def _observed_range(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A widened and rounded range: one for the tensor, and one for each column of a table that is far smaller."""
     if dtype == torch.bool:
-        return samples.new_zeros(()), samples.new_ones(())
+        return torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64)
     flat = samples.reshape(len(samples), -1)
-    low, high = _rounded(*(samples.new_tensor(bound) for bound in widen(flat.amin(1), flat.amax(1))))
+    low, high = _rounded(*torch.tensor(widen(flat.amin(1).double(), flat.amax(1).double()), dtype=torch.float64))
     if samples.dim() in (2, 3):
         table = samples.reshape(-1, samples.shape[-1])
-        least, most = table.amin(0), table.amax(0)
+        least, most = table.amin(0).double(), table.amax(0).double()
         # A column that mostly rests at one value, like a pixel at the border, says little about its size.
         lively = 2 * ((table != least) & (table != most)).sum(0) > len(table)
         small = (_COLUMN_RATIO * table.abs().amax(0) < flat.abs().max()) & (len(table) >= 16)

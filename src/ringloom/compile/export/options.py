@@ -58,9 +58,9 @@ def absolute_bounds(atol: object, results: Sequence[Result]) -> tuple[Tensor | N
 
 
 def checked_feedback(feedback: object, steps: object, signature: Signature) -> tuple[dict[int, int], int]:
-    """The inputs that results return to, by result, and the number of calls in a row."""
+    """The inputs that results return to, by result, and how often they do."""
     if not feedback and steps is None:
-        return {}, 1
+        return {}, 0
     if not isinstance(feedback, Mapping) or not feedback:
         raise InputError("feedback must be {output position: input position}, and steps has a meaning only with it")
     if isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1:

@@ -64,9 +64,7 @@ class Watcher(TorchFunctionMode):
         """Takes back what modules stored on themselves, and says whether one replaced a buffer by its next value."""
         stateful = False
         for module, attributes, buffers in self._before.values():
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
+            restore_attributes(module, attributes)
             for name, new in list(private.own_buffers(module).items()):
                 if new is None or new is buffers.get(name) or _is_real(new) or id(new) in self.stand_ins:
                     continue
@@ -112,3 +110,9 @@ def _uncompressed(item: Any) -> Any:
 
 def _is_real(item: Any) -> bool:
     return type(item) in (Tensor, nn.Parameter) and not private.is_transformed(item)
+
+
+def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    for name in vars(module).keys() - attributes.keys():
+        del vars(module)[name]
+    vars(module).update(attributes)

@@ -28,13 +28,12 @@ _LOOP_WEIGHT = 8
 class PackingRequest:
     """What packing has to keep to, by position of argument and result.
 
-    `inputs` and `results` are the layouts of an earlier interface, and `rotations` the shifts that it has keys for.
-    `feedback` maps a result to the input that accepts it, and so shares its layout.
+    `inputs` and `results` are the layouts of an earlier interface. `feedback` maps a result to the input that accepts
+    it, and so shares its layout.
     """
 
     inputs: Mapping[int, Layout] = field(default_factory=dict)
     results: Mapping[int, Layout] = field(default_factory=dict)
-    rotations: frozenset[int] | None = None
     feedback: Mapping[int, int] = field(default_factory=dict)
 
 

@@ -53,13 +53,16 @@ class Router:
         """An estimate from a sample of the entries, in rotations. An overflow needs a mask unless it is allowed."""
         return self._choose(linear, source, target, may_overflow)[0]
 
-    def route(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> Route:
+    def spreads(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> bool:
+        """Whether it is cheaper to broadcast by rotating and adding than by diagonals."""
+        return self._choose(linear, source, target, may_overflow)[1]
+
+    def route(self, linear: LinearMap, source: Layout, target: Layout, broadcast: bool = True) -> Route:
         plain = self.without_gather(linear, source)
         if plain is None:
             raise PlanningError(
                 "The interface's encrypted inputs leave out elements that this model reads. Build without `interface=`."
             )
-        broadcast = self._choose(linear, source, target, may_overflow)[1]
         known = _ROUTES.setdefault(linear, {})
         key = (source, target, broadcast, None if self.keys.available is None else self.keys)
         if key not in known:

@@ -14,6 +14,7 @@ from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects import semantic, tensor, torch
+from ringloom.ir.operations import Op
 
 _ELEMENTWISE = (
     *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
@@ -61,7 +62,7 @@ def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> boo
             before = known[op.operands[0]]
             known[op.result] = _through_map(material_of(op, materials), before, rows)
             apart &= before.axis is None or known[op.result].axis is not None
-        elif isinstance(op, _ELEMENTWISE):
+        elif isinstance(op, _ELEMENTWISE) or (isinstance(op, Op) and op.spec.elementwise):
             joined, agree = _join(op.operands, len(shape_of(op.results[0])), known)
             if isinstance(op, tensor.SoftmaxOp):
                 joined, agree = _Rows(joined.axis), agree and joined.axis != op.get("axis")

@@ -1,5 +1,6 @@
 """Splits the shifts of diagonals into baby and giant steps (Halevi and Shoup 2018)."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,10 @@ class Keys:
 
     slots: int
     available: frozenset[int] | None = None
+
+    @classmethod
+    def of(cls, slots: int, rotations: Iterable[int] | None) -> "Keys":
+        return cls(slots, None if rotations is None else frozenset(shift % slots for shift in rotations))
 
     def cost(self, shifts: Integers) -> float:
         """Of the keys for distinct, nonzero `shifts`."""

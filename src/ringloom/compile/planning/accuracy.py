@@ -1,83 +1,191 @@
-"""Estimates the error of a planned program, by running it in the clear with and without modelled noise."""
+"""Measures a plan against the user's own function: on every sample, with and without its noise."""
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
+from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.compile.passes.packing import Packing
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.operations import times_run
-from ringloom.compile.planning.problem import Profile, plan_request, result_bounds
-from ringloom.compile.planning.simulation import ExactEvaluator, Simulator
-from ringloom.compile.tensor.request import Request, Samples
+from ringloom.compile.planning.plan import Noisy, Plan
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.agreement import Departure, find_departure
+from ringloom.compile.tensor.budget import SHARE
+from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.compile.tensor.trials import Trials
 from ringloom.errors import PlanningError
+from ringloom.ir import get_attribute
 from ringloom.pipeline import Compilation
 
-# Samples, and draws of the noise for each, by the work of one run: operations times slots, with the cost of a call.
-_EFFORTS = ((2**22, 4, 8), (2**25, 2, 6), (math.inf, 1, 4))
-_CALL_IN_SLOTS = 4096
-# A program whose loops or feedback steps take it past this work is judged by its sensitivities alone.
-_MOST_REPEATED_WORK = 2**23
-# The sensitivities cover every calibration input and the simulation only a few, but they are cruder. They count for
-# this factor at the most beside a simulation, and this many times over without one.
-_DOUBT = 2.0
+# The deviation of the noise is measured on the samples where one draw of it was largest, within this many elements.
+# The largest of many such estimates is too high, by about as much as the largest of many slots passes TAIL.
+_WORK, _DRAWS, _NOISIEST = 2**25, range(3, 17), range(1, 9)
+# New inputs meet larger errors of approximation than the worst of all the samples, by up to this factor.
+_UNSEEN = 1.25
 _FLOAT_ROUNDINGS = 4
+_LEAST_ROOM = 2.0**-40
 # Encoding and decoding work in float64, whatever the scale.
 _FLOAT64_ERROR = 2.0**-47
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """A workspace entry. `share` is the part of the tolerance that the noise takes: the plan is good up to 1.
+    """A record of the program. `share` is the part of the tolerance that the noise takes: the plan is good up to 1.
 
-    For each result, `noise` bounds the noise of a slot and `flooding` is the deviation that `decrypt` adds, both in
-    the program's units; `errors` is the largest error in the user's.
+    `extreme_share` is the same with the extreme samples of the ranges. For each result, `noise` bounds the noise of a
+    slot and `flooding` is the deviation that `decrypt` adds, both in the program's units; `errors` is the largest
+    error in the user's. Of the typical samples, `noisiest` is the number of one, and `compared` and `undecided` count,
+    as the user would, those that were compared with the function and those that could not be in full.
     """
 
     share: float
+    extreme_share: float
     noise: tuple[float, ...]
     flooding: tuple[float, ...]
     errors: tuple[float, ...]
-    digest: bytes
-    """Of the program that was judged, so that it is judged only once."""
+    noisiest: int
+    compared: int
+    undecided: int
+    checked: str = ""
+    """The digest of the CKKS program that was found to agree."""
 
 
-def estimate_accuracy(compilation: Compilation) -> Accuracy:
-    digest = hashlib.sha256(compilation.program.to_text().encode()).digest()
-    known: Accuracy | None = compilation.workspace.get(Accuracy)
-    if known is not None and known.digest == digest:
-        return known
-    results: tuple[Result, ...] = compilation.workspace[Signature].results
-    request, predicted = plan_request(compilation), compilation.workspace[Profile].share
-    room = [(result.allowed - result.approximation) / result.unit for result in results]
-    tails = _simulated_tails(compilation)
-    if tails is None:
-        tails = [each * predicted * _DOUBT for each in room]
-    elif 0 < (simulated := _share(tails, room)) < predicted:
-        tails = [each * min(predicted / simulated, _DOUBT) for each in tails]
-    bounds = tuple(each.max().item() for each in tails)
+@dataclass
+class _Measured:
+    """For each element of each result, in the user's units: the largest errors without and with noise, and TAIL
+    deviations of the noise. `tipping` is the largest share of a step function's margin that the noise takes."""
 
-    flooding = request.flooding or (0.0,) * len(results)
+    clean: list[Tensor]
+    noisy: list[Tensor]
+    tails: list[Tensor] = field(default_factory=list)
+    tipping: float = 0.0
+    noisiest: int = 0
+    departure: Departure | None = None
+
+
+class Estimates(dict[bytes, Accuracy]):
+    """A cache in the workspace, so that the plan that the search chose is not measured again."""
+
+
+def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, blame: str) -> Accuracy:
+    """Raises `PlanningError`, naming the pass `blame`, if the plan departs from the function even without noise."""
+    known = compilation.workspace.setdefault(Estimates, Estimates())
+    if (digest := hashlib.sha256(f"{config!r} {plan.text}".encode()).digest()) not in known:
+        trials = Trials(compilation, plan.program, plan.materials)
+        sets = [_measure(each, plan, config) for each in trials.with_extremes()]
+        if sets[0].departure is not None:
+            raise sets[0].departure.blame(blame)
+        known[digest] = _sum_up(trials, sets)
+    return known[digest]
+
+
+def _measure(trials: Trials, plan: Plan, config: CkksConfig) -> _Measured:
+    results, noisy = trials.signature.results, Noisy(trials.evaluator, plan.materials, config)
+    zeros = [torch.zeros(result.shape, dtype=torch.float64) for result in results]
+    found = _Measured(zeros, zeros)
+    sizes = torch.zeros(len(trials.samples), dtype=torch.float64)
+    for numbers, calls in trials.every():
+        clean, moved = trials.run(numbers, calls=calls), trials.run(numbers, noisy.watch, noisy.functions, calls)
+        errors = trials.errors(numbers, clean)
+        found.departure = found.departure or find_departure(trials, numbers, errors)
+        found.clean = [a.maximum(b.amax(0)) for a, b in zip(found.clean, errors, strict=True)]
+        found.noisy = [a.maximum(b.amax(0)) for a, b in zip(found.noisy, trials.errors(numbers, moved), strict=True)]
+        for a, b, known, result in zip(clean, moved, trials.samples.results, results, strict=True):
+            shift = ((a - b).abs() / result.allowed).nan_to_num(math.inf).where(~known[numbers, :1].isnan(), 0)
+            sizes[numbers] = sizes[numbers].maximum(shift.flatten(1).amax(1))
+
+    runs = _WORK // trials.work
+    draws = min(max(runs // _NOISIEST[-1] - 1, _DRAWS.start), _DRAWS[-1])
+    chosen = sizes.argsort(descending=True).repeat(_NOISIEST[-1])[: min(max(runs // (1 + draws), 1), _NOISIEST[-1])]
+    found.noisiest = int(chosen[0])
+    _measure_tails(trials, Noisy(trials.evaluator, plan.materials, config, 1 + draws), chosen, draws, found)
+    return found
+
+
+def _measure_tails(trials: Trials, noisy: Noisy, chosen: Tensor, draws: int, found: _Measured) -> None:
+    """A step function is flat, so noise has only to stay within the margin of each stage, and goes no further."""
+    margins = {op.operands[0]: size for op in trials.block.walk() if (size := get_attribute(op, "margin"))}
+
+    def tail(x: Tensor) -> Tensor:
+        runs = x.unflatten(0, (-1, 1 + draws))
+        return noise.TAIL * (runs[:, 1:] - runs[:, :1]).square().mean(1).sqrt().nan_to_num(math.inf, math.inf)
+
+    def watch(value: SSAValue, x: Tensor) -> Tensor:
+        x = noisy.watch(value, x)
+        if value not in margins:
+            return x
+        found.tipping = max(found.tipping, tail(x).max().item() / margins[value])
+        return x[:: 1 + draws].repeat_interleave(1 + draws, 0)
+
+    found.tails = [torch.zeros_like(each) for each in found.clean]
+    for numbers in chosen.split(1) if trials.branches or (1 + draws) * trials.work * len(chosen) > _WORK else [chosen]:
+        moved = trials.run(numbers.repeat_interleave(1 + draws), watch, noisy.functions)
+        found.tails = [a.maximum(tail(b).flatten(0, 1).amax(0)) for a, b in zip(found.tails, moved, strict=True)]
+
+
+def _sum_up(trials: Trials, sets: Sequence[_Measured]) -> Accuracy:
+    request, results, typical = trials.request, trials.signature.results, sets[0]
+    bounds = noise.result_bounds(trials.signature, request)
+    rooms = [
+        result.allowed - _approximation(result, error) for result, error in zip(results, typical.clean, strict=True)
+    ]
+    tails = [torch.stack(each).amax(0) for each in zip(*(measured.tails for measured in sets), strict=True)]
+    noises = tuple((tail / result.unit).max().item() for tail, result in zip(tails, results, strict=True))
+
+    flooding = tuple(result.flooding for result in (request.earlier or trials.signature).results)
     if request.shareable and not any(flooding):
-        flooding = tuple(_flooding(each) for each in room)
-    hiding = 0.0
-    if any(flooding):
-        hidden = max(bound / deviation for bound, deviation in zip(bounds, flooding, strict=True))
-        hiding = hidden * noise.flooding_factor(results)
-    added = zip(tails, flooding, result_bounds(compilation), strict=True)
-    tails = [each + noise.TAIL * deviation + _FLOAT64_ERROR * bound for each, deviation, bound in added]
-    share = _share(tails, room)
-    # More bits would not shrink the flooding's own share, so that counts only when it is too large.
-    share = hiding if hiding and share <= 1 else max(share, hiding)
-    errors = tuple(_error(result, tail) for result, tail in zip(results, tails, strict=True))
-    return Accuracy(share, bounds, flooding, errors, digest)
+        flooding = tuple(_flooding(room / result.unit) for room, result in zip(rooms, results, strict=True))
+    parts = zip(results, flooding, bounds, strict=True)
+    added = [result.unit * (noise.TAIL * deviation + _FLOAT64_ERROR * bound) for result, deviation, bound in parts]
+
+    shares, errors = [], [0.0] * len(results)
+    for measured in sets:
+        share = measured.tipping
+        for at, result in enumerate(results):
+            approximation = _approximation(result, measured.clean[at])
+            spread = measured.tails[at].maximum(measured.noisy[at] - result.rounding - approximation) + added[at]
+            # Where approximation alone passes the tolerance, no noise is small enough.
+            room = (result.allowed - approximation).clamp_min(result.allowed * _LEAST_ROOM)
+            share = max(share, (spread / room).nan_to_num(math.inf, math.inf).max().item())
+            errors[at] = max(errors[at], _error(result, approximation + spread))
+        shares.append(share)
+    if request.shareable:
+        hiding = noise.flooding_factor(results) * max(size / each for size, each in zip(noises, flooding, strict=True))
+        # More bits would not shrink the flooding's own share, so that counts only when it is too large.
+        shares = [max(hiding, share if share > 1 else 0) for share in shares]
+    return Accuracy(shares[0], max(shares), noises, flooding, tuple(errors), typical.noisiest, *_counts(trials))
+
+
+def _approximation(result: Result, measured: Tensor) -> Tensor:
+    """The estimate from the fits, or if that is too low, what the samples show."""
+    error = (measured - result.rounding).clamp_min(0)
+    return result.approximation.maximum(error).maximum((_UNSEEN * error).minimum(SHARE * result.allowed))
+
+
+def _counts(trials: Trials) -> tuple[int, int]:
+    """Rows count singly where the user counts them and the results have them. Those that fill a last batch do not."""
+    count, rows = trials.calibration.count, trials.signature.rows
+    shape = (len(trials.samples), trials.signature.results[0].shape[0] if rows and count > len(trials.samples) else 1)
+    missing = torch.cat([y[:, 0].isnan().reshape(*shape, -1) for y in trials.samples.results], 2).flatten(0, 1)[:count]
+    scale = max(count / len(missing), 1)
+    return round(scale * int((~missing).any(1).sum())), round(scale * int(missing.any(1).sum()))
+
+
+def _flooding(room: Tensor) -> float:
+    """A power of two, as the interface shows it, and the room comes from calibration."""
+    return noise.power_of_two_above(room.min().item() * noise.FLOODING_SHARE / noise.TAIL) / 2
+
+
+def _error(result: Result, error: Tensor) -> float:
+    """With the rounding to the result's own type, and within the tolerance a few more, as the source computes in it."""
+    rounding = result.magnitude * (torch.finfo(result.dtype).eps / 2 if result.dtype.is_floating_point else 0.0)
+    error = error + rounding + result.rounding
+    return torch.maximum(error, torch.minimum(error + _FLOAT_ROUNDINGS * rounding, result.allowed)).max().item()
 
 
 def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
@@ -89,51 +197,7 @@ def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> Pla
 
 def strictness(compilation: Compilation) -> float:
     """How many times smaller than the tolerance allows the noise has to be: 1, but for flooding."""
-    if not plan_request(compilation).shareable:
+    if not records.read(compilation, Request).shareable:
         return 1.0
-    return 2 * noise.TAIL / noise.FLOODING_SHARE * noise.flooding_factor(compilation.workspace[Signature].results)
-
-
-def _flooding(room: Tensor) -> float:
-    """A power of two, as the interface shows it, and the room comes from calibration."""
-    return noise.power_of_two_above(room.min().item() * noise.FLOODING_SHARE / noise.TAIL) / 2
-
-
-def _share(tails: list[Tensor], room: list[Tensor]) -> float:
-    return max(
-        (tail / each).nan_to_num(math.inf, math.inf).max().item() for tail, each in zip(tails, room, strict=True)
-    )
-
-
-def _error(result: Result, tail: Tensor) -> float:
-    """With the rounding to the result's own type, and within the tolerance a few more, as the source computes in it."""
-    rounding = result.magnitude * (torch.finfo(result.dtype).eps / 2 if result.dtype.is_floating_point else 0.0)
-    error = result.approximation + tail * result.unit + rounding
-    return torch.maximum(error, torch.minimum(error + _FLOAT_ROUNDINGS * rounding, result.allowed)).max().item()
-
-
-def _simulated_tails(compilation: Compilation) -> list[Tensor] | None:
-    """TAIL deviations of each element of each result, in the program's units, at its worst feedback step."""
-    workspace = compilation.workspace
-    request: Request = workspace[Request]
-    packing: Packing = workspace[Packing]
-    operations = list(compilation.program.function().body.walk())
-    calls = request.steps + 1 if request.feedback else 1
-    runs = calls * sum(map(times_run, operations))
-    work = runs * (workspace[CkksConfig].slots + _CALL_IN_SLOTS)
-    if (runs > 2 * len(operations) and work > _MOST_REPEATED_WORK) or not workspace[Samples].inputs:
-        return None
-    samples, draws = next((samples, draws) for limit, samples, draws in _EFFORTS if work <= limit)
-    evaluators = ExactEvaluator(workspace[CkksConfig]), ClearEvaluator(workspace[CkksConfig])
-    clean, noisy = (Simulator(compilation, evaluator, packing.inputs, packing.results) for evaluator in evaluators)
-    squares = []
-    for sample in workspace[Samples].inputs[:samples]:
-        inputs = [x / argument.unit for x, argument in zip(sample, workspace[Signature].arguments, strict=True)]
-        steps = zip(
-            clean.steps(inputs, request.feedback, calls),
-            noisy.steps(inputs, request.feedback, calls, draws),
-            strict=True,
-        )
-        squares.append([[np.mean((y - x) ** 2, axis=0) for x, y in zip(*step, strict=True)] for step in steps])
-    by_result = (np.array([[step[k] for step in run] for run in squares]) for k in range(len(packing.results)))
-    return [torch.as_tensor(noise.TAIL * np.sqrt(each.mean(axis=0).max(axis=0))) for each in by_result]
+    results = records.read(compilation, Signature).results
+    return 2 * noise.TAIL / noise.FLOODING_SHARE * noise.flooding_factor(results)

@@ -1,50 +1,152 @@
-"""Takes a packed program to CKKS operations under given parameters, or says why they do not suffice."""
+"""Writes a placement into a packed program: each value's depth, the bootstraps, and each operation's noise."""
 
-from functools import partial
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig
+from ringloom.ckks import noise as deviations
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.levels import assign_levels, depth_without_bootstrapping
-from ringloom.compile.planning.lowering import lower
-from ringloom.compile.planning.operations import levels_used, path_depths
-from ringloom.compile.planning.problem import Profile, level_graph, plan_request, profile_of
-from ringloom.errors import PlanningError
-from ringloom.ir.rewriting import reconcile_types
-from ringloom.pipeline import Compilation
+from ringloom.compile.planning.depths import encrypted_operands, path_depths
+from ringloom.compile.planning.graph import LevelGraph
+from ringloom.compile.planning.levels import Levels
+from ringloom.compile.planning.lowerings import Recipes, has_recipe
+from ringloom.compile.planning.plan import NOISE, Noise
+from ringloom.compile.planning.recipe_noise import Variance, polynomial_noise, variance_of
+from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
+from ringloom.compile.tensor.values import facts_of, layout_of, set_facts
+from ringloom.ir import Builder, set_attribute, state_of
+from ringloom.ir.dialects import core, logical, tensor
+from ringloom.ir.locations import Source, source_of
+from ringloom.ir.types import refine
 
 
-def lower_to_ckks(compilation: Compilation, config: CkksConfig) -> int:
-    """Lowers a packed program in place, leaves its `Profile`, and returns the number of operations that it replaced."""
-    graph, costs = level_graph(compilation), Costs.of(config, compilation)
-    levels = assign_levels(graph, costs, plan_request(compilation).input_depths)
-    if levels is None:
-        raise PlanningError(too_shallow(compilation, config))
-    compilation.workspace[Profile] = profile_of(graph, levels, config)
-    replaced = lower(graph, levels, costs)
-    reconcile_types(compilation.program)
-    return len(replaced)
+@dataclass(frozen=True)
+class Stage:
+    """The depth of a layer's result, the levels that it has left, and the layer's own share of the tolerance."""
+
+    source: Source
+    depth: int
+    levels_left: int
+    share: float
 
 
-def logical_depth(compilation: Compilation) -> int:
-    levels = partial(levels_used, materials=compilation.material_bindings)
-    return max(path_depths(compilation.program.function().body.block, levels).values(), default=0)
+@dataclass(frozen=True)
+class Profile:
+    """A record of the program: its depth, and by the sensitivities, the shares of the tolerance that noise takes."""
+
+    depth: int
+    stages: tuple[Stage, ...]
+    rounding_share: float
+    bootstrap_share: float
+
+    @property
+    def share(self) -> float:
+        return math.hypot(self.rounding_share, self.bootstrap_share)
 
 
-def too_shallow(packed: Compilation, config: CkksConfig) -> str:
-    request, depth = plan_request(packed), logical_depth(packed)
-    if request.bounds is not None:
-        return (
-            f"The model needs a depth of {depth}, and the inputs of this interface do not have the levels for it. "
-            "Build without interface= and make new keys, or allow more error with tolerance=."
+def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile:
+    depths = path_depths(graph.function.body.block, graph.recipes.levels)
+    squares: dict[Source, float] = defaultdict(float)
+    ends: dict[Source, tuple[int, int]] = {}
+    rounding = bootstraps = 0.0
+    for number, group in enumerate(graph.groups):
+        if not group.values:
+            continue
+        depth = config.max_depth - levels.placement.levels[number]
+        own = (noise.TAIL * _deviation(graph.recipes, group.op, config, depth) * group.sensitivity) ** 2
+        rounding += own
+        if number in levels.placement.restored or isinstance(group.op, logical.Bootstrap):
+            restored = noise.bootstrap_share(config, group.magnitude, group.sensitivity) ** 2
+            bootstraps, own = bootstraps + restored, own + restored
+        source = Source() if group.op is None else source_of(group.op)
+        squares[source] += own
+        level = levels.placement.restored.get(number, levels.placement.levels[number])
+        ends[source] = max(depths.get(value, 0) for value in group.values), level
+    stages = tuple(Stage(source, *ends[source], math.sqrt(square)) for source, square in squares.items())
+    return Profile(max(depths.values(), default=0), stages, math.sqrt(rounding), math.sqrt(bootstraps))
+
+
+def _variance(recipes: Recipes, op: Operation) -> Variance:
+    return variance_of(recipes[op], max(facts_of(x).magnitude for x in encrypted_operands(op)))
+
+
+def _deviation(recipes: Recipes, op: Operation | None, config: CkksConfig, depth: int) -> float:
+    """Roughly, of the noise that an operation adds on average. None stands for an encryption."""
+    one = deviations.rounding(config) / config.scale_at(depth)
+    if op is None:
+        return one
+    if meaning_of(op) is tensor.PolynomialOp:
+        return one * math.sqrt(np.mean(_series_noise(recipes, op) ** 2))
+    own, switch = _variance(recipes, op), deviations.key_switch(config, depth) / config.scale_at(depth)
+    # A sum adds noise only where an operand has to drop to its depth.
+    return max(math.sqrt((own.roundings + own.gathered) * one**2 + own.switches * switch**2), one / 2)
+
+
+def _series_noise(recipes: Recipes, op: Operation) -> np.ndarray:
+    return polynomial_noise(tuple(coefficients_of(op, recipes.materials).tolist()))
+
+
+def depth_of(value: SSAValue) -> int:
+    return state_of(value)["depth"]
+
+
+def write_levels(graph: LevelGraph, levels: Levels, config: CkksConfig) -> None:
+    """Gives each value its `depth`. A cast brings it to the depth at which a loop, a branch or the caller takes it."""
+
+    def depth(number: int) -> int:
+        group = graph.groups[number]
+        if group.argument is not None and group.argument in levels.input_depths:
+            return levels.input_depths[group.argument]
+        return config.max_depth - (
+            levels.placement.levels[number] if group.carry is None else levels.carried[group.carry]
         )
-    if config.precision_bits is not None:
-        return (
-            f"{config} cannot run this model: a polynomial needs more levels than lie between two bootstraps, or a "
-            "bootstrap's error would pass the tolerance. Raise max_depth or precision_bits, or leave config= out."
-        )
-    loops = " in each step, without end" if depth_without_bootstrapping(level_graph(packed)) is None else ""
-    return (
-        f"The model needs a depth of {depth}{loops}, and {noise.SPARE_BITS} spare bits above its results; {config} "
-        "does not have that. Raise max_depth or first_bits, use CkksConfig.for_bootstrapping(), or leave config= out."
-    )
+
+    def insert(builder: Builder, kind: type, x: SSAValue, at: int) -> SSAValue:
+        result = builder.emit(kind, x, type=x.type)
+        refine(result, depth=at)
+        set_facts(result, facts_of(x))
+        return result
+
+    for value, number in graph.group_of.items():
+        refine(value, depth=depth(number))
+    for value, number in graph.group_of.items():
+        restored = None
+        for use in list(value.uses):
+            user, x = use.operation, value
+            demand = graph.demand_of.get((user, use.index))
+            wanted = depth_of(user.results[0]) - graph.recipes.levels(user) if demand is None else depth(demand)
+            if wanted < depth_of(value) and not isinstance(user, logical.Bootstrap):
+                highest = config.max_depth - levels.placement.restored[number]
+                x = restored = restored or insert(Builder.after(value), logical.Bootstrap, value, highest)
+            if not has_recipe(user) and depth_of(x) != wanted:
+                builder = Builder.before(user)
+                builder.location = x.owner.location if isinstance(x.owner, Operation) else user.location
+                x = insert(builder, core.Cast, x, wanted)
+            user.operands[use.index] = x
+    graph.function.update_function_type()
+
+
+def write_noise(function: Operation, recipes: Recipes, config: CkksConfig) -> None:
+    """Gives each operation of a program with depths its `Noise`."""
+    idle: dict[SSAValue, float] = {}
+    for op in filter(has_recipe, function.walk()):
+        result, operands = op.results[0], encrypted_operands(op)
+        scale, entry = config.scale_at(depth_of(result)), depth_of(result) - recipes.levels(op)
+        one, switch = (deviations.rounding(config) / scale) ** 2, (deviations.key_switch(config, entry) / scale) ** 2
+        drops = [one * (depth_of(x) < entry) for x in operands]
+        unused = [idle.get(x, one) + drop for x, drop in zip(operands, drops, strict=True) if not layout_of(x).is_full]
+        own, before = _variance(recipes, op), max(unused, default=0.0)
+        added = own.roundings * one + own.switches * switch + own.gathered * before
+        if isinstance(op, logical.Bootstrap):
+            assert config.bootstrap_levels is not None
+            added = one + (deviations.bootstrap(config, config.bootstrap_levels) * facts_of(result).magnitude) ** 2
+        idle[result] = own.idle * before + added
+        if meaning_of(op) is tensor.PolynomialOp:
+            profile = _series_noise(recipes, op)
+            idle[result], added = own.idle * before + one * profile[len(profile) // 2] ** 2, one
+        parts = (added, own.of_operand / scale**2, own.of_result / scale**2)
+        set_attribute(op, NOISE, Noise(tuple(map(math.sqrt, drops)), *map(math.sqrt, parts))._asdict())

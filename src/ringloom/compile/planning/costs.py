@@ -1,9 +1,12 @@
 """The time and the keys that operations take under one configuration, as `CostCounter` counts them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -12,10 +15,11 @@ from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.state import fresh
-from ringloom.compile.planning.operations import encrypted_operands, levels_used
+from ringloom.compile.planning.recipe import Part, Recipe
 from ringloom.compile.tensor.emitter import Materials, constant_of
-from ringloom.ir import Program, get_attribute, state_of
+from ringloom.ir import Program, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
+from ringloom.ir.catalog import spec_of
 from ringloom.ir.dialects import ckks, core, logical
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
@@ -39,45 +43,88 @@ class Work(NamedTuple):
     working_bytes: int = 0
 
 
+class _Kind(NamedTuple):
+    """Steps of one kind cost the same. `detail` is a matrix, a series' nonzero terms, or whether to rescale."""
+
+    name: type
+    operands: int
+    detail: Any
+
+
+_TALLIES: WeakKeyDictionary[Recipe, Counter[tuple[_Kind, int]]] = WeakKeyDictionary()
+
+
+def _tally(recipe: Recipe) -> Counter[tuple[_Kind, int]]:
+    """How many steps of each kind a recipe has at each level. Of two products that are added, only one is rescaled."""
+    if recipe not in _TALLIES:
+        tally = _TALLIES[recipe] = Counter()
+        pending: dict[Part, tuple[_Kind, int]] = {}
+        for step in recipe.steps:
+            kind = _Kind(step.kind, len(step.operands), step.argument if step.kind is logical.BlockTransform else None)
+            if step.kind is logical.Polynomial:
+                kind = kind._replace(detail=tuple(float(bool(each)) for each in step.argument))
+            elif step.kind is logical.Multiply:
+                kind = kind._replace(detail=True) if step.levels else _Kind(logical.Add, 2, None)
+            products = [pending.pop(part) for part in step.operands if part in pending]
+            if kind.name is logical.Multiply:
+                pending[step.results[0]] = kind, step.level
+            elif step.kind in (logical.Add, logical.Subtract) and len(products) == 2:
+                (product, level), pending[step.results[0]] = sorted(products, key=lambda each: each[0].operands)
+                tally.update({(product, level): -1, (product._replace(detail=False), level): 1})
+            tally[kind, step.level] += not step.results[0].is_zero
+    return _TALLIES[recipe]
+
+
 class Costs:
     def __init__(self, config: CkksConfig, materials: Materials, model: CostModel = DEFAULT_COSTS) -> None:
         self.config, self._materials, self._model = config, materials, model
-        self._kinds: dict[Operation, Hashable] = {}
-        self._seconds: dict[tuple[Hashable, int], float] = {}
+        self._counted: dict[tuple[Hashable, int], CostCounter] = {}
 
     @classmethod
-    def of(cls, config: CkksConfig, compilation: Compilation) -> Self:
-        """A `CostModel` in the workspace takes the place of the default one."""
-        return cls(config, compilation.material_bindings, compilation.workspace.get(CostModel, _IN_A_CIRCUIT))
+    def of(cls, config: CkksConfig, compilation: Compilation, model: CostModel | None = None) -> Self:
+        """Without `model`, a `CostModel` in the workspace takes the place of the default one."""
+        return cls(config, compilation.material_bindings, model or compilation.workspace.get(CostModel, _IN_A_CIRCUIT))
 
     @staticmethod
     def least_bootstrap_seconds(log_n: int) -> float:
         return _LEAST_BOOTSTRAP_TRANSFORMS * _IN_A_CIRCUIT.transform * 2.0 ** (log_n - 16)
 
-    def logical(self, op: Operation, depth: int) -> float:
-        """The seconds of a logical operation on operands at a depth, with its rescale."""
-        if op not in self._kinds:
-            pattern = tuple(map(bool, get_attribute(op, "coefficients", ())))
-            matrix = constant_of(op.operands[-1], self._materials) if isinstance(op, logical.BlockTransform) else None
-            self._kinds[op] = op.name, len(encrypted_operands(op)), levels_used(op, self._materials), pattern, matrix
-        key = self._kinds[op], depth
-        if key not in self._seconds:
-            counter = CostCounter(self.config, self._model)
-            self._count_logical(counter, op, fresh(self.config, depth))
-            self._seconds[key] = counter.seconds
-        return self._seconds[key]
+    def operation(self, op: Operation, recipe: Recipe, depth: int) -> float:
+        """The seconds of an operation on packed operands at a depth."""
+        if (spec := spec_of(op)) is not None and spec.cost is not None:
+            return spec.cost(op, self.config, depth)
+        return sum(count * self._step(kind, depth + level).seconds for (kind, level), count in _tally(recipe).items())
 
-    def _count_logical(self, counter: CostCounter, op: Operation, x: State) -> None:
-        if isinstance(op, logical.BlockTransform):
-            counter.block_transform([x] * (len(op.operands) - 1), constant_of(op.operands[-1], self._materials))
-        elif isinstance(op, logical.Polynomial):
-            counter.polynomial(x, op.get("coefficients"))
-        elif isinstance(op, logical.Rotate):
-            counter.rotate(x, op.get("shift"))
-        elif levels_used(op, self._materials):
-            counter.multiply_rescale(x, State(x.depth, x.scale, len(encrypted_operands(op))))
-        else:
-            counter.add(x, x)
+    def planned_keys(self, recipe: Recipe, depth: int) -> KeyRequest:
+        """The keys of a recipe whose operands lie at a depth."""
+        keys = {
+            signed % self.config.slots: depth
+            for step in recipe.steps
+            if step.kind is logical.Rotate and (signed := step.argument)
+        }
+        return reduce(
+            or_, (self._step(kind, depth + level).keys for kind, level in _tally(recipe)), KeyRequest.of(keys)
+        )
+
+    def bootstrap_keys(self, period: int, depth: int) -> KeyRequest:
+        return _bootstrap_work(self.config, self._model, period, 1, depth)[1]
+
+    def _step(self, kind: "_Kind", depth: int) -> CostCounter:
+        if (kind, depth) not in self._counted:
+            counter = self._counted[kind, depth] = CostCounter(self.config, self._model)
+            x = fresh(self.config, depth)
+            if kind.name is logical.BlockTransform:
+                counter.block_transform([x] * kind.operands, kind.detail)
+            elif kind.name is logical.Polynomial:
+                counter.polynomial(x, kind.detail)
+            elif kind.name is logical.Rotate:
+                counter.rotate(x, 1)
+            elif kind.name is not logical.Multiply:
+                counter.add(x, x)
+            else:
+                multiply = counter.multiply_rescale if kind.detail else counter.multiply
+                multiply(x, State(x.depth, x.scale, kind.operands))
+        return self._counted[kind, depth]
 
     def bootstraps(self, count: int, period: int | None, depth: int) -> float:
         """The seconds to bring so many real ciphertexts back to a depth."""

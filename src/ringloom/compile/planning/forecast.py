@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from xdsl.dialects import scf
 from xdsl.ir import Operation
 
 from ringloom.ckks.state import polynomial_levels
-from ringloom.compile.planning.operations import encrypted_operands, path_depths
+from ringloom.compile.planning.depths import encrypted_operands, path_depths
 from ringloom.compile.tensor.blocks import Convolution, Dense
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.values import facts_of, shape_of
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.types import is_encrypted
@@ -31,8 +29,6 @@ class Forecast:
     deepest_operation: int
     elements: int
     sensitivity: float
-    has_loops: bool
-    has_feedback: bool
 
     @classmethod
     def of(cls, compilation: Compilation) -> Self:
@@ -44,8 +40,6 @@ class Forecast:
             max(map(levels, operations)),
             max(math.prod(shape_of(value)) for value in values),
             _UNSEEN_ROUNDINGS * math.hypot(*(facts_of(value).sensitivity for value in values)),
-            any(isinstance(op, scf.ForOp) for op in operations),
-            bool(compilation.workspace[Request].feedback),
         )
 
 

@@ -1,4 +1,4 @@
-"""A packed program as a graph of groups of ciphertexts that share a level.
+"""A packed program as a graph for placement, with a node for each tensor.
 
 Loops, branches and feedback lie in the same graph as straight code. A *carry* is a set of values that must all have one
 level and one scale: those that enter a loop, start a round, end a round and leave; or a fed-back result and its input.
@@ -11,39 +11,13 @@ from dataclasses import dataclass, field
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.compile.packing.emission import PARTIAL
-from ringloom.compile.planning.operations import encrypted_operands, is_relabelling, levels_used, times_run
-from ringloom.compile.tensor.emitter import Materials
-from ringloom.compile.tensor.values import facts_of
+from ringloom.compile.planning.depths import encrypted_operands, times_run
+from ringloom.compile.planning.lowerings import Recipes, has_recipe
+from ringloom.compile.tensor.values import facts_of, layout_of
 from ringloom.errors import PlanningError
-from ringloom.ir import get_attribute, state_of
 from ringloom.ir.dialects import logical
-from ringloom.ir.locations import describe, source_of
+from ringloom.ir.locations import describe
 from ringloom.ir.types import is_encrypted
-
-_ARITHMETIC = (
-    logical.Add,
-    logical.Subtract,
-    logical.Multiply,
-    logical.Negate,
-    logical.Rotate,
-    logical.BlockTransform,
-    logical.Polynomial,
-)
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """The tensors at the edge of the entry function, by position.
-
-    `arguments` and `results` name the tensor that each ciphertext is part of, with None for a public argument.
-    `bounds` has the largest slot of each result, and `feedback` the input that a result is fed back to.
-    """
-
-    arguments: Sequence[int | None]
-    results: Sequence[int]
-    bounds: Sequence[float]
-    feedback: Mapping[int, int]
 
 
 @dataclass(frozen=True)
@@ -56,74 +30,75 @@ class Carry:
 
 @dataclass(eq=False)
 class Group:
-    """The `values` that `operations` give from the values of the groups numbered `operands`.
+    """The value that `op` gives from those of the groups numbered `operands`, or those of a loop's or a branch's edge.
 
-    A group without values is a demand on its operand, and one without operands is a supply.
+    A group without values is a demand on its operand, and one without operands is a supply. `count` is the number of
+    its distinct ciphertexts.
     """
 
     operands: tuple[int, ...] = ()
     levels: int = 0
     times: int = 1
-    operations: list[Operation] = field(default_factory=list)
+    op: Operation | None = None
     values: list[SSAValue] = field(default_factory=list)
     carry: Carry | None = None
     argument: int | None = None
     result: int | None = None
     magnitude: float = 0.0
     sensitivity: float = 0.0
-    period: int | None = None
-    partial: bool = False
-    """A step inside a linear map, whose magnitude is not known well enough to bootstrap it."""
+    period: int = 1
+    count: int = 0
 
 
 class LevelGraph:
-    """The groups in topological order, and the group of each encrypted value."""
+    """The groups in topological order, and the group of each encrypted value.
 
-    def __init__(self, function: func.FuncOp, materials: Materials, boundary: Boundary) -> None:
-        self.function, self.materials, feedback = function, materials, boundary.feedback
+    `bounds` has the largest slot of each result, and `feedback` the input that a result is fed back to.
+    """
+
+    def __init__(
+        self, function: func.FuncOp, recipes: Recipes, bounds: Sequence[float], feedback: Mapping[int, int]
+    ) -> None:
+        self.function, self.recipes = function, recipes
         self.groups: list[Group] = []
         self.group_of: dict[SSAValue, int] = {}
         self.demand_of: dict[tuple[Operation, int], int] = {}
-        """The group that sets the level of an operand of a loop or a terminator."""
+        """The group that sets the level of an operand of a loop, a terminator or a bootstrap."""
         self._numbers: dict[Hashable, int] = {}
 
         block = function.body.block
-        for value, position in zip(block.args, boundary.arguments, strict=True):
-            if position is not None:
+        for position, value in enumerate(block.args):
+            if is_encrypted(value):
                 carry = Carry(function, position) if position in feedback.values() else None
                 self._define(value, position, Group(carry=carry, argument=position))
         self._visit(block)
         assert block.last_op is not None
-        for index, position in enumerate(boundary.results):
+        for position, bound in enumerate(bounds):
             carry = Carry(function, feedback[position]) if position in feedback else None
-            self._demand(block.last_op, index, Group(carry=carry, result=position, magnitude=boundary.bounds[position]))
+            self._demand(block.last_op, position, Group(carry=carry, result=position, magnitude=bound))
 
     @property
     def carries(self) -> list[Carry]:
         return list(dict.fromkeys(group.carry for group in self.groups if group.carry is not None))
 
+    @property
+    def has_bootstraps(self) -> bool:
+        return any(isinstance(group.op, logical.Bootstrap) for group in self.groups)
+
     def _visit(self, block: Block) -> None:
         for op in block.ops:
-            if isinstance(op, _ARITHMETIC):
-                self._visit_arithmetic(op)
-            elif is_relabelling(op):
-                self.group_of[op.results[0]] = self.group_of[op.operands[0]]
+            if isinstance(op, logical.Bootstrap):
+                self._demand(op, 0, Group())
+                self._define(op.result, op, Group(times=times_run(op), op=op))
+            elif has_recipe(op):
+                operands = tuple(sorted({self.group_of[operand] for operand in encrypted_operands(op)}))
+                self._define(op.results[0], op, Group(operands, self.recipes.levels(op), times_run(op), op))
             elif isinstance(op, scf.IfOp):
                 self._visit_branch(op)
             elif isinstance(op, scf.ForOp | scf.WhileOp):
                 self._visit_loop(op)
             elif op is not block.last_op and any(map(is_encrypted, (*op.operands, *op.results))):
-                raise PlanningError(
-                    f"Levels cannot be planned for {describe(op)}. Lower it to logical operations first."
-                )
-
-    def _visit_arithmetic(self, op: Operation) -> None:
-        operands = tuple(sorted({self.group_of[operand] for operand in encrypted_operands(op)}))
-        levels, partial = levels_used(op, self.materials), bool(get_attribute(op, PARTIAL))
-        key = (op.name, op.parent, source_of(op), operands, levels, partial)
-        for value in op.results:
-            group = self._define(value, key, Group(operands, levels, times_run(op), partial=partial))
-        group.operations.append(op)
+                raise PlanningError(f"Levels cannot be planned for {describe(op)}, which gives no encrypted tensor.")
 
     def _visit_branch(self, op: scf.IfOp) -> None:
         blocks = [block for region in op.regions for block in region.blocks]
@@ -166,15 +141,14 @@ class LevelGraph:
             self.groups.append(group)
         return self._numbers[key]
 
-    def _define(self, value: SSAValue, key: Hashable, new: Group) -> Group:
+    def _define(self, value: SSAValue, key: Hashable, new: Group) -> None:
         self.group_of[value] = self._number(("values", key), new)
         group = self.groups[self.group_of[value]]
-        period = state_of(value).get("period")
-        group.period = period if not group.values else period and group.period and max(period, group.period)
+        group.period = max(group.period, layout_of(value).period)
+        group.count += layout_of(value).count if group.op is None else len(set(self.recipes[group.op].outputs))
         group.values.append(value)
         magnitude, sensitivity = facts_of(value)
         group.magnitude, group.sensitivity = max(group.magnitude, magnitude), math.hypot(group.sensitivity, sensitivity)
-        return group
 
     def _demand(self, op: Operation, index: int, new: Group) -> None:
         new.operands = (self.group_of[op.operands[index]],)

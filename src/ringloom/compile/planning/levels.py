@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import Carry, Group, LevelGraph
+from ringloom.compile.planning.lowerings import Recipes
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
+from ringloom.ir.dialects import logical
 
 # So many levels are tried for the values that a loop carries, evenly spaced. Each then falls to what is used of it.
 _CARRIED_LEVELS = 4
@@ -24,12 +26,21 @@ class Levels:
 def depth_without_bootstrapping(graph: LevelGraph) -> int | None:
     """The levels that a graph needs, or None when each round of a loop or feedback step uses up more of them."""
     carried = _least_carried_levels(graph, dict.fromkeys(graph.carries, 0))
-    return None if carried is None else max(_demands(graph, carried), default=0)
+    return None if carried is None or graph.has_bootstraps else max(_demands(graph, carried), default=0)
 
 
 def assign_levels(graph: LevelGraph, costs: Costs, input_depths: Mapping[int, int] | None = None) -> Levels | None:
     """The cheapest levels found, or None. `input_depths` holds the inputs whose depth is fixed already."""
-    search = _Search(graph, costs, input_depths or {})
+    if graph.has_bootstraps:
+        if costs.config.bootstrap_levels is None:
+            return None
+        if given := _best(_Search(graph, costs, input_depths or {}, may_bootstrap=False), costs):
+            return given
+    return _best(_Search(graph, costs, input_depths or {}), costs)
+
+
+def _best(search: "_Search", costs: Costs) -> Levels | None:
+    graph = search.graph
     best = search.solve(_least_carried_levels(graph, search.lowest) or search.lowest)
     if costs.config.bootstrap_levels is None:
         return best
@@ -44,8 +55,8 @@ def assign_levels(graph: LevelGraph, costs: Costs, input_depths: Mapping[int, in
 
 
 class _Search:
-    def __init__(self, graph: LevelGraph, costs: Costs, input_depths: Mapping[int, int]) -> None:
-        self._groups, config = graph.groups, costs.config
+    def __init__(self, graph: LevelGraph, costs: Costs, input_depths: Mapping[int, int], may_bootstrap: bool = True):
+        self.graph, self._groups, config = graph, graph.groups, costs.config
         self.top, self._input_depths = config.max_depth, input_depths
         self._fixed = {position: self.top - depth for position, depth in input_depths.items()}
         self._floors = [0 if group.result is None else lowest_level(config, group.magnitude) for group in graph.groups]
@@ -56,8 +67,8 @@ class _Search:
                 self.lowest[group.carry] = max(self.lowest[group.carry], floor, fixed)
         self._pinned = {group.carry for group in graph.groups if group.argument in self._fixed}
         self.free = [carry for carry in graph.carries if carry not in self._pinned]
-        self._seconds = [_seconds(group, costs) for group in graph.groups]
-        self._bootstrap = [_bootstrap_seconds(group, costs) for group in graph.groups]
+        self._seconds = [_seconds(group, graph.recipes, costs) for group in graph.groups]
+        self._bootstrap = [_bootstrap_seconds(group, costs) if may_bootstrap else [] for group in graph.groups]
         self._solved: dict[tuple[int, ...], Levels | None] = {}
 
     def solve(self, carried: Mapping[Carry, int]) -> Levels | None:
@@ -92,17 +103,19 @@ class _Search:
         return used
 
 
-def _seconds(group: Group, costs: Costs) -> list[float]:
+def _seconds(group: Group, recipes: Recipes, costs: Costs) -> list[float]:
     """By the level of the results."""
     depths = range(costs.config.max_depth - group.levels, -1, -1)
-    return [group.times * sum(costs.logical(op, depth) for op in group.operations) for depth in depths]
+    if isinstance(group.op, logical.Bootstrap):
+        return [group.times * costs.bootstraps(group.count, group.period, depth) for depth in depths]
+    return [group.times * costs.operation(group.op, recipes[group.op], depth) if group.op else 0.0 for depth in depths]
 
 
 def _bootstrap_seconds(group: Group, costs: Costs) -> list[float]:
-    if not group.values or group.partial or not can_bootstrap(costs.config, group.magnitude, group.sensitivity):
+    if not group.values or not can_bootstrap(costs.config, group.magnitude, group.sensitivity):
         return []
     depths = range(costs.config.max_depth, -1, -1)
-    return [group.times * costs.bootstraps(len(group.values), group.period, depth) for depth in depths]
+    return [group.times * costs.bootstraps(group.count, group.period, depth) for depth in depths]
 
 
 def _demands(graph: LevelGraph, carried: Mapping[Carry, int]) -> list[int]:

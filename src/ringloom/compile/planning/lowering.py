@@ -1,205 +1,266 @@
-"""Rewrites logical operations as CKKS operations at the levels that placement chose.
+"""Expands a packed program with depths into CKKS operations, with one value for each ciphertext.
 
 Every value that rests at depth d has that depth's own scale S[d], where S[d + 1] = S[d]² / (the primes of depth d).
 So any two values of one depth add, and their product rescales to the next depth's scale. A product stays *pending*,
 at S[d]² and perhaps with three components, through the sums that alone use it: they pay for one rescale in all.
 """
 
+import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
+import numpy as np
+import torch
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from ringloom.ckks.layout import Floats
+from ringloom.compile.passes.ckks.lower_logical import ckks_form
+from ringloom.compile.planning.assignment import depth_of
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.graph import Group, LevelGraph
-from ringloom.compile.planning.levels import Levels
-from ringloom.compile.planning.operations import encrypted_operands, is_free_factor, is_relabelling
+from ringloom.compile.planning.depths import encrypted_operands
+from ringloom.compile.planning.lowerings import Recipes, has_recipe
+from ringloom.compile.planning.recipe import Part, Public, Spread, Step, shortest
+from ringloom.compile.tensor.cleanup import remove_dead_operations
+from ringloom.compile.tensor.emitter import constant_of
+from ringloom.compile.tensor.values import MAGNITUDE, SENSITIVITY, facts_of, layout_of
 from ringloom.ir import Builder, state_of
 from ringloom.ir.attributes import Value
-from ringloom.ir.dialects import ckks, logical
-from ringloom.ir.operations import Op
-from ringloom.ir.rewriting import erase, replace
-from ringloom.ir.types import ENCRYPTED, PLAINTEXT, EncryptedType, is_encrypted, retype
+from ringloom.ir.dialects import ckks, logical, packed
+from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted
+from ringloom.pipeline import Compilation
 
 
-def lower(graph: LevelGraph, levels: Levels, costs: Costs) -> list[Operation]:
-    """Rewrites the graph's function in place, and returns the operations that it replaced."""
-    for op in list(filter(is_relabelling, graph.function.walk())):
-        replace(op, op.operands)
-    return _Lowering(graph, levels, costs).run()
+def expand(compilation: Compilation, recipes: Recipes, costs: Costs) -> None:
+    """Gives the entry function a new body."""
+    function = compilation.program.function()
+    old = function.body.block
+    new = _Expansion(compilation, recipes, costs).block(old)
+    function.body.erase_block(old, safe_erase=False)
+    function.body.add_block(new)
+    function.arg_attrs, function.attributes = None, _without_facts(function)
+    function.update_function_type()
+    remove_dead_operations(new)
 
 
-def _depth(value: SSAValue) -> int:
-    return state_of(value)["depth"]
+def _without_facts(op: Operation) -> dict[str, Attribute]:
+    return {name: each for name, each in op.attributes.items() if not name.startswith((MAGNITUDE, SENSITIVITY))}
 
 
-class _Lowering:
-    def __init__(self, graph: LevelGraph, levels: Levels, costs: Costs) -> None:
-        self._graph, self._levels, self._costs, self._config = graph, levels, costs, costs.config
-        self._lowered: dict[SSAValue, SSAValue] = {}
-        self._pending: set[SSAValue] = set()
-        self._restored: dict[SSAValue, SSAValue] = {}
+@dataclass(eq=False)
+class _Ciphertext:
+    """A pending one that is `shared` has users that would each have to rescale it, so it is rescaled once for all."""
+
+    value: SSAValue
+    pending: bool = False
+    shared: bool = False
+
+
+class _Expansion:
+    def __init__(self, compilation: Compilation, recipes: Recipes, costs: Costs) -> None:
+        self._compilation, self._recipes, self._costs, self._config = compilation, recipes, costs, costs.config
+        self._ciphertexts: dict[SSAValue, list[_Ciphertext]] = {}
+        self._public: dict[SSAValue, SSAValue] = {}
         self._dropped: dict[tuple[SSAValue, int, float], SSAValue] = {}
-        self._shared = {value for value in graph.group_of if len({use.operation for use in value.uses}) > 1}
-        self._replaced: list[Operation] = []
-        self._rules: dict[type, Callable[[Op, int], Sequence[SSAValue]]] = {
+        self._symbols: dict[object, str] = {}
+        self._spread: dict[SSAValue, Sequence[SSAValue] | Floats] = {}
+        self._rules: dict[type, Callable[[Step, list[_Ciphertext], int], Sequence[_Ciphertext]]] = {
             logical.Add: self._sum,
             logical.Subtract: self._sum,
-            logical.Negate: self._negate,
+            logical.Negate: self._sum,
             logical.Multiply: self._multiply,
             logical.Rotate: self._rotate,
             logical.BlockTransform: self._transform,
             logical.Polynomial: self._polynomial,
         }
 
-    def run(self) -> list[Operation]:
-        self._lower_block(self._graph.function.body.block)
-        for op in reversed(self._replaced):
-            erase(op)
-        return self._replaced
-
-    def _lower_block(self, block: Block) -> None:
-        self._supply(block.args)
-        for op in list(block.ops):
-            if isinstance(op, Op) and (rule := self._rules.get(type(op))):
-                number = self._graph.group_of[op.result]
-                results = rule(op, self._depth_of(number) - self._graph.groups[number].levels)
-                self._lowered.update(zip(op.results, results, strict=True))
-                self._replaced.append(op)
+    def block(self, old: Block) -> Block:
+        new = Block(arg_types=self._types(old.args))
+        self._bind(old.args, new.args)
+        for op in old.ops:
+            self._builder = Builder(new, location=op.location)
+            if not has_recipe(op):
+                self._copy(op, self._builder)
                 continue
-            for index, operand in enumerate(op.operands):
-                if is_encrypted(operand):
-                    op.operands[index] = self._at(operand, self._depth_of(self._graph.demand_of[op, index]), op)
-            if isinstance(op, scf.IfOp | scf.ForOp | scf.WhileOp):
-                for inner in (inner for region in op.regions for inner in region.blocks):
-                    self._lower_block(inner)
-                self._supply(op.results)
+            result, self._layout = op.results[0], layout_of(op.results[0])
+            parts = self._bootstrap(op) if isinstance(op, logical.Bootstrap) else self._follow(op)
+            if len({use.operation for use in result.uses}) > 1 or len(set(parts)) < len(parts):
+                for x in parts:
+                    x.shared = True
+            self._ciphertexts[result] = parts
+        return new
 
-    def _supply(self, values: Sequence[SSAValue]) -> None:
-        for value in filter(is_encrypted, values):
-            retype(value, self._type(self._depth_of(self._graph.group_of[value])))
-            self._lowered[value] = value
+    def _types(self, values: Sequence[SSAValue]) -> list[Attribute]:
+        return [
+            kind
+            for value in values
+            for kind in (
+                [self._type(depth_of(value))] * layout_of(value).count if is_encrypted(value) else [value.type]
+            )
+        ]
 
-    def _depth_of(self, number: int) -> int:
-        group = self._graph.groups[number]
-        if group.argument is not None and group.argument in self._levels.input_depths:
-            return self._levels.input_depths[group.argument]
-        level = self._levels.placement.levels[number] if group.carry is None else self._levels.carried[group.carry]
-        return self._config.max_depth - level
-
-    def _type(self, depth: int, scale: float | None = None, components: int = 2) -> EncryptedType:
+    def _type(self, depth: int, scale: float | None = None, components: int = 2) -> Attribute:
         return ENCRYPTED.refine(depth=depth, scale=scale or self._config.scale_at(depth), components=components)
+
+    def _bind(self, old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
+        rest = iter(new)
+        for value in old:
+            parts = [next(rest) for _ in range(layout_of(value).count if is_encrypted(value) else 1)]
+            for part in parts:
+                part.name_hint = value.name_hint
+            if is_encrypted(value):
+                self._ciphertexts[value] = list(map(_Ciphertext, parts))
+            else:
+                self._public[value] = parts[0]
+
+    def _copy(self, op: Operation, builder: Builder) -> None:
+        """A public operation, or a loop, branch or terminator with its packed tensors expanded."""
+        operands = [
+            part
+            for x in op.operands
+            for part in (
+                [self._at(c, depth_of(x)) for c in self._ciphertexts[x]] if is_encrypted(x) else [self._public[x]]
+            )
+        ]
+        regions = [Region([self.block(block) for block in region.blocks]) for region in op.regions]
+        types, attributes = self._types(op.results), _without_facts(op)
+        copy = type(op).create(
+            operands=operands, result_types=types, attributes=attributes, properties=op.properties, regions=regions
+        )
+        self._bind(op.results, builder.insert(copy).results)
+
+    def _follow(self, op: Operation) -> list[_Ciphertext]:
+        recipe, self._spread = self._recipes[op], {}
+        entry = depth_of(op.results[0]) - recipe.levels
+        known: dict[Part, _Ciphertext] = {}
+        for parts, operand in zip(recipe.inputs, encrypted_operands(op), strict=True):
+            known.update(zip(parts, self._ciphertexts[operand], strict=True))
+        users = Counter([*(part for step in recipe.steps for part in set(step.operands)), *set(recipe.outputs)])
+        for part, x in known.items():
+            x.shared |= users[part] > 1
+        for step in recipe.steps:
+            results = self._rules[step.kind](step, [known[part] for part in step.operands], entry + step.level)
+            for part, x in zip(step.results, results, strict=True):
+                known[part], x.shared = x, users[part] > 1
+        return [known[part] for part in recipe.outputs]
+
+    def _bootstrap(self, op: Operation) -> list[_Ciphertext]:
+        """Two ciphertexts go together where that is cheaper."""
+        depth, period, given = depth_of(op.results[0]), self._layout.period, self._ciphertexts[op.operands[0]]
+        attributes = {"bound": facts_of(op.results[0]).magnitude or 1.0, "depth": depth, "slots": period, "real": True}
+        distinct, size = list(dict.fromkeys(given)), 2 if self._costs.pairs(period, depth) else 1
+        restored: dict[_Ciphertext, _Ciphertext] = {}
+        for start in range(0, len(distinct), size):
+            xs = distinct[start : start + size]
+            operands = [self._settled(x) for x in xs]
+            if len({operand.type for operand in operands}) > 1:
+                operands = [self._at(x, max(map(depth_of, operands))) for x in xs]
+            results = self._builder.create(ckks.Bootstrap, operands, [self._type(depth)] * len(xs), attributes).results
+            restored.update(zip(xs, map(_Ciphertext, results), strict=True))
+        return [restored[x] for x in given]
 
     # Operands
 
-    def _at(self, value: SSAValue, depth: int, user: Operation, any_scale: bool = False) -> SSAValue:
-        """The value at rest at a depth. A user that takes `any_scale` saves the product that corrects the scale."""
-        builder = self._builder(value, user)
-        x = self._settled(value, builder)
-        if _depth(x) > depth:
-            x = self._restored.get(value) or self._bootstrap(value, builder)
-        if _depth(x) == depth:
-            return x
-        scale = state_of(x)["scale"] if any_scale else self._config.scale_at(depth)
-        if (x, depth, scale) not in self._dropped:
-            kind = self._type(depth, scale)
-            self._dropped[x, depth, scale] = builder.emit(ckks.DropTo, x, type=kind, depth=depth, scale=scale)
-        return self._dropped[x, depth, scale]
-
-    def _builder(self, value: SSAValue, user: Operation) -> Builder:
+    def _beside(self, value: SSAValue) -> Builder:
         """Builds in the value's own block, so that what is done to it there serves every user, and once for a loop."""
-        block = value.owner if isinstance(value.owner, Block) else value.owner.parent
-        assert block is not None
-        location = (value.owner if isinstance(value.owner, Operation) else user).location
-        return Builder(block, block.find_ancestor_op_in_block(user), location)
+        if isinstance(value.owner, Block):
+            return Builder(value.owner, location=self._builder.location)
+        assert value.owner.parent is not None
+        return Builder(value.owner.parent, location=value.owner.location)
 
-    def _settled(self, value: SSAValue, builder: Builder) -> SSAValue:
-        x = self._lowered[value]
-        if x in self._pending:
-            depth, state = _depth(x), state_of(x)
+    def _settled(self, x: _Ciphertext) -> SSAValue:
+        if x.pending:
+            builder, value, state = self._beside(x.value), x.value, state_of(x.value)
             if state["components"] == 3:
-                x = builder.emit(ckks.Relinearize, x, type=self._type(depth, state["scale"]))
-            x = self._lowered[value] = builder.emit(ckks.Rescale, x, type=self._type(depth + 1), condition="always")
-        return x
+                value = builder.emit(ckks.Relinearize, value, type=self._type(state["depth"], state["scale"]))
+            x.value = builder.emit(ckks.Rescale, value, type=self._type(state["depth"] + 1), condition="always")
+            x.pending = False
+        return x.value
 
-    def _still_pending(self, value: SSAValue, depth: int) -> SSAValue | None:
-        """The value before its rescale to `depth`, if no other operation needs it rescaled."""
-        x = self._lowered[value]
-        return x if x in self._pending and _depth(x) + 1 == depth and value not in self._shared else None
+    def _at(self, x: _Ciphertext, depth: int, any_scale: bool = False) -> SSAValue:
+        """The value at rest at a depth. A user that takes `any_scale` saves the product that corrects the scale."""
+        value = self._settled(x)
+        if depth_of(value) == depth:
+            return value
+        scale = state_of(value)["scale"] if any_scale else self._config.scale_at(depth)
+        if (key := (value, depth, scale)) not in self._dropped:
+            kind = self._type(depth, scale)
+            self._dropped[key] = self._beside(value).emit(ckks.DropTo, value, type=kind, depth=depth, scale=scale)
+        return self._dropped[key]
 
-    def _bootstrap(self, value: SSAValue, builder: Builder) -> SSAValue:
-        """Restores a value, together with another of its group where a pair is cheaper."""
-        number = self._graph.group_of[value]
-        group = self._graph.groups[number]
-        depth = self._config.max_depth - self._levels.placement.restored[number]
-        values = [value, *self._partner(value, group)] if self._costs.pairs(group.period, depth) else [value]
-        attributes = {"bound": group.magnitude or 1.0, "depth": depth, "slots": group.period, "real": True}
-        operands = [self._settled(each, builder) for each in values]
-        op = builder.create(ckks.Bootstrap, operands, [self._type(depth)] * len(values), attributes)
-        self._restored.update(zip(values, op.results, strict=True))
-        return op.results[0]
+    def _lazily(self, xs: Sequence[_Ciphertext], depth: int) -> tuple[list[SSAValue], bool]:
+        """The values before their rescale to `depth` if all still await just that, or else at rest; and which it is."""
+        pending = all(x.pending and not x.shared and depth_of(x.value) + 1 == depth for x in xs)
+        return [x.value if pending else self._at(x, depth) for x in xs], pending
 
-    def _partner(self, value: SSAValue, group: Group) -> list[SSAValue]:
-        ready = (v for v in group.values if v is not value and v in self._lowered and v not in self._restored)
-        return [partner] if (partner := next(ready, None)) else []
-
-    def _encode(self, op: Op, depth: int, scale: float) -> SSAValue:
-        (public,) = (operand for operand in op.operands if not is_encrypted(operand))
+    def _encode(self, public: Public, depth: int, scale: float) -> SSAValue:
+        slots = self._slots_of(public) if isinstance(public, Spread) else public
+        if not isinstance(slots, SSAValue):
+            array = np.asarray(slots)
+            symbol = self._symbol("slots", hashlib.sha256(array.tobytes()).digest(), lambda: torch.tensor(array))
+            slots = self._builder.material(symbol, MESSAGE)
         kind = PLAINTEXT.refine(depth=depth, scale=scale)
-        return self._builder(public, op).emit(ckks.Encode, public, type=kind, depth=depth, scale=scale, repeat=True)
+        return self._builder.emit(ckks.Encode, slots, type=kind, depth=depth, scale=scale, repeat=True)
 
-    def _emit(self, op: Op, cls: type[Op], *operands: SSAValue, **attributes: Value) -> SSAValue:
-        """An operation that keeps the depth and scale of its operands."""
+    def _slots_of(self, public: Spread) -> SSAValue | Floats | float:
+        value, layout = public.value, self._layout
+        if value not in self._spread:
+            if (constant := constant_of(value, self._recipes.materials)) is not None:
+                self._spread[value] = layout.pack(np.broadcast_to(constant.double().numpy(), layout.shape))
+            else:
+                types, attributes = [MESSAGE] * layout.count, {"layout": packed.layout_text(layout)}
+                self._spread[value] = self._builder.create(
+                    packed.Pack, [self._public[value]], types, attributes
+                ).results
+        slots = self._spread[value][public.number]
+        return slots if isinstance(slots, SSAValue) else shortest(slots)
+
+    def _symbol(self, stem: str, key: object, material: Callable[[], object]) -> str:
+        """Each distinct matrix and vector is bound once."""
+        if key not in self._symbols:
+            self._symbols[key] = self._compilation.bind(stem, material())
+        return self._symbols[key]
+
+    def _emit(self, step: Step, *operands: SSAValue, type: Attribute | None = None, **attributes: Value) -> SSAValue:
+        """Without `type`, it keeps the depth and scale of its operands."""
         widest = max(filter(is_encrypted, operands), key=lambda operand: state_of(operand)["components"])
-        result = Builder.before(op).emit(cls, *operands, type=widest.type, **attributes)
-        if widest in self._pending:
-            self._pending.add(result)
-        return result
+        kind = ckks_form(step.kind, with_plaintext=not all(map(is_encrypted, operands)))
+        assert kind is not None
+        return self._builder.emit(kind, *operands, type=type or widest.type, **attributes)
 
-    # Rules: each takes a logical operation and the depth of its operands.
+    # Rules: each takes a step, its operands and their depth.
 
-    def _sum(self, op: Op, depth: int) -> list[SSAValue]:
-        operands, subtracts = encrypted_operands(op), isinstance(op, logical.Subtract)
-        if len(operands) == 2:
-            pending = [x for operand in operands if (x := self._still_pending(operand, depth))]
-            pair = pending if len(pending) == 2 else [self._at(operand, depth, op) for operand in operands]
-            return [self._emit(op, ckks.Subtract if subtracts else ckks.Add, *pair)]
-        x = self._at(operands[0], depth, op)
-        x = self._emit(op, ckks.Negate, x) if subtracts else x
-        x = self._emit(op, ckks.AddPlaintext, x, self._encode(op, depth, self._config.scale_at(depth)))
-        return [self._emit(op, ckks.Negate, x) if subtracts and is_encrypted(op.operands[0]) else x]
+    def _sum(self, step: Step, xs: list[_Ciphertext], depth: int) -> list[_Ciphertext]:
+        if step.argument is None:
+            operands, pending = self._lazily(xs, depth)
+            return [_Ciphertext(self._emit(step, *operands), pending)]
+        x = self._at(xs[0], depth)
+        return [_Ciphertext(self._emit(step, x, self._encode(step.argument, depth, self._config.scale_at(depth))))]
 
-    def _negate(self, op: Op, depth: int) -> list[SSAValue]:
-        (value,) = op.operands
-        return [self._emit(op, ckks.Negate, self._still_pending(value, depth) or self._at(value, depth, op))]
-
-    def _multiply(self, op: Op, depth: int) -> list[SSAValue]:
-        operands = encrypted_operands(op)
-        if any(is_free_factor(operand, self._graph.materials) for operand in op.operands):
-            x = self._still_pending(operands[0], depth) or self._at(operands[0], depth, op)
-            return [self._emit(op, ckks.MultiplyPlaintext, x, self._encode(op, _depth(x), 1.0))]
-        scale, builder = self._config.scale_at(depth) ** 2, Builder.before(op)
-        if len(operands) == 2:
-            pair = [self._at(operand, depth, op) for operand in operands]
-            product = builder.emit(ckks.Multiply, *pair, type=self._type(depth, scale, 3))
+    def _multiply(self, step: Step, xs: list[_Ciphertext], depth: int) -> list[_Ciphertext]:
+        if not step.levels:
+            (x,), pending = self._lazily(xs, depth)
+            return [_Ciphertext(self._emit(step, x, self._encode(step.argument, depth_of(x), 1.0)), pending)]
+        scale = self._config.scale_at(depth) ** 2
+        if len(xs) == 2:
+            product = self._emit(step, *(self._at(x, depth) for x in xs), type=self._type(depth, scale, 3))
         else:
-            x = self._at(operands[0], depth, op, any_scale=True)
-            plaintext = self._encode(op, depth, scale / state_of(x)["scale"])
-            product = builder.emit(ckks.MultiplyPlaintext, x, plaintext, type=self._type(depth, scale))
-        self._pending.add(product)
-        return [product]
+            x = self._at(xs[0], depth, any_scale=True)
+            plaintext = self._encode(step.argument, depth, scale / state_of(x)["scale"])
+            product = self._emit(step, x, plaintext, type=self._type(depth, scale))
+        return [_Ciphertext(product, pending=True)]
 
-    def _rotate(self, op: Op, depth: int) -> list[SSAValue]:
-        return [self._emit(op, ckks.Rotate, self._at(op.operands[0], depth, op), shift=op.get("shift"))]
+    def _rotate(self, step: Step, xs: list[_Ciphertext], depth: int) -> list[_Ciphertext]:
+        return [_Ciphertext(self._emit(step, self._at(xs[0], depth), shift=step.argument))]
 
-    def _transform(self, op: Op, depth: int) -> Sequence[SSAValue]:
-        *values, matrix = op.operands
-        alike = len({self._graph.group_of[value] for value in values}) == 1
-        operands = [*(self._at(value, depth, op, any_scale=alike) for value in values), matrix]
-        types, attributes = [self._type(depth + 1)] * len(op.results), {"scale": self._config.scale_at(depth + 1)}
-        return Builder.before(op).create(ckks.BlockTransform, operands, types, attributes).results
+    def _transform(self, step: Step, xs: list[_Ciphertext], depth: int) -> list[_Ciphertext]:
+        alike = len({self._settled(x).type for x in xs}) == 1
+        operands = [self._at(x, depth, any_scale=alike) for x in xs]
+        operands.append(self._builder.material(self._symbol("diagonals", step.argument, lambda: step.argument)))
+        types, attributes = [self._type(depth + 1)] * len(step.results), {"scale": self._config.scale_at(depth + 1)}
+        return list(map(_Ciphertext, self._builder.create(ckks.BlockTransform, operands, types, attributes).results))
 
-    def _polynomial(self, op: Op, depth: int) -> list[SSAValue]:
-        x, kind = self._at(op.operands[0], depth, op), self._type(self._depth_of(self._graph.group_of[op.result]))
-        attributes = {name: op.get(name) for name in ("coefficients", "basis", "interval")}
-        return [Builder.before(op).emit(ckks.Polynomial, x, type=kind, scale=kind.state["scale"], **attributes)]
+    def _polynomial(self, step: Step, xs: list[_Ciphertext], depth: int) -> list[_Ciphertext]:
+        x, end = self._at(xs[0], depth), depth + step.levels
+        attributes = {"coefficients": step.argument, "scale": self._config.scale_at(end)}
+        return [_Ciphertext(self._emit(step, x, type=self._type(end), **attributes))]

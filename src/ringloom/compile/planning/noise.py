@@ -6,13 +6,10 @@ that element. A plan meets its tolerance when its share is at most 1. Shares of 
 
 import math
 
-import numpy as np
-from xdsl.ir import Operation
-
 from ringloom.ckks import CkksConfig, noise
 from ringloom.ckks.flooding import hiding_factor
-from ringloom.compile.tensor.signature import Result
-from ringloom.ir.dialects import logical
+from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.signature import Result, Signature
 
 # A slot's noise is a product of two Gaussians, one from the key, so its tails are heavier than a Gaussian's.
 TAIL = 7.0
@@ -25,19 +22,6 @@ _LARGEST_BOOTSTRAP_SHARE = 0.5
 def rounding_deviation(log_n: int) -> float:
     """In the real part of a slot at scale 1, from one rescale or key switch: √(N/2 · 1/12 · 2N/3)."""
     return 2.0**log_n / 6
-
-
-def deviation(config: CkksConfig, op: Operation | None, depth: int) -> float:
-    """Of the noise that a logical operation adds to its result at a depth. None stands for an encryption or a drop."""
-    one = noise.rounding(config) / config.scale_at(depth)
-    if isinstance(op, logical.Polynomial):
-        # An error in T_2 reaches T_k about k times larger, on average over the interval.
-        coefficients = np.array(op.get("coefficients"))
-        return one * (1 + float(np.linalg.norm(np.arange(len(coefficients)) * coefficients)))
-    if isinstance(op, logical.Rotate | logical.BlockTransform):
-        return noise.key_switch(config, depth) / config.scale_at(depth)
-    # A sum adds noise only where an operand has to drop to its depth.
-    return one / 2 if isinstance(op, logical.Add | logical.Subtract | logical.Negate) else one
 
 
 def bootstrap_share(config: CkksConfig, magnitude: float, sensitivity: float) -> float:
@@ -71,6 +55,10 @@ def lowest_level(config: CkksConfig, bound: float) -> int:
 def result_bound(result: Result) -> float:
     """A power of two above the result's slots. An all-zero result still holds its error."""
     return power_of_two_above(((result.magnitude + result.allowed) / result.unit).max().item())
+
+
+def result_bounds(signature: Signature, request: Request) -> tuple[float, ...]:
+    return tuple(result.bound or result_bound(result) for result in (request.earlier or signature).results)
 
 
 def flooding_factor(results: tuple[Result, ...]) -> float:

@@ -1,91 +1,93 @@
-"""Reads a packed program's planning problem from its compilation, and sums up a solution."""
-
-import math
-from collections import defaultdict
-from dataclasses import dataclass
-from functools import partial
+"""A packed program as a problem of placement under given parameters, and the steps from a solution to a `Plan`."""
 
 from ringloom.ckks import CkksConfig
-from ringloom.compile.passes.packing import Packing
+from ringloom.compile.packing.steps import Keys
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.graph import Boundary, LevelGraph
-from ringloom.compile.planning.levels import Levels
-from ringloom.compile.planning.operations import levels_used, path_depths
-from ringloom.compile.planning.request import PlanRequest
+from ringloom.compile.planning.assignment import write_levels, write_noise
+from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.depths import path_depths
+from ringloom.compile.planning.graph import LevelGraph
+from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
+from ringloom.compile.planning.lowerings import Recipes
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.cleanup import used_materials
+from ringloom.compile.tensor.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
-from ringloom.ir.locations import Source, source_of
-from ringloom.pipeline import Compilation, PassError
+from ringloom.pipeline import Compilation, CompileWorkspace
 
 
-@dataclass(frozen=True)
-class Stage:
-    """The depth of a layer's result, the levels that it has left, and the layer's own share of the tolerance."""
-
-    depth: int
-    levels_left: int
-    share: float
+def fork(compilation: Compilation) -> Compilation:
+    """A copy to try things on."""
+    workspace, materials = CompileWorkspace(compilation.workspace), dict(compilation.material_bindings)
+    return Compilation(compilation.program.clone(), workspace, (), materials)
 
 
-@dataclass(frozen=True)
-class Profile:
-    """A workspace entry: what the logical program knew of a plan, and the CKKS program no longer shows."""
+class Problem:
+    """It edits the compilation that it is given, whose layouts are for a ring of `slots` slots."""
 
-    depth: int
-    stages: dict[Source, Stage]
-    rounding_share: float
-    bootstrap_share: float
+    def __init__(self, compilation: Compilation, slots: int) -> None:
+        measure_new_values(compilation)
+        self.compilation, self.slots, self.request = compilation, slots, records.read(compilation, Request)
+        self._bounds = noise.result_bounds(records.read(compilation, Signature), self.request)
+        self._read()
 
-    @property
-    def share(self) -> float:
-        return math.hypot(self.rounding_share, self.bootstrap_share)
+    def _read(self) -> None:
+        program, keys = self.compilation.program, Keys.of(self.slots, self.request.rotations)
+        self.recipes = Recipes(program, self.compilation.material_bindings, keys)
+        self.graph = LevelGraph(program.function(), self.recipes, self._bounds, self.request.feedback)
+        self.depth = max(path_depths(program.function().body.block, self.recipes.levels).values(), default=0)
 
+    def unrolls_for(self, config: CkksConfig) -> bool:
+        return has_loops(self.compilation.program) and (
+            config.precision_bits is not None or self.depth <= config.max_depth
+        )
 
-def require_workspace(compilation: Compilation, name: str, *products: type) -> None:
-    """Raises `PassError` unless the earlier passes of a circuit's pipeline have run."""
-    if missing := [key.__name__ for key in (Signature, Request, *products) if key not in compilation.workspace]:
-        raise PassError(f"{name} needs {', '.join(missing)} in the workspace: run it in default_circuit_pipeline().")
+    def unroll(self, levels: int | None) -> None:
+        """Unrolls the loops that use up levels, until a round fills `levels`, or wholly for None."""
+        unroll_to_fill(self.compilation.program, self.recipes.levels, levels)
+        self._read()
 
+    def unroll_for(self, config: CkksConfig) -> None:
+        if self.unrolls_for(config):
+            self.unroll(None if config.precision_bits is None else config.max_depth)
 
-def plan_request(compilation: Compilation) -> PlanRequest:
-    request: PlanRequest = compilation.workspace.get(PlanRequest, PlanRequest())
-    return request
+    def copy(self) -> "Problem":
+        return Problem(fork(self.compilation), self.slots)
 
+    def costs(self, config: CkksConfig) -> Costs:
+        return Costs.of(config, self.compilation, self.request.costs)
 
-def result_bounds(compilation: Compilation) -> tuple[float, ...]:
-    return plan_request(compilation).bounds or tuple(map(noise.result_bound, compilation.workspace[Signature].results))
+    def solve(self, config: CkksConfig) -> Levels | None:
+        arguments = enumerate(self.request.earlier.arguments if self.request.earlier else ())
+        return assign_levels(self.graph, self.costs(config), {at: x.depth for at, x in arguments if not x.public})
 
+    def settle(self, levels: Levels, config: CkksConfig) -> Plan:
+        """Writes the solution into the program, after which there is nothing left to solve."""
+        program = self.compilation.program
+        write_levels(self.graph, levels, config)
+        write_noise(program.function(), self.recipes, config)
+        text = records.without_records(program).to_text(locations=True)
+        return Plan(text, used_materials(program, self.compilation.material_bindings))
 
-def level_graph(compilation: Compilation) -> LevelGraph:
-    packing: Packing = compilation.workspace[Packing]
-    arguments = [
-        position if layout else None
-        for position, layout in enumerate(packing.inputs)
-        for _ in range(layout.count if layout else 1)
-    ]
-    results = [position for position, layout in enumerate(packing.results) for _ in range(layout.count)]
-    boundary = Boundary(arguments, results, result_bounds(compilation), compilation.workspace[Request].feedback)
-    return LevelGraph(compilation.program.function(), compilation.material_bindings, boundary)
-
-
-def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile:
-    depths = path_depths(graph.function.body.block, partial(levels_used, materials=graph.materials))
-    squares: dict[Source, float] = defaultdict(float)
-    ends: dict[Source, tuple[int, int]] = {}
-    rounding = bootstraps = 0.0
-    for number, group in enumerate(graph.groups):
-        if not group.values:
-            continue
-        op = group.operations[0] if group.operations else None
-        depth = config.max_depth - levels.placement.levels[number]
-        own = (noise.TAIL * noise.deviation(config, op, depth) * group.sensitivity) ** 2
-        rounding += own
-        if number in levels.placement.restored:
-            restored = noise.bootstrap_share(config, group.magnitude, group.sensitivity) ** 2
-            bootstraps, own = bootstraps + restored, own + restored
-        source = Source() if op is None else source_of(op)
-        squares[source] += own
-        level = levels.placement.restored.get(number, levels.placement.levels[number])
-        ends[source] = max(depths.get(value, 0) for value in group.values), level
-    stages = {source: Stage(*ends[source], math.sqrt(square)) for source, square in squares.items()}
-    return Profile(max(depths.values(), default=0), stages, math.sqrt(rounding), math.sqrt(bootstraps))
+    def too_shallow(self, config: CkksConfig) -> str:
+        if self.request.earlier is not None:
+            return (
+                f"The model needs a depth of {self.depth}, and the inputs of this interface do not have the levels for "
+                "it. Build without interface= and make new keys, or allow more error with tolerance=."
+            )
+        if config.precision_bits is not None:
+            return (
+                f"{config} cannot run this model: a polynomial needs more levels than lie between two bootstraps, or a "
+                "bootstrap's error would pass the tolerance. Raise max_depth or precision_bits, or leave config= out."
+            )
+        if self.graph.has_bootstraps:
+            return f"The program has bootstraps, and {config} cannot run them. Use CkksConfig.for_bootstrapping()."
+        loops = " in each step, without end" if depth_without_bootstrapping(self.graph) is None else ""
+        return (
+            f"The model needs a depth of {self.depth}{loops}, and {noise.SPARE_BITS} spare bits above its results; "
+            f"{config} does not have that. Raise max_depth or first_bits, use CkksConfig.for_bootstrapping(), or leave "
+            "config= out."
+        )

@@ -1,30 +1,34 @@
 """Chooses the ring, the scale and whether to bootstrap: the fastest plan that is secure and meets the tolerance.
 
-Each option is first priced at the scale that the sensitivities call for. Only the cheapest is then lowered and
-simulated; if it misses the tolerance, it is priced again with more bits, and competes again.
+Each option is first priced at the scale that the sensitivities call for. Only the cheapest is then simulated
+on the samples; if it misses the tolerance, it is priced again with more bits, and competes again.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ringloom.ckks import CkksConfig
+from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.config import MAX_DEPTH
 from ringloom.ckks.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
-from ringloom.compile.passes.packing import Pack
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance, strictness
-from ringloom.compile.planning.assignment import logical_depth, lower_to_ckks, too_shallow
+from ringloom.compile.planning.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
+from ringloom.compile.planning.assignment import Profile, profile_of
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.forecast import Forecast
-from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
-from ringloom.compile.planning.problem import Profile, level_graph, plan_request, profile_of, result_bounds
-from ringloom.compile.planning.unrolling import unroll_to_fill
+from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
+from ringloom.compile.planning.problem import Problem, fork
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.measuring import measure_new_values
+from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.signature import Signature
 from ringloom.errors import InputError, PlanningError, SecurityError
+from ringloom.ir.dialects import logical
 from ringloom.kernels.language import MAX_PRIME_BITS
-from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
+from ringloom.pipeline import Compilation, Pass, Pipeline
+from ringloom.progress import announce
 
 _SCALE_BITS = range(20, 101)
 _LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
@@ -41,13 +45,15 @@ _WORTH_A_RING = 0.9
 # A plan whose keys pass this size is taken only for want of another.
 _KEY_MEMORY_BYTES = 8e9
 _ATTEMPTS = 12
+# To meet the tolerance at the extremes of the ranges too, a plan may take this many times as long: one ring more.
+_WORTH_THE_CORNERS = 3.0
 
 
 @dataclass(frozen=True)
 class Option:
     """A packed program with parameters under which it has levels."""
 
-    compilation: Compilation
+    problem: Problem
     config: CkksConfig
     levels: Levels
     profile: Profile
@@ -57,6 +63,18 @@ class Option:
     def rank(self) -> tuple[bool, float]:
         return self.heavy, self.levels.placement.seconds / _WORTH_A_RING**self.config.log_n
 
+    @property
+    def key_bytes(self) -> int:
+        """In a server's memory."""
+        costs, placement, keys = self.problem.costs(self.config), self.levels.placement, KeyRequest.of({})
+        for number, group in enumerate(self.problem.graph.groups):
+            if number in placement.restored or isinstance(group.op, logical.Bootstrap):
+                keys |= costs.bootstrap_keys(group.period, 0)
+            if group.op is not None:
+                depth = self.config.max_depth - placement.levels[number] - group.levels
+                keys |= costs.planned_keys(self.problem.recipes[group.op], depth)
+        return keys.memory_bytes(self.config)
+
     def __str__(self) -> str:
         config = self.config
         how = "bootstrapping" if config.precision_bits else "no bootstrapping"
@@ -64,45 +82,59 @@ class Option:
         return f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, {how}{keys}"
 
 
-def _fork(compilation: Compilation) -> Compilation:
-    """A copy to try things on."""
-    workspace, materials = CompileWorkspace(compilation.workspace), dict(compilation.material_bindings)
-    return Compilation(compilation.program.clone(), workspace, (), materials)
+def set_parameters(compilation: Compilation, config: CkksConfig) -> None:
+    records.write(compilation, config)
+    compilation.workspace[CkksConfig] = config
 
 
 class Search:
-    def __init__(self, compilation: Compilation) -> None:
-        self._source, self._request = compilation, plan_request(compilation)
+    """`stages` take a tensor program with parameters to the packed one that is priced."""
+
+    def __init__(self, compilation: Compilation, stages: Sequence[Pass]) -> None:
+        self._source, self._stages, self._request = compilation, stages, records.read(compilation, Request)
+        compilation.workspace.setdefault(Estimates, Estimates())
+        measure_new_values(compilation)
         self._forecast, self._strictness = Forecast.of(compilation), strictness(compilation)
-        self._headroom = max(map(noise.headroom_bits, result_bounds(compilation)))
-        self._packed: dict[int, Compilation] = {}
+        bounds = noise.result_bounds(records.read(compilation, Signature), self._request)
+        self._headroom = max(map(noise.headroom_bits, bounds))
+        self._packed: dict[int, Problem] = {}
 
     def run(self) -> list[Option]:
         """The chosen option, and then the others that were weighed."""
         fixed = self._request.config
         if fixed is not None:
             if (option := self._fit(fixed)) is None:
-                raise PlanningError(too_shallow(self._pack(fixed.log_n), fixed))
+                raise PlanningError(self._staged(fixed).too_shallow(fixed))
             return [option]
         options = list(self._first_options())
         missed: list[tuple[Accuracy, CkksConfig]] = []
+        typical: list[Option] = []
         while options and len(missed) < _ATTEMPTS:
             best, *options = sorted(options, key=lambda option: option.rank)
-            trial = _fork(best.compilation)
-            trial.workspace[CkksConfig] = best.config
-            lower_to_ckks(trial, best.config)
-            keys = Costs.of(best.config, trial).keys(trial.program)
-            if options and not best.heavy and keys.memory_bytes(best.config) > _KEY_MEMORY_BYTES:
+            if typical and best.levels.placement.seconds > _WORTH_THE_CORNERS * typical[0].levels.placement.seconds:
+                break
+            if options and not best.heavy and best.key_bytes > _KEY_MEMORY_BYTES:
                 options.append(replace(best, heavy=True))
-            elif (accuracy := estimate_accuracy(trial)).share <= 1:
-                best.compilation.workspace[Accuracy] = accuracy
+            elif (accuracy := self._measure(best)).extreme_share <= 1:
                 return [best, *options]
             else:
+                typical = typical or ([best, *options] if accuracy.share <= 1 else [])
                 missed.append((accuracy, best.config))
-                options += filter(None, [self._more_precise(best, accuracy.share)])
+                options += filter(None, [self._more_precise(best, accuracy.extreme_share)])
+        if typical:
+            return typical
         if missed:
             raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), "Allow more with tolerance= or atol=.")
         raise PlanningError(self._nothing_fits())
+
+    def _measure(self, option: Option) -> Accuracy:
+        announce(f"Building: simulating {option}")
+        trial = option.problem.copy()
+        # Carries name the operations of one copy, so this one is solved again.
+        levels = trial.solve(option.config)
+        assert levels is not None
+        blame = " or ".join(stage.name for stage in self._stages)
+        return estimate_accuracy(trial.compilation, trial.settle(levels, option.config), option.config, blame)
 
     def _first_options(self) -> Iterator[Option]:
         security, fastest = self._request.security, math.inf
@@ -133,23 +165,34 @@ class Search:
         least = max(_SCALE_BITS.start, log_n + 10)
         return min(max(math.ceil(math.log2(max(share / _AIM, 1))), least), _SCALE_BITS[-1])
 
-    def _pack(self, log_n: int) -> Compilation:
+    def _pack(self, log_n: int) -> Problem:
+        """After the first stage, which may depend on the ring alone."""
         if log_n not in self._packed:
-            self._packed[log_n] = Pipeline((Pack(1 << log_n - 1),)).run(_fork(self._source))
+            announce(f"Building: packing for N = 2^{log_n}")
+            trial = fork(self._source)
+            set_parameters(trial, CkksConfig(log_n, 0, _SCALE_BITS.start + 20, None))
+            self._packed[log_n] = Problem(Pipeline(tuple(self._stages[:1])).run(trial), 1 << log_n - 1)
         return self._packed[log_n]
+
+    def _staged(self, config: CkksConfig) -> Problem:
+        problem = self._pack(config.log_n)
+        if len(self._stages) < 2:
+            return problem
+        set_parameters(trial := fork(problem.compilation), config)
+        return Problem(Pipeline(tuple(self._stages[1:])).run(trial), config.slots)
 
     def _leveled(self, log_n: int, bits: int, fewer: int = 0) -> Option | None:
         """Without bootstrapping, at the largest scale up to `bits` that fits."""
         least, limit = max(bits - fewer, _SCALE_BITS.start), modulus_limit(log_n, self._request.security)
         if self._forecast.depth > MAX_DEPTH or (self._forecast.depth + 2) * least + self._headroom > limit:
             return None
-        compilation = self._pack(log_n)
-        if (depth := depth_without_bootstrapping(level_graph(compilation))) is None:
-            if logical_depth(compilation) > MAX_DEPTH:
+        problem = self._pack(log_n)
+        if (depth := depth_without_bootstrapping(problem.graph)) is None:
+            if problem.depth > MAX_DEPTH:
                 return None
-            compilation = _fork(compilation)
-            unroll_to_fill(compilation.program, compilation.material_bindings, None)
-            depth = depth_without_bootstrapping(level_graph(compilation))
+            problem = problem.copy()
+            problem.unroll(None)
+            depth = depth_without_bootstrapping(problem.graph)
         if depth is None or depth > MAX_DEPTH:
             return None
         # Wider scales come last: they serve where the ring has too few primes of the narrower ones.
@@ -158,7 +201,7 @@ class Search:
                 config = CkksConfig(log_n, depth, each, self._request.security, first_bits=each + self._headroom)
             except (SecurityError, InputError):
                 continue
-            return self._widened(option) if (option := self._price(compilation, config)) else None
+            return self._widened(option) if (option := self._fit(config)) else None
         return None
 
     def _widened(self, option: Option) -> Option:
@@ -166,9 +209,7 @@ class Search:
         config, limit = option.config, _FREE * option.levels.placement.seconds
         for bits in range(config.scale_bits + _FREE_BITS, config.scale_bits, -1):
             with suppress(SecurityError, InputError):
-                wider = self._price(
-                    option.compilation, replace(config, scale_bits=bits, first_bits=bits + self._headroom)
-                )
+                wider = self._fit(replace(config, scale_bits=bits, first_bits=bits + self._headroom))
                 if wider is not None and wider.levels.placement.seconds <= limit:
                     return wider
         return option
@@ -219,16 +260,13 @@ class Search:
 
     def _fit(self, config: CkksConfig) -> Option | None:
         """Under given parameters, with the loops that use up levels unrolled as far as those allow."""
-        packed, bootstraps = self._pack(config.log_n), config.precision_bits is not None
-        if self._forecast.has_loops and (bootstraps or logical_depth(packed) <= config.max_depth):
-            packed = _fork(packed)
-            unroll_to_fill(packed.program, packed.material_bindings, config.max_depth if bootstraps else None)
-        return self._price(packed, config)
-
-    def _price(self, compilation: Compilation, config: CkksConfig) -> Option | None:
-        graph = level_graph(compilation)
-        levels = assign_levels(graph, Costs.of(config, compilation), self._request.input_depths)
-        return None if levels is None else Option(compilation, config, levels, profile_of(graph, levels, config))
+        announce()
+        problem = self._staged(config)
+        if problem.unrolls_for(config):
+            problem = problem.copy()
+            problem.unroll_for(config)
+        levels = problem.solve(config)
+        return None if levels is None else Option(problem, config, levels, profile_of(problem.graph, levels, config))
 
     def _more_precise(self, option: Option, share: float) -> Option | None:
         config, profile = option.config, option.profile
@@ -243,7 +281,7 @@ class Search:
 
     def _nothing_fits(self) -> str:
         forecast, security = self._forecast, self._request.security
-        need = f"a depth of at least {forecast.depth}" + (" in each step" if forecast.has_feedback else "")
+        need = f"a depth of at least {forecast.depth}" + (" in each step" if self._request.feedback else "")
         reason = (
             "bootstrapping is not precise enough for this tolerance" + " and noise flooding" * self._request.shareable
             if security is None or security in SPARSE_LIMITS

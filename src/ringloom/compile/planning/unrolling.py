@@ -1,13 +1,12 @@
 """Unrolls loops, so that one bootstrap serves several rounds, or none is needed."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from ringloom.compile.planning.operations import depth_per_round, levels_used
-from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.planning.depths import depth_per_round
 from ringloom.compile.tensor.values import SENSITIVITY
 from ringloom.ir import Program, get_attribute, set_attribute
 from ringloom.ir.analysis.constants import rounds_of
@@ -19,10 +18,14 @@ _NEARLY_AS_LARGE = 0.7
 _MOST_COPIES = 8
 
 
-def unroll_to_fill(program: Program, materials: Materials, levels: int | None) -> None:
+def has_loops(program: Program) -> bool:
+    return any(isinstance(op, scf.ForOp) for op in program.walk())
+
+
+def unroll_to_fill(program: Program, levels_used: Callable[[Operation], int], levels: int | None) -> None:
     """Unrolls each loop that uses up levels until a round takes up to `levels`, or wholly for None."""
     for loop in [op for op in program.module.walk(region_first=True) if isinstance(op, scf.ForOp)]:
-        rounds, depth = rounds_of(loop), depth_per_round(loop, partial(levels_used, materials=materials))
+        rounds, depth = rounds_of(loop), depth_per_round(loop, levels_used)
         if rounds is None or not depth:
             continue
         most = rounds if levels is None else min(levels // depth, _MOST_COPIES if rounds > 2 * _MOST_COPIES else rounds)

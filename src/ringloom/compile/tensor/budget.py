@@ -3,29 +3,33 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
+from ringloom.compile.tensor.agreement import leave_out
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.fits import Fit, broken_line
 from ringloom.compile.tensor.ladder import Ladder, Rung
 from ringloom.compile.tensor.margins import ENOUGH_SAMPLES
-from ringloom.compile.tensor.ranges import Ranges
+from ringloom.compile.tensor.ranges import Domain, Ranges
+from ringloom.compile.tensor.request import Calibration
 from ringloom.compile.tensor.sensitivity import Guard, group_of, probe
 from ringloom.compile.tensor.trials import Trials
 from ringloom.errors import PlanningError
 from ringloom.ir.locations import source_of
-from ringloom.ir.types import is_encrypted
 
 # Approximation may take this much of the tolerance. Each halving of the rest costs the noise only one bit of scale.
 SHARE = 0.85
 # New inputs meet larger errors than the samples did, by up to this factor.
 _UNSEEN = 1.5
-_WORK, _SAMPLES = 2**26, 1024
+# The search runs on so many samples at most, within so many elements, and takes in so many more from each full run.
+_WORK, _SAMPLES, _ADDED = 2**26, 1024, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,44 +40,53 @@ class Choice:
     shares: list[float]
 
 
-def allowed_errors(ranges: Ranges) -> list[Tensor]:
-    """`atol`, or the tolerance times a result's largest magnitude on the samples, or times 1 if it is all zero."""
+def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
+    """Fits that meet the tolerance on all the typical samples, and on the extreme ones too if any can.
+
+    The results that depend on an element in a comparison's gap leave the calibration of `ranges`.
+    """
     trials = ranges.trials
-    assert trials.block.last_op is not None
-    values, largest = trials.block.last_op.operands, max(seen.peak for seen in ranges.seen.values())
-    bounds = []
-    for position, (value, atol) in enumerate(zip(values, trials.request.atol, strict=True)):
-        peak = (ranges.seen[value].peaks * trials.signature.results[position].unit).max()
-        zero = peak == 0 or (peak < 1e-9 * largest and _is_rounding(trials, position))
-        bounds.append(
-            atol if atol is not None else trials.request.tolerance * (torch.ones_like(peak) if zero else peak)
-        )
-    return bounds
+    domains = {op: ranges.domain(op) for op in functions}
+    sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high, _) in domains.items()}
+    lines = {
+        op: broken_line(formula_of(op), *domains[op][:2], trials.request.tolerance * sizes[op]) for op in functions
+    }
+    sets = trials.with_extremes()
+    if any(domains[op].trimmed or _gaps(lines[op]) for op in functions):
+        doubtful = {op: partial(_is_doubtful, domains[op], lines[op]) for op in functions}
+        sets = [each.on(leave_out(each, doubtful)) for each in sets]
+        trials.calibration = Calibration(sets[0].samples, trials.calibration.count, *(x.samples for x in sets[1:]))
+    for extremes in sets[1:]:
+        whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in extremes.samples.results], 1).isnan().any(1)
+        with suppress(PlanningError):
+            if whole.any():
+                return _choose(ranges, [trials, trials.on(extremes.samples.take(whole))], domains, lines)
+    return _choose(ranges, [trials], domains, lines)
 
 
-def _is_rounding(trials: Trials, position: int) -> bool:
-    """Whether a result is only what rounding leaves of zero, as the mean of centred values is."""
-    generator, numbers = torch.Generator().manual_seed(0), next(trials.pieces(_WORK, ENOUGH_SAMPLES))
-
-    def round_off(value: SSAValue, tensor: Tensor) -> Tensor:
-        return (
-            tensor + tensor * torch.randn(tensor.shape, generator=generator) * 1e-13 if is_encrypted(value) else tensor
-        )
-
-    exact = trials.run(numbers)[position]
-    return bool((trials.run(numbers, round_off)[position] - exact).abs().max() > exact.abs().max())
+def _gaps(line: Fit | None) -> list[float]:
+    return [each.gap for each in line.breaks if each.jump] if line else []
 
 
-def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequence[Tensor]) -> Choice:
+def _is_doubtful(domain: Domain, line: Fit | None, x: Tensor) -> Tensor:
+    """In a gap but for an exact tie at its end, or in a sliver next to a pole that the fit leaves out."""
+    outside = ((x < domain.low) | (x > domain.high)) & domain.trimmed
+    return outside if line is None else outside | line.is_undecided(x)
+
+
+def _choose(
+    ranges: Ranges, sets: Sequence[Trials], domains: Mapping[Operation, Domain], lines: Mapping[Operation, Fit | None]
+) -> Choice:
     """Starts from the cheapest fits that could do, and improves the worst until a run on the samples meets the bound.
 
     Each step of a ladder costs a level and divides the error by about the same factor, so the least depth for a given
     sum of squares has the errors about equal.
     """
-    trials = ranges.trials
-    ladders, guarded = _ladders(ranges, functions, allowed)
+    trials, functions = ranges.trials, list(domains)
+    guarded = {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
+    ladders = _ladders(ranges, sets, domains, lines, guarded)
     steps = dict.fromkeys(functions, 0)
-    judge = _Judge(trials, allowed, guarded)
+    judge = _Judge(sets, guarded)
 
     def current() -> dict[Operation, Rung]:
         return {op: rung for op in functions if (rung := ladders[op].rung(steps[op])) is not None}
@@ -94,7 +107,8 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
     improve("error", 2 * SHARE)
     while True:
         rungs = current()
-        measured, overrun = judge({op: rung.fit for op, rung in rungs.items()})
+        fits = {op: rung.fit for op, rung in rungs.items()}
+        measured, overrun = judge(fits)
         parts = torch.stack([rung.worst for rung in rungs.values()])
         worst = parts.square().sum(0).sqrt()
         if _is_blind(trials):
@@ -107,7 +121,9 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
         ]
         excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / SHARE
         if excess <= 1 and overrun is None:
-            return Choice({op: rung.fit for op, rung in rungs.items()}, shares)
+            if judge.add_worst_samples(fits):
+                continue
+            return Choice(fits, shares)
         total = math.hypot(*(rung.error for rung in rungs.values()))
         if overrun is not None:
             # The errors before it push an operand out of its interval, where a polynomial explodes.
@@ -126,7 +142,7 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation], allowed: Sequenc
 
 def _is_blind(trials: Trials) -> bool:
     """Whether the samples say little about where in its interval an operand will lie."""
-    return trials.request.proven or len(trials.request.samples[0]) < ENOUGH_SAMPLES
+    return trials.request.proven or len(trials.samples) < ENOUGH_SAMPLES
 
 
 def _size(rung: Rung, measure: str) -> float:
@@ -134,67 +150,101 @@ def _size(rung: Rung, measure: str) -> float:
 
 
 def _ladders(
-    ranges: Ranges, functions: Sequence[Operation], allowed: Sequence[Tensor]
-) -> tuple[dict[Operation, Ladder], dict[Operation, float]]:
-    """Each function's ladder, and for those with jumps the error that their operand may have."""
-    trials = ranges.trials
-    domains = {op: ranges.domain(op)[:2] for op in functions}
-    sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high) in domains.items()}
-    lines = {op: broken_line(formula_of(op), *domains[op], trials.request.tolerance * sizes[op]) for op in functions}
-    gaps = {op: [each.gap for each in line.breaks if each.jump] for op, line in lines.items() if line is not None}
-    guarded = {op: min(each) / 4 for op, each in gaps.items() if each}
-    guards = {op.operands[0]: Guard(math.inf, *domains[op]) for op in functions[1:]}
-    guards |= {op.operands[0]: Guard(margin, *domains[op]) for op, margin in guarded.items()}
-    influences = probe(trials, allowed, guards, functions).influences
+    ranges: Ranges,
+    sets: Sequence[Trials],
+    domains: Mapping[Operation, Domain],
+    lines: Mapping[Operation, Fit | None],
+    guarded: Mapping[Operation, float],
+) -> dict[Operation, Ladder]:
+    """`guarded` has, for each function with jumps, the error that its operand may have."""
+    trials, functions = ranges.trials, list(domains)
+    allowed = [result.allowed for result in trials.signature.results]
+    guards = {op.operands[0]: Guard(math.inf, *domains[op][:2]) for op in functions[1:]}
+    guards |= {op.operands[0]: Guard(margin, *domains[op][:2]) for op, margin in guarded.items()}
+    probes = [probe(each, allowed, guards, functions).influences for each in sets]
     groups = max(map(group_of, range(len(allowed)))) + 2
     ladders = {}
     for op in functions:
         # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
         gain = 10 / (trials.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
-        known = [each for each in influences[op] if each.gradients.any()]
-        ladders[op] = Ladder(formula_of(op), *domains[op], lines[op], known, groups, _is_blind(trials), gain)
-    return ladders, guarded
+        known = [each for influences in probes for each in influences[op] if each.gradients.any()]
+        ladders[op] = Ladder(formula_of(op), *domains[op][:2], lines[op], known, groups, _is_blind(trials), gain)
+    return ladders
+
+
+class _Piece(NamedTuple):
+    """Some samples, with the results and the jumps' operands that the exact functions give on them."""
+
+    trials: Trials
+    numbers: Tensor
+    results: list[Tensor]
+    operands: dict[Operation, list[Tensor]]
 
 
 class _Judge:
     """Measures fits on the whole program. A jump keeps its exact result, as its gap would hide all else."""
 
-    def __init__(self, trials: Trials, allowed: Sequence[Tensor], guarded: Mapping[Operation, float]) -> None:
-        self._trials, self._allowed, self._guarded = trials, allowed, guarded
-        self._exact = []
-        for numbers in trials.pieces(_WORK, _SAMPLES):
-            operands: dict[Operation, list[Tensor]] = defaultdict(list)
-            functions = {op: partial(self._record, op, operands[op]) for op in guarded}
-            self._exact.append((numbers, trials.run(numbers, functions=functions), operands))
+    def __init__(self, sets: Sequence[Trials], guarded: Mapping[Operation, float]) -> None:
+        self._trials, self._guarded = sets[0], guarded
+        self._pieces = [self._exactly(each, numbers) for each in sets for numbers in each.pieces(_WORK, _SAMPLES)]
 
-    @staticmethod
-    def _record(op: Operation, operands: list[Tensor], x: Tensor) -> Tensor:
-        operands.append(x)
-        return formula_of(op)(x)
+    def _exactly(self, trials: Trials, numbers: Tensor, calls: int | None = None) -> _Piece:
+        operands: dict[Operation, list[Tensor]] = defaultdict(list)
+
+        def record(op: Operation, x: Tensor) -> Tensor:
+            operands[op].append(x)
+            return formula_of(op)(x)
+
+        functions = {op: partial(record, op) for op in self._guarded}
+        return _Piece(trials, numbers, trials.run(numbers, functions=functions, calls=calls), operands)
 
     def __call__(self, fits: Mapping[Operation, Fit]) -> tuple[list[float], Operation | None]:
         """The largest error of each result and then of the jumps' operands, and the first function that is overrun."""
-        errors = [0.0] * (len(self._allowed) + 1)
-        overrun: list[Operation] = []
+        errors, _, overruns = zip(*(self._measure(piece, fits) for piece in self._pieces), strict=True)
+        return torch.cat(errors).amax(0).tolist(), next(filter(None, overruns), None)
+
+    def add_worst_samples(self, fits: Mapping[Operation, Fit]) -> bool:
+        """Runs all the other samples, and keeps for the search any that are worse than its own. Says if there were."""
+        trials, worst = self._trials, self(fits)[0]
+        known = torch.cat([piece.numbers for piece in self._pieces if piece.trials is trials])
+        scores: dict[tuple[int, int], float] = {}
+        for numbers, calls in trials.every():
+            if len(numbers := numbers[~torch.isin(numbers, known)]):
+                errors, outside, _ = self._measure(self._exactly(trials, numbers, calls), fits)
+                shares = errors.amax(1).where(~outside, math.inf)
+                scores |= {(n, calls): share for n, share in zip(numbers.tolist(), shares.tolist(), strict=True)}
+        # The factor for unseen inputs is there for errors like these, so only a sample that uses it up counts.
+        failed = [key for key, share in scores.items() if share > max(worst) and share * math.sqrt(_UNSEEN) > SHARE]
+        for number, calls in sorted(failed, key=scores.__getitem__, reverse=True)[:_ADDED]:
+            self._pieces.append(self._exactly(trials, torch.tensor([number]), calls))
+        return bool(failed)
+
+    def _measure(self, piece: _Piece, fits: Mapping[Operation, Fit]) -> tuple[Tensor, Tensor, Operation | None]:
+        """A row of errors for each sample, which samples overrun a fit, and the first function that one overruns."""
+        count = len(piece.numbers)
+        jumps, overrun, outside = torch.zeros(count, dtype=torch.float64), [], torch.zeros(count, dtype=torch.bool)
 
         def apply(op: Operation, exact: deque[Tensor], x: Tensor) -> Tensor:
             fit = fits[op]
             if op in self._guarded:
-                errors[-1] = max(errors[-1], (x - exact[0]).abs().max().item() / self._guarded[op])
+                jumps.copy_(jumps.maximum((x - exact[0]).abs().reshape(count, -1).amax(1) / self._guarded[op]))
                 return formula_of(op)(exact[0]) + _slopes(fit, exact[0]) * (x - exact.popleft())
             room = (
                 (fit.high - fit.low) / len(fit.coefficients) ** 2 / 4 * (len(fit.coefficients) > 2 and not fit.breaks)
             )
-            if fit.depth and not (fit.low - room <= x.min() and x.max() <= fit.high + room):
+            least, most = x.reshape(count, -1).aminmax(dim=1)
+            if fit.depth and (left := ~((fit.low - room <= least) & (most <= fit.high + room))).any():
                 overrun.append(op)
+                outside.logical_or_(left)
             return fit(x.clamp(fit.low, fit.high) if overrun else x)
 
-        for numbers, exact, operands in self._exact:
-            functions = {op: partial(apply, op, deque(operands.get(op, ()))) for op in fits}
-            for position, result in enumerate(self._trials.run(numbers, functions=functions)):
-                error = ((result - exact[position]).abs() / self._allowed[position]).nan_to_num(math.inf).max().item()
-                errors[position] = max(errors[position], error)
-        return errors, overrun[0] if overrun else None
+        functions = {op: partial(apply, op, deque(piece.operands.get(op, ()))) for op in fits}
+        results = piece.trials.run(piece.numbers, functions=functions, calls=piece.results[0].shape[1])
+        errors = [
+            ((got - exact).abs() / result.allowed).nan_to_num(math.inf).flatten(1).amax(1)
+            for got, exact, result in zip(results, piece.results, piece.trials.signature.results, strict=True)
+        ]
+        return torch.stack([*errors, jumps], 1), outside, overrun[0] if overrun else None
 
 
 def _slopes(fit: Fit, x: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 
 _LAWSON_ROUNDS = 8
+# A cubic then errs by (π·k / cells)⁴ / 384 of a term c_k·T_k: 1e-9 at the degree, and float64's own error at low k.
+_LEAST_CELLS, _CELLS_PER_DEGREE = 2**13, 128
 
 
 def nodes(count: int) -> Tensor:
@@ -62,15 +64,20 @@ def minimax(values: Tensor, importance: Tensor, degree: int) -> Tensor:
 
 
 class Series:
-    """Σ c_k · T_k(x) as a differentiable function of a tensor. It is read from a fine table over arccos x."""
+    """Σ c_k · T_k(x) as a differentiable function of a tensor. It is read from a table of cubics over arccos x."""
 
     def __init__(self, coefficients: Tensor) -> None:
         self.coefficients = coefficients
-        self._cells = max(2**15, 256 * len(coefficients))
+        self._cells = max(_LEAST_CELLS, _CELLS_PER_DEGREE * len(coefficients))
 
     @cached_property
-    def _table(self) -> Tensor:
-        return torch.fft.rfft(self.coefficients, 2 * self._cells).real.contiguous()
+    def _table(self) -> tuple[Tensor, ...]:
+        """For each cell, the cubic with the series' values and slopes at both ends, highest power first."""
+        values = torch.fft.rfft(self.coefficients, 2 * self._cells).real
+        weighted = self.coefficients * torch.arange(len(self.coefficients))
+        slopes = torch.fft.rfft(weighted, 2 * self._cells).imag * (math.pi / self._cells)
+        rise, left, right = values.diff(), slopes[:-1], slopes[1:]
+        return left + right - 2 * rise, 3 * rise - 2 * left - right, left.clone(), values[:-1].clone()
 
     @cached_property
     def derivative(self) -> "Series":
@@ -84,7 +91,9 @@ class Series:
             return self._exactly(x)
         place = x.clamp(-1, 1).nan_to_num_().acos_().mul_(self._cells / math.pi)
         cell = place.long().clamp_max_(self._cells - 1)
-        result = self._table.take(cell).lerp_(self._table[1:].take(cell), place.sub_(cell))
+        place, result = place.sub_(cell), self._table[0].take(cell)
+        for column in self._table[1:]:
+            result = column.take(cell).addcmul_(result, place)
         if not (inside := x.abs() <= 1).all():
             result[~inside] = self._exactly(x[~inside])
         return result

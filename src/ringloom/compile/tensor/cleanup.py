@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from xdsl.ir import Block
 
-from ringloom.ir import Program, get_attribute
-from ringloom.ir.rewriting import erase
+from ringloom.compile.tensor.records import PREFIX
+from ringloom.ir import Builder, Program, get_attribute, state_of
+from ringloom.ir.dialects import core
+from ringloom.ir.operations import Op
+from ringloom.ir.rewriting import erase, reconcile_types, replace
+from ringloom.ir.types import MESSAGE, is_encrypted, retype
+from ringloom.pipeline import Compilation
 
 
 def remove_dead_operations(block: Block) -> None:
@@ -19,6 +25,29 @@ def remove_dead_operations(block: Block) -> None:
                 remove_dead_operations(region.block)
 
 
+def complete_operations(compilation: Compilation) -> None:
+    """Lets a pass write arithmetic simply: with a number as a factor or term on either side, and with open types."""
+    for op in list(compilation.program.walk()):
+        if isinstance(op, core.Constant) and isinstance(number := core.literal_of(op), int | float):
+            symbol = compilation.bind("constant", torch.tensor(number, dtype=torch.float64))
+            replace(op, [Builder.before(op).material(symbol, MESSAGE.refine(shape=()))])
+        elif not op.regions and (first := next(filter(is_encrypted, op.operands), None)) is not None:
+            if isinstance(op, Op) and op.spec.commutative and not is_encrypted(op.operands[0]):
+                op.operands = list(reversed(op.operands))
+            for result in op.results:
+                if is_encrypted(result) and "shape" not in state_of(result):
+                    retype(result, first.type)
+    reconcile_types(compilation.program)
+
+
 def used_materials(program: Program, materials: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the program's operations name."""
     symbols = (get_attribute(op, name) for op in program.walk() for name in ("symbol", "material"))
     return {symbol: materials[symbol] for symbol in symbols if symbol is not None}
+
+
+def forget_unused_materials(compilation: Compilation) -> None:
+    materials = compilation.material_bindings
+    used = used_materials(compilation.program, materials)
+    for symbol in [symbol for symbol in materials if symbol not in used and not symbol.startswith(PREFIX)]:
+        del materials[symbol]

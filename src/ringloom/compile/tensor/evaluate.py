@@ -1,8 +1,9 @@
-"""Runs a tensor-level program in the clear, in float64, on many samples at once. Gradients flow through it."""
+"""Runs a program of whole tensors, packed or not, in the clear and on many samples at once. Gradients flow."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +15,18 @@ from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir import Program, get_attribute
-from ringloom.ir.dialects import core, semantic, tensor
+from ringloom.ir.blocks import inputs_of
+from ringloom.ir.catalog import spec_of
+from ringloom.ir.dialects import core, logical, semantic, tensor
 from ringloom.ir.dialects import torch as calls
 from ringloom.ir.locations import describe
+from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
 Watch = Callable[[SSAValue, Tensor], Tensor]
 """Sees each value that depends on an input, each time that it is computed, and returns what takes its place."""
-Functions = Mapping[Operation, Callable[[Tensor], Tensor]]
-"""Stand-ins for operations of one operand."""
+Functions = Mapping[Operation, Callable[..., Tensor]]
+"""Stand-ins for operations."""
 Round = Callable[[list[Tensor]], list[Tensor]]
 
 MAX_ROUNDS = 100_000
@@ -32,6 +36,37 @@ _ARITHMETIC: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     semantic.Subtract: operator.sub,
     semantic.Multiply: operator.mul,
 }
+PACKED_FORMS: dict[type, type[Op]] = {
+    semantic.Add: logical.Add,
+    semantic.Subtract: logical.Subtract,
+    semantic.Multiply: logical.Multiply,
+    semantic.Negate: logical.Negate,
+    tensor.LinearOp: logical.Linear,
+    tensor.PolynomialOp: logical.Polynomial,
+}
+"""Packing renames these operations, and leaves what they mean on whole tensors as it is."""
+_MEANINGS: dict[type, type] = {logical.Bootstrap: core.Cast, **{new: old for old, new in PACKED_FORMS.items()}}
+
+
+def meaning_of(op: Operation) -> type:
+    """The class of the operation that does the same before packing."""
+    return _MEANINGS.get(type(op), type(op))
+
+
+def coefficients_of(op: Operation, materials: Materials) -> Tensor:
+    """Of a polynomial, packed or not."""
+    listed = get_attribute(op, "coefficients")
+    return material_of(op, materials) if listed is None else torch.tensor(listed, dtype=torch.float64)
+
+
+class _Step(NamedTuple):
+    """`function` is None for a loop or a branch. `spent` are the values that nothing reads afterwards."""
+
+    op: Operation
+    function: Callable[..., Any] | None
+    operands: tuple[SSAValue, ...]
+    watched: bool
+    spent: list[SSAValue]
 
 
 def aligned(value: Tensor, rank: int) -> Tensor:
@@ -51,7 +86,7 @@ class Evaluator:
         self.shortened: dict[scf.ForOp, int] = {}
         """Loops that may stop after fewer rounds, as they have settled by then."""
         self._materials = materials
-        self._steps: dict[Block, list[tuple[Operation, Any, tuple[SSAValue, ...], bool]]] = {}
+        self._steps: dict[Block, list[_Step]] = {}
 
     def run(
         self, inputs: Sequence[Tensor], watch: Watch | None = None, functions: Functions | None = None
@@ -62,18 +97,10 @@ class Evaluator:
         self, block: Block, arguments: Sequence[Any], values: dict[SSAValue, Any], watch: Watch, functions: Functions
     ) -> list[Tensor]:
         if block not in self._steps:
-            self._steps[block] = [
-                (
-                    op,
-                    self._prepare(op),
-                    tuple(op.operands),
-                    not isinstance(op, core.MaterialRef | core.Cast | arith.ConstantOp),
-                )
-                for op in list(block.ops)[:-1]
-            ]
+            self._steps[block] = self._prepare_block(block)
         for argument, value in zip(block.args, arguments, strict=True):
             values[argument] = watch(argument, value) if isinstance(value, Tensor) else value
-        for op, function, operands, watched in self._steps[block]:
+        for op, function, operands, watched, spent in self._steps[block]:
             given = [values[operand] for operand in operands]
             results: Any
             if function is None:
@@ -84,8 +111,19 @@ class Evaluator:
                 results = functions.get(op, function)(*given)
             for result, value in zip(op.results, results if isinstance(results, list) else (results,), strict=True):
                 values[result] = watch(result, value) if watched and isinstance(value, Tensor) else value
+            for operand in spent:
+                del values[operand]
         assert block.last_op is not None
         return [values[operand] for operand in block.last_op.operands]
+
+    def _prepare_block(self, block: Block) -> list[_Step]:
+        last_users = {value: op for op in block.ops for value in inputs_of(op)}
+        steps = []
+        for op in list(block.ops)[:-1]:
+            spent = [x for x in set(inputs_of(op)) if last_users[x] is op and x.owner.parent is block]
+            watched = not isinstance(op, core.MaterialRef | arith.ConstantOp)
+            steps.append(_Step(op, self.function_of(op), tuple(op.operands), watched, spent))
+        return steps
 
     def _control(
         self, op: Operation, given: list[Any], run: Callable[[Block, Sequence[Any]], list[Tensor]]
@@ -108,37 +146,43 @@ class Evaluator:
             state = advance(state)
         return state
 
-    def _prepare(self, op: Operation) -> Callable[..., Any] | None:
-        materials = self._materials
-        if type(op) in _ARITHMETIC:
-            function, rank = _ARITHMETIC[type(op)], len(shape_of(op.results[0]))
+    def function_of(self, op: Operation) -> Callable[..., Any] | None:
+        """What an operation does to its operands. It is None for a loop or a branch."""
+        materials, kind = self._materials, meaning_of(op)
+        if kind in _ARITHMETIC:
+            function, rank = _ARITHMETIC[kind], len(shape_of(op.results[0]))
             return lambda x, y: function(aligned(x, rank), aligned(y, rank))
-        match op:
-            case scf.ForOp() | scf.IfOp() | scf.WhileOp():
+        match kind:
+            case scf.ForOp | scf.IfOp | scf.WhileOp:
                 return None
-            case core.MaterialRef():
+            case core.MaterialRef:
                 constant = materials[get_attribute(op, "symbol")][None]
                 return lambda: constant
-            case arith.ConstantOp():
+            case arith.ConstantOp:
                 number = get_attribute(op, "value")
                 return lambda: number
-            case core.Cast():
+            case core.Cast:
                 return lambda x: x
-            case semantic.Negate():
+            case semantic.Negate:
                 return operator.neg
-            case tensor.LinearOp():
+            case tensor.LinearOp:
                 return material_of(op, materials).apply
-            case tensor.FunctionOp():
+            case tensor.FunctionOp:
                 return formula_of(op)
-            case tensor.PolynomialOp():
-                series = Series(material_of(op, materials))
+            case tensor.PolynomialOp:
+                series = Series(coefficients_of(op, materials))
                 # A step function is flat wherever it is defined; its margins say how much noise it bears.
                 return series if get_attribute(op, "margin") is None else lambda x: series(x.detach())
-            case tensor.SoftmaxOp():
+            case tensor.SoftmaxOp:
                 return lambda x, mask: _softmax(x, mask, 1 + get_attribute(op, "axis"))
-            case calls.Call() if (target := calls.audited_callable(op)) is not None:
+            case calls.Call if (target := calls.audited_callable(op)) is not None:
                 return lambda *operands: _each_sample(op, target, operands)
-        raise PlanningError(f"{describe(op)} has no meaning among the tensor-level operations of a circuit")
+        if (spec := spec_of(op)) is not None and spec.evaluate is not None:
+            return partial(spec.evaluate, op)
+        raise PlanningError(
+            f"{describe(op)} has no meaning on whole tensors. An operation of your own gets one from "
+            "define_operation(..., evaluate=, lower=)."
+        )
 
 
 def _softmax(x: Tensor, mask: Tensor, axis: int) -> list[Tensor]:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -88,6 +88,11 @@ class Fit:
         for each in self.breaks:
             near |= (x - each.at).abs() < each.gap * (1 - 1e-6)
         return near
+
+    def is_undecided(self, x: Tensor) -> Tensor:
+        """As `in_gap`, but without a tie, which lies just inside the end of a gap and is decided."""
+        ties = (((x - each.at).abs() / each.gap - _SHORT_OF_TIE).abs() < 1e-6 for each in self.breaks if each.gap)
+        return self.in_gap(x) & ~reduce(torch.logical_or, ties, torch.zeros_like(x, dtype=torch.bool))
 
 
 def _depth(coefficients: Tensor) -> int:

@@ -103,6 +103,20 @@ class Formula:
         return all(step.name in _ARITHMETIC for step in self.steps)
 
     @property
+    def has_steps(self) -> bool:
+        return any(step.name == "step" for step in self.steps)
+
+    def near_step(self, x: Tensor, share: float) -> Tensor:
+        """Where a step's operand is not zero, but within `share` of the largest in its sample."""
+        values, near = self._values(x), torch.zeros_like(x, dtype=torch.bool)
+        for size in (
+            values[step.operands[0]].abs() for step in self.steps if step.name == "step" and not step.parameter
+        ):
+            largest = size.nan_to_num().reshape(len(x), -1).amax(1).view(-1, *[1] * (x.dim() - 1))
+            near |= (size > 0) & (size < share * largest)
+        return near
+
+    @property
     def degree(self) -> int:
         """The degree of a polynomial formula, cancellation aside."""
         degrees = [1]

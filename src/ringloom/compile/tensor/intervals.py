@@ -11,13 +11,14 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
+from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.margins import widen
 from ringloom.compile.tensor.trials import Seen, Trials
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.analysis.constants import rounds_of
-from ringloom.ir.dialects import semantic, tensor
+from ringloom.ir.dialects import core, semantic, tensor
 from ringloom.ir.types import is_encrypted
 
 UNBOUNDED = 1e100
@@ -68,7 +69,7 @@ def prove(trials: Trials, materials: Materials, seen: Mapping[SSAValue, Seen]) -
             following[position] = Interval(*(bound * results[output].unit for bound in outputs[output]))
         return following
 
-    _iterate(call, [Interval(argument.low, argument.high) for argument in arguments], trials.calls)
+    _iterate(call, [Interval(argument.low, argument.high) for argument in arguments], trials.request.calls)
     return prover.bounds
 
 
@@ -155,36 +156,40 @@ class _Prover:
         if op.regions:
             return self._control(op, operands)
         (low, high), shape = operands[0], shape_of(op.operands[0])
-        match op:
-            case semantic.Add() if (other := _maximum_with(op)) is not None:
+        match meaning_of(op):
+            case core.Cast:
+                return operands
+            case semantic.Add if (other := _maximum_with(op)) is not None:
                 return [Interval(*map(torch.maximum, self._get(other), operands[1]))]
-            case semantic.Add():
+            case semantic.Add:
                 return [Interval(low + operands[1].low, high + operands[1].high)]
-            case semantic.Subtract():
+            case semantic.Subtract:
                 return [Interval(low - operands[1].high, high - operands[1].low)]
-            case semantic.Negate():
+            case semantic.Negate:
                 return [Interval(-high, -low)]
-            case semantic.Multiply() if op.operands[0] is op.operands[1]:
+            case semantic.Multiply if op.operands[0] is op.operands[1]:
                 return [Interval(torch.maximum(low, -high).clamp_min(0) ** 2, operands[0].peaks ** 2)]
-            case semantic.Multiply():
+            case semantic.Multiply:
                 corners = torch.stack(torch.broadcast_tensors(*(a * b for a in operands[0] for b in operands[1])))
                 return [Interval(corners.amin(0), corners.amax(0))]
-            case tensor.LinearOp():
+            case tensor.LinearOp:
                 linear = material_of(op, self._materials)
                 middle = linear.apply(((low + high) / 2).expand(shape))
                 radius = linear.map_values(torch.abs).apply(((high - low) / 2).expand(shape))
                 return [Interval(middle - radius, middle + radius)]
-            case tensor.FunctionOp():
+            case tensor.FunctionOp:
                 return [_image(formula_of(op), operands[0])]
-            case tensor.SoftmaxOp():
+            case tensor.SoftmaxOp:
                 axis = get_attribute(op, "axis")
                 ends = low.expand(shape).amin(axis, keepdim=True), high.expand(shape).logsumexp(axis, keepdim=True)
                 return [_between(0, 1), Interval(*ends)]
-        # A polynomial's operand has been scaled to lie in [−1, 1].
-        if op not in self._ranges:
-            values = Series(material_of(op, self._materials)).values(torch.linspace(0, torch.pi, 8193).double().cos())
-            self._ranges[op] = Interval(values.min(), values.max())
-        return [self._ranges[op]]
+            case tensor.PolynomialOp:
+                # Its operand has been scaled to lie in [−1, 1].
+                if op not in self._ranges:
+                    grid = torch.linspace(0, torch.pi, 8193).double().cos()
+                    self._ranges[op] = Interval(*Series(coefficients_of(op, self._materials)).values(grid).aminmax())
+                return [self._ranges[op]]
+        return [_between(-UNBOUNDED, UNBOUNDED)] * len(op.results)
 
     def _control(self, op: Operation, operands: list[Interval]) -> list[Interval]:
         first, last = op.regions[0].block, op.regions[-1].block

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -60,6 +61,13 @@ class LinearMap:
         blocks = [factor.block for factor in self.factors]
         copies = all(isinstance(block, Identity | Ones) and _is_gather(block) for block in blocks)
         return self.gain == 1 and copies and any(isinstance(block, Ones) for block in blocks)
+
+    @cached_property
+    def energy(self) -> float:
+        """The largest sum of squares of a row."""
+        squares = (_map_values(factor.block, torch.square) for factor in self.factors)
+        sums = (block.apply(torch.ones(1, block.shape[1], dtype=torch.float64)).max().item() for block in squares)
+        return self.gain**2 * math.prod(sums)
 
     def apply(self, x: Tensor) -> Tensor:
         """Maps [*leading, *input_shape] to [*leading, *output_shape], differentiably and in the dtype of `x`."""

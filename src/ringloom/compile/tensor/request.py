@@ -1,31 +1,66 @@
-"""What the caller of `build` asks for, checked once: the inputs to expect and the accuracy to reach."""
+"""What the caller of `build` asks for, checked once: the inputs to expect, and the accuracy and security to reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.cost import CostModel
 from ringloom.compile.tensor.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The workspace entry that the tensor passes work from. It holds calibration data, so it is never saved.
+    """A record of the program. `proven` says that only ranges were given, and `atol` has an entry for each result.
 
-    `samples` has one float64 tensor for each input, with a leading axis of samples, in the user's units. They are the
-    calibration inputs, or seeded draws from the ranges if `proven`. `atol` has an entry for each result.
+    `config` is the caller's own choice of parameters, or that of an interface to keep. Such an interface also gives
+    the `earlier` signature, and the `rotations` that its clients have keys for.
     """
 
-    samples: tuple[Tensor, ...]
-    proven: bool
-    tolerance: float
-    atol: tuple[Tensor | None, ...]
-    feedback: dict[int, int]
-    steps: int
-    earlier: Signature | None
+    proven: bool = False
+    tolerance: float = 1e-3
+    atol: tuple[Tensor | None, ...] = ()
+    feedback: dict[int, int] = field(default_factory=dict)
+    steps: int = 0
+    security: int | None = None
+    shareable: bool = False
+    config: CkksConfig | None = None
+    costs: CostModel | None = None
+    earlier: Signature | None = None
+    rotations: tuple[int, ...] | None = None
+
+    @property
+    def calls(self) -> int:
+        """How often the program may run in a row."""
+        return self.steps + 1
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """A few of the request's inputs, those with the largest results first, on which to confirm a plan by simulation."""
+    """Inputs, each [samples, *shape], and the results of the user's own function, each [samples, ends, *shape].
 
-    inputs: tuple[tuple[Tensor, ...], ...]
+    The ends are the first call and, with feedback, the last. NaN stands for an element that cannot be compared.
+    """
+
+    inputs: tuple[Tensor, ...]
+    results: tuple[Tensor, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def take(self, numbers: Tensor) -> "Samples":
+        return Samples(tuple(x[numbers] for x in self.inputs), tuple(y[numbers] for y in self.results))
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A record of the program. It holds the user's data, so a circuit leaves it out.
+
+    The `typical` samples are the calibration inputs, or seeded draws from the ranges. `count` is their number as the
+    user would give it, which is in rows where they were cut into batches. Under ranges alone, `extremes` are the
+    corners and the inputs that a search found to be the most delicate.
+    """
+
+    typical: Samples
+    count: int
+    extremes: Samples | None = None

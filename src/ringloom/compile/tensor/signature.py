@@ -1,10 +1,11 @@
-"""What a circuit takes and returns, and how exactly: plain data that the tensor passes leave in the workspace."""
+"""What a circuit takes and returns, and how exactly: a record of the program that each stage adds to."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ringloom.ckks.layout import Layout
 from ringloom.trees import Structure
 
 
@@ -12,7 +13,8 @@ from ringloom.trees import Structure
 class Argument:
     """One input. `low`, `high` and `unit` are float64 and broadcast against `shape`.
 
-    The client accepts low <= x <= high, and the program takes x / unit. Units are powers of two.
+    The client accepts low <= x <= high, and the program takes x / unit. Units are powers of two. An encrypted
+    input gets its `layout` from packing, and its `depth` with the levels.
     """
 
     shape: tuple[int, ...]
@@ -21,6 +23,8 @@ class Argument:
     low: Tensor
     high: Tensor
     unit: Tensor
+    layout: Layout | None = None
+    depth: int = 0
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
@@ -35,7 +39,8 @@ class Result:
     """One returned tensor: the program's result times `unit`, which is made of powers of two.
 
     All tensors are float64, in the user's units, and broadcast against `shape`. `allowed` is the largest error that
-    the caller accepts, `approximation` the error that the polynomials make, and `magnitude` bounds the values.
+    the caller accepts, `approximation` the error that the polynomials make, `rounding` that of the function's
+    own floats, and `magnitude` bounds the values. Only an earlier interface fixes `bound` and `flooding`.
     """
 
     shape: tuple[int, ...]
@@ -44,13 +49,23 @@ class Result:
     allowed: Tensor
     approximation: Tensor
     magnitude: Tensor
+    rounding: Tensor
+    layout: Layout | None = None
+    bound: float | None = None
+    flooding: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The arguments and results of the entry function, in order. `notes` are sentences for the report."""
+    """The arguments and results of the entry function, in order.
+
+    `rows` are the inputs whose first axis holds independent rows. `notes` are sentences for the report, and `doubts`
+    those of them that say where in the ranges the error is not known.
+    """
 
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
     structure: Structure
+    rows: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()

@@ -1,11 +1,14 @@
-"""The facts that tensor-level values carry: shape, magnitude and sensitivity to noise."""
+"""The facts that tensor-level values carry: shape, layout, magnitude and sensitivity to noise."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
+from ringloom.ckks.layout import Layout
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, set_attribute, state_of
+from ringloom.ir.types import State, refine
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
 MASKED = -1e4
@@ -22,6 +25,25 @@ class Facts(NamedTuple):
 
 def shape_of(value: SSAValue) -> tuple[int, ...]:
     return state_of(value).get("shape", ())
+
+
+def layout_of(value: SSAValue) -> Layout:
+    """Where the elements of a packed tensor lie."""
+    return _parsed_layout(state_of(value))
+
+
+@lru_cache(maxsize=4096)
+def _parsed_layout(facts: State) -> Layout:
+    return Layout.parse(facts["layout"], facts["shape"], facts.get("gather", ()))
+
+
+def set_layout(value: SSAValue, layout: Layout) -> None:
+    refine(value, layout=str(layout), gather=layout.gather or None)
+
+
+def is_measured(value: SSAValue) -> bool:
+    op, suffix = _home(value)
+    return MAGNITUDE + suffix in op.attributes
 
 
 def facts_of(value: SSAValue) -> Facts:

@@ -1,4 +1,7 @@
-"""Arithmetic on vectors of slots, with no word of keys, depth or scale."""
+"""Arithmetic on vectors of slots, with no word of keys or scale.
+
+A value is one ciphertext, or with a `layout` in its type all the ciphertexts of one packed tensor.
+"""
 
 from ringloom.ir.operations import define_operation, specs_among
 
@@ -26,5 +29,13 @@ Polynomial = define_operation(
     "Σ coefficients[k] · B_k(x), in the Chebyshev basis on `interval` unless `basis` says otherwise",
     attributes={"coefficients": tuple, "basis?": str, "interval?": tuple},
 )
+Linear = define_operation(
+    "ringloom.logical.linear",
+    "encrypted -> encrypted",
+    "A · x from one layout to another, for the public `LinearMap` A bound to `material`. It broadcasts by rotating and "
+    "adding if `spread`, and may then fill unused slots if `overflow`",
+    attributes={"material": str, "spread?": bool, "overflow?": bool},
+)
+Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
 
 OPERATION_SPECS = specs_among(globals())

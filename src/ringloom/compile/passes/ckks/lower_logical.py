@@ -25,6 +25,10 @@ _LOWERINGS: dict[type, tuple[type[Op], type[Op] | None]] = {
 _OWED = {ckks.Multiply: (RELINEARIZATION, RESCALE), ckks.MultiplyPlaintext: (RESCALE,)}
 
 
+def ckks_form(kind: type, with_plaintext: bool) -> type[Op] | None:
+    return _LOWERINGS[kind][with_plaintext]
+
+
 @dataclass(frozen=True)
 class LowerLogicalToCkksPass(RewritePass):
     """Lowers each operation whose public operand is prepared. It inserts no relinearization and no rescale.
@@ -40,10 +44,8 @@ class LowerLogicalToCkksPass(RewritePass):
             if not isinstance(op, Op) or type(op) not in _LOWERINGS:
                 continue
             roles = [value_role(operand) for operand in op.operands]
-            encrypted, mixed = _LOWERINGS[type(op)]
-            cls = (
-                mixed if roles == ["encrypted", "plaintext"] else encrypted if {*roles} <= {"encrypted", None} else None
-            )
+            is_mixed = roles == ["encrypted", "plaintext"]
+            cls = ckks_form(type(op), is_mixed) if is_mixed or {*roles} <= {"encrypted", None} else None
             if (problems := op.spec.problems(op)) or cls is None:
                 rewriter.skip(op, problems[0] if problems else "its public operand awaits insert-plaintext-preparation")
                 continue

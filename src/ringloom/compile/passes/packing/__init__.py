@@ -1,5 +1,5 @@
-"""From operations on tensors to operations on vectors of slots."""
+"""From tensors to tensors that are laid out in slots."""
 
-from ringloom.compile.passes.packing.pack import Pack, Packing, PackingRequest
+from ringloom.compile.passes.packing.pack import PackPass
 
-__all__ = ["Pack", "Packing", "PackingRequest"]
+__all__ = ["PackPass"]

@@ -11,6 +11,7 @@ from torch import Tensor
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.blocks import Ones
 from ringloom.compile.tensor.compose import scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
@@ -38,6 +39,7 @@ _COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
 # A result's units are public. With weights behind them, they tell apart only elements that differ by this factor.
 _PUBLIC_STEP = 256
 _ONE = torch.ones((), dtype=torch.float64)
+_SCALABLE = (PolynomialOp, LinearOp, semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class FoldScalesPass(RewritePass):
         _offer_invariants(compilation)
         folder = _Folder(compilation)
         folder.assign(folder.block)
-        compilation.workspace[Signature] = folder.solve()
+        records.write(compilation, folder.solve())
         rewriter.changed(folder.rewrite())
         merge_linear_maps(folder.block, compilation.material_bindings)
 
@@ -135,6 +137,11 @@ class _Folder:
 
     def _gauge(self, op: Operation) -> tuple[Gauge, int]:
         """The gauge of an operation's result, and the depth that it adds."""
+        if not isinstance(op, _SCALABLE):
+            # Nothing is known of how it scales, so it works on the values themselves.
+            for index in (index for index, operand in enumerate(op.operands) if is_encrypted(operand)):
+                self._demand(op, index, Gauge(_ONE), urgent=True)
+            return Gauge(_ONE), 1
         result, given = op.results[0], self._gauges[op.operands[0]]
         if isinstance(op, PolynomialOp):
             self._demand(op, 0, Gauge(_ONE), urgent=True)
@@ -264,7 +271,7 @@ class _Folder:
                     source = producer(op.operands[index]) if op.results == () else None
                     emitter.builder.location = (source or op).location
                     operands[index], given[index] = _times(operand, given[index] / wanted[op, index]), wanted[op, index]
-            if op.regions or not op.results or not is_encrypted(op.results[0]):
+            if not isinstance(op, _SCALABLE) or not is_encrypted(op.results[0]):
                 op.operands = [
                     new.value if isinstance(new, Traced) else old
                     for new, old in zip(operands, op.operands, strict=True)

@@ -1,43 +1,20 @@
-"""What the planner reads from a packed program: the levels that an operation uses up, and how often it runs."""
+"""How deep the values of a program lie, and how often its operations run."""
 
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.ckks.algorithms import polynomials
-from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir.analysis.constants import rounds_of
-from ringloom.ir.dialects import core, logical
 from ringloom.ir.types import is_encrypted
 
 UNKNOWN_ROUNDS = 10
 """The rounds that are assumed, for costs alone, of a loop whose length is not known beforehand."""
-_LARGEST_FREE_FACTOR = 2**20
 _CARRIED = 2**60
 
 
 def encrypted_operands(op: Operation) -> list[SSAValue]:
     return [operand for operand in op.operands if is_encrypted(operand)]
-
-
-def is_relabelling(op: Operation) -> bool:
-    """Whether it only gives a ciphertext the type of another layout, as at the edge of a loop."""
-    return isinstance(op, core.Cast) and is_encrypted(op.operands[0])
-
-
-def is_free_factor(value: SSAValue, materials: Materials) -> bool:
-    """Whether a public operand is one integer, which multiplies exactly and needs no rescale."""
-    data = constant_of(value, materials)
-    return data is not None and data.numel() == 1 and data.item() % 1 == 0 and abs(data.item()) <= _LARGEST_FREE_FACTOR
-
-
-def levels_used(op: Operation, materials: Materials) -> int:
-    if isinstance(op, logical.Multiply):
-        return int(not any(is_free_factor(operand, materials) for operand in op.operands))
-    if isinstance(op, logical.Polynomial):
-        return polynomials.levels(op.get("coefficients"), op.get("basis", "chebyshev"), op.get("interval", (-1, 1)))
-    return int(isinstance(op, logical.BlockTransform))
 
 
 def known_rounds(loop: Operation) -> int | None:

@@ -1,0 +1,62 @@
+"""Makes a circuit of a model's compilation that has been through the passes."""
+
+from ringloom.circuit.circuit import Circuit
+from ringloom.circuit.compiling import planning_mode
+from ringloom.circuit.interface import Input, Interface, Output
+from ringloom.circuit.reporting import make_report
+from ringloom.circuit.reuse import check_reuse
+from ringloom.ckks import CkksConfig
+from ringloom.compile.export.reference import UserFunction
+from ringloom.compile.passes.packing.pack import Layouts
+from ringloom.compile.planning.accuracy import Accuracy, Estimates
+from ringloom.compile.planning.checking import check_circuit
+from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.noise import power_of_two_above, result_bounds
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.reference import Reference
+from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.signature import Signature
+from ringloom.ir.analysis.requirements import analyze_requirements
+from ringloom.memory import reports_exhaustion
+from ringloom.pipeline import Compilation, CompileWorkspace
+
+
+@reports_exhaustion
+@planning_mode()
+def finish(compilation: Compilation) -> Circuit:
+    accuracy = check_circuit(compilation)
+    signature, earlier = records.read(compilation, Signature), records.attached(compilation, Interface)
+    interface = _interface_of(compilation, signature, accuracy)
+    if earlier is not None:
+        check_reuse(earlier, interface, signature)
+    interface = earlier or interface
+
+    # A circuit may be saved or pickled, so it keeps no sample; nor the materials of earlier stages.
+    program, private = records.without_records(compilation.program), (UserFunction, Layouts, Estimates)
+    used = analyze_requirements(program).materials
+    materials = {symbol: data for symbol, data in compilation.material_bindings.items() if symbol in used}
+    workspace = CompileWorkspace({key: each for key, each in compilation.workspace.items() if key not in private})
+    workspace[CkksConfig] = interface.config
+    function = compilation.workspace.get(UserFunction)
+    return Circuit(
+        interface,
+        Compilation(program, workspace, compilation.reports, materials),
+        make_report(compilation, interface, accuracy),
+        records.attached(compilation, Reference),
+        records.attached(compilation, Plan),
+        function and (function, tuple(result.rounding for result in signature.results)),
+    )
+
+
+def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accuracy) -> Interface:
+    config, request = records.read(compilation, CkksConfig), records.read(compilation, Request)
+    inputs = tuple(Input(x.shape, x.dtype, x.low, x.high, x.unit, x.layout, x.depth) for x in signature.arguments)
+    parts = zip(signature.results, result_bounds(signature, request), accuracy.noise, accuracy.flooding, strict=True)
+    outputs = tuple(
+        Output(y.shape, y.dtype, y.unit, y.layout, bound, power_of_two_above(noise), flooding, request.feedback.get(at))
+        for at, (y, bound, noise, flooding) in enumerate(parts)
+        if y.layout
+    )
+    keys = Costs.of(config, compilation).keys(compilation.program)
+    return Interface(config, keys, inputs, outputs, signature.structure, signature.rows, request.steps)

@@ -1,0 +1,133 @@
+"""Holds a model's program to the user's own function at any stage, down to its CKKS operations."""
+
+import hashlib
+from dataclasses import replace
+
+import torch
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.clear import ClearEvaluator
+from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance
+from ringloom.compile.planning.depths import times_run
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.planning.simulation import ExactEvaluator, SlotSimulator
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.agreement import Departure, find_departure, first_departure
+from ringloom.compile.tensor.evaluate import encrypted_values
+from ringloom.compile.tensor.trials import Trials
+from ringloom.compile.tensor.values import layout_of
+from ringloom.errors import PlanningError
+from ringloom.pipeline import Compilation, PassError
+
+# After one of ringloom's own passes, as many samples run as fit in so many elements. The last check takes them all.
+_QUICK_WORK = 2**20
+# Slot by slot, work is operations times slots, and a call costs as much as some slots. Within this much work, up to so
+# many samples run without noise, and one runs so many times with it.
+_SLOT_WORK, _CALL_IN_SLOTS, _SLOT_SAMPLES, _SLOT_DRAWS = 2**24, 4096, 4, 4
+
+
+def check_pass(compilation: Compilation, name: str, is_own: bool) -> None:
+    """Raises `PlanningError` if the program departs from the function after a pass. Another's gets every sample."""
+    if (plan := records.attached(compilation, Plan)) is None:
+        trials = Trials(compilation)
+        found = first_departure(
+            trials, ((piece, 1) for piece in trials.pieces(_QUICK_WORK)) if is_own else trials.every()
+        )
+    else:
+        # The last check follows ringloom's own expansion.
+        found = (
+            None
+            if is_own and digest_of(compilation) == plan.expanded
+            else _Slots(compilation, plan, is_own=False).departure(0)
+        )
+    if found is not None:
+        raise found.blame(name)
+
+
+def check_circuit(compilation: Compilation) -> Accuracy:
+    """The accuracy of a program of CKKS operations. Raises `PlanningError` unless it meets the tolerance."""
+    if (plan := records.attached(compilation, Plan)) is None:
+        raise PassError(
+            'The program has no levels yet. Run default_circuit_pipeline(), up to "assign-levels" at least.'
+        )
+    digest = digest_of(compilation)
+    if (known := records.find(compilation, Accuracy)) is not None and known.checked == digest:
+        return known
+    config = records.read(compilation, CkksConfig)
+    accuracy = estimate_accuracy(compilation, plan, config, "pack")
+    slots = _Slots(compilation, plan, is_own=digest == plan.expanded)
+    request, signature = slots.trials.request, slots.trials.signature
+    if (found := slots.departure(accuracy.noisiest)) is not None:
+        raise found.blame("assign-levels" if slots.is_own or not compilation.reports else compilation.reports[-1].name)
+    accuracy = slots.with_noise(accuracy)
+    if not accuracy.share <= 1:
+        way = "build without interface= and make new keys" if request.earlier else "use a larger scale in config="
+        raise missed_tolerance(accuracy, config, f"Allow more with tolerance= or atol=, or {way}.")
+    if request.shareable and signature.doubts:
+        raise PlanningError(
+            "The flooding of shareable=True cannot hide the noise of every accepted input, as that has no known bound "
+            f"here. {' '.join(signature.doubts)} Keep the operand away from there, or build without shareable=True."
+        )
+    return replace(accuracy, checked=digest)
+
+
+def digest_of(compilation: Compilation) -> str:
+    return hashlib.sha256(records.without_records(compilation.program).to_text().encode()).hexdigest()
+
+
+class _Slots:
+    """Runs the CKKS operations themselves, which is too slow for more than a few samples."""
+
+    def __init__(self, compilation: Compilation, plan: Plan, is_own: bool) -> None:
+        self._compilation, self.is_own, self._config = compilation, is_own, records.read(compilation, CkksConfig)
+        self.trials = Trials(compilation, plan.program, plan.materials)
+        # What ringloom emits repeats as its layouts do. A bootstrap takes two slots at the least.
+        periods = (layout_of(value).period for value in encrypted_values(self.trials.block))
+        self._period = max(2, *periods) if is_own else self._config.slots
+        runs = sum(map(times_run, compilation.program.function().body.walk()))
+        self._affordable = _SLOT_WORK // (runs * (self._period + _CALL_IN_SLOTS))
+
+    def _run(self, evaluator: ClearEvaluator, sample: int, draws: int = 1) -> list[torch.Tensor]:
+        """The first call, as `Trials.run` gives it."""
+        arguments, results = self.trials.signature.arguments, self.trials.signature.results
+        simulator = SlotSimulator(
+            self._compilation, evaluator, [x.layout for x in arguments], [y.layout for y in results]
+        )
+        inputs = [x[sample].double() / each.unit for x, each in zip(self.trials.samples.inputs, arguments, strict=True)]
+        return [
+            torch.from_numpy(y)[:, None] * each.unit for y, each in zip(simulator(inputs, draws), results, strict=True)
+        ]
+
+    def departure(self, first: int) -> Departure | None:
+        """From the function; or where that cannot be compared, from the plan."""
+        trials, total = self.trials, len(self.trials.samples)
+        count = min(max(self._affordable, 1), total, _SLOT_SAMPLES * (1 if self.is_own else _SLOT_SAMPLES))
+        for numbers in ((first + torch.arange(count) * total // count) % total).split(1):
+            got, planned = (
+                self._run(ExactEvaluator(self._config, self._period), int(numbers)),
+                trials.run(numbers, calls=1),
+            )
+            apart = ((a - b)[:, 0].abs().nan_to_num(torch.inf) for a, b in zip(got, planned, strict=True))
+            errors = [a.maximum(b / 2) for a, b in zip(trials.errors(numbers, got), apart, strict=True)]
+            if found := find_departure(trials, numbers, errors):
+                return found
+        return None
+
+    def with_noise(self, accuracy: Accuracy) -> Accuracy:
+        """No error that a run with noise shows may pass the reported one."""
+        if not self._affordable and self.is_own:
+            return accuracy
+        trials, numbers = self.trials, torch.tensor([accuracy.noisiest])
+        got = self._run(ClearEvaluator(self._config, period=self._period), accuracy.noisiest, _SLOT_DRAWS)
+        share, errors = accuracy.share, list(accuracy.errors)
+        measured = zip(got, trials.run(numbers, calls=1), trials.errors(numbers, got), strict=True)
+        for at, ((noisy, clean, error), result) in enumerate(zip(measured, trials.signature.results, strict=True)):
+            errors[at] = max(errors[at], error.max().item())
+            share = max(
+                share, excess if (excess := (error / (result.allowed + result.rounding)).max().item()) > 1 else 0
+            )
+            if trials.request.shareable:
+                share = max(
+                    share, accuracy.share * ((noisy - clean) / result.unit).abs().max().item() / accuracy.noise[at]
+                )
+        return replace(accuracy, share=share, errors=tuple(errors))

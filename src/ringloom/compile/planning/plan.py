@@ -1,0 +1,129 @@
+"""`Plan`: a packed program with its depths and bootstraps, which simulates a circuit on whole tensors, in batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ckks import CkksConfig, noise
+from ringloom.compile.planning.lowerings import has_recipe
+from ringloom.compile.planning.recipe_noise import polynomial_noise
+from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.tensor.evaluate import Evaluator, coefficients_of, meaning_of
+from ringloom.compile.tensor.trials import PIECE, has_branches, work_of
+from ringloom.compile.tensor.values import facts_of
+from ringloom.ir import Program, get_attribute, state_of
+from ringloom.ir.dialects import logical, semantic, tensor
+from ringloom.ir.types import is_encrypted
+from ringloom.progress import track
+
+NOISE = "ringloom.noise"
+
+
+class Noise(NamedTuple):
+    """The deviations of what an operation adds.
+
+    `operands` is for each encrypted operand that has to drop to its depth. The result gets `result`, `of_operand`
+    times the root mean square of the first operand, and `of_result` times its own size. For a polynomial, `result`
+    is one rounding, which each element gets as often as its place in the interval says.
+    """
+
+    operands: tuple[float, ...]
+    result: float
+    of_operand: float
+    of_result: float
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Each operation in `text` carries its `Noise`. `expanded` is the digest of the CKKS program made from it."""
+
+    text: str
+    materials: Materials
+    expanded: str = ""
+
+    @cached_property
+    def program(self) -> Program:
+        return Program.parse(self.text)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.program, self.materials)
+
+    def run(self, inputs: Sequence[Tensor], config: CkksConfig, noisy: bool) -> list[Tensor]:
+        """Takes and gives tensors in the program's units, each with a leading axis of calls."""
+        evaluator = self.evaluator
+        size = 1 if has_branches(evaluator.block) else max(PIECE // work_of(evaluator.block), 1)
+        added = Noisy(evaluator, self.materials, config) if noisy else None
+        pieces = track(list(zip(*(x.split(size) for x in inputs), strict=True)), "Simulating")
+        results = [evaluator.run(piece, *((added.watch, added.functions) if added else ())) for piece in pieces]
+        return [torch.cat(each) for each in zip(*results, strict=True)]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"text": self.text, "materials": self.materials, "expanded": self.expanded}
+
+
+class Noisy:
+    """Stand-ins that add a plan's noise to a run of its evaluator, as `watch` and `functions`.
+
+    With `copies`, the samples come in runs of so many equal ones, of which the first gets no noise.
+    """
+
+    def __init__(self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1) -> None:
+        self._block, self._config, self._copies = evaluator.block, config, copies
+        self._generator = torch.Generator().manual_seed(0)
+        self.functions: dict[Operation, Callable[..., Tensor]] = {}
+        for op in filter(has_recipe, evaluator.block.walk()):
+            is_series = meaning_of(op) is tensor.PolynomialOp
+            shape = (
+                torch.from_numpy(polynomial_noise(tuple(coefficients_of(op, materials).tolist())))
+                if is_series
+                else None
+            )
+            self.functions[op] = partial(
+                self._run, op, evaluator.function_of(op), Noise(**get_attribute(op, NOISE)), shape
+            )
+
+    def watch(self, value: SSAValue, x: Tensor) -> Tensor:
+        """An input gets the noise of the public key, which is the larger."""
+        if value.owner is not self._block or not is_encrypted(value):
+            return x
+        return self._perturbed(x, noise.rounding(self._config) / self._config.scale_at(state_of(value)["depth"]))
+
+    def _perturbed(self, x: Tensor, deviation: Tensor | float, bias: Tensor | None = None) -> Tensor:
+        error = torch.randn(x.shape, generator=self._generator, dtype=torch.float32).double().mul_(deviation)
+        error = error if bias is None else error.add_(bias)
+        if self._copies > 1:
+            error[:: self._copies] = 0
+        return error.add_(x)
+
+    def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Tensor) -> Tensor:
+        drops = iter(own.operands)
+        operands = [
+            self._perturbed(x, drop) if is_encrypted(value) and (drop := next(drops)) else x
+            for value, x in zip(op.operands, given, strict=True)
+        ]
+        x, y = operands[0], function(*operands)
+        if shape is not None:
+            place = x.nan_to_num().clamp(-1, 1).acos_().mul_((len(shape) - 1) / math.pi).round_().long()
+            return self._perturbed(y, shape.take(place).mul_(own.result))
+        if isinstance(op, logical.Bootstrap):
+            return self._perturbed(y, own.result, _sine_bias(self._config, y, facts_of(op.results[0]).magnitude))
+        deviation: Tensor | float = own.result
+        if own.of_operand or own.of_result:
+            rms = x.square().reshape(len(x), -1).mean(1).sqrt().view(-1, *[1] * (y.dim() - 1))
+            size = x if meaning_of(op) is semantic.Multiply else rms
+            deviation = ((size * own.of_operand).square() + (y * own.of_result).square() + own.result**2).sqrt_()
+        return self._perturbed(y, deviation) if any(own[1:]) else y
+
+
+def _sine_bias(config: CkksConfig, x: Tensor, bound: float) -> Tensor:
+    """A bootstrap gives sin(θ·x) / θ, where θ·bound is its angle at the bound."""
+    assert config.bootstrap_levels is not None
+    angle = 2 * math.pi * 2.0**-config.bootstrap_levels.ratio_bits / (bound or 1.0)
+    return (x * angle).sin_().div_(angle).sub_(x)
