@@ -11,7 +11,7 @@ from xdsl.ir import Block
 import ringloom as rl
 from ringloom import compile as fc
 from ringloom import ir, jit
-from ringloom.ckks.clear import ClearEvaluator
+from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ir.dialects import semantic
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@ from collections import namedtuple
 import pytest
 
 from ringloom import trees
-from ringloom.backend.call_structure import map_arguments
+from ringloom.backend.running.call_structure import map_arguments
 
 Pair = namedtuple("Pair", "a b")
 TREE = {"x": [1, None, Pair(2, {0: 3})], 5: ()}

@@ -2,10 +2,6 @@
 
 from ringloom.circuit.builder import build as build
 from ringloom.circuit.circuit import Circuit as Circuit
-from ringloom.circuit.client import Client as Client
-from ringloom.circuit.client import Encryptor as Encryptor
-from ringloom.circuit.encrypted import EncryptedTensor as EncryptedTensor
-from ringloom.circuit.interface import Interface as Interface
 from ringloom.circuit.report import Report as Report
 from ringloom.circuit.saved import from_bytes as from_bytes
 from ringloom.circuit.saved import load as load
@@ -17,7 +13,11 @@ from ringloom.ckks import EvaluationKeys as EvaluationKeys
 from ringloom.ckks import Plaintext as Plaintext
 from ringloom.ckks import PublicKey as PublicKey
 from ringloom.ckks import SecretKey as SecretKey
-from ringloom.compile.export.loops import repeat as repeat
+from ringloom.client.client import Client as Client
+from ringloom.client.client import Encryptor as Encryptor
+from ringloom.client.encrypted import EncryptedTensor as EncryptedTensor
+from ringloom.client.interface import Interface as Interface
+from ringloom.compile.frontends.model.loops import repeat as repeat
 from ringloom.errors import CaptureError as CaptureError
 from ringloom.errors import DecryptionError as DecryptionError
 from ringloom.errors import DeviceError as DeviceError

@@ -8,7 +8,7 @@ import ringloom as rl
 from ringloom import compile as fc
 from ringloom import jit
 from ringloom.backend import Implementation, OperationBackend, ProgramDispatchTable, ProgramExecutable
-from ringloom.ckks.kernel_evaluator import KernelEvaluator
+from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ir import set_attribute
 from ringloom.kernels.cpu.memory import pool
 from tests.backend.toy import (

@@ -6,7 +6,7 @@ import pytest
 import ringloom as rl
 from ringloom import compile as fc
 from ringloom.backend import Implementation, OperationBackend
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.cost import CostCounter
 from tests.backend.toy import assert_same_bits, encrypted, linked, ring
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ringloom as rl
-from ringloom.compile.export.capture import capture_circuit
+from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.ir.dialects.tensor import FunctionOp

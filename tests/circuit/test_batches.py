@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.passes.packing import PackPass
-from ringloom.compile.passes.tensor import tensor_passes
+from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.packing.pack import PackPass
+from ringloom.compile.pipelines.circuit import tensor_passes
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.signature import Signature
 from ringloom.pipeline import Pipeline

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 import ringloom as rl
 from ringloom import compile as fc
 from ringloom import ir, progress
-from ringloom.compile.export.rules import RULES
-from ringloom.compile.planning import lowering
-from ringloom.compile.planning.lowerings import Recipes
+from ringloom.compile.frontends.model.rules import RULES
+from ringloom.compile.packing.lowerings import Recipes
+from ringloom.compile.planning import expansion
 from ringloom.ir.dialects import ckks, logical, semantic
 from tests.circuit.running import assert_within, run
 
@@ -89,9 +89,9 @@ def test_a_wrong_recipe_or_expansion_is_caught(monkeypatch):
         patch.setattr(Recipes, "_polynomial", lambda self, op, recipe, xs: [recipe.multiply(x, x) for x in xs])
         with pytest.raises(rl.PlanningError, match=r"departs .* 'assign-levels'"):
             build()
-    rotate = lowering._Expansion._rotate
+    rotate = expansion._Expansion._rotate
     monkeypatch.setattr(
-        lowering._Expansion, "_rotate", lambda self, s, *rest: rotate(self, s._replace(argument=1), *rest)
+        expansion._Expansion, "_rotate", lambda self, s, *rest: rotate(self, s._replace(argument=1), *rest)
     )
     with pytest.raises(rl.PlanningError, match=r"departs .* 'assign-levels'"):
         build(lambda x: (x * x).sum(1))

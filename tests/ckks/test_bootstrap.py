@@ -6,8 +6,8 @@ import pytest
 import ringloom as rl
 from ringloom.ckks import KeyRequest, noise
 from ringloom.ckks.algorithms import fourier
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
 from tests.ckks.rigs import Rig, make_rig, product, rms
 

@@ -11,8 +11,8 @@ import sympy
 import torch
 
 import ringloom as rl
-from ringloom.ckks.chain import Chain, Level
-from ringloom.ckks.config import with_chain
+from ringloom.ckks.parameters.chain import Chain, Level
+from ringloom.ckks.parameters.config import with_chain
 from ringloom.rns import primes_below
 from tests.ckks.golden_chains import calls, outcome
 from tests.storage.mutation import with_fields

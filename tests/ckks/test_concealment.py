@@ -9,8 +9,8 @@ import torch
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.ckks import concealment
 from ringloom.ckks.encoding import to_slots
+from ringloom.ckks.keys import concealment
 from ringloom.rns import Residues, Runner
 from tests.backend.toy import linked
 from tests.ckks.rigs import make_rig

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ringloom as rl
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.evaluators.cost import CostCounter
 from tests.ckks.rigs import make_rig, product
 
 CONFIGS = [

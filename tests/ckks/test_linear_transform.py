@@ -5,8 +5,8 @@ import pytest
 
 import ringloom as rl
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.transform_plan import plan_transform
 from tests.ckks.rigs import make_rig
 

@@ -8,8 +8,8 @@ import pytest
 
 import ringloom as rl
 from ringloom.ckks import noise
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.ckks.flooding import _BASE_SIGMA, _weights
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.keys.flooding import _BASE_SIGMA, _weights
 from tests.ckks.rigs import make_rig, product, rms
 
 CONFIG = rl.CkksConfig(11, 6, security=None)

@@ -6,8 +6,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 import ringloom as rl
 from ringloom.ckks.algorithms.polynomials import levels
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
 from tests.ckks.rigs import make_rig
 

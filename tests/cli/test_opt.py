@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from ringloom import jit
 from ringloom.cli import app, execute
-from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.passes import built_in_passes
+from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.pass_text import built_in_passes
 from ringloom.errors import RingloomError
 
 SAMPLE = Path(__file__).parents[1] / "ir" / "samples" / "fhelium_captured.mlir"

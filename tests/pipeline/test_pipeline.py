@@ -6,7 +6,7 @@ import pytest
 from benchmarks import compile_time
 from ringloom import compile as fc
 from ringloom import ir, jit
-from ringloom.compile.passes import built_in_passes
+from ringloom.compile.pass_text import built_in_passes
 from tests.ir.programs import main, module, names, toy_workspace
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import ringloom as rl
-from ringloom.circuit.saved.encrypted import save_nested
-from ringloom.ckks.chain import Chain
-from ringloom.ckks.config import with_chain
+from ringloom.ckks.parameters.chain import Chain
+from ringloom.ckks.parameters.config import with_chain
+from ringloom.client.saved.encrypted import save_nested
 from ringloom.rns import primes_below
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 import ringloom as rl
-from ringloom.ckks import config, cost, digits, primes, saved
+from ringloom.ckks import saved
+from ringloom.ckks.evaluators import cost
+from ringloom.ckks.parameters import config, digits, primes
 from ringloom.storage import open_file
 from tests.storage.specimens import FOLDERS, SAMPLES, SHIFT, X, configuration, save_all
 from tests.storage.test_samples import assert_computes, load_all

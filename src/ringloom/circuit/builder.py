@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from ringloom.circuit.circuit import Circuit
-from ringloom.circuit.compiling import capture_model, check_type
-from ringloom.circuit.interface import Interface
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.cost import CostModel
+from ringloom.ckks.evaluators.cost import CostModel
+from ringloom.client.interface import Interface
+from ringloom.compile.model import capture_model, check_type
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.pipeline import Pipeline
 from ringloom.progress import progress

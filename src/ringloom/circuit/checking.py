@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ringloom.circuit import tensors
-from ringloom.circuit.interface import Interface
 from ringloom.circuit.report import format_table
+from ringloom.client import tensors
+from ringloom.client.interface import Interface
 from ringloom.errors import InputError
 
 if TYPE_CHECKING:
-    from ringloom.compile.export.reference import UserFunction
-    from ringloom.compile.tensor.reference import LayerError, Reference
+    from ringloom.compile.frontends.model.reference import UserFunction
+    from ringloom.compile.tensor.approximation.reference import LayerError, Reference
 
 _ROUNDINGS = 2
 

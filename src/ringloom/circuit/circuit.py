@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringloom.circuit import tensors
 from ringloom.circuit.checking import Check, compare
-from ringloom.circuit.client import Client
-from ringloom.circuit.interface import Interface
 from ringloom.circuit.report import Report, slowed
 from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
-from ringloom.ckks.clear import ClearEvaluator
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.evaluators.speed import slowdown
 from ringloom.ckks.layout import Floats
-from ringloom.ckks.speed import slowdown
+from ringloom.client import tensors
+from ringloom.client.client import Client
+from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
 from ringloom.errors import InputError, RingloomError
 from ringloom.ir import Program
@@ -29,9 +29,9 @@ from ringloom.trees import nest
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from ringloom.compile.export.reference import UserFunction
+    from ringloom.compile.frontends.model.reference import UserFunction
     from ringloom.compile.planning.plan import Plan
-    from ringloom.compile.tensor.reference import Reference
+    from ringloom.compile.tensor.approximation.reference import Reference
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,11 +56,11 @@ class Circuit(Saveable):
 
         It holds the program to the function once more, unless "check-accuracy" was the last to see it.
         """
-        from ringloom.circuit.finishing import finish
+        from ringloom.circuit.finishing import parts_of_circuit
 
         if not isinstance(compilation, Compilation):
             raise InputError(f"from_compilation takes a Compilation, not a {type(compilation).__name__}.")
-        return finish(compilation)
+        return cls(*parts_of_circuit(compilation))
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "function": None}

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.weights import WeightOwner
+from ringloom.backend.running.weights import WeightOwner
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
 from ringloom.pipeline import Compilation, CompileWorkspace

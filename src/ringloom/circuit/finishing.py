@@ -1,20 +1,21 @@
 """Makes a circuit of a model's compilation that has been through the passes."""
 
-from ringloom.circuit.circuit import Circuit
-from ringloom.circuit.compiling import planning_mode
-from ringloom.circuit.interface import Input, Interface, Output
+from typing import Any
+
 from ringloom.circuit.reporting import make_report
-from ringloom.circuit.reuse import check_reuse
 from ringloom.ckks import CkksConfig
-from ringloom.compile.export.reference import UserFunction
-from ringloom.compile.passes.packing.pack import Layouts
+from ringloom.client.interface import Input, Interface, Output
+from ringloom.compile.frontends.model.reference import UserFunction
+from ringloom.compile.model import planning_mode
+from ringloom.compile.packing.pack import Layouts
 from ringloom.compile.planning.accuracy import Accuracy, Estimates
 from ringloom.compile.planning.checking import check_circuit
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.noise import power_of_two_above, result_bounds
 from ringloom.compile.planning.plan import Plan
+from ringloom.compile.reuse import check_reuse
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.reference import Reference
+from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.analysis.requirements import analyze_requirements
@@ -24,7 +25,8 @@ from ringloom.pipeline import Compilation, CompileWorkspace
 
 @reports_exhaustion
 @planning_mode()
-def finish(compilation: Compilation) -> Circuit:
+def parts_of_circuit(compilation: Compilation) -> tuple[Any, ...]:
+    """The fields of a `Circuit`, in order."""
     accuracy = check_circuit(compilation)
     signature, earlier = records.read(compilation, Signature), records.attached(compilation, Interface)
     interface = _interface_of(compilation, signature, accuracy)
@@ -39,7 +41,7 @@ def finish(compilation: Compilation) -> Circuit:
     workspace = CompileWorkspace({key: each for key, each in compilation.workspace.items() if key not in private})
     workspace[CkksConfig] = interface.config
     function = compilation.workspace.get(UserFunction)
-    return Circuit(
+    return (
         interface,
         Compilation(program, workspace, compilation.reports, materials),
         make_report(compilation, interface, accuracy),

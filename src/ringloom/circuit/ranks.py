@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup
 
-from ringloom.backend.communicator import Communicator
+from ringloom.backend.operations.communicator import Communicator
 from ringloom.circuit.execution import link_circuit
 from ringloom.circuit.server import Server
 from ringloom.ckks import Ciphertext, EvaluationKeys
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.compile.passes.distribution import PartitionPass
+from ringloom.compile.distribution.partition import PartitionPass
 from ringloom.errors import InputError
 from ringloom.ir.dialects.distributed import GROUP
 from ringloom.kernels import open_device

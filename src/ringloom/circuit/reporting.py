@@ -7,17 +7,17 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation
 
-from ringloom.circuit.interface import Interface
 from ringloom.circuit.report import Layer, Report
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.cost import DEFAULT_COSTS
-from ringloom.ckks.flooding import DECRYPTIONS, STATISTICAL_BITS
-from ringloom.compile.passes.planning.select_parameters import PARAMETERS
+from ringloom.ckks.evaluators.cost import DEFAULT_COSTS
+from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
+from ringloom.client.interface import Interface
 from ringloom.compile.planning.accuracy import Accuracy
 from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.memory import server_bytes
+from ringloom.compile.planning.select_parameters import PARAMETERS
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature

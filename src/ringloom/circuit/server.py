@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ringloom.circuit import tensors
-from ringloom.circuit.encrypted import EncryptedTensor, check_origin
 from ringloom.circuit.execution import link_circuit
 from ringloom.ckks import Ciphertext, EvaluationKeys, State
-from ringloom.ckks.keys import signed_shift
+from ringloom.ckks.keys.evaluation import signed_shift
+from ringloom.client import tensors
+from ringloom.client.encrypted import EncryptedTensor, check_origin
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.errors import InputError
 from ringloom.rns import Residues, Runner

@@ -8,13 +8,13 @@ import torch
 from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.capturing import current_capture
-from ringloom.ckks.concealment import unconcealed
-from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.deferred_division import DeferringEvaluator
 from ringloom.ckks.encoding import Values, as_numbers
-from ringloom.ckks.kernel_evaluator import KernelEvaluator
-from ringloom.ckks.keys import EvaluationKeys
+from ringloom.ckks.evaluators.deferred_division import DeferringEvaluator
+from ringloom.ckks.evaluators.kernels import KernelEvaluator
+from ringloom.ckks.keys.concealment import unconcealed
+from ringloom.ckks.keys.evaluation import EvaluationKeys
 from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext, Content, Plaintext, Value, check_ciphertext, check_value
 from ringloom.errors import InputError, KeyMismatchError
 from ringloom.memory import reports_exhaustion

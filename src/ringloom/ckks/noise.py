@@ -6,8 +6,8 @@ Laplace-distributed across the slots, and the rest is Gaussian.
 
 import math
 
-from ringloom.ckks.bootstrap_levels import BootstrapLevels
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.rns.sampling import SIGMA
 
 # How much the modular reduction amplifies the rounding noise of one rescale, measured as an error in t.

@@ -7,7 +7,7 @@ a tuple with a polynomial for each digit. A *raised* ciphertext is P times its v
 from collections.abc import Sequence
 from functools import reduce
 
-from ringloom.ckks.config import Switching
+from ringloom.ckks.parameters.config import Switching
 from ringloom.rns import Automorphism, RnsEvaluator
 from ringloom.rns.evaluator import P
 from ringloom.rns.key_switching import decompose, key_product

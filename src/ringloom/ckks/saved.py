@@ -12,11 +12,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringloom.ckks import encryption, state
-from ringloom.ckks.chain import MAX_PRIMES, Chain, Level
-from ringloom.ckks.config import MAX_DEPTH, CkksConfig, with_chain
-from ringloom.ckks.keys import KEY_ID_BYTES, NAMED_KEYS, EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey
-from ringloom.ckks.secret import SecretKey
+from ringloom.ckks import state
+from ringloom.ckks.keys import encryption
+from ringloom.ckks.keys.evaluation import (
+    KEY_ID_BYTES,
+    NAMED_KEYS,
+    EvaluationKeys,
+    KeyName,
+    KeyRequest,
+    PublicKey,
+    SwitchingKey,
+)
+from ringloom.ckks.keys.secret import SecretKey
+from ringloom.ckks.parameters.chain import MAX_PRIMES, Chain, Level
+from ringloom.ckks.parameters.config import MAX_DEPTH, CkksConfig, with_chain
 from ringloom.ckks.values import Ciphertext, Content
 from ringloom.errors import FormatError, InputError, StateError
 from ringloom.progress import track

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
-from ringloom.ckks.config import Switching
+from ringloom.ckks.parameters.config import Switching
 
 # One kernel reads each of its baby steps once, however many sums use it. Larger kernels take longer to compile.
 _TERMS_PER_KERNEL = 64

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.rns import Residues

@@ -70,10 +70,10 @@ def build(
     import torch
 
     from ringloom.circuit import builder
-    from ringloom.circuit.interface import Interface
     from ringloom.circuit.saved import load_as
     from ringloom.cli.data import read_data
     from ringloom.cli.models import input_dtype, load_model
+    from ringloom.client.interface import Interface
 
     function, examples = load_model(model)
     if sizes:

@@ -26,10 +26,10 @@ def decrypt(
       ringloom decrypt me.secret y.enc -o y.npy
       ringloom decrypt me.secret y.enc
     """
-    from ringloom.circuit.client import Client
     from ringloom.circuit.saved import load_as
-    from ringloom.circuit.saved.encrypted import load_nested, named_leaves
     from ringloom.cli.data import RESULT_SUFFIXES, write_results
+    from ringloom.client.client import Client
+    from ringloom.client.saved.encrypted import load_nested, named_leaves
 
     check_outputs([output], [secret, result], force)
     if output and output.suffix.lower() not in RESULT_SUFFIXES:

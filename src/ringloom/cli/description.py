@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ringloom import trees
-from ringloom.circuit.client import Client, Encryptor
-from ringloom.circuit.interface import Input, Interface, Output
 from ringloom.circuit.saved import formats
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
-from ringloom.ckks.keys import signed_shift
+from ringloom.ckks.keys.evaluation import signed_shift
+from ringloom.client.client import Client, Encryptor
+from ringloom.client.interface import Input, Interface, Output
 from ringloom.storage import open_file, read_as
 from ringloom.storage.saveable import SECRET_KINDS
 

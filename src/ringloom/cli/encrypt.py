@@ -27,10 +27,10 @@ def encrypt(
       ringloom encrypt me.secret x.npy -o x.enc
       ringloom encrypt me.public ages.csv --input 1 -o ages.enc
     """
-    from ringloom.circuit.client import Client, Encryptor
     from ringloom.circuit.saved import load_as
-    from ringloom.circuit.saved.encrypted import save_nested
     from ringloom.cli.data import read_data
+    from ringloom.client.client import Client, Encryptor
+    from ringloom.client.saved.encrypted import save_nested
 
     check_outputs([output], [key, *data], force)
     holder = cast("Client | Encryptor", load_as(key, Client, Encryptor))

@@ -24,8 +24,8 @@ def keygen(
     Example:
       ringloom keygen model.interface -o me.secret --evaluation-keys me.keys
     """
-    from ringloom.circuit.interface import Interface
     from ringloom.circuit.saved import load_as
+    from ringloom.client.interface import Interface
 
     outputs = [path for path in (output, evaluation_keys, public_key) if path]
     check_outputs(outputs, [interface], force)

@@ -46,7 +46,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path], force:
 
 
 def warn_of_risks(loaded: object) -> None:
-    from ringloom.circuit.saved.warnings import risks
+    from ringloom.client.saved.warnings import risks
 
     for risk in risks(loaded):
         print(f"warning: {risk}", file=sys.stderr)

@@ -11,7 +11,7 @@ from ringloom.cli.table import CsvOptions
 from ringloom.errors import InputError
 
 if TYPE_CHECKING:
-    from ringloom.circuit.interface import Interface
+    from ringloom.client.interface import Interface
 
 
 def run(
@@ -39,8 +39,8 @@ def run(
 
     from ringloom.circuit.circuit import Circuit
     from ringloom.circuit.saved import load_as
-    from ringloom.circuit.saved.encrypted import save_nested
     from ringloom.ckks.saved import load_keys_lazily
+    from ringloom.client.saved.encrypted import save_nested
 
     check_outputs([output], [circuit, keys, *inputs], force)
     if threads:
@@ -57,8 +57,8 @@ def run(
 
 def _read_arguments(interface: "Interface", paths: list[Path], options: CsvOptions) -> list[object]:
     """Encrypted tensors fill the encrypted positions in order, and files of clear data the public ones."""
-    from ringloom.circuit.saved.encrypted import load_flat
     from ringloom.cli.data import read_data
+    from ringloom.client.saved.encrypted import load_flat
     from ringloom.storage import kind_of
 
     public = sum(spec.public for spec in interface.inputs)

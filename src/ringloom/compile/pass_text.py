@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
+from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from ringloom.compile.passes import built_in_passes
+from ringloom import compile as exported
 from ringloom.compile.pipelines.interpreted import interpreted_passes
 from ringloom.compile.pipelines.optimization import default_optimization_pipeline
 from ringloom.errors import InputError
@@ -22,6 +23,13 @@ _GROUPS: dict[str, Callable[[], tuple[Pass, ...]]] = {
 _ENTRY = re.compile(r"\s*([\w.-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
 _OPTION = re.compile(r"[\s,]*([\w-]+)=(\([^()]*\)|[^\s,]+)[\s,]*")
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+@cache
+def built_in_passes() -> dict[str, type]:
+    """The classes of the passes that `ringloom.compile` exports, by name."""
+    classes = (getattr(exported, title) for title in vars(exported)["__all__"] if title.endswith("Pass"))
+    return dict(sorted((cls.name, cls) for cls in classes if hasattr(cls, "__dataclass_fields__")))
 
 
 def _scan(pattern: re.Pattern[str], text: str, wanted: str) -> list[re.Match[str]]:

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from ringloom.ckks import state as exact
 from ringloom.ckks.algorithms import polynomials
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ir.attributes import Value, get_attribute
 from ringloom.ir.operations import StateEquation
 from ringloom.ir.types import State

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xdsl.ir import Operation
 
 from ringloom.ckks import CkksConfig, EvaluationKeys
-from ringloom.ckks.keys import KeyName
+from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ir.builder import Builder
 from ringloom.ir.dialects import ckks, core
 from ringloom.ir.operations import Op

@@ -1,15 +1,18 @@
 """Draws a function as SVG: a layered graph of its operations, with each value's depth and scale on its edges."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from html import escape
 from itertools import islice, pairwise
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.errors import InputError
 from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.analysis.state import CkksStates
@@ -17,8 +20,10 @@ from ringloom.ir.attributes import get_attribute
 from ringloom.ir.dialects import core, torch
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import operation_name
-from ringloom.ir.program import Program
 from ringloom.ir.types import OPEN, State, value_role
+
+if TYPE_CHECKING:
+    from ringloom.ir.program import Program
 
 MAX_OPERATIONS = 400
 _CHARACTER, _HEIGHT, _ROW, _GAP = 7.3, 24, 74, 16
@@ -35,7 +40,7 @@ class _Node:
     colour: str = ""
     row: int = 0
     x: float = 0.0
-    above: list["_Node"] = field(default_factory=list)
+    above: list[_Node] = field(default_factory=list)
 
     @property
     def width(self) -> float:

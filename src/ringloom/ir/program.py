@@ -111,7 +111,7 @@ class Program:
         **keywords: object,
     ) -> Any:
         """Interprets the function `entry`, after the readiness check. Raises `ProgramNotReadyError` if that fails."""
-        from ringloom.backend.interpreter import run_program
+        from ringloom.backend.running.interpreter import run_program
 
         return run_program(self, *arguments, workspace=workspace, entry=entry, **keywords)
 

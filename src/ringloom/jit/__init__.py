@@ -1,7 +1,7 @@
 """The compiler as a program and a workspace: trace or parse, transform, check readiness, and interpret."""
 
-from ringloom.backend.interpreter import run_program
-from ringloom.backend.readiness import ProgramNotReadyError, check_readiness
+from ringloom.backend.running.interpreter import run_program
+from ringloom.backend.running.readiness import ProgramNotReadyError, check_readiness
 from ringloom.compile.passes.ckks import (
     InsertMultiplyNttTransitionsPass,
     InsertPlaintextPreparationPass,

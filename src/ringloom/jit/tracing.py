@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ringloom.backend.interface import bind_arguments
-from ringloom.compile.capture_fx import capture, ordered_specs
-from ringloom.compile.fx_tracer import call_with
+from ringloom.backend.running.interface import bind_arguments
+from ringloom.compile.frontends.slots.capture import capture, ordered_specs
+from ringloom.compile.frontends.slots.tracer import call_with
 from ringloom.ir import Program
 from ringloom.ir.specs import InputSpec
 from ringloom.jit.pipeline import Workspace

@@ -38,7 +38,7 @@ class Format(Generic[T]):
 
 
 class Saveable:
-    """A mixin without state. The class's `Format` is among the `formats()` of `saved`, in the class's own package."""
+    """A mixin without state. The class's `Format` is among the `formats()` of `saved`, in the class's own layer."""
 
     __slots__ = ()
 
@@ -62,7 +62,7 @@ class Saveable:
 def contents_of(value: Saveable) -> Contents:
     """What the file of `value` would hold, and its size. No residue is packed yet."""
     owner = next(base for base in type(value).__mro__ if Saveable in base.__bases__)
-    formats = importlib.import_module(owner.__module__.rpartition(".")[0] + ".saved").formats()
+    formats = importlib.import_module(".".join(owner.__module__.split(".")[:2]) + ".saved").formats()
     form: Format[Saveable] = next(form for form in formats if form.class_name == owner.__name__)
     return form.contents(value)
 

@@ -16,7 +16,8 @@ import torch
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.backend import Implementation, OperationBackend, control, fusion
+from ringloom.backend import Implementation, OperationBackend
+from ringloom.backend.operations import control, fusion
 from ringloom.compile.callable import function as callable_module
 from ringloom.compile.callable import tiers
 from tests.backend.toy import assert_decrypts_to, assert_same_bits, encrypted, names, parsed, ring, values

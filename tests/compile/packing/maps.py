@@ -8,8 +8,8 @@ import torch
 from ringloom.ckks.layout import IndexBit, Layout, width
 from ringloom.compile.packing.axes import trimmed
 from ringloom.compile.packing.vectors import follow_route
-from ringloom.compile.tensor.blocks import Convolution, Dense, Identity, Ones, Sparse
-from ringloom.compile.tensor.linear_map import Factor, LinearMap, Stride
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9]
 

@@ -6,9 +6,9 @@ from xdsl.ir import Block
 
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.graph import PackingRequest
-from ringloom.compile.tensor.compose import compose
 from ringloom.compile.tensor.emitter import Emitter, Traced
-from ringloom.compile.tensor.maps import broadcast_map, reshape_map
+from ringloom.compile.tensor.maps.compose import compose
+from ringloom.compile.tensor.maps.constructors import broadcast_map, reshape_map
 from ringloom.errors import PlanningError
 from ringloom.ir import Builder
 from tests.compile.packing.maps import convolution, dense, random_layout, random_map

@@ -8,8 +8,8 @@ import pytest
 import ringloom as rl
 from ringloom import compile as fc
 from ringloom import jit
-from ringloom.ckks.clear import ClearEvaluator
-from ringloom.compile.passes import built_in_passes
+from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.compile.pass_text import built_in_passes
 from ringloom.errors import StateError
 from ringloom.ir import Program, analyze_requirements, state_of
 from ringloom.ir.locations import source_of

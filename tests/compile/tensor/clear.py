@@ -3,8 +3,8 @@
 import torch
 from torch.utils import _pytree as pytree
 
-from ringloom.compile.export.capture import capture_circuit
-from ringloom.compile.passes.tensor import tensor_passes
+from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.pipelines.circuit import tensor_passes
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import material_of
 from ringloom.compile.tensor.evaluate import Evaluator

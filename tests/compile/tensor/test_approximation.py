@@ -9,8 +9,8 @@ from torch import nn
 
 import ringloom as rl
 from ringloom.compile.tensor import chebyshev, records
-from ringloom.compile.tensor.reference import Reference
-from ringloom.compile.tensor.sign import step_stages
+from ringloom.compile.tensor.approximation.reference import Reference
+from ringloom.compile.tensor.approximation.sign import step_stages
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import facts_of
 from tests.compile.tensor.clear import assert_close, depth, prepare, run

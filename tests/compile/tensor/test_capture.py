@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ringloom as rl
-from ringloom.compile.export.capture import capture_circuit
+from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Calibration
 from ringloom.compile.tensor.signature import Signature

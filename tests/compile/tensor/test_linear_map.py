@@ -7,10 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ringloom.compile.tensor.blocks import Convolution, Dense, Identity, Ones
-from ringloom.compile.tensor.compose import compose, scale_inputs, scale_outputs
-from ringloom.compile.tensor.linear_map import Factor, LinearMap, Stride
-from ringloom.compile.tensor.maps import axis_map, broadcast_map, gather_map, make_map, permute_map, reshape_map
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones
+from ringloom.compile.tensor.maps.compose import compose, scale_inputs, scale_outputs
+from ringloom.compile.tensor.maps.constructors import (
+    axis_map,
+    broadcast_map,
+    gather_map,
+    make_map,
+    permute_map,
+    reshape_map,
+)
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
 
 SHAPE = (2, 4, 3, 5)
 

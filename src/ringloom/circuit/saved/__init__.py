@@ -3,9 +3,11 @@
 import os
 from typing import Any, TypeVar
 
-from ringloom.circuit.saved import circuit, compilation, encrypted, interface
-from ringloom.circuit.saved.warnings import with_warnings
+from ringloom.circuit.saved import circuit
 from ringloom.ckks import saved as ckks
+from ringloom.client import saved as client
+from ringloom.client.saved.warnings import with_warnings
+from ringloom.compile import saved as compiler
 from ringloom.errors import InputError
 from ringloom.storage import Format, open_bytes, open_file, read_as
 
@@ -13,7 +15,7 @@ T = TypeVar("T")
 
 
 def formats() -> tuple[Format[Any], ...]:
-    return *circuit.FORMATS, *compilation.FORMATS, *interface.FORMATS, *encrypted.FORMATS, *ckks.formats()
+    return *circuit.FORMATS, *compiler.formats(), *client.formats(), *ckks.formats()
 
 
 def load(path: str | os.PathLike[str]) -> Any:

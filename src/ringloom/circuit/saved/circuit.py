@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ringloom.circuit.report import Report
-from ringloom.circuit.saved.interface import CODECS, INTERFACE
 from ringloom.ckks import CkksConfig
+from ringloom.client.saved.interface import CODECS, INTERFACE
 from ringloom.errors import FormatError
 from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
 from ringloom.storage.records import Records
@@ -21,7 +21,7 @@ _RECORDS = Records(CODECS)
 
 
 def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
-    from ringloom.circuit.saved import programs
+    from ringloom.compile.saved import programs
 
     reference = circuit.reference
     return {
@@ -36,7 +36,7 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
 
 def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
     from ringloom.circuit.circuit import Circuit
-    from ringloom.circuit.saved import programs
+    from ringloom.compile.saved import programs
     from ringloom.ir.attributes import get_attribute
     from ringloom.ir.program import VERSIONS, Program
     from ringloom.pipeline import Compilation, CompileWorkspace

@@ -17,14 +17,14 @@ from numpy.polynomial import chebyshev
 from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms import fourier
 from ringloom.ckks.algorithms.polynomials import Powers
-from ringloom.ckks.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
-from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Slots, as_numbers
+from ringloom.ckks.parameters.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.errors import InputError, MissingKeyError, StateError
 
 if TYPE_CHECKING:
-    from ringloom.ckks.evaluator import CkksEvaluator
+    from ringloom.ckks.evaluators.base import CkksEvaluator
 
 V = TypeVar("V")
 

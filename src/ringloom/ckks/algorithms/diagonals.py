@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
-from ringloom.ckks.config import CkksConfig
 from ringloom.ckks.encoding import Slots, Values, as_slots
-from ringloom.ckks.keys import signed_shift
+from ringloom.ckks.keys.evaluation import signed_shift
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.errors import InputError, MissingKeyError
 
 # In baby steps, which share their decomposition and are never divided by P.

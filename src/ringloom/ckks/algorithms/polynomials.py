@@ -16,7 +16,7 @@ from ringloom.ckks.state import Adjustment, State
 from ringloom.errors import InputError, StateError
 
 if TYPE_CHECKING:
-    from ringloom.ckks.evaluator import CkksEvaluator
+    from ringloom.ckks.evaluators.base import CkksEvaluator
 
 V = TypeVar("V")
 

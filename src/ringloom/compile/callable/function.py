@@ -14,16 +14,17 @@ from typing import Any, NamedTuple, overload
 
 from torch import fx
 
-from ringloom.backend import OperationBackend, ProgramExecutable, interface
+from ringloom.backend import OperationBackend, ProgramExecutable
+from ringloom.backend.running import interface
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.capturing import current_capture
 from ringloom.ckks.values import Value
-from ringloom.compile.bindings import Bindings, Guard, same_version
 from ringloom.compile.callable.signature import CallSignature, guard_key
 from ringloom.compile.callable.tiers import Specialization
-from ringloom.compile.capture_fx import capture, ordered_specs
-from ringloom.compile.eager.capture import EagerCapture, named_arguments
-from ringloom.compile.fx_tracer import Traced
+from ringloom.compile.frontends.bindings import Bindings, Guard, same_version
+from ringloom.compile.frontends.eager.capture import EagerCapture, named_arguments
+from ringloom.compile.frontends.slots.capture import capture, ordered_specs
+from ringloom.compile.frontends.slots.tracer import Traced
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
 from ringloom.errors import CaptureError, InputError
 from ringloom.ir import Program

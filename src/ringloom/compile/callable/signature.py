@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ringloom.backend.call_structure import map_arguments
-from ringloom.backend.interface import as_tensor
+from ringloom.backend.running.call_structure import map_arguments
+from ringloom.backend.running.interface import as_tensor
 from ringloom.ckks import Ciphertext, CkksConfig, Plaintext
 from ringloom.ckks.values import Value
 

@@ -11,8 +11,8 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ringloom.backend import OperationBackend, ProgramExecutable
-from ringloom.backend.control import Body, LoopTier
-from ringloom.backend.schedule import REFERENCES, is_observed, observing
+from ringloom.backend.operations.control import Body, LoopTier
+from ringloom.backend.running.schedule import REFERENCES, is_observed, observing
 from ringloom.compile.passes import fusion, lowering, memory
 from ringloom.compile.passes.lowering.lower_ckks import PRIMITIVES
 from ringloom.ir import Builder, Program

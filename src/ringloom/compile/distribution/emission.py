@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.compile.distribution.schedule import Divide, Move, Run, Schedule
 from ringloom.ir import Builder, state_of
 from ringloom.ir.dialects import ckks, core, distributed

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.cost import CostCounter
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.depths import UNKNOWN_ROUNDS, known_rounds
 from ringloom.compile.tensor.emitter import Materials, constant_of

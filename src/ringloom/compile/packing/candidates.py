@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from ringloom.ckks.layout import Bit, IndexBit, Layout, width
 from ringloom.compile.packing.axes import Axes, is_power_of_two, split_view, trimmed
-from ringloom.compile.tensor.blocks import Identity
-from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps.blocks import Identity
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 
 
 def plain_layouts(shape: tuple[int, ...], slots: int) -> Iterator[Layout]:

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from ringloom.ckks.layout import Floats, Integers
-from ringloom.compile.tensor.blocks import Block, Convolution, Dense, Identity, Ones
-from ringloom.compile.tensor.linear_map import Factor, LinearMap, positions
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, positions
 
 SAMPLE_SIZE = 8192
 _PIECE_SIZE = 1 << 17

@@ -9,8 +9,8 @@ import torch
 
 from ringloom.ckks.layout import Gather, Integers
 from ringloom.compile.packing.entries import Entries, block_entries
-from ringloom.compile.tensor.blocks import Identity, Sparse
-from ringloom.compile.tensor.linear_map import Factor, LinearMap, Stride
+from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
 
 _MAX_TAPS = 64
 _MAX_TABLE = 1 << 17

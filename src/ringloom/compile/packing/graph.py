@@ -11,9 +11,9 @@ from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.search import Edge, Node, choose_layouts
-from ringloom.compile.tensor.blocks import Ones
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.maps import reshape_map
+from ringloom.compile.tensor.maps.blocks import Ones
+from ringloom.compile.tensor.maps.constructors import reshape_map
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic, tensor

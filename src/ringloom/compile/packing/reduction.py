@@ -13,8 +13,8 @@ import numpy as np
 
 from ringloom.ckks.layout import Bit, Integers, Layout
 from ringloom.compile.packing.axes import Axes, split_view
-from ringloom.compile.tensor.blocks import Identity, Ones
-from ringloom.compile.tensor.linear_map import Factor, LinearMap
+from ringloom.compile.tensor.maps.blocks import Identity, Ones
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 
 
 @dataclass(frozen=True, eq=False)

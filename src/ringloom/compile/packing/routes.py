@@ -15,7 +15,7 @@ from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, sample_
 from ringloom.compile.packing.gathers import after_gather
 from ringloom.compile.packing.reduction import Reduction, reduce_map
 from ringloom.compile.packing.steps import Keys
-from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.errors import PlanningError
 
 _MAX_ENTRIES = 1 << 31

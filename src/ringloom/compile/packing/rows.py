@@ -9,9 +9,9 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.packing.graph import carried_values, returned
-from ringloom.compile.tensor.blocks import Identity, Ones
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps.blocks import Identity, Ones
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects import semantic, tensor, torch
 from ringloom.ir.operations import Op

@@ -13,7 +13,7 @@ from ringloom.compile.packing import costs
 from ringloom.compile.packing.candidates import layouts_after, layouts_before, plain_layouts
 from ringloom.compile.packing.gathers import useful_gather
 from ringloom.compile.packing.routes import Router
-from ringloom.compile.tensor.linear_map import LinearMap
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 
 _BEAM = 6
 _ROUNDS = 2

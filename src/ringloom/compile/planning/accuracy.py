@@ -13,11 +13,11 @@ from ringloom.ckks import CkksConfig
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.plan import Noisy, Plan
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.agreement import Departure, find_departure
-from ringloom.compile.tensor.budget import SHARE
+from ringloom.compile.tensor.approximation.budget import SHARE
+from ringloom.compile.tensor.ranges.agreement import Departure, find_departure
+from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
-from ringloom.compile.tensor.trials import Trials
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.pipeline import Compilation
@@ -76,44 +76,46 @@ def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, 
     """Raises `PlanningError`, naming the pass `blame`, if the plan departs from the function even without noise."""
     known = compilation.workspace.setdefault(Estimates, Estimates())
     if (digest := hashlib.sha256(f"{config!r} {plan.text}".encode()).digest()) not in known:
-        trials = Trials(compilation, plan.program, plan.materials)
-        sets = [_measure(each, plan, config) for each in trials.with_extremes()]
+        runs = CalibrationRuns(compilation, plan.program, plan.materials)
+        sets = [_measure(each, plan, config) for each in runs.with_extremes()]
         if sets[0].departure is not None:
             raise sets[0].departure.blame(blame)
-        known[digest] = _sum_up(trials, sets)
+        known[digest] = _sum_up(runs, sets)
     return known[digest]
 
 
-def _measure(trials: Trials, plan: Plan, config: CkksConfig) -> _Measured:
-    results, noisy = trials.signature.results, Noisy(trials.evaluator, plan.materials, config)
+def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured:
+    results, noisy = runs.signature.results, Noisy(runs.evaluator, plan.materials, config)
     zeros = [torch.zeros(result.shape, dtype=torch.float64) for result in results]
     found = _Measured(zeros, zeros)
-    sizes = torch.zeros(len(trials.samples), dtype=torch.float64)
-    for numbers, calls in trials.every():
-        clean, moved = trials.run(numbers, calls=calls), trials.run(numbers, noisy.watch, noisy.functions, calls)
-        errors = trials.errors(numbers, clean)
-        found.departure = found.departure or find_departure(trials, numbers, errors)
+    sizes = torch.zeros(len(runs.samples), dtype=torch.float64)
+    for numbers, calls in runs.every():
+        clean, moved = runs.run(numbers, calls=calls), runs.run(numbers, noisy.watch, noisy.functions, calls)
+        errors = runs.errors(numbers, clean)
+        found.departure = found.departure or find_departure(runs, numbers, errors)
         found.clean = [a.maximum(b.amax(0)) for a, b in zip(found.clean, errors, strict=True)]
-        found.noisy = [a.maximum(b.amax(0)) for a, b in zip(found.noisy, trials.errors(numbers, moved), strict=True)]
-        for a, b, known, result in zip(clean, moved, trials.samples.results, results, strict=True):
+        found.noisy = [a.maximum(b.amax(0)) for a, b in zip(found.noisy, runs.errors(numbers, moved), strict=True)]
+        for a, b, known, result in zip(clean, moved, runs.samples.results, results, strict=True):
             shift = ((a - b).abs() / result.allowed).nan_to_num(math.inf).where(~known[numbers, :1].isnan(), 0)
             sizes[numbers] = sizes[numbers].maximum(shift.flatten(1).amax(1))
 
-    runs = _WORK // trials.work
-    draws = min(max(runs // _NOISIEST[-1] - 1, _DRAWS.start), _DRAWS[-1])
-    chosen = sizes.argsort(descending=True).repeat(_NOISIEST[-1])[: min(max(runs // (1 + draws), 1), _NOISIEST[-1])]
+    affordable = _WORK // runs.work
+    draws = min(max(affordable // _NOISIEST[-1] - 1, _DRAWS.start), _DRAWS[-1])
+    chosen = sizes.argsort(descending=True).repeat(_NOISIEST[-1])[
+        : min(max(affordable // (1 + draws), 1), _NOISIEST[-1])
+    ]
     found.noisiest = int(chosen[0])
-    _measure_tails(trials, Noisy(trials.evaluator, plan.materials, config, 1 + draws), chosen, draws, found)
+    _measure_tails(runs, Noisy(runs.evaluator, plan.materials, config, 1 + draws), chosen, draws, found)
     return found
 
 
-def _measure_tails(trials: Trials, noisy: Noisy, chosen: Tensor, draws: int, found: _Measured) -> None:
+def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: int, found: _Measured) -> None:
     """A step function is flat, so noise has only to stay within the margin of each stage, and goes no further."""
-    margins = {op.operands[0]: size for op in trials.block.walk() if (size := get_attribute(op, "margin"))}
+    margins = {op.operands[0]: size for op in runs.block.walk() if (size := get_attribute(op, "margin"))}
 
     def tail(x: Tensor) -> Tensor:
-        runs = x.unflatten(0, (-1, 1 + draws))
-        return noise.TAIL * (runs[:, 1:] - runs[:, :1]).square().mean(1).sqrt().nan_to_num(math.inf, math.inf)
+        copies = x.unflatten(0, (-1, 1 + draws))
+        return noise.TAIL * (copies[:, 1:] - copies[:, :1]).square().mean(1).sqrt().nan_to_num(math.inf, math.inf)
 
     def watch(value: SSAValue, x: Tensor) -> Tensor:
         x = noisy.watch(value, x)
@@ -123,21 +125,21 @@ def _measure_tails(trials: Trials, noisy: Noisy, chosen: Tensor, draws: int, fou
         return x[:: 1 + draws].repeat_interleave(1 + draws, 0)
 
     found.tails = [torch.zeros_like(each) for each in found.clean]
-    for numbers in chosen.split(1) if trials.branches or (1 + draws) * trials.work * len(chosen) > _WORK else [chosen]:
-        moved = trials.run(numbers.repeat_interleave(1 + draws), watch, noisy.functions)
+    for numbers in chosen.split(1) if runs.branches or (1 + draws) * runs.work * len(chosen) > _WORK else [chosen]:
+        moved = runs.run(numbers.repeat_interleave(1 + draws), watch, noisy.functions)
         found.tails = [a.maximum(tail(b).flatten(0, 1).amax(0)) for a, b in zip(found.tails, moved, strict=True)]
 
 
-def _sum_up(trials: Trials, sets: Sequence[_Measured]) -> Accuracy:
-    request, results, typical = trials.request, trials.signature.results, sets[0]
-    bounds = noise.result_bounds(trials.signature, request)
+def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured]) -> Accuracy:
+    request, results, typical = runs.request, runs.signature.results, sets[0]
+    bounds = noise.result_bounds(runs.signature, request)
     rooms = [
         result.allowed - _approximation(result, error) for result, error in zip(results, typical.clean, strict=True)
     ]
     tails = [torch.stack(each).amax(0) for each in zip(*(measured.tails for measured in sets), strict=True)]
     noises = tuple((tail / result.unit).max().item() for tail, result in zip(tails, results, strict=True))
 
-    flooding = tuple(result.flooding for result in (request.earlier or trials.signature).results)
+    flooding = tuple(result.flooding for result in (request.earlier or runs.signature).results)
     if request.shareable and not any(flooding):
         flooding = tuple(_flooding(room / result.unit) for room, result in zip(rooms, results, strict=True))
     parts = zip(results, flooding, bounds, strict=True)
@@ -158,7 +160,7 @@ def _sum_up(trials: Trials, sets: Sequence[_Measured]) -> Accuracy:
         hiding = noise.flooding_factor(results) * max(size / each for size, each in zip(noises, flooding, strict=True))
         # More bits would not shrink the flooding's own share, so that counts only when it is too large.
         shares = [max(hiding, share if share > 1 else 0) for share in shares]
-    return Accuracy(shares[0], max(shares), noises, flooding, tuple(errors), typical.noisiest, *_counts(trials))
+    return Accuracy(shares[0], max(shares), noises, flooding, tuple(errors), typical.noisiest, *_counts(runs))
 
 
 def _approximation(result: Result, measured: Tensor) -> Tensor:
@@ -167,11 +169,11 @@ def _approximation(result: Result, measured: Tensor) -> Tensor:
     return result.approximation.maximum(error).maximum((_UNSEEN * error).minimum(SHARE * result.allowed))
 
 
-def _counts(trials: Trials) -> tuple[int, int]:
+def _counts(runs: CalibrationRuns) -> tuple[int, int]:
     """Rows count singly where the user counts them and the results have them. Those that fill a last batch do not."""
-    count, rows = trials.calibration.count, trials.signature.rows
-    shape = (len(trials.samples), trials.signature.results[0].shape[0] if rows and count > len(trials.samples) else 1)
-    missing = torch.cat([y[:, 0].isnan().reshape(*shape, -1) for y in trials.samples.results], 2).flatten(0, 1)[:count]
+    count, rows = runs.calibration.count, runs.signature.rows
+    shape = (len(runs.samples), runs.signature.results[0].shape[0] if rows and count > len(runs.samples) else 1)
+    missing = torch.cat([y[:, 0].isnan().reshape(*shape, -1) for y in runs.samples.results], 2).flatten(0, 1)[:count]
     scale = max(count / len(missing), 1)
     return round(scale * int((~missing).any(1).sum())), round(scale * int(missing.any(1).sum()))
 

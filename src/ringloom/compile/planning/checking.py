@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.clear import ClearEvaluator
+from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.simulation import ExactEvaluator, SlotSimulator
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.agreement import Departure, find_departure, first_departure
 from ringloom.compile.tensor.evaluate import encrypted_values
-from ringloom.compile.tensor.trials import Trials
+from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, first_departure
+from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.values import layout_of
 from ringloom.errors import PlanningError
 from ringloom.pipeline import Compilation, PassError
@@ -29,10 +29,8 @@ _SLOT_WORK, _CALL_IN_SLOTS, _SLOT_SAMPLES, _SLOT_DRAWS = 2**24, 4096, 4, 4
 def check_pass(compilation: Compilation, name: str, is_own: bool) -> None:
     """Raises `PlanningError` if the program departs from the function after a pass. Another's gets every sample."""
     if (plan := records.attached(compilation, Plan)) is None:
-        trials = Trials(compilation)
-        found = first_departure(
-            trials, ((piece, 1) for piece in trials.pieces(_QUICK_WORK)) if is_own else trials.every()
-        )
+        runs = CalibrationRuns(compilation)
+        found = first_departure(runs, ((piece, 1) for piece in runs.pieces(_QUICK_WORK)) if is_own else runs.every())
     else:
         # The last check follows ringloom's own expansion.
         found = (
@@ -56,7 +54,7 @@ def check_circuit(compilation: Compilation) -> Accuracy:
     config = records.read(compilation, CkksConfig)
     accuracy = estimate_accuracy(compilation, plan, config, "pack")
     slots = _Slots(compilation, plan, is_own=digest == plan.expanded)
-    request, signature = slots.trials.request, slots.trials.signature
+    request, signature = slots.runs.request, slots.runs.signature
     if (found := slots.departure(accuracy.noisiest)) is not None:
         raise found.blame("assign-levels" if slots.is_own or not compilation.reports else compilation.reports[-1].name)
     accuracy = slots.with_noise(accuracy)
@@ -80,36 +78,36 @@ class _Slots:
 
     def __init__(self, compilation: Compilation, plan: Plan, is_own: bool) -> None:
         self._compilation, self.is_own, self._config = compilation, is_own, records.read(compilation, CkksConfig)
-        self.trials = Trials(compilation, plan.program, plan.materials)
+        self.runs = CalibrationRuns(compilation, plan.program, plan.materials)
         # What ringloom emits repeats as its layouts do. A bootstrap takes two slots at the least.
-        periods = (layout_of(value).period for value in encrypted_values(self.trials.block))
+        periods = (layout_of(value).period for value in encrypted_values(self.runs.block))
         self._period = max(2, *periods) if is_own else self._config.slots
-        runs = sum(map(times_run, compilation.program.function().body.walk()))
-        self._affordable = _SLOT_WORK // (runs * (self._period + _CALL_IN_SLOTS))
+        operations = sum(map(times_run, compilation.program.function().body.walk()))
+        self._affordable = _SLOT_WORK // (operations * (self._period + _CALL_IN_SLOTS))
 
     def _run(self, evaluator: ClearEvaluator, sample: int, draws: int = 1) -> list[torch.Tensor]:
-        """The first call, as `Trials.run` gives it."""
-        arguments, results = self.trials.signature.arguments, self.trials.signature.results
+        """The first call, as `CalibrationRuns.run` gives it."""
+        arguments, results = self.runs.signature.arguments, self.runs.signature.results
         simulator = SlotSimulator(
             self._compilation, evaluator, [x.layout for x in arguments], [y.layout for y in results]
         )
-        inputs = [x[sample].double() / each.unit for x, each in zip(self.trials.samples.inputs, arguments, strict=True)]
+        inputs = [x[sample].double() / each.unit for x, each in zip(self.runs.samples.inputs, arguments, strict=True)]
         return [
             torch.from_numpy(y)[:, None] * each.unit for y, each in zip(simulator(inputs, draws), results, strict=True)
         ]
 
     def departure(self, first: int) -> Departure | None:
         """From the function; or where that cannot be compared, from the plan."""
-        trials, total = self.trials, len(self.trials.samples)
+        runs, total = self.runs, len(self.runs.samples)
         count = min(max(self._affordable, 1), total, _SLOT_SAMPLES * (1 if self.is_own else _SLOT_SAMPLES))
         for numbers in ((first + torch.arange(count) * total // count) % total).split(1):
             got, planned = (
                 self._run(ExactEvaluator(self._config, self._period), int(numbers)),
-                trials.run(numbers, calls=1),
+                runs.run(numbers, calls=1),
             )
             apart = ((a - b)[:, 0].abs().nan_to_num(torch.inf) for a, b in zip(got, planned, strict=True))
-            errors = [a.maximum(b / 2) for a, b in zip(trials.errors(numbers, got), apart, strict=True)]
-            if found := find_departure(trials, numbers, errors):
+            errors = [a.maximum(b / 2) for a, b in zip(runs.errors(numbers, got), apart, strict=True)]
+            if found := find_departure(runs, numbers, errors):
                 return found
         return None
 
@@ -117,16 +115,16 @@ class _Slots:
         """No error that a run with noise shows may pass the reported one."""
         if not self._affordable and self.is_own:
             return accuracy
-        trials, numbers = self.trials, torch.tensor([accuracy.noisiest])
+        runs, numbers = self.runs, torch.tensor([accuracy.noisiest])
         got = self._run(ClearEvaluator(self._config, period=self._period), accuracy.noisiest, _SLOT_DRAWS)
         share, errors = accuracy.share, list(accuracy.errors)
-        measured = zip(got, trials.run(numbers, calls=1), trials.errors(numbers, got), strict=True)
-        for at, ((noisy, clean, error), result) in enumerate(zip(measured, trials.signature.results, strict=True)):
+        measured = zip(got, runs.run(numbers, calls=1), runs.errors(numbers, got), strict=True)
+        for at, ((noisy, clean, error), result) in enumerate(zip(measured, runs.signature.results, strict=True)):
             errors[at] = max(errors[at], error.max().item())
             share = max(
                 share, excess if (excess := (error / (result.allowed + result.rounding)).max().item()) > 1 else 0
             )
-            if trials.request.shareable:
+            if runs.request.shareable:
                 share = max(
                     share, accuracy.share * ((noisy - clean) / result.unit).abs().max().item() / accuracy.noise[at]
                 )

@@ -13,9 +13,9 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.cost import DEFAULT_COSTS, CostCounter, CostModel
+from ringloom.ckks.evaluators.cost import DEFAULT_COSTS, CostCounter, CostModel
 from ringloom.ckks.state import fresh
-from ringloom.compile.planning.recipe import Part, Recipe
+from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import Program, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements

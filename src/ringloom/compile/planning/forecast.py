@@ -9,8 +9,8 @@ from xdsl.ir import Operation
 
 from ringloom.ckks.state import polynomial_levels
 from ringloom.compile.planning.depths import encrypted_operands, path_depths
-from ringloom.compile.tensor.blocks import Convolution, Dense
 from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense
 from ringloom.compile.tensor.values import facts_of, shape_of
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.types import is_encrypted

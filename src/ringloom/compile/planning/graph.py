@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.planning.depths import encrypted_operands, times_run
-from ringloom.compile.planning.lowerings import Recipes, has_recipe
 from ringloom.compile.tensor.values import facts_of, layout_of
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import logical

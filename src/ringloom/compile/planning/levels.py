@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import Carry, Group, LevelGraph
-from ringloom.compile.planning.lowerings import Recipes
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
 from ringloom.ir.dialects import logical

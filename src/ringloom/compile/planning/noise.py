@@ -7,7 +7,7 @@ that element. A plan meets its tolerance when its share is at most 1. Shares of 
 import math
 
 from ringloom.ckks import CkksConfig, noise
-from ringloom.ckks.flooding import hiding_factor
+from ringloom.ckks.keys.flooding import hiding_factor
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, noise
-from ringloom.compile.planning.lowerings import has_recipe
+from ringloom.compile.packing.lowerings import has_recipe
 from ringloom.compile.planning.recipe_noise import polynomial_noise
 from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.evaluate import Evaluator, coefficients_of, meaning_of
-from ringloom.compile.tensor.trials import PIECE, has_branches, work_of
+from ringloom.compile.tensor.ranges.runs import PIECE, has_branches, work_of
 from ringloom.compile.tensor.values import facts_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.dialects import logical, semantic, tensor

@@ -1,6 +1,7 @@
 """A packed program as a problem of placement under given parameters, and the steps from a solution to a `Plan`."""
 
 from ringloom.ckks import CkksConfig
+from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.assignment import write_levels, write_noise
@@ -8,12 +9,11 @@ from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.depths import path_depths
 from ringloom.compile.planning.graph import LevelGraph
 from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
-from ringloom.compile.planning.lowerings import Recipes
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import used_materials
-from ringloom.compile.tensor.measuring import measure_new_values
+from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.pipeline import Compilation, CompileWorkspace

@@ -11,7 +11,7 @@ from ringloom.ckks import noise
 from ringloom.ckks.algorithms import polynomials
 from ringloom.ckks.layout import Floats
 from ringloom.ckks.state import State
-from ringloom.compile.planning.recipe import Part, Recipe, Spread, Step
+from ringloom.compile.packing.recipe import Part, Recipe, Spread, Step
 from ringloom.ir.dialects import logical
 
 # The noise of a polynomial changes over an angle of about 1 / degree.

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ringloom.ckks import CkksConfig, KeyRequest
-from ringloom.ckks.bootstrap_levels import BootstrapLevels
-from ringloom.ckks.config import MAX_DEPTH
-from ringloom.ckks.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
+from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
+from ringloom.ckks.parameters.config import MAX_DEPTH
+from ringloom.ckks.parameters.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
 from ringloom.compile.planning.assignment import Profile, profile_of
@@ -21,7 +21,7 @@ from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
 from ringloom.compile.planning.problem import Problem, fork
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.measuring import measure_new_values
+from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.errors import InputError, PlanningError, SecurityError

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringloom.backend.context import ExecutionContext
+from ringloom.backend.running.context import ExecutionContext
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.clear import ClearEvaluator, ClearValue
+from ringloom.ckks.evaluators.clear import ClearEvaluator, ClearValue
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.ckks.state import fresh
 from ringloom.ir import state_of

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
-from ringloom.compile.tensor import maps
-from ringloom.compile.tensor.blocks import Block, Identity, Ones
 from ringloom.compile.tensor.formula import Formula
-from ringloom.compile.tensor.linear_map import Factor, LinearMap, Shape
+from ringloom.compile.tensor.maps import constructors as maps
+from ringloom.compile.tensor.maps.blocks import Block, Identity, Ones
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 from ringloom.compile.tensor.values import WITHIN, shape_of
 from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
 from ringloom.ir.dialects import core, semantic

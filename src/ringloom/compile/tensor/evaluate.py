@@ -84,7 +84,7 @@ class Evaluator:
     def __init__(self, program: Program, materials: Materials) -> None:
         self.block = program.function().body.block
         self.shortened: dict[scf.ForOp, int] = {}
-        """Loops that may stop after fewer rounds, as they have settled by then."""
+        """Loops that may stop after fewer rounds, as they have converged by then."""
         self._materials = materials
         self._steps: dict[Block, list[_Step]] = {}
 

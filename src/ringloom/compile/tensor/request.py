@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.cost import CostModel
+from ringloom.ckks.evaluators.cost import CostModel
 from ringloom.compile.tensor.signature import Signature
 
 

@@ -1,13 +1,18 @@
 """How values travel through loops, branches and calls."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ir.operations import Op
-from ringloom.ir.program import Program
+
+if TYPE_CHECKING:
+    from ringloom.ir.program import Program
 
 Flow = tuple[Sequence[SSAValue], Sequence[SSAValue]]
 

@@ -1,17 +1,21 @@
 """The worklist solver: it carries facts along SSA values, loops, branches and calls to a fixed point."""
 
+from __future__ import annotations
+
 import heapq
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.errors import RingloomError
 from ringloom.ir.analysis.control import CallGraph, blocks_of, region_flows, trip_count
-from ringloom.ir.program import Program
+
+if TYPE_CHECKING:
+    from ringloom.ir.program import Program
 
 Fact = TypeVar("Fact")
 

@@ -9,9 +9,9 @@ from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.config import CkksConfig
-from ringloom.ckks.cost import CostCounter
-from ringloom.ckks.keys import KeyName, KeyRequest
+from ringloom.ckks.evaluators.cost import CostCounter
+from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import fresh
 from ringloom.errors import RingloomError
 from ringloom.ir.analysis.control import CallGraph

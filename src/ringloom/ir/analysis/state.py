@@ -5,7 +5,7 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.ckks.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.errors import FormatError, RingloomError
 from ringloom.ir.analysis.dataflow import ForwardAnalysis
 from ringloom.ir.catalog import spec_of

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.ckks.keys import EvaluationKeys
+from ringloom.ckks.keys.evaluation import EvaluationKeys
 from ringloom.compile.passes.algebra.levels import Arithmetic, Level
 from ringloom.ir import Builder
 from ringloom.ir.analysis.state import config_in

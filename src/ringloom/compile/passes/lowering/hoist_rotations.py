@@ -7,7 +7,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.registry import ImplementationRegistry
+from ringloom.backend.running.registry import ImplementationRegistry
 from ringloom.ir import Builder
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.blocks import executed_blocks, pure_runs

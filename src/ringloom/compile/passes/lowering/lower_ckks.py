@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.backend.context import ExecutionContext, keys_in
-from ringloom.backend.keys import prepare_on
+from ringloom.backend.operations.keys import prepare_on
+from ringloom.backend.running.context import ExecutionContext, keys_in
 from ringloom.ckks import CkksConfig
 from ringloom.compile.passes.lowering.recorder import LoweringEvaluator
 from ringloom.errors import StateError

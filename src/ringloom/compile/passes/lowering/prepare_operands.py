@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ringloom.backend.interface import argument_check
+from ringloom.backend.running.interface import argument_check
 from ringloom.ckks import CkksConfig, CkksEngine, EvaluationKeys
 from ringloom.ckks.values import Value
 from ringloom.errors import InputError

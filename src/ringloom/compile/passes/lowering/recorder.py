@@ -8,8 +8,8 @@ from xdsl.ir import SSAValue
 
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, Plaintext, State
 from ringloom.ckks.cache import Cache
-from ringloom.ckks.kernel_evaluator import KernelEvaluator
-from ringloom.ckks.keys import KeyName
+from ringloom.ckks.evaluators.kernels import KernelEvaluator
+from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.values import Value
 from ringloom.ir import Builder, PlaintextType
 from ringloom.ir.ckks_state import COEFFICIENT, NTT

@@ -6,7 +6,7 @@ from typing import ClassVar
 from xdsl.ir import Operation
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.registry import ImplementationRegistry
+from ringloom.backend.running.registry import ImplementationRegistry
 from ringloom.compile.passes.lowering.lower_ckks import PRIMITIVES, obstacle
 from ringloom.ir import set_attribute, state_of
 from ringloom.ir.analysis.state import config_in

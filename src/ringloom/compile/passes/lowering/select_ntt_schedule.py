@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.linking import NTT_SCHEDULE
-from ringloom.backend.ntt_schedules import schedule_seconds
+from ringloom.backend.linking.ntt_schedules import schedule_seconds
+from ringloom.backend.linking.passes import NTT_SCHEDULE
 from ringloom.ir import get_attribute, set_attribute
 from ringloom.ir.analysis.state import config_in
 from ringloom.kernels.cpu.runtime import CpuDevice

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ringloom.backend.readiness import ReadinessReport, graph_diagnostics
+from ringloom.backend.running.readiness import ReadinessReport, graph_diagnostics
 from ringloom.pipeline import Compilation, PassError, RewritePass, Rewriter
 
 

@@ -1,0 +1,1 @@
+"""From a compilation to an executable."""

@@ -1,0 +1,1 @@
+"""The implementations of operations, one module for each dialect. Each lists its `IMPLEMENTATIONS`."""

@@ -1,0 +1,179 @@
+"""Moves ciphertexts between the ranks of a `torch.distributed` group.
+
+Every exchange starts with a short header from each rank. It tells the receivers what to allocate, and it turns ranks
+that are out of step, or that hold different keys or states, into an error instead of a wrong sum.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.state import State
+from ringloom.ckks.values import Ciphertext, Content
+from ringloom.errors import DeviceError, InputError, KeyMismatchError, StateError
+from ringloom.kernels.language import MAX_PRIME_BITS
+from ringloom.rns import Residues
+
+MAX_RANKS = 1 << (63 - MAX_PRIME_BITS)
+"""As many residues as add up in an int64."""
+_HEADER_BYTES = 512
+
+Header = dict[str, Any]
+
+
+def _describe(x: Ciphertext) -> Header:
+    return {
+        "state": astuple(x.state),
+        "basis": (x.residues.basis.start, x.residues.basis.stop),
+        "shape": tuple(x.data.shape),
+        "content": tuple(x.content),
+        "key": x.key_id.hex(),
+    }
+
+
+class Communicator:
+    """This rank's end of a group, for ciphertexts of one configuration that live on `device`."""
+
+    def __init__(self, group: dist.ProcessGroup, config: CkksConfig, device: torch.device) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise InputError(
+                f"Ranks are given as a process group, such as torch.distributed.group.WORLD, not as {group!r}. "
+                "Call torch.distributed.init_process_group first."
+            )
+        self._group, self._config, self._device = group, config, device
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.size > MAX_RANKS:
+            raise DeviceError(f"A group has at most {MAX_RANKS} ranks, and this one has {self.size}.")
+        # NCCL carries only a GPU's memory, and gloo sends only the host's.
+        self._wire = device if device.type == "cuda" and "nccl" in dist.get_backend(group) else torch.device("cpu")
+
+    @contextmanager
+    def _exchange(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise DeviceError(
+                f"Rank {self.rank} of {self.size} gave up on {what}: another rank has died, or has not answered "
+                f"within the timeout. Look at the other ranks' messages, or allow a longer timeout. ({error})"
+            ) from error
+
+    def _check_rank(self, rank: int, *, other: bool = False) -> None:
+        if not 0 <= rank < self.size or (other and rank == self.rank):
+            raise InputError(f"Rank {self.rank} of {self.size} cannot exchange a value with rank {rank}.")
+
+    def _encode(self, header: object) -> torch.Tensor:
+        text = json.dumps(header).encode().ljust(_HEADER_BYTES)
+        assert len(text) == _HEADER_BYTES
+        return torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self._wire)
+
+    @staticmethod
+    def _decode(words: torch.Tensor) -> Any:
+        return json.loads(words.cpu().numpy().tobytes())
+
+    def share(self, what: str, fact: object) -> list[Any]:
+        """Every rank's small JSON `fact`. All ranks must be at the same `what`."""
+        own = self._encode([what, fact])
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        with self._exchange(what):
+            dist.all_gather(everyone, own, self._group)
+            places, facts = zip(*map(self._decode, everyone), strict=True)
+        if (rank := _first_to_differ(places)) is not None:
+            raise StateError(
+                f"The ranks are out of step: rank 0 is at {places[0]} and rank {rank} at {places[rank]}. "
+                "Run the same circuit, with the same calls, on every rank."
+            )
+        return list(facts)
+
+    def _empty(self, shape: Sequence[int]) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=torch.int64, device=self._wire)
+
+    def _outgoing(self, x: Ciphertext) -> torch.Tensor:
+        return x.data.to(self._wire).contiguous()
+
+    def _ciphertext(self, header: Header, data: torch.Tensor) -> Ciphertext:
+        residues = Residues(data.to(self._device), range(*header["basis"]))
+        state, content = State(*header["state"]), Content(*header["content"])
+        return Ciphertext(self._config, state, residues, bytes.fromhex(header["key"]), content=content)
+
+    def send(self, x: Ciphertext, rank: int) -> None:
+        self._check_rank(rank, other=True)
+        with self._exchange(f"a send to rank {rank}"):
+            for tensor in (self._encode(_describe(x)), self._outgoing(x)):
+                dist.send(tensor, group=self._group, group_dst=rank)
+
+    def receive(self, rank: int) -> Ciphertext:
+        self._check_rank(rank, other=True)
+        with self._exchange(f"a receive from rank {rank}"):
+            dist.recv(words := self._encode(None), group=self._group, group_src=rank)
+            header = self._decode(words)
+            dist.recv(data := self._empty(header["shape"]), group=self._group, group_src=rank)
+        return self._ciphertext(header, data)
+
+    def broadcast(self, x: Ciphertext | None, rank: int) -> Ciphertext:
+        self._check_rank(rank)
+        what, own = f"a broadcast from rank {rank}", x if rank == self.rank else None
+        header = self.share(what, _describe(own) if own else None)[rank]
+        if header is None:
+            raise StateError(f"Rank {rank} has no value to broadcast. Give its operation an operand.")
+        data = self._outgoing(own) if own else self._empty(header["shape"])
+        with self._exchange(what):
+            dist.broadcast(data, group=self._group, group_src=rank)
+        return own or self._ciphertext(header, data)
+
+    def all_gather(self, x: Ciphertext | None) -> Ciphertext:
+        """The ranks' values joined along the first batch axis, where they may differ in length."""
+        what = "an all-gather"
+        headers = self.share(what, _describe(x) if x else None)
+        header = _common(what, [h | {"shape": [len(h["shape"]), *h["shape"][1:]]} for h in headers if h])
+        axes, *rest = header["shape"]
+        if axes < 4:
+            raise InputError("An all-gather joins the first batch axis, and these ciphertexts have none.")
+        lengths = [h["shape"][0] if h else 0 for h in headers]
+        data = self._empty((sum(lengths), *rest))
+        with self._exchange(what):
+            for rank, share in enumerate(data.split(lengths)):
+                if x and rank == self.rank:
+                    share.copy_(x.data)
+                if len(share):
+                    dist.broadcast(share, group=self._group, group_src=rank)
+        return self._ciphertext(header, data)
+
+    def all_reduce(self, x: Ciphertext | None) -> Ciphertext:
+        """The sum of the ranks' values, which must have one state."""
+        what = "an all-reduce"
+        header = _common(what, [h for h in self.share(what, _describe(x) if x else None) if h])
+        data = self._empty(header["shape"])
+        data = data.copy_(x.data) if x else data.zero_()
+        with self._exchange(what):
+            dist.all_reduce(data, group=self._group)
+        moduli = torch.tensor(self._config.ring.moduli[slice(*header["basis"])], device=self._wire)
+        return self._ciphertext(header, data.remainder_(moduli[:, None]))
+
+
+def _first_to_differ(items: Sequence[object]) -> int | None:
+    return next((index for index, item in enumerate(items) if item != items[0]), None)
+
+
+def _common(what: str, headers: Sequence[Header]) -> Header:
+    """What the operands of one collective operation share."""
+    if not headers:
+        raise StateError(f"No rank has a value for {what}. Give the operation an operand on at least one.")
+    if _first_to_differ([header["key"] for header in headers]) is not None:
+        raise KeyMismatchError(f"The operands of {what} belong to different secret keys.")
+    for field in ("state", "basis", "shape"):
+        values = [header[field] for header in headers]
+        if (index := _first_to_differ(values)) is not None:
+            raise StateError(
+                f"The operands of {what} differ in {field}: {values[0]} and {values[index]}. "
+                "Bring them to one depth, scale and batch shape first."
+            )
+    contents = [Content(*header["content"]) for header in headers]
+    lengths = [content.length for content in contents if content.length is not None]
+    content = Content(all(content.real for content in contents), max(lengths) if len(lengths) == len(headers) else None)
+    return headers[0] | {"content": content}

@@ -1,0 +1,1 @@
+"""What running a program needs, and the interpreter."""

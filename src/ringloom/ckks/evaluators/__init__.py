@@ -1,0 +1,1 @@
+"""The CKKS operations on ciphertexts, on clear vectors and on states alone."""

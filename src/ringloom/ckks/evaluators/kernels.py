@@ -1,0 +1,237 @@
+"""The evaluator that computes on ciphertexts: each primitive is one or a few calls of a `Runner`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeGuard
+
+import numpy as np
+
+from ringloom.ckks import operations
+from ringloom.ckks.algorithms.fourier import FourierStage
+from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.ckks.encoding import Slots, encode_rows
+from ringloom.ckks.evaluators.base import CkksEvaluator
+from ringloom.ckks.keys.concealment import conceal
+from ringloom.ckks.keys.encryption import uniform_rows
+from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, find_key, galois_element
+from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.state import Adjustment, State
+from ringloom.ckks.transform_plan import TransformPlan, plan_transform
+from ringloom.ckks.values import Ciphertext, Plaintext, Value
+from ringloom.rns import Automorphism, Residues, Runner
+
+_ROTATIONS_PER_KERNEL = 16
+_DIAGONALS_PER_ENCODING = 16
+# A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the cache to the keys.
+_WEIGHTS_SHARE = 0.75
+
+
+class KernelEvaluator(CkksEvaluator[Value]):
+    """It trusts its operands to be well formed, on its device and of its keys: `CkksEngine` checks that for users."""
+
+    def __init__(
+        self, config: CkksConfig, keys: EvaluationKeys | None, runner: Runner | None = None, cache: Cache = shared_cache
+    ) -> None:
+        super().__init__(config)
+        self.keys, self.runner, self.cache = keys, runner or Runner(config.ring), cache
+
+    def state(self, x: Value) -> State:
+        return x.state
+
+    def is_value(self, x: object) -> TypeGuard[Value]:
+        return isinstance(x, Value)
+
+    def _result(self, state: State, residues: Residues, *operands: Value) -> Value:
+        for x in operands:
+            if isinstance(x, Ciphertext):
+                return Ciphertext(self.config, state, residues, x.key_id)
+        return Plaintext(self.config, state, residues)
+
+    def with_state(self, x: Value, state: State) -> Value:
+        return x if state == x.state else replace(x, state=state)
+
+    def has_key(self, name: KeyName, depth: int) -> bool:
+        key = None if self.keys is None else self.keys.switching.get(name)
+        return key is not None and key.depth <= depth
+
+    def key(self, name: KeyName, depth: int) -> tuple[Residues, Residues]:
+        """Both halves of a key. The uniform one is kept if there is room, and else drawn again for this use."""
+        key, runner = find_key(self.config, self.keys, name, depth), self.runner
+
+        def halves(at: int) -> tuple[Residues, Residues]:
+            whole, wanted = self.config.switching(key.depth).basis, self.config.switching(at)
+            basis, digits = wanted.basis, len(wanted.digits)
+            stored = key.data[:digits, basis.start - whole.start : basis.stop - whole.start].to(runner.device)
+            return Residues(stored, basis), Residues(uniform_rows(runner, key.seeds[:digits], basis), basis)
+
+        nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
+        return self.cache.get(key, runner.device, nbytes, lambda: halves(key.depth), runner.device) or halves(depth)
+
+    def encode_at(self, slots: Slots, state: State) -> Value:
+        basis = self.config.basis(state.depth)
+        if slots.ndim == 0 and not slots.imag:
+            residues = _constant(self.runner, _scaled(float(slots.real), state.scale), basis)
+        else:
+            residues = encode_rows(self.runner, np.atleast_1d(slots)[..., None, :], state.scale, basis)
+        return Plaintext(self.config, state, residues)
+
+    def adjusted(self, x: Value, adjustment: Adjustment) -> Value:
+        start, basis = self.config.basis(adjustment.depth), self.config.basis(adjustment.result.depth)
+        factor = None if adjustment.factor == 1 else _constant(self.runner, adjustment.factor, start)
+        return self._result(adjustment.result, self.runner.run(operations.adjust, x.residues, factor, start, basis), x)
+
+    def _sum(self, a: Value, b: Value, subtract: bool, result: State) -> Value:
+        function = operations.subtract if subtract else operations.add
+        residues = self.runner.run(function, a.residues, b.residues, self.config.basis(result.depth))
+        return self._result(result, residues, a, b)
+
+    def _product(self, a: Value, b: Value, result: State) -> Value:
+        residues = self.runner.run(operations.multiply, a.residues, b.residues, self.config.basis(result.depth))
+        return self._result(result, residues, a, b)
+
+    def _negate(self, x: Value) -> Value:
+        return self._result(x.state, self.runner.run(operations.negate, x.residues), x)
+
+    def _change_domain(self, x: Value, result: State) -> Value:
+        return self._result(
+            result, self.runner.run(operations.to_ntt if result.ntt else operations.from_ntt, x.residues), x
+        )
+
+    def _relinearize(self, x: Value, result: State) -> Value:
+        key, switching = self.key("relinearization", x.depth), self.config.switching(x.depth)
+        residues = self.runner.run(operations.relinearize, x.residues, key, switching, switching.modulus)
+        return self._result(result, residues, x)
+
+    def _rotated(self, x: Value, names: Sequence[KeyName], basis: range) -> list[Residues]:
+        switching, results = self.config.switching(x.depth), []
+        kernels = -(-len(names) // _ROTATIONS_PER_KERNEL)
+        for index in range(kernels):
+            part = names[index * len(names) // kernels : (index + 1) * len(names) // kernels]
+            keys = [self.key(name, x.depth) for name in part]
+            automorphisms = [Automorphism(galois_element(self.config, name)) for name in part]
+            results += self.runner.run(operations.rotate, x.residues, keys, automorphisms, switching, basis)
+        return results
+
+    def _automorphisms(self, x: Value, names: Sequence[KeyName]) -> list[Value]:
+        return [self._result(x.state, one, x) for one in self._rotated(x, names, self.config.basis(x.depth))]
+
+    def sum_products(self, terms: Sequence[tuple[int, Sequence[Value]]], result: State) -> Value:
+        depth = result.depth - 1
+        operands = list(dict.fromkeys(x for _, factors in terms for x in factors))
+        pattern = tuple((integer, tuple(map(operands.index, factors))) for integer, factors in terms)
+        quadratic = any(sum(x.components - 1 for x in factors) > 1 for _, factors in terms)
+        residues = self.runner.run(
+            operations.sum_products,
+            [x.residues for x in operands],
+            pattern,
+            self.key("relinearization", depth) if quadratic else None,
+            self.config.switching(depth),
+            self.config.basis(result.depth),
+        )
+        return self._result(result, residues, *operands)
+
+    def raise_modulus(self, x: Value, result: State) -> Value:
+        config, run = self.config, self.runner.run
+        sparse = run(operations.switch_key, x.residues, self.key("to_sparse", x.depth), config.switching(x.depth))
+        raised = run(operations.raise_modulus, sparse, config.basis(result.depth))
+        dense = run(
+            operations.switch_key, raised, self.key("from_sparse", result.depth), config.switching(result.depth)
+        )
+        return self._result(result, dense, x)
+
+    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> Callable[[Sequence[int]], list[Residues]]:
+        """Gives diagonals by number: from the cache if they all fit there, and else encoded when asked for."""
+
+        def encode(numbers: Sequence[int]) -> list[Residues]:
+            encoded = []
+            for start in range(0, len(numbers), _DIAGONALS_PER_ENCODING):
+                rows = np.stack([matrix.diagonal(n) for n in numbers[start : start + _DIAGONALS_PER_ENCODING]])
+                encoded += [Residues(row, basis) for row in encode_rows(self.runner, rows, scale, basis).data.split(1)]
+            return encoded
+
+        device, numbers = self.runner.device, plan_transform(matrix, self.config.slots).numbers
+        # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
+        owner, share = (self.keys, 1.0) if isinstance(matrix, FourierStage) else (matrix, _WEIGHTS_SHARE)
+        key = (matrix if owner is self.keys else self.config.ring, scale, device)
+        if known := self.cache.find(owner, key):
+            held, known = known[numbers[0]].basis, None
+            basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
+            if basis != held:
+                self.cache.forget(owner, key)
+        nbytes = 16 * len(numbers) * matrix.period * len(basis)
+        kept = self.cache.get(
+            owner, key, nbytes, lambda: dict(zip(numbers, encode(numbers), strict=True)), device, share
+        )
+        return encode if kept is None else lambda wanted: [kept[number] for number in wanted]
+
+    def transform(
+        self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
+    ) -> list[Value]:
+        depth, plan = inputs[0].depth, plan_transform(matrix, self.config.slots)
+        for shift in {*plan.giant_shifts, *(shift for shifts in plan.babies for shift in shifts)}:
+            find_key(self.config, self.keys, shift, depth)
+        switching = self.config.switching(depth)
+        basis = switching.basis if plan.stays_raised(switching) else switching.modulus
+        babies: dict[tuple[int, int], Residues] = {}
+        for index, (x, shifts) in enumerate(zip(inputs, plan.babies, strict=True)):
+            rotated = (x.residues, *self._rotated(x, shifts, basis))
+            babies |= {(index, shift): one for shift, one in zip((0, *shifts), rotated, strict=True)}
+        totals = self._giant_steps(plan, babies, self._diagonals(matrix, diagonal_scale, basis), basis, depth)
+        target = self.config.basis(result.depth)
+        return [self._result(result, self.runner.run(operations.divide, x, target), *inputs) for x in totals]
+
+    def _giant_steps(
+        self,
+        plan: TransformPlan,
+        babies: dict[tuple[int, int], Residues],
+        diagonals: Callable[[Sequence[int]], list[Residues]],
+        basis: range,
+        depth: int,
+    ) -> list[Residues]:
+        """Each output before its division. They stay raised from their first rotation on, so each is divided once."""
+        run, switching = self.runner.run, self.config.switching(depth)
+
+        def add(a: Residues | None, b: Residues) -> Residues:
+            return b if a is None else run(operations.add_raised, a, b)
+
+        def rotate(x: Residues, shift: int, addend: Residues | None) -> Residues:
+            by = Automorphism(galois_element(self.config, shift))
+            return run(operations.rotate_raised, x, self.key(shift, depth), by, switching, addend or ())
+
+        totals: dict[int, Residues] = {}
+        # In a chain, the rotation that a total still owes is done together with the addition of the next sum.
+        owed: dict[int, int] = {}
+        pieces: Residues | None = None
+        for batch in plan.batches:
+            operands = [babies[step] for step in batch.babies]
+            sums = run(operations.inner_sums, operands, diagonals(batch.numbers), batch.sums, basis)
+            for inner, (output, shift) in zip(sums, batch.steps, strict=True):
+                pieces = add(pieces, inner)
+                if shift is None:
+                    continue
+                if not plan.chained:
+                    total = totals.get(output)
+                    totals[output] = rotate(pieces, shift, total) if shift else add(total, pieces)
+                else:
+                    totals[output] = rotate(totals[output], owed[output], pieces) if output in totals else pieces
+                    owed[output] = shift
+                pieces = None
+        return [rotate(total, owed[key], None) if owed.get(key) else total for key, total in sorted(totals.items())]
+
+    def conceal(self, x: Ciphertext) -> Ciphertext:
+        """x, plus a fresh encryption of zero if it would show its values without the key, as x - x does."""
+        return conceal(x, self.runner, None if self.keys is None else self.keys.public)
+
+
+@lru_cache(maxsize=4096)
+def _constant(runner: Runner, integer: int, basis: range) -> Residues:
+    """Kept, so that a warm call copies nothing to its device."""
+    return runner.constant(integer, basis)
+
+
+def _scaled(value: float, scale: float) -> int:
+    """round(value·scale), also where a float could not hold it."""
+    (a, b), (c, d) = value.as_integer_ratio(), scale.as_integer_ratio()
+    return (2 * a * c + b * d) // (2 * b * d)

@@ -1,0 +1,1 @@
+"""Secret, public and evaluation keys, and what encrypts and decrypts with them."""

@@ -1,0 +1,178 @@
+"""The secret key: it encrypts, decrypts, and makes every other key."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from ringloom.ckks import operations
+from ringloom.ckks.algorithms.diagonals import as_shift
+from ringloom.ckks.capturing import refuse_in_capture
+from ringloom.ckks.encoding import Values, to_slots
+from ringloom.ckks.evaluators.cost import CostCounter
+from ringloom.ckks.keys import encryption
+from ringloom.ckks.keys.evaluation import (
+    KEY_ID_BYTES,
+    EvaluationKeys,
+    KeyName,
+    KeyRequest,
+    PublicKey,
+    SwitchingKey,
+    galois_element,
+)
+from ringloom.ckks.keys.flooding import flood
+from ringloom.ckks.operands import as_shifts
+from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.parameters.security import SPARSE_WEIGHT
+from ringloom.ckks.state import fresh
+from ringloom.ckks.values import Ciphertext, check_ciphertext
+from ringloom.errors import InputError, SecurityError
+from ringloom.kernels.cpu.memory import pool
+from ringloom.memory import reports_exhaustion
+from ringloom.progress import progress
+from ringloom.rns import Automorphism, Residues, Runner, sampling
+from ringloom.storage import Saveable
+
+
+def bootstrap_keys(config: CkksConfig) -> KeyRequest:
+    """For a bootstrap of any period, and of any shorter vector that has zeros after it."""
+    counter = CostCounter(config)
+    for bits in range(1, config.log_n):
+        counter.bootstrap(fresh(config), slots=1 << bits, real=True)
+        counter.bootstrap(fresh(config), length=1 << bits, real=True)
+    return counter.keys
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SecretKey(Saveable):
+    """A dense ternary secret. It cannot be pickled or copied by accident; `save` writes it on purpose."""
+
+    config: CkksConfig
+    key_id: bytes
+    coefficients: torch.Tensor
+
+    @classmethod
+    def generate(cls, config: CkksConfig) -> "SecretKey":
+        """A new key, from the operating system's randomness."""
+        refuse_in_capture("Key generation")
+        if not isinstance(config, CkksConfig):
+            raise InputError(f"A secret key is generated from a CkksConfig, not from {type(config).__name__}.")
+        coefficients = sampling.ternary(sampling.fresh_seed(), config.n).astype(np.int8)
+        return cls(config, sampling.fresh_seed()[:KEY_ID_BYTES], torch.from_numpy(coefficients))
+
+    def __repr__(self) -> str:
+        return f"SecretKey({self.config}, key_id={self.key_id.hex()})"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise SecurityError("A secret key is not pickled or copied. Use save() or to_bytes() to store it on purpose.")
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self.config.ring)
+
+    @cached_property
+    def _residues(self) -> Residues:
+        coefficients = self.coefficients.numpy().astype(np.int64)
+        return self._runner.from_integers(coefficients[None], range(len(self.config.ring.moduli)))
+
+    def encrypt(self, values: Values, *, depth: int = 0, scale: float | None = None) -> Ciphertext:
+        """Encrypts real or complex values. Zeros pad the last axis to `config.slots`; the others are a batch."""
+        return encryption.encrypt_secret(self.config, self.key_id, self._residues, values, depth, scale)
+
+    @reports_exhaustion
+    def decrypt(self, x: Ciphertext, *, complex: bool = False, flooding: float = 0.0) -> torch.Tensor:
+        """The slots, [*batch, config.slots], as float64, or with `complex` as complex128.
+
+        `flooding` adds fresh Gaussian noise of at least that standard deviation to each slot, to drown the
+        ciphertext's own noise in a result that others will see.
+        """
+        refuse_in_capture("Decryption")
+        check_ciphertext(x, self.config, self.key_id, "this secret key")
+        if not (isinstance(flooding, int | float) and 0 <= flooding < math.inf):
+            raise InputError(f"flooding must be a standard deviation, not {flooding!r}.")
+        if 0 in x.batch_shape:
+            return torch.zeros(
+                (*x.batch_shape, self.config.slots), dtype=torch.complex128 if complex else torch.float64
+            )
+        runner, residues = self._runner, Residues(x.data.cpu(), x.residues.basis)
+        residues = residues if x.state.ntt else runner.run(operations.to_ntt, residues)
+        message = runner.run(operations.decrypt, residues, self._residues)
+        if flooding:
+            message = flood(runner, message, flooding * x.scale / math.sqrt(self.config.slots))
+        slots = to_slots(runner.to_floats(message)[..., 0, :], x.scale)
+        return torch.from_numpy(slots if complex else slots.real.copy())
+
+    @reports_exhaustion
+    def public_key(self, depth: int = 0) -> PublicKey:
+        """A key with which others can encrypt, at `depth` or deeper."""
+        refuse_in_capture("Key generation")
+        depth = fresh(self.config, depth).depth
+        basis, seed = encryption.public_basis(self.config, depth), sampling.fresh_seed()
+        data = self._key_digit(seed, basis, self._residues, self._residues, 0)
+        return PublicKey(self.config, self.key_id, depth, data, seed)
+
+    def evaluation_keys(
+        self, rotations: Iterable[int] | Mapping[int, int] = (), *, conjugation: bool = False, bootstrap: bool = False
+    ) -> EvaluationKeys:
+        """The keys for a server, always with the relinearization key and a public key.
+
+        `rotations` lists shifts, or maps each to the shallowest depth of its use: a deeper key is smaller.
+        """
+        config = self.config
+        wanted: dict[KeyName, int] = {"relinearization": 0, **({"conjugation": 0} if conjugation else {})}
+        depths = rotations if isinstance(rotations, Mapping) else dict.fromkeys(as_shifts(rotations), 0)
+        for shift, depth in depths.items():
+            if wrapped := as_shift(shift) % config.slots:
+                depth = fresh(config, depth, 1).depth
+                wanted[wrapped] = min(depth, wanted.get(wrapped, depth))
+        request = KeyRequest.of(wanted)
+        return self.keys_for(request | bootstrap_keys(config) if bootstrap else request)
+
+    @reports_exhaustion
+    def keys_for(self, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
+        """Exactly the keys of a request, and a public key."""
+        refuse_in_capture("Key generation")
+        config, runner, secret = self.config, self._runner, self._residues
+        request.check(config)
+        pool.require(request.memory_bytes(config), "the evaluation keys")
+        # The sparse secret lives only here. It encrypts nothing but the last depth's key.
+        weight = min(SPARSE_WEIGHT, config.n // 2)
+        coefficients = sampling.sparse_ternary(sampling.fresh_seed(), config.n, weight)
+        sparse = runner.from_integers(coefficients[None], secret.basis)
+
+        def source_and_target(name: KeyName) -> tuple[Residues, Residues]:
+            if name == "relinearization":
+                return runner.run(operations.multiply, secret, secret, secret.basis), secret
+            if name in ("to_sparse", "from_sparse"):
+                return (secret, sparse) if name == "to_sparse" else (sparse, secret)
+            return runner.run(operations.automorphism, secret, Automorphism(galois_element(config, name))), secret
+
+        keys = {}
+        with progress("Generating keys", request.memory_bytes(config)) as advance:
+            for name, depth in request:
+                keys[name] = self._switching_key(*source_and_target(name), depth)
+                advance(keys[name].data.nbytes)
+        return EvaluationKeys(self.public_key(public_depth), keys)
+
+    def _key_digit(self, seed: bytes, basis: range, target: Residues, source: Residues, weight: int) -> torch.Tensor:
+        runner = self._runner
+        error = runner.from_integers(encryption.errors((1, self.config.n)), basis, ntt=False)
+        operands = error, runner.uniform(seed, basis), target, source, runner.constant(weight, basis)
+        data: torch.Tensor = runner.run(operations.key_digit, *operands).data
+        return data
+
+    def _switching_key(self, source: Residues, target: Residues, depth: int) -> SwitchingKey:
+        """Digit j encrypts P·source under `target` on its own limbs, and zero on all others."""
+        config, switching = self.config, self.config.switching(depth)
+        seeds = tuple(sampling.fresh_seed() for _ in switching.digits)
+        data = self._runner.empty((len(seeds), len(switching.basis), config.n))
+        for row, seed, digit in zip(data, seeds, switching.digits, strict=True):
+            own = config.ring.product(digit)
+            others = config.ring.product(switching.basis) // own
+            weight = math.prod(config.special_primes) * others * pow(others, -1, own)
+            row.copy_(self._key_digit(seed, switching.basis, target, source, weight)[0])
+        return SwitchingKey(depth, data, seeds)

@@ -1,0 +1,163 @@
+"""The side of a circuit that holds the data: `Client` with the secret key, and `Encryptor` without."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
+from ringloom.ckks.keys.encryption import require_room
+from ringloom.client import tensors
+from ringloom.client.encrypted import EncryptedTensor, check_origin
+from ringloom.errors import DecryptionError, InputError, KeyMismatchError, SecurityError
+from ringloom.memory import reports_exhaustion
+from ringloom.progress import track
+from ringloom.storage import Saveable
+from ringloom.trees import map_leaves
+
+if TYPE_CHECKING:
+    from ringloom.client.interface import Interface, Output
+
+# A calibrated bound is no proof, so only a result this far beyond it counts as broken.
+_OVERRUN = 16
+_NOISE_OVERRUN = 64
+
+
+def _encrypt(interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], only: int | None) -> Any:
+    positions = interface.encrypted_positions
+    if only is not None:
+        if only not in positions:
+            public = "public: the server takes it in the clear" if only in range(len(interface.inputs)) else "unknown"
+            raise InputError(f"Input {only!r} is {public}. The encrypted inputs are {list(positions)}.")
+        positions = (only,)
+    values = tensors.flatten_inputs(values, len(positions))
+    if len(values) != len(positions):
+        raise InputError(
+            f"encrypt takes {len(positions)} inputs here, those at {list(positions)}, and got {len(values)}. "
+            "Leave the public inputs out, and use encrypt(x, input=i) for one alone."
+        )
+    inputs = {position: tensors.as_tensor(value, position) for position, value in zip(positions, values, strict=True)}
+    tensors.common_rows(interface, {position: tuple(x.shape) for position, x in inputs.items()})
+    checked = {position: tensors.to_chunks(interface, position, x) for position, x in inputs.items()}
+    encrypted = []
+    for position, chunks in checked.items():
+        spec, slots = interface.inputs[position], interface.config.slots
+        assert spec.layout is not None
+        require_room(interface.config, spec.depth, len(chunks) * spec.layout.count)
+        ciphertexts = tuple(
+            tuple(key.encrypt(part, depth=spec.depth) for part in spec.layout.pack(chunk, slots))
+            for chunk in track(chunks.numpy(), "Encrypting")
+        )
+        shape = tuple(inputs[position].shape)
+        encrypted.append(EncryptedTensor(shape, ciphertexts, interface.identity, "input", position))
+    return encrypted[0] if len(encrypted) == 1 else tuple(encrypted)
+
+
+def _check_parameters(interface: Interface, key: SecretKey | PublicKey) -> None:
+    if key.config != interface.config:
+        raise KeyMismatchError(f"This key is for {key.config}, but the interface has {interface.config}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Encryptor(Saveable):
+    """Encrypts inputs with a client's public key, for people who contribute data that only that client may read."""
+
+    interface: Interface
+    public_key: PublicKey
+
+    def __post_init__(self) -> None:
+        _check_parameters(self.interface, self.public_key)
+
+    @reports_exhaustion
+    def encrypt(self, *inputs: object, input: int | None = None) -> Any:
+        """As `Client.encrypt`."""
+        return _encrypt(self.interface, self.public_key, inputs, input)
+
+
+class Client(Saveable):
+    """Holds the secret key: it encrypts inputs, decrypts results, and makes the keys that a server needs."""
+
+    def __init__(self, interface: Interface, secret: SecretKey) -> None:
+        _check_parameters(interface, secret)
+        self.interface = interface
+        self.secret = secret
+        self._keys: dict[None, EvaluationKeys] = {}
+
+    @property
+    def evaluation_keys(self) -> EvaluationKeys:
+        """Exactly the keys that the circuit uses, made on first use. They reveal no secret: give them to the server."""
+        if not self._keys:
+            self._keys.setdefault(None, self.secret.keys_for(self.interface.keys))
+        return self._keys[None]
+
+    def encryptor(self) -> Encryptor:
+        """What others need to encrypt inputs for this client."""
+        return Encryptor(self.interface, self.secret.public_key())
+
+    @reports_exhaustion
+    def encrypt(self, *inputs: object, input: int | None = None) -> Any:
+        """Encrypts all the inputs that are not public, or just the one at position `input`.
+
+        It takes tensors, NumPy arrays and nested lists, and returns one `EncryptedTensor`, or a tuple for several.
+        A wrong shape, NaN, infinity or a value outside `interface.ranges` raises `InputError`.
+        """
+        return _encrypt(self.interface, self.secret, inputs, input)
+
+    @reports_exhaustion
+    def decrypt(self, result: Any) -> Any:
+        """Decrypts what the server returned, whole or in part, into tensors of the same structure.
+
+        Raises `KeyMismatchError` for another client's result, and `DecryptionError` for one far beyond its bounds.
+        Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
+        from it: flooding does not cover a result that is out of bounds.
+        """
+        return map_leaves(self._decrypt, result)
+
+    def _decrypt(self, result: object) -> Tensor:
+        if not isinstance(result, EncryptedTensor):
+            raise InputError(f"decrypt takes what a server returned, not a {type(result).__name__}.")
+        check_origin(result, self.interface, self.secret.key_id, "This result", "this client")
+        if result.role != "result":
+            raise InputError(f"This is encrypted input {result.position}, not a result. Give it to the server first.")
+        spec, rows = self._expected(result)
+        decrypt = partial(self.secret.decrypt, complex=True, flooding=spec.flooding)
+        slots = np.array([[decrypt(x).numpy() for x in chunk] for chunk in result.chunks])
+        _check_bounds(spec, result.position, slots)
+        return tensors.from_chunks(spec, spec.layout.unpack(slots.real), rows)
+
+    def _expected(self, result: EncryptedTensor) -> tuple[Output, int | None]:
+        interface, damaged = self.interface, "It is damaged: ask the server for it again."
+        if result.position not in range(len(interface.outputs)):
+            raise InputError(f"The circuit has no result {result.position}. {damaged}")
+        spec = interface.outputs[result.position]
+        rows = result.shape[0] if interface.row_inputs and result.shape else None
+        if result.shape != (spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])) or not result.holds(
+            tensors.count_chunks(interface, rows), spec.layout.count
+        ):
+            raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
+        return spec, rows
+
+    def __repr__(self) -> str:
+        return f"Client({self.interface!r}, key_id={self.secret.key_id.hex()})"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise SecurityError(
+            "A Client holds a secret key, and is neither pickled nor copied. Use save() and ringloom.load()."
+        )
+
+
+def _check_bounds(spec: Output, position: int, slots: NDArray[np.complex128]) -> None:
+    """A wrapped modulus or a polynomial far outside its interval shows in the real or the imaginary parts."""
+    real, imaginary = np.abs(slots.real).max(), np.abs(slots.imag).max()
+    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding)
+    if not (real <= _OVERRUN * spec.bound + noise and imaginary <= max(spec.bound / _OVERRUN, noise)):
+        raise DecryptionError(
+            f"Result {position} lies far outside the bounds that it was planned for, and is not returned. Most likely "
+            "an unusual input overran a calibrated range: circuit.check(input) names the layer. Build again with such "
+            "inputs in the calibration. Do not tell the server about this failure, even if results are shareable."
+        )

@@ -1,0 +1,118 @@
+"""All that a client has to know of a circuit. It holds no weights and no calibration sample."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
+from ringloom.ckks.keys.flooding import hiding_factor
+from ringloom.ckks.layout import Layout
+from ringloom.client.identity import digest
+from ringloom.errors import SecurityError
+from ringloom.storage import Saveable
+from ringloom.trees import Structure
+
+if TYPE_CHECKING:
+    from ringloom.client.client import Client
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One input, accepted when low <= x <= high. The program takes x / unit.
+
+    `low`, `high` and `unit` are float64 and broadcast against `shape`. An encrypted input is packed by `layout` and
+    encrypted at `depth`, at that depth's own scale. A public one has no layout.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    low: Tensor
+    high: Tensor
+    unit: Tensor
+    layout: Layout | None
+    depth: int = 0
+
+    @property
+    def public(self) -> bool:
+        return self.layout is None
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One returned tensor: the program's result, unpacked by `layout`, times `unit`.
+
+    In the program's units, no slot exceeds `bound` and no slot's noise exceeds `noise`; both are powers of two.
+    `decrypt` adds Gaussian noise of deviation `flooding` to each element. `feeds` is the input that accepts it.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    unit: Tensor
+    layout: Layout
+    bound: float
+    noise: float
+    flooding: float = 0.0
+    feeds: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interface(Saveable):
+    """What a client needs to make keys for a circuit, encrypt its inputs and decrypt its results.
+
+    It shows shapes, ranges, rotations and the rough sizes of results to whoever has it, and no weights.
+    """
+
+    config: CkksConfig
+    keys: KeyRequest
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    structure: Structure
+    row_inputs: tuple[int, ...] = ()
+    """The inputs whose first axis holds independent rows. All outputs then have those rows too."""
+    steps: int = 0
+    """How often an output may be fed back."""
+
+    @property
+    def ranges(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """The lowest and highest values that each input may hold, by position."""
+        return {position: (spec.low.clone(), spec.high.clone()) for position, spec in enumerate(self.inputs)}
+
+    @property
+    def encrypted_positions(self) -> tuple[int, ...]:
+        return tuple(position for position, spec in enumerate(self.inputs) if not spec.public)
+
+    @cached_property
+    def identity(self) -> bytes:
+        """A digest of the content, which encrypted tensors carry."""
+        return digest(self)
+
+    def floods_enough(self) -> bool:
+        """Whether results are shareable: each one's flooding drowns its stated noise, and that of any ciphertext."""
+        factor = hiding_factor(sum(math.prod(spec.shape) for spec in self.outputs))
+        least = noise.fresh(self.config) / self.config.scale
+        # The stated noise was rounded up to a power of two.
+        return all(spec.flooding >= factor * max(spec.noise / 2, least) for spec in self.outputs)
+
+    def new_client(self, allow_insecure: bool = False) -> Client:
+        """A client with a fresh secret key.
+
+        An interface comes from the server, so one with toy parameters is refused unless `allow_insecure` is set.
+        """
+        from ringloom.client.client import Client
+
+        if self.config.security is None and not allow_insecure:
+            raise SecurityError(
+                "This interface was built with security=None, and data encrypted for it is not safe. "
+                "Ask for one built with security=128, or pass allow_insecure=True for a test."
+            )
+        return Client(self, SecretKey.generate(self.config))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{'public ' * spec.public}{spec.shape}" for spec in self.inputs)
+        return f"Interface({inputs} -> {', '.join(str(spec.shape) for spec in self.outputs)}; {self.config!r})"

@@ -1,0 +1,10 @@
+"""The saved forms of what a client holds."""
+
+from typing import Any
+
+from ringloom.client.saved import encrypted, interface
+from ringloom.storage import Format
+
+
+def formats() -> tuple[Format[Any], ...]:
+    return *interface.FORMATS, *encrypted.FORMATS

@@ -1,0 +1,107 @@
+"""The saved forms of an interface, and of the client and the encryptor that hold one."""
+
+import math
+from typing import Any
+
+import torch
+
+from ringloom.ckks import CkksConfig, KeyRequest, PublicKey, SecretKey
+from ringloom.ckks import saved as ckks
+from ringloom.ckks.layout import Layout
+from ringloom.client.client import Client, Encryptor
+from ringloom.client.interface import Input, Interface, Output
+from ringloom.errors import FormatError
+from ringloom.storage import Fields, Format, Reader, Tensors
+from ringloom.storage.records import Codec, Records
+from ringloom.trees import Structure
+
+# A small interface makes its client allocate these.
+MAX_ELEMENTS = 1 << 28
+MAX_KEY_BYTES = 64 << 30
+
+CODECS = {
+    CkksConfig: Codec(lambda config, _: ckks.write_config(config), lambda fields, _: ckks.read_config(fields)),
+    Layout: Codec(lambda layout, _: layout.to_json(), lambda fields, _: Layout.from_json(fields)),
+}
+
+
+def _write_interface(interface: Interface, tensors: Tensors) -> dict[str, object]:
+    fields: dict[str, object] = _records(interface.config).write(Interface, interface, tensors)
+    return fields
+
+
+def _records(config: CkksConfig) -> Records:
+    keys = Codec(lambda request, _: request.depths, lambda fields, _: ckks.read_request(fields, config))
+    return Records({**CODECS, KeyRequest: keys})
+
+
+def _read_interface(fields: Fields, reader: Reader) -> Interface:
+    config = ckks.read_config(fields["config"])
+    interface = _records(config).read(Interface, fields, reader)
+    _require(interface.keys.saved_bytes(config) <= MAX_KEY_BYTES, f"its keys would pass {MAX_KEY_BYTES >> 30} GiB")
+    _require(bool(interface.encrypted_positions and interface.outputs), "it lacks encrypted inputs or results")
+    _require(count_leaves(interface.structure) == len(interface.outputs), "its structure does not fit its results")
+    for spec in interface.inputs:
+        _check_tensor(spec, config, spec.low, spec.high)
+        _require(bool((spec.low <= spec.high).all()) and 0 <= spec.depth <= config.max_depth, "an input is invalid")
+    for output in interface.outputs:
+        _check_tensor(output, config)
+        _require(all(0 <= x < 2.0**500 for x in (output.bound, output.noise, output.flooding)), "a bound is invalid")
+        _require(output.feeds in (None, *interface.encrypted_positions), "a result feeds an input that is not there")
+    _require(set(interface.row_inputs) <= set(range(len(interface.inputs))), "its rows name an absent input")
+    if interface.row_inputs:
+        shapes = [interface.inputs[at].shape for at in interface.row_inputs] + [out.shape for out in interface.outputs]
+        _require(all(shapes) and len({shape[0] for shape in shapes}) == 1, "its rows differ in number")
+    _require(interface.steps >= 0, "its number of steps is negative")
+    return interface
+
+
+def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: torch.Tensor) -> None:
+    shape, layout = spec.shape, spec.layout
+    _require(len(shape) <= 32 and min(shape, default=1) > 0, "a shape is invalid")
+    slots = 0 if layout is None else layout.count * config.slots
+    _require(max(math.prod(shape), slots) <= MAX_ELEMENTS, f"a tensor has more than {MAX_ELEMENTS} elements or slots")
+    _require(layout is None or (layout.shape == shape and layout.period <= config.slots), "a layout does not fit")
+    for tensor in (spec.unit, *bounds):
+        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        _require(tensor.ndim <= len(shape) and all(size in (1, full) for size, full in sizes), "a range does not fit")
+        _require(tensor.dtype == torch.float64 and bool(tensor.isfinite().all()), "a range is not finite")
+    _require(bool((spec.unit > 0).all()), "a unit is not positive")
+
+
+def count_leaves(structure: Structure) -> int:
+    """The number of tensors in a structure from a file."""
+    kind, children, keys = structure.kind, structure.children, structure.keys
+    known = kind in ("tuple", "list", "dict") or (kind in ("tensor", "none") and not children)
+    _require(known and len(keys) == len(set(keys)) == len(children) * (kind == "dict"), "its structure is invalid")
+    return (kind == "tensor") + sum(map(count_leaves, children))
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise FormatError(fault)
+
+
+INTERFACE = Format("interface", "Interface", _write_interface, _read_interface)
+
+
+def _holder(kind: str, holder: Any, attribute: str, key: Format[SecretKey] | Format[PublicKey]) -> Format[Any]:
+    """Of an interface together with a key."""
+
+    def write(value: Any, tensors: Tensors) -> dict[str, object]:
+        return {
+            "interface": INTERFACE.write(value.interface, tensors),
+            "key": key.write(getattr(value, attribute), tensors),
+        }
+
+    def read(fields: Fields, reader: Reader) -> Any:
+        return holder(INTERFACE.read(fields["interface"], reader), key.read(fields["key"], reader))
+
+    return Format(kind, holder.__name__, write, read)
+
+
+FORMATS = (
+    INTERFACE,
+    _holder("client", Client, "secret", ckks.SECRET_KEY),
+    _holder("encryptor", Encryptor, "public_key", ckks.PUBLIC_KEY),
+)

@@ -1,0 +1,130 @@
+"""The first step of `build`: from a model and the caller's options to a program that agrees with the model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.frontends.model import options
+from ringloom.compile.frontends.model.departure import first_departure
+from ringloom.compile.frontends.model.inputs import (
+    accepted_ranges,
+    calibration_samples,
+    draw_samples,
+    flatten_example,
+    given_ranges,
+)
+from ringloom.compile.frontends.model.private import pytree
+from ringloom.compile.frontends.model.program import lower_trace
+from ringloom.compile.frontends.model.reference import UserFunction, with_results
+from ringloom.compile.frontends.model.rows import row_inputs
+from ringloom.compile.frontends.model.tracing import Trace, trace
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.maps.constructors import compact
+from ringloom.compile.tensor.ranges.extremes import find_extremes
+from ringloom.compile.tensor.ranges.runs import CalibrationRuns
+from ringloom.compile.tensor.ranges.tolerance import account_for_rounding, allowed_errors
+from ringloom.compile.tensor.request import Calibration, Request, Samples
+from ringloom.compile.tensor.signature import Argument, Result, Signature
+from ringloom.errors import InputError, PlanningError
+from ringloom.pipeline import Compilation
+from ringloom.progress import announce
+
+
+def capture_circuit(
+    function: object,
+    example: object,
+    *,
+    calibration: object = None,
+    ranges: object = None,
+    public: Iterable[int] = (),
+    tolerance: float = 1e-3,
+    atol: object = None,
+    feedback: Mapping[int, int] | None = None,
+    steps: int | None = None,
+    request: Request | None = None,
+) -> Compilation:
+    """Captures `function` as a program with a `Signature`, a `Request` and a `Calibration`.
+
+    The options are those of `build`. `request` has those that need no checking here, and any interface to keep.
+    """
+    request = request or Request()
+    examples, nesting = flatten_example(example)
+    clear = options.public_positions(public, len(examples))
+    tolerance, earlier = options.checked_tolerance(tolerance), request.earlier
+    if calibration is None and ranges is None and earlier is None:
+        raise InputError(
+            "build needs to know how large the inputs get: pass calibration=typical_inputs or ranges=(low, high)"
+        )
+    samples, count, notes = (
+        (None, 0, ()) if calibration is None else calibration_samples(calibration, examples, nesting)
+    )
+    bounds = accepted_ranges(ranges, examples, samples, earlier)
+    one = torch.ones((), dtype=torch.float64)
+    arguments = tuple(
+        Argument(tuple(tensor.shape), tensor.dtype, position in clear, *bounds[position], one)
+        for position, tensor in enumerate(examples)
+    )
+
+    announce("Building: capture")
+    traced = trace(function, examples, nesting)
+    compilation, arguments = lower_trace(traced, arguments, None if earlier else given_ranges(ranges, examples))
+
+    results = tuple(Result(shape, dtype, one, one, 0 * one, one, 0 * one) for shape, dtype in traced.results)
+    signature = Signature(arguments, results, traced.structure, notes=notes)
+    if earlier is not None and [r.shape for r in earlier.results] != [r.shape for r in results]:
+        raise PlanningError(
+            f"the interface has results of shapes {[r.shape for r in earlier.results]}, and this function "
+            f"{[r.shape for r in results]}; build without interface= and make new keys"
+        )
+    pairs, rounds = options.checked_feedback(feedback, steps, signature)
+    absolute = options.absolute_bounds(atol, results)
+    request = replace(request, proven=samples is None, tolerance=tolerance, atol=absolute, feedback=pairs, steps=rounds)
+
+    announce("Building: running the function on the samples")
+    reference = compilation.workspace[UserFunction] = UserFunction.of(function, examples, nesting)
+    typical = with_results(reference, samples or draw_samples(arguments), signature, request)
+    signature = replace(signature, rows=row_inputs(reference, compilation, signature, typical.inputs))
+    for record in (signature, request, Calibration(typical, count or len(typical))):
+        records.write(compilation, record)
+    _hold_to_function(compilation, traced, reference)
+    return compilation
+
+
+def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFunction) -> None:
+    """Sets the error that each result may have, adds the extreme samples, and compares the program on all."""
+    runs = CalibrationRuns(compilation)
+    request, results = runs.request, runs.signature.results
+    allowed = allowed_errors(runs)
+    results = tuple(replace(result, allowed=bound) for result, bound in zip(results, allowed, strict=True))
+    runs.signature = replace(runs.signature, results=results)
+    sets = [runs.samples]
+    if request.proven and len((extremes := find_extremes(runs))[0]):
+        sets.append(with_results(reference, extremes, runs.signature, request))
+
+    compared: list[Samples] = []
+    for samples in sets:
+        kept, roundings, found = account_for_rounding(
+            runs.on(samples), compilation.material_bindings, _coarsest(traced)
+        )
+        if found is not None:
+            inputs = [x[found.sample] for x in samples.inputs]
+            raise PlanningError(
+                f"The captured program departs from the function: {found}. "
+                f"{first_departure(traced, runs.signature.arguments, inputs, request.tolerance)}. "
+                "Write that step in another way, and please report this."
+            )
+        compared.append(kept)
+        results = tuple(
+            replace(y, rounding=compact(y.rounding.maximum(r))) for y, r in zip(results, roundings, strict=True)
+        )
+    records.write(compilation, replace(runs.signature, results=results))
+    records.write(compilation, Calibration(compared[0], runs.calibration.count, *compared[1:]))
+
+
+def _coarsest(traced: Trace) -> torch.dtype:
+    """The least precise of the floats that the function computes in."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in traced.module.graph.nodes])
+    dtypes = {value.dtype.to_real() for value in values if isinstance(value, Tensor)}
+    return max((d for d in (*dtypes, torch.float64) if d.is_floating_point), key=lambda dtype: torch.finfo(dtype).eps)

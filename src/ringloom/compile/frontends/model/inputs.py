@@ -1,0 +1,210 @@
+"""Reads `example`, `calibration` and `ranges` as samples of the inputs and the ranges that a client accepts."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence, Sized
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ringloom.compile.frontends.model.options import broadcast_bound, checked_position
+from ringloom.compile.frontends.model.private import pytree
+from ringloom.compile.tensor.maps.constructors import compact
+from ringloom.compile.tensor.ranges.margins import widen
+from ringloom.compile.tensor.signature import Argument, Signature
+from ringloom.errors import InputError, PlanningError
+from ringloom.trees import ordered_like
+
+# An iterable without a length is read up to so many values or samples, as it may be endless.
+_CALIBRATION_VALUES, _CALIBRATION_SAMPLES = 2**26, 10_000
+_DRAWN_VALUES, _DRAWN_SAMPLES = 2**20, 256
+# A column this much smaller than the largest has a range of its own.
+_COLUMN_RATIO = 16
+
+
+def flatten_example(example: object) -> tuple[list[Tensor], pytree.TreeSpec]:
+    """Stand-ins with the example's shapes and dtypes, and how they nest as arguments. No value of it is kept."""
+    leaves, nesting = pytree.tree_flatten(tuple(example) if isinstance(example, tuple | list) else (example,))
+    if not leaves:
+        raise InputError("example is empty; give a tensor, or a tuple with one tensor for each argument")
+    tensors = [_as_tensor(leaf, f"example {position}") for position, leaf in enumerate(leaves)]
+    for position, tensor in enumerate(tensors):
+        if tensor.numel() == 0:
+            raise InputError(f"example {position} has the shape {tuple(tensor.shape)}, with no elements")
+    return [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in tensors], nesting
+
+
+def _as_tensor(item: object, name: str) -> Tensor:
+    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
+        item = torch.from_numpy(item.copy())
+    if not isinstance(item, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(item).__name__}; pass other arguments through a lambda")
+    if item.is_complex() or item.layout != torch.strided:
+        raise InputError(f"{name} must be a dense tensor of real numbers")
+    return item.detach()
+
+
+def calibration_samples(
+    calibration: object, examples: Sequence[Tensor], nesting: pytree.TreeSpec
+) -> tuple[tuple[Tensor, ...], int, tuple[str, ...]]:
+    """For each input a tensor of shape [samples, *example's shape]; their number as the user counts; and any note."""
+    arguments = pytree.tree_unflatten(examples, nesting)
+    whole = isinstance(calibration, Tensor | np.ndarray | Mapping) or (
+        len(examples) > 1
+        and isinstance(calibration, tuple | list)
+        and len(calibration) == len(examples)
+        and all(isinstance(item, Tensor | np.ndarray) for item in calibration)
+    )
+    items = [calibration] if whole else calibration
+    endless = not isinstance(items.dataset if isinstance(items, DataLoader) else items, Sized)
+    if isinstance(items, Dataset) and isinstance(items, Sized) and not isinstance(items, Iterable):
+        items = map(items.__getitem__, range(len(items)))
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        raise InputError("calibration must be a tensor, a DataLoader, or an iterable of things like the example")
+    rows: list[list[Tensor]] = [[] for _ in examples]
+    size = sum(example.numel() for example in examples)
+    wanted, values = max(2, min(_CALIBRATION_SAMPLES, _CALIBRATION_VALUES // size)) * size, 0
+    given, notes = 0, []
+    for number, item in enumerate(items):
+        leaves = pytree.tree_leaves(ordered_like(item if isinstance(item, tuple | list) else (item,), arguments))
+        leaves = leaves[:1] if len(examples) == 1 else leaves
+        if len(leaves) != len(examples):
+            raise InputError(f"calibration entry {number} has {len(leaves)} tensors, and the example {len(examples)}")
+        for position, (leaf, example) in enumerate(zip(leaves, examples, strict=True)):
+            rows[position].append(_rows(leaf, example, f"calibration entry {number}, input {position}"))
+            values += leaf.numel() if isinstance(leaf, Tensor) else leaf.size
+        by_rows = whole or isinstance(calibration, DataLoader)
+        given += max(_count(leaf, example, by_rows) for leaf, example in zip(leaves, examples, strict=True))
+        if values >= wanted and endless:
+            notes.append(
+                f"The calibration has no length, so only its first {given:,} inputs were read. A list is read whole."
+            )
+            break
+    if not rows[0]:
+        raise InputError("calibration is empty; give at least one typical input")
+    samples = [_batches(torch.cat(parts), example) for parts, example in zip(rows, examples, strict=True)]
+    count = max(len(tensor) for tensor in samples)
+    if any(len(tensor) not in (1, count) for tensor in samples):
+        raise InputError(
+            f"calibration has {[len(tensor) for tensor in samples]} samples of the inputs; give as many of each"
+        )
+    return tuple(tensor.expand(count, *tensor.shape[1:]) for tensor in samples), given, tuple(notes)
+
+
+def _count(leaf: Tensor, example: Tensor, by_rows: bool) -> int:
+    """An entry like the example is one input, and so is one row. Any other holds as many as it is long."""
+    is_one = leaf.ndim < max(example.ndim, 1) or (tuple(leaf.shape) == example.shape and not by_rows)
+    return 1 if is_one else len(leaf)
+
+
+def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
+    tensor, row = _as_tensor(leaf, name), example.shape[1:]
+    extra = tensor.dim() - example.dim()
+    if not (
+        (extra == 1 and tensor.shape[1:] == example.shape)
+        or (extra == 0 and tensor.shape[1:] == row)
+        or (extra == -1 and tensor.shape == row)
+    ):
+        raise InputError(f"{name} has the shape {tuple(tensor.shape)}, and the example {tuple(example.shape)}")
+    if tensor.numel() == 0:
+        raise InputError(f"{name} is empty; give at least one typical input")
+    if tensor.is_meta:
+        raise InputError(f"{name} is a meta tensor, which has no values")
+    if not tensor.isfinite().all():
+        indices = [tuple(index) for index in (~tensor.isfinite()).nonzero()[:10].tolist()]
+        raise InputError(f"{name} has NaN or infinity at {indices[0]}", indices)
+    return tensor.to("cpu", torch.float32 if tensor.dtype == torch.float32 else torch.float64).reshape(-1, *row)
+
+
+def _batches(rows: Tensor, example: Tensor) -> Tensor:
+    """Cuts rows into batches of the example's size. The last is filled up from the first rows."""
+    size = len(example) if example.dim() else 1
+    if missing := -len(rows) % size:
+        rows = torch.cat([rows, rows[torch.arange(missing) % len(rows)]])
+    return rows.reshape(-1, *example.shape)
+
+
+def accepted_ranges(
+    ranges: object, examples: Sequence[Tensor], samples: Sequence[Tensor] | None, earlier: Signature | None
+) -> list[tuple[Tensor, Tensor]]:
+    """What a client accepts for each input: the given range, that of the earlier interface, or one from the samples."""
+    given = given_ranges(ranges, examples)
+    if earlier is not None:
+        if (theirs := [a.shape for a in earlier.arguments]) != (ours := [tuple(e.shape) for e in examples]):
+            raise PlanningError(
+                f"the interface has inputs of shapes {theirs}, and the example {ours}; build without it"
+            )
+        return [(argument.low, argument.high) for argument in earlier.arguments]
+    for position, example in enumerate(examples):
+        if position not in given:
+            if samples is None:
+                raise InputError(f"ranges has no entry for input {position}; add one, or pass calibration")
+            given[position] = _observed_range(samples[position], example.dtype)
+    return [_within_dtype(given[position], example.dtype) for position, example in enumerate(examples)]
+
+
+def given_ranges(ranges: object, examples: Sequence[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+    """The ranges that the caller gave, by position."""
+    everywhere = {} if ranges is None else dict.fromkeys(range(len(examples)), ranges)
+    given = {}
+    for key, pair in (ranges if isinstance(ranges, Mapping) else everywhere).items():
+        position = checked_position(key, len(examples), "ranges", "input")
+        given[position] = _checked_range(pair, tuple(examples[position].shape), position)
+    return given
+
+
+def _within_dtype(bounds: tuple[Tensor, Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if dtype.is_floating_point or dtype == torch.bool:
+        return bounds
+    low, high = (bound.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max) for bound in bounds)
+    return low, high
+
+
+def _checked_range(pair: object, shape: tuple[int, ...], position: int) -> tuple[Tensor, Tensor]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError(f"ranges must be (low, high) or {{position: (low, high)}}, not {pair!r}")
+    low, high = (broadcast_bound(bound, shape, f"the range of input {position}") for bound in pair)
+    if (low > high).any():
+        raise InputError(f"the range of input {position} has a low bound above its high bound")
+    return low, high
+
+
+def _observed_range(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A widened and rounded range: one for the tensor, and one for each column of a table that is far smaller."""
+    if dtype == torch.bool:
+        return torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64)
+    flat = samples.reshape(len(samples), -1)
+    low, high = _rounded(*torch.tensor(widen(flat.amin(1).double(), flat.amax(1).double()), dtype=torch.float64))
+    if samples.dim() in (2, 3):
+        table = samples.reshape(-1, samples.shape[-1])
+        least, most = table.amin(0).double(), table.amax(0).double()
+        # A column that mostly rests at one value, like a pixel at the border, says little about its size.
+        lively = 2 * ((table != least) & (table != most)).sum(0) > len(table)
+        small = (_COLUMN_RATIO * table.abs().amax(0) < flat.abs().max()) & (len(table) >= 16)
+        flags = small & (least == 0) & (most == 1) & (2 * lively.sum() > len(lively))
+        own_low, own_high = _rounded(least - (most - least), most + (most - least))
+        own = (small & lively) | flags
+        low, high = torch.where(own, own_low, low), torch.where(own, own_high, high)
+    return compact(low), compact(high)
+
+
+def _rounded(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds outward to about four bits of the width, so that a range gives away no sample."""
+    high = torch.where(high > low, high, low + 1)
+    low = torch.where((low == 0) & (high == 1), -high, low)
+    unit = 2 ** ((high - low) / 16).log2().floor()
+    return (low / unit).floor() * unit, (high / unit).ceil() * unit
+
+
+def draw_samples(arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
+    """Seeded uniform samples from the ranges, in whole numbers for an input of integers."""
+    generator = torch.Generator().manual_seed(0)
+    count = min(_DRAWN_SAMPLES, max(2, _DRAWN_VALUES // sum(math.prod(argument.shape) for argument in arguments)))
+    samples = []
+    for argument in arguments:
+        unit = torch.rand((count, *argument.shape), generator=generator, dtype=torch.float64)
+        low, high = argument.ends
+        floats = argument.dtype.is_floating_point
+        samples.append(low + unit * (high - low) if floats else (low + unit * (high + 1 - low)).floor())
+    return tuple(samples)

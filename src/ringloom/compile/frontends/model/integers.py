@@ -1,0 +1,122 @@
+"""The ranges of integers: what an input that serves as an index accepts, and whether a narrow integer could wrap."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from xdsl.ir import Block, Operation, SSAValue
+
+from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.maps.constructors import compact
+from ringloom.compile.tensor.ranges.intervals import Interval, bounds_from_ranges
+from ringloom.compile.tensor.signature import Argument
+from ringloom.errors import CaptureError, InputError
+from ringloom.ir.dialects import semantic
+from ringloom.ir.dialects import torch as calls
+from ringloom.ir.dialects.tensor import LinearOp
+
+Narrow = dict[SSAValue, tuple[torch.dtype, str]]
+"""Encrypted values of an integer dtype below 64 bits, each with that dtype and the call that made it."""
+
+# The `ignore_index` of a loss that was given none.
+_DEFAULT_IGNORED = -100
+
+
+class _Origin(NamedTuple):
+    """A value is the elements of input `position` at the row-major `places`, plus `offset`."""
+
+    position: int
+    places: Tensor
+    offset: Tensor
+
+
+class Indices:
+    """Collects the bounds within which PyTorch accepts the elements of inputs that serve as indices or labels."""
+
+    def __init__(self, inputs: Sequence[Traced], arguments: Sequence[Argument]) -> None:
+        self._positions = {value.value: position for position, value in enumerate(inputs)}
+        self._arguments = arguments
+        self._valid: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def note(self, indices: object, count: int, ignored: int | None = None) -> None:
+        """Records that `indices` lie below `count`, unless they are `ignored`."""
+        if not isinstance(indices, Traced) or (origin := self._origin(indices)) is None:
+            return
+        ends = [0, count - 1, *([ignored] if ignored is not None and self.may_equal(indices, ignored) else [])]
+        size = math.prod(self._arguments[origin.position].shape)
+        everything = torch.full((size,), math.inf, dtype=torch.float64)
+        low, high = self._valid.get(origin.position, (-everything, everything))
+        places, offset = origin.places.flatten(), origin.offset.flatten()
+        self._valid[origin.position] = (
+            low.scatter_reduce(0, places, min(ends) - offset, "amax"),
+            high.scatter_reduce(0, places, max(ends) - offset, "amin"),
+        )
+
+    def may_equal(self, labels: Traced, ignored: int) -> bool:
+        """Whether labels may take a loss's `ignore_index`. The default counts only if the inputs' range reaches it."""
+        if ignored != _DEFAULT_IGNORED or (origin := self._origin(labels)) is None:
+            return True
+        argument = self._arguments[origin.position]
+        return bool((argument.low.expand(argument.shape).flatten()[origin.places] + origin.offset <= ignored).any())
+
+    def accepted(self, given: Collection[int]) -> tuple[Argument, ...]:
+        """The arguments, accepting every valid index and no other. A range that was `given` only narrows."""
+        arguments = list(self._arguments)
+        for position, valid in self._valid.items():
+            argument = arguments[position]
+            low, high = (bound.reshape(argument.shape) for bound in valid)
+            kept = low.isinf() | (position in given)
+            low, high = low.where(~kept, low.maximum(argument.low)), high.where(~kept, high.minimum(argument.high))
+            if (low > high).any():
+                raise InputError(f"input {position} serves as an index, and its range holds no valid one")
+            arguments[position] = replace(argument, low=compact(low), high=compact(high))
+        return tuple(arguments)
+
+    def _origin(self, x: Traced) -> _Origin | None:
+        if (position := self._positions.get(x.value)) is not None:
+            places = torch.arange(math.prod(x.shape)).reshape(x.shape)
+            is_whole = not self._arguments[position].dtype.is_floating_point
+            return _Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
+        op, materials = x.value.owner, x.emitter.materials
+        if not isinstance(op, LinearOp | semantic.Add | calls.Call) or not op.operands:
+            return None
+        if (origin := self._origin(Traced(x.emitter, op.operands[0]))) is None:
+            return None
+        if isinstance(op, LinearOp):
+            move, places = material_of(op, materials).apply, origin.places.double()
+            moved = move(places)
+            # Only where a row of the map is a single 1 does it commute with squaring.
+            if not ((move(torch.ones_like(places)) == 1).all() and torch.equal(move(places**2), moved**2)):
+                return None
+            return _Origin(origin.position, moved.long(), move(origin.offset))
+        if isinstance(op, semantic.Add):
+            constant = constant_of(op.operands[1], materials)
+            return None if constant is None else origin._replace(offset=origin.offset + constant)
+        return origin if _is_conversion(op) else None
+
+
+def _is_conversion(op: Operation) -> bool:
+    return isinstance(op, calls.Call) and op.get(calls.TARGET) == "aten._to_copy.default"
+
+
+def refuse_wrapping(narrow: Narrow, block: Block, materials: Materials, arguments: Sequence[Argument]) -> None:
+    """PyTorch wraps an integer that outgrows its dtype, and CKKS cannot. So the ranges must prove that none does."""
+    if not narrow:
+        return
+    known: dict[SSAValue, Interval] = {v: Interval(*a.ends) for v, a in zip(block.args, arguments, strict=True)}
+    for op in block.ops:
+        if _is_conversion(op) and (source := op.operands[0]) in known:
+            keeps = source in block.args or calls.call_arguments(op, op.operands)[1].get("dtype") == torch.float64
+            known |= {op.results[0]: known[source]} if keeps else {}
+    bounds = bounds_from_ranges(block, materials, known)
+    for value, (dtype, call) in narrow.items():
+        limits = torch.iinfo(dtype)
+        low, high = bounds[value].extent if value in bounds else (0, 0)
+        if low <= limits.min - 1 or high >= limits.max + 1:
+            raise CaptureError(
+                f"{call} may leave the range of {dtype}, where PyTorch wraps around and encrypted data cannot; "
+                "convert the operands to int64 or float first, or narrow the ranges"
+            )

@@ -1,0 +1,91 @@
+"""Runs the user's own function on the samples. Its results are what every stage of a circuit is held to."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ringloom import trees
+from ringloom.compile.frontends.model.private import pytree
+from ringloom.compile.frontends.model.tracing import one_at_a_time
+from ringloom.compile.frontends.model.watching import restore_attributes
+from ringloom.compile.tensor.ranges.runs import CHAINED, following
+from ringloom.compile.tensor.request import Request, Samples
+from ringloom.compile.tensor.signature import Signature
+from ringloom.progress import announce
+
+
+@dataclass(frozen=True, eq=False)
+class UserFunction:
+    """The function as the user gave it, on flat lists of tensors."""
+
+    function: Callable[..., Any]
+    nesting: pytree.TreeSpec
+    dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -> Self:
+        if isinstance(function, ExportedProgram):
+            # The graph then takes any shapes that its operations do.
+            function = function.module(check_guards=False)
+            function.validate_inputs = False
+        return cls(function, nesting, tuple(example.dtype for example in examples))
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The results, or None if the function refuses these inputs. It gets copies, in the example's dtypes."""
+        leaves = [x.to(dtype, copy=True) for x, dtype in zip(inputs, self.dtypes, strict=True)]
+        try:
+            with one_at_a_time(), _leaving_modules_untouched(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return trees.leaves(self.function(*pytree.tree_unflatten(leaves, self.nesting)))
+        except MemoryError:
+            raise
+        except Exception:
+            return None
+
+
+@contextmanager
+def _leaving_modules_untouched() -> Iterator[None]:
+    """Takes back the attributes that modules set on themselves as they run."""
+    before: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+    thread = threading.get_ident()
+
+    def note(module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_dynamo_compiling() and threading.get_ident() == thread and id(module) not in before:
+            before[id(module)] = module, dict(vars(module))
+
+    try:
+        with register_module_forward_pre_hook(note):
+            yield
+    finally:
+        for module, attributes in before.values():
+            restore_attributes(module, attributes)
+
+
+def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: Signature, request: Request) -> Samples:
+    """The samples with what the function gives on each, and NaN where that is no finite number."""
+    total, ends = len(inputs[0]), min(request.calls, 2)
+    results = tuple(
+        torch.full(
+            (total, ends, *y.shape), math.nan, dtype=torch.float32 if y.dtype == torch.float32 else torch.float64
+        )
+        for y in signature.results
+    )
+    for number in range(total):
+        fed: dict[int, Tensor] = {}
+        for call in range(request.calls if number < CHAINED else 1):
+            announce()
+            chosen = following(torch.tensor(number), call, total) if call else number
+            outputs = function([fed.get(position, x[chosen]) for position, x in enumerate(inputs)])
+            if outputs is None or [y.shape for y in outputs] != [y.shape for y in signature.results]:
+                break
+            fed = {position: outputs[output] for output, position in request.feedback.items()}
+            for result, y in zip(results, outputs, strict=True) if call in (0, request.steps) else ():
+                result[number, min(call, 1)] = y
+    return Samples(inputs, tuple(result.nan_to_num_(math.nan, math.nan, math.nan) for result in results))

@@ -1,0 +1,27 @@
+"""The rules that lower ATen calls on encrypted tensors, one family a module. Other calls are decomposed into these."""
+
+from ringloom.compile.frontends.model.rules import (
+    elementwise,
+    gradients,
+    layers,
+    probing,
+    products,
+    rearrangements,
+    reductions,
+)
+from ringloom.compile.frontends.model.rules.table import RULES, Call, Complex, Unsupported, explain_missing
+
+__all__ = [
+    "RULES",
+    "Call",
+    "Complex",
+    "Unsupported",
+    "elementwise",
+    "explain_missing",
+    "gradients",
+    "layers",
+    "probing",
+    "products",
+    "rearrangements",
+    "reductions",
+]

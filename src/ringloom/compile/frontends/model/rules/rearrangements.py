@@ -1,0 +1,113 @@
+"""Rules for calls that only move elements. Running such a call on the elements' numbers shows where each one goes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.frontends.model.private import pytree
+from ringloom.compile.frontends.model.rules.elementwise import is_zero, select
+from ringloom.compile.frontends.model.rules.probing import probe_linear
+from ringloom.compile.frontends.model.rules.products import matmul
+from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
+from ringloom.compile.tensor.emitter import Traced, is_secret
+
+# The parameters whose elements move. Any other tensor is an index, and has to be a constant.
+_MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")
+# The dtypes whose kernels compute in float32, and the count up to which that holds every whole number.
+_SINGLE = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
+_SINGLE_COUNT = 2**24
+
+
+@rule(
+    "view _unsafe_view reshape _reshape_alias flatten unflatten squeeze unsqueeze view_as reshape_as ravel", public=True
+)
+def _reshape(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
+    if any(isinstance(argument, torch.dtype) for argument in args):
+        raise Unsupported("view as another dtype reads bits, which encrypted data does not have")
+    return x.reshape(call.shape)
+
+
+@rule("expand expand_as broadcast_to", public=True)
+def _expand(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
+    return x.expand(call.shape)
+
+
+@rule("permute transpose t numpy_T mT movedim moveaxis swapaxes swapdims", public=True)
+def _permute(call: Call, x: Traced, *args: Any) -> Value:
+    marked = torch.empty([2 + axis for axis in range(x.ndim)], device="meta")
+    return x.permute([size - 2 for size in call.op(marked, *args).shape])
+
+
+@rule(
+    """
+    slice select narrow split split_with_sizes chunk unbind tensor_split unsafe_split unsafe_chunk
+    index _unsafe_index index_select gather take take_along_dim embedding cat concat concatenate stack hstack vstack
+    column_stack pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d roll flip
+    fliplr flipud rot90 repeat tile repeat_interleave unfold im2col upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d pixel_shuffle
+    pixel_unshuffle channel_shuffle diag diagonal diag_embed tril triu slice_scatter select_scatter diagonal_scatter
+    index_put index_copy unsafe_split_with_sizes slice_backward select_backward
+    """,
+    public=True,
+)
+def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
+    named = call.named
+    if call.name == "embedding" and is_secret(named["indices"]):
+        return matmul(one_hot(named["indices"], named["weight"].shape[0]), named["weight"])
+    if call.name == "index_put" and _assigns_under_mask(call):
+        (mask,), x = named["indices"], named["self"]
+        return select(mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), named["values"].reshape(()), x)
+    moved = {name: value for name, value in named.items() if name in _MOVED}
+    if any(
+        isinstance(leaf, Traced) for leaf in pytree.tree_leaves([v for name, v in named.items() if name not in moved])
+    ):
+        raise Unsupported(
+            f"{call.name} needs indices that are known at build; select by multiplying with a one-hot tensor"
+        )
+    if named.get("accumulate"):
+        return probe_linear(call)
+    leaves, nesting = pytree.tree_flatten(moved)
+
+    def run(tensors: list[Any]) -> list[Tensor]:
+        results = call.changed(pytree.tree_unflatten([tensor.to(dtype) for tensor in tensors], nesting)).run()
+        return [result.double() for result in pytree.tree_leaves(results)]
+
+    # Which element is nearest in an interpolation depends on the dtype.
+    single = all(fake.dtype in _SINGLE for fake in pytree.tree_leaves(call.result))
+    dtype = torch.float32 if single and all(math.prod(x.shape) < _SINGLE_COUNT for x in leaves) else torch.float64
+    zeros = [torch.zeros((), dtype=dtype).expand(leaf.shape) for leaf in leaves]
+    blank = run(zeros)
+    results: list[Any] = run(
+        [zero if isinstance(leaf, Traced) else leaf for leaf, zero in zip(leaves, zeros, strict=True)]
+    )
+    for place, leaf in enumerate(leaves):
+        if isinstance(leaf, Traced):
+            numbers = torch.arange(1, math.prod(leaf.shape) + 1, dtype=torch.float64).reshape(leaf.shape)
+            for index, found in enumerate(run([*zeros[:place], numbers, *zeros[place + 1 :]])):
+                if (present := found != blank[index]).any():
+                    results[index] = leaf.gather(torch.where(present, found - 1, -1).long()) + results[index]
+    return results[0] if isinstance(call.result, Tensor) else results
+
+
+def _assigns_under_mask(call: Call) -> bool:
+    """Whether it is `x[mask] = number`, with a mask that is known only at run time."""
+    named = call.named
+    masks = len(named["indices"]) == 1 and isinstance(named["indices"][0], Traced) and call.dtypes[1] == torch.bool
+    return masks and math.prod(named["values"].shape) == 1 and not named["accumulate"]
+
+
+def one_hot(labels: Value, classes: int) -> Value:
+    """Zeros with a one at each label, along a new last axis."""
+    labels, numbers = labels.reshape((*labels.shape, 1)), torch.arange(classes)
+    if isinstance(labels, Tensor):
+        return (labels == numbers).double()
+    if labels.encrypted:
+        return is_zero(labels - numbers)
+    return labels.emitter.call("torch.eq", (*labels.shape[:-1], classes), labels, numbers).double()
+
+
+@rule("one_hot", public=True)
+def _one_hot(call: Call, labels: Traced, num_classes: int = -1) -> Value:
+    return one_hot(labels, call.shape[-1])

@@ -1,0 +1,1 @@
+"""Captures a function on vectors of slots, with `torch.fx`."""

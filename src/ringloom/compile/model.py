@@ -1,0 +1,126 @@
+"""`capture_model`, and the compilation that it gives: one that is held to the user's function after every pass."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.evaluators.cost import CostModel
+from ringloom.ckks.parameters.security import modulus_limit
+from ringloom.client.interface import Interface
+from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.frontends.model.tracing import one_at_a_time
+from ringloom.compile.packing.pack import Layouts
+from ringloom.compile.planning.accuracy import Estimates
+from ringloom.compile.planning.checking import check_pass
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.reuse import check_same_form, keeping_to
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.cleanup import complete_operations
+from ringloom.compile.tensor.request import Request
+from ringloom.errors import InputError, PlanningError, SecurityError
+from ringloom.memory import reports_exhaustion, within_available
+from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.progress import announce, progress
+from ringloom.storage import Saveable
+
+
+@contextmanager
+def planning_mode() -> Iterator[None]:
+    """Planning takes gradients and needs full precision, whatever mode the caller is in."""
+    with within_available(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), progress("Building"):
+        yield
+
+
+class ModelCompilation(Compilation, Saveable):
+    """The compilation of a model. Its program and its materials say all that the later passes need.
+
+    A pass leaves the compilation that it was given as it is. `save` writes the calibration samples and the function's
+    results on them too, so the file has mode 0600.
+    """
+
+    @reports_exhaustion
+    def _through(self, step: object, run: Callable[[Compilation], Compilation]) -> Compilation:
+        name, is_own = getattr(step, "name", ""), type(step).__module__.startswith("ringloom.")
+        with planning_mode():
+            announce(f"Building: {name}")
+            workspace, materials = CompileWorkspace(self.workspace), dict(self.material_bindings)
+            after = run(replace(self, workspace=workspace, material_bindings=materials))
+            if not is_own:
+                # It may have changed the data behind the text by which these caches know a program.
+                for cache in (Layouts, Estimates):
+                    workspace.pop(cache, None)
+                if records.attached(after, Plan) is None:
+                    complete_operations(after)
+            check_pass(after, name, is_own)
+        return after
+
+
+@reports_exhaustion
+@one_at_a_time()
+@planning_mode()
+def capture_model(
+    function: object,
+    example: object,
+    *,
+    calibration: object = None,
+    ranges: object = None,
+    tolerance: float = 1e-3,
+    atol: object = None,
+    security: int | None = 128,
+    public: Iterable[int] = (),
+    interface: Interface | None = None,
+    feedback: Mapping[int, int] | None = None,
+    steps: int | None = None,
+    shareable: bool = False,
+    config: CkksConfig | None = None,
+    costs: CostModel | None = None,
+) -> ModelCompilation:
+    """The first step of `ringloom.build`, whose options it takes: a compilation for `default_circuit_pipeline()`.
+
+    It runs the function on the samples, and keeps the results for the passes to be held to.
+    """
+    _check_options(security, interface, config, costs)
+    request = Request(security=security, shareable=bool(shareable), config=config, costs=costs)
+    captured = capture_circuit(
+        function,
+        example,
+        calibration=calibration,
+        ranges=ranges,
+        public=public,
+        tolerance=tolerance,
+        atol=atol,
+        feedback=feedback,
+        steps=steps,
+        request=request if interface is None else keeping_to(interface, request),
+    )
+    if interface is not None:
+        check_same_form(interface, captured, bool(shareable))
+        records.attach(captured, interface)
+    return ModelCompilation(captured.program, captured.workspace, (), captured.material_bindings)
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind | None):
+        raise InputError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+def _check_options(security: int | None, interface: object, config: object, costs: object) -> None:
+    modulus_limit(16, security)
+    for name, value, kind in (
+        ("interface", interface, Interface),
+        ("config", config, CkksConfig),
+        ("costs", costs, CostModel),
+    ):
+        check_type(name, value, kind)
+    fixed = interface.config if isinstance(interface, Interface) else config
+    if not isinstance(fixed, CkksConfig):
+        return
+    if config not in (None, fixed):
+        raise PlanningError(f"The interface has {fixed}, not {config}. Leave config= out.")
+    if security is not None and security > (fixed.security or 128):
+        raise SecurityError(f"{fixed} falls short of security={security}. Build without it, or lower the level.")
+    if set(fixed.level_bits or ()) - {fixed.scale_bits}:
+        raise PlanningError("A circuit needs levels as wide as its scale. Leave level_bits out of the configuration.")

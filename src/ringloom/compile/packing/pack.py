@@ -1,0 +1,140 @@
+"""The pass that lays out each encrypted tensor in the slots of its ciphertexts."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing.axes import is_power_of_two
+from ringloom.compile.packing.graph import PackingRequest, assign_layouts, may_overflow, returned
+from ringloom.compile.packing.lowerings import MASK, Recipes, has_recipe
+from ringloom.compile.packing.routes import Router
+from ringloom.compile.packing.rows import independent_rows
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.evaluate import PACKED_FORMS, encrypted_values
+from ringloom.compile.tensor.maps.constructors import reshape_map
+from ringloom.compile.tensor.ranges.measuring import measure_new_values
+from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.values import facts_of, layout_of, set_facts, set_layout
+from ringloom.errors import PlanningError
+from ringloom.ir import Builder, Program, set_attribute, state_of
+from ringloom.ir.dialects import tensor
+from ringloom.ir.locations import describe
+from ringloom.ir.rewriting import users
+from ringloom.ir.types import is_encrypted
+from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+from ringloom.trees import Structure
+
+LEVELS = "ringloom.levels"
+_DEFAULT_SLOTS = 4096
+
+
+class Layouts(dict[tuple[str, int], tuple[list[Layout], Router]]):
+    """A cache in the workspace, so that the program that the search has packed is not laid out again."""
+
+
+def is_packed(program: Program) -> bool:
+    return any("layout" in state_of(value) for value in program.function().args)
+
+
+@dataclass(frozen=True)
+class PackPass(RewritePass):
+    """Gives every encrypted tensor a layout in ciphertexts of `slots` slots, by default those of the parameters.
+
+    Each tensor stays one value, with its layout in its type, and each operation says in `ringloom.levels` how many
+    levels it takes. Unused slots hold zero, so they stay inside the interval of every polynomial, add nothing to a sum,
+    and show nothing in a result.
+    """
+
+    name: ClassVar[str] = "pack"
+    slots: int | None = None
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        config = records.find(compilation, CkksConfig)
+        slots = self.slots or (config.slots if config else _DEFAULT_SLOTS)
+        if not is_power_of_two(slots):
+            raise PlanningError(f"The number of slots is a power of two, not {slots}.")
+        if is_packed(compilation.program):
+            return
+        request = records.find(compilation, Request) or Request()
+        if (signature := records.find(compilation, Signature)) is not None:
+            measure_new_values(compilation)
+            if signature.rows and signature.results[0].shape[0] > 1:
+                # A pass may have scaled the rows apart.
+                proved = independent_rows(compilation.program.function(), compilation.material_bindings)
+                signature = records.read(compilation, Signature)
+                records.write(compilation, replace(signature, rows=proved if proved == signature.rows else ()))
+        earlier = request.earlier or Signature((), (), Structure())
+        inputs = {at: x.layout for at, x in enumerate(earlier.arguments) if x.layout}
+        results = {at: y.layout for at, y in enumerate(earlier.results) if y.layout}
+        pack(
+            compilation, PackingRequest(inputs, results, request.feedback), Keys.of(slots, request.rotations), rewriter
+        )
+
+
+def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter: Rewriter) -> None:
+    program, materials = compilation.program, compilation.material_bindings
+    function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
+    values = encrypted_values(function.body.block)
+    if (key := (records.without_records(program).to_text(), keys.slots)) not in known:
+        chosen = assign_layouts(function, materials, request, router := Router(keys))
+        known[key] = [chosen[value] for value in values], router
+    layouts, router = known[key]
+    for value, layout in zip(values, layouts, strict=True):
+        set_layout(value, layout)
+
+    for place, layout in request.inputs.items():
+        if (own := layout_of(x := function.args[place])) != layout:
+            uses = list(x.uses)
+            converted = _converted(Builder.after(x), x, own, compilation)
+            set_layout(x, layout)
+            for use in uses:
+                use.operation.operands[use.index] = converted
+    end = function.body.block.last_op
+    assert end is not None
+    for place, layout in request.results.items():
+        if layout_of(y := returned(function)[place]) != layout:
+            end.operands[place] = _converted(Builder.before(end), y, layout, compilation)
+
+    op: Operation
+    ops = list(filter(has_recipe, function.walk()))
+    for op in [op for op in ops if type(op) is tensor.LinearOp]:
+        _choose_route(op, router, materials)
+        ends = (layout_of(op.operands[0]), layout_of(op.results[0]))
+        rewriter.decisions.append(DecisionRecord(describe(op), f"{ends[0]} to {ends[1]}"))
+    for op in ops:
+        if isinstance(op, tensor.FunctionOp | tensor.SoftmaxOp):
+            raise PlanningError(f"{describe(op)} cannot be packed. Run the tensor passes before {PackPass.name!r}.")
+        if isinstance(op, tensor.PolynomialOp):
+            set_attribute(op, "coefficients", material_of(op, materials))
+            set_attribute(op, "material", None)
+        if type(op) in PACKED_FORMS:
+            packed = Builder.before(op).create(PACKED_FORMS[type(op)], op.operands, op.result_types, op.attributes)
+            rewriter.replace(op, packed.result)
+    for op, recipe in Recipes(program, materials, keys).items():
+        set_attribute(op, LEVELS, recipe.levels)
+
+
+def _converted(builder: Builder, x: SSAValue, layout: Layout, compilation: Compilation) -> SSAValue:
+    symbol = compilation.bind("map", reshape_map(layout.shape, layout.shape))
+    result = builder.emit(tensor.LinearOp, x, type=x.type, material=symbol)
+    set_layout(result, layout)
+    set_facts(result, facts_of(x))
+    return result
+
+
+def _choose_route(op: Operation, router: Router, materials: Materials) -> None:
+    """A broadcast that fills unused slots leaves them to the products that follow, if those can all clear them."""
+    ends = (material_of(op, materials), layout_of(op.operands[0]), layout_of(op.results[0]))
+    allowed = may_overflow(op, materials)
+    spread = router.spreads(*ends, allowed)
+    set_attribute(op, "spread", None if spread else False)
+    if allowed and router.route(*ends, spread).reduction.overflows:
+        set_attribute(op, "overflow", True)
+        for user in users(op.results[0]):
+            set_attribute(user, MASK, None if all(map(is_encrypted, user.operands)) else True)

@@ -1,0 +1,61 @@
+"""The pass that places levels and bootstraps, and expands packed tensors into ciphertexts."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ringloom.ckks import CkksConfig
+from ringloom.compile.packing.graph import returned
+from ringloom.compile.packing.pack import PackPass
+from ringloom.compile.planning.assignment import depth_of, profile_of
+from ringloom.compile.planning.checking import digest_of
+from ringloom.compile.planning.expansion import expand
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.planning.problem import Problem
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.cleanup import forget_unused_materials
+from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.values import layout_of
+from ringloom.errors import PlanningError
+from ringloom.ir.dialects import ckks
+from ringloom.ir.locations import describe
+from ringloom.pipeline import Compilation, DecisionRecord, PassError, RewritePass, Rewriter
+
+
+@dataclass(frozen=True)
+class AssignLevelsPass(RewritePass):
+    """Runs each operation at the depth, and bootstraps at the places, that take the least time.
+
+    It packs the program if no pass has. Bootstraps that the program has already stay, and it adds others only if those
+    do not suffice. It leaves CKKS operations on single ciphertexts, with every rescale, relinearization and scale.
+    """
+
+    name: ClassVar[str] = "assign-levels"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        if records.attached(compilation, Plan) is not None:
+            raise PassError(f"The program has its levels already. Run {self.name!r} once.")
+        config = records.read(compilation, CkksConfig)
+        PackPass().apply(compilation, rewriter)
+        problem = Problem(compilation, config.slots)
+        problem.unroll_for(config)
+        if (levels := problem.solve(config)) is None:
+            raise PlanningError(problem.too_shallow(config))
+        records.write(compilation, profile_of(problem.graph, levels, config))
+        plan = problem.settle(levels, config)
+
+        function, signature = compilation.program.function(), records.read(compilation, Signature)
+        arguments = tuple(
+            each if each.public else replace(each, layout=layout_of(value), depth=depth_of(value))
+            for each, value in zip(signature.arguments, function.args, strict=True)
+        )
+        ends = zip(signature.results, returned(function), strict=True)
+        results = tuple(replace(each, layout=layout_of(value)) for each, value in ends)
+        records.write(compilation, replace(signature, arguments=arguments, results=results))
+
+        rewriter.changed(len(problem.recipes))
+        expand(compilation, problem.recipes, problem.costs(config))
+        forget_unused_materials(compilation)
+        records.attach(compilation, replace(plan, expanded=digest_of(compilation)))
+        for op in compilation.program.walk():
+            if isinstance(op, ckks.Bootstrap):
+                rewriter.decisions.append(DecisionRecord(describe(op), f"back to depth {op.get('depth')}"))

@@ -1,0 +1,53 @@
+"""Replaces each function of one variable by polynomials, within the tolerance."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.approximation.budget import Choice, choose_fits
+from ringloom.compile.tensor.approximation.reference import Reference
+from ringloom.compile.tensor.cleanup import used_materials
+from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
+from ringloom.compile.tensor.ranges.bounds import Ranges
+from ringloom.compile.tensor.signature import Signature
+from ringloom.ir.dialects.tensor import FunctionOp
+from ringloom.ir.locations import source_of
+from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+
+
+@dataclass(frozen=True)
+class ApproximateFunctionsPass(RewritePass):
+    """Sets each result's error of approximation in the signature, and keeps the program as it was for `check`."""
+
+    name: ClassVar[str] = "approximate-functions"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        program, materials = compilation.program, compilation.material_bindings
+        signature = records.read(compilation, Signature)
+        functions = [op for op in program.walk() if isinstance(op, FunctionOp)]
+        choice, doubts = Choice({}, [0.0] * len(signature.results)), []
+        if functions:
+            ranges = Ranges(compilation)
+            choice = choose_fits(ranges, functions)
+            records.write(compilation, ranges.runs.calibration)
+        fits = tuple(choice.fits[op] for op in functions)
+        text = records.without_records(program).to_text(locations=True)
+        records.attach(compilation, Reference(text, used_materials(program, materials), fits))
+
+        for op, fit in zip(functions, fits, strict=True):
+            source, formula = source_of(op), formula_of(op)
+            on_floats = any(step.name == "step" and not step.parameter for step in formula.steps)
+            if on_floats and (gaps := [2 * each.gap for each in fit.breaks if each.jump]):
+                doubts.append(f"{source}: the comparison is undecided within {max(gaps):.3g} of equality.")
+            if ranges.domain(op).trimmed:
+                doubts.append(f"{source}: {formula} meets the tolerance only on [{fit.low:.4g}, {fit.high:.4g}].")
+            rewriter.decisions.append(DecisionRecord(f"{formula} at {source}", f"{fit}, depth {fit.depth}"))
+        for op, fit in zip(functions, fits, strict=True):
+            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]))
+            rewriter.replace(op, value.value)
+        results = tuple(
+            replace(result, approximation=share * result.allowed)
+            for result, share in zip(signature.results, choice.shares, strict=True)
+        )
+        notes, doubts = (*signature.notes, *doubts), [*signature.doubts, *doubts]
+        records.write(compilation, replace(signature, results=results, notes=notes, doubts=tuple(doubts)))

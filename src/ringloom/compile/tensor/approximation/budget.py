@@ -1,0 +1,276 @@
+"""Shares the tolerance among a program's functions, so that together they meet it at the least depth."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from xdsl.ir import Operation
+
+from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
+from ringloom.compile.tensor.approximation.fits import Fit, broken_line
+from ringloom.compile.tensor.emitter import formula_of
+from ringloom.compile.tensor.ranges.agreement import leave_out
+from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
+from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
+from ringloom.compile.tensor.ranges.runs import CalibrationRuns
+from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
+from ringloom.compile.tensor.request import Calibration
+from ringloom.errors import PlanningError
+from ringloom.ir.locations import source_of
+
+# Approximation may take this much of the tolerance. Each halving of the rest costs the noise only one bit of scale.
+SHARE = 0.85
+# New inputs meet larger errors than the samples did, by up to this factor.
+_UNSEEN = 1.5
+# The search runs on so many samples at most, within so many elements, and takes in so many more from each full run.
+_WORK, _SAMPLES, _ADDED = 2**26, 1024, 3
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A fit for each function operation, and the error that they give each result, as a share of what it allows."""
+
+    fits: dict[Operation, Fit]
+    shares: list[float]
+
+
+def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
+    """Fits that meet the tolerance on all the typical samples, and on the extreme ones too if any can.
+
+    The results that depend on an element in a comparison's gap leave the calibration of `ranges`.
+    """
+    runs = ranges.runs
+    domains = {op: ranges.domain(op) for op in functions}
+    sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high, _) in domains.items()}
+    lines = {op: broken_line(formula_of(op), *domains[op][:2], runs.request.tolerance * sizes[op]) for op in functions}
+    sets = runs.with_extremes()
+    if any(domains[op].trimmed or _gaps(lines[op]) for op in functions):
+        doubtful = {op: partial(_is_doubtful, domains[op], lines[op]) for op in functions}
+        sets = [each.on(leave_out(each, doubtful)) for each in sets]
+        runs.calibration = Calibration(sets[0].samples, runs.calibration.count, *(x.samples for x in sets[1:]))
+    for extremes in sets[1:]:
+        whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in extremes.samples.results], 1).isnan().any(1)
+        with suppress(PlanningError):
+            if whole.any():
+                return _choose(ranges, [runs, runs.on(extremes.samples.take(whole))], domains, lines)
+    return _choose(ranges, [runs], domains, lines)
+
+
+def _gaps(line: Fit | None) -> list[float]:
+    return [each.gap for each in line.breaks if each.jump] if line else []
+
+
+def _is_doubtful(domain: Domain, line: Fit | None, x: Tensor) -> Tensor:
+    """In a gap but for an exact tie at its end, or in a sliver next to a pole that the fit leaves out."""
+    outside = ((x < domain.low) | (x > domain.high)) & domain.trimmed
+    return outside if line is None else outside | line.is_undecided(x)
+
+
+def _choose(
+    ranges: Ranges,
+    sets: Sequence[CalibrationRuns],
+    domains: Mapping[Operation, Domain],
+    lines: Mapping[Operation, Fit | None],
+) -> Choice:
+    """Starts from the cheapest fits that could do, and improves the worst until a run on the samples meets the bound.
+
+    Each next candidate costs a level and divides the error by about the same factor, so the least depth for a given
+    sum of squares has the errors about equal.
+    """
+    runs, functions = ranges.runs, list(domains)
+    guarded = {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
+    candidates = _candidates(ranges, sets, domains, lines, guarded)
+    steps = dict.fromkeys(functions, 0)
+    judge = _Judge(sets, guarded)
+
+    def current() -> dict[Operation, Candidate]:
+        return {op: candidate for op in functions if (candidate := candidates[op].candidate(steps[op])) is not None}
+
+    def improve(measure: str, goal: float) -> bool:
+        """Takes closer fits until the root of the sum of squares of that measure is down to `goal`, or none is left."""
+        sizes = {op: _size(candidate, measure) for op, candidate in current().items()}
+        open_, improved = [op for op in functions if sizes[op] > 0], False
+        while open_ and math.hypot(*sizes.values()) > goal:
+            op = max(open_, key=sizes.__getitem__)
+            if (candidate := candidates[op].candidate(steps[op] + 1)) is None or sizes[op] < goal / (
+                4 * len(sizes) + 60
+            ):
+                open_.remove(op)
+            else:
+                steps[op], sizes[op], improved = steps[op] + 1, _size(candidate, measure), True
+        return improved
+
+    improve("worst", SHARE)
+    improve("error", 2 * SHARE)
+    while True:
+        chosen = current()
+        fits = {op: candidate.fit for op, candidate in chosen.items()}
+        measured, overrun = judge(fits)
+        parts = torch.stack([candidate.worst for candidate in chosen.values()])
+        worst = parts.square().sum(0).sqrt()
+        if _is_undersampled(runs):
+            # Nothing shows that these errors do not add up, or that new inputs do not weigh them more.
+            worst = parts.sum(0).minimum(_UNSEEN * worst) * (1.0 if runs.request.proven else _UNSEEN)
+        jumps = math.hypot(*(chosen[op].typical for op in guarded))
+        shares = [
+            max(_UNSEEN * error + jumps, worst[group_of(position)].item())
+            for position, error in enumerate(measured[:-1])
+        ]
+        excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / SHARE
+        if excess <= 1 and overrun is None:
+            if judge.add_worst_samples(fits):
+                continue
+            return Choice(fits, shares)
+        total = math.hypot(*(candidate.error for candidate in chosen.values()))
+        if overrun is not None:
+            # The errors before it push an operand out of its interval, where a polynomial explodes.
+            before = functions[: functions.index(overrun)] or functions
+            before = sorted(before, key=lambda op: -chosen[op].error)
+            first = next((op for op in before if candidates[op].candidate(steps[op] + 1) is not None), None)
+            near = [op for op in before if first is not None and 4 * chosen[op].error >= chosen[first].error]
+            improvable = [op for op in near if candidates[op].candidate(steps[op] + 1) is not None]
+            steps |= {op: steps[op] + 1 for op in improvable}
+            if improvable:
+                continue
+        elif improve("error", total / min(excess**0.8, 8)):
+            continue
+        raise PlanningError(_unreachable(runs, chosen, excess, overrun))
+
+
+def _is_undersampled(runs: CalibrationRuns) -> bool:
+    """Whether the samples say little about where in its interval an operand will lie."""
+    return runs.request.proven or len(runs.samples) < ENOUGH_SAMPLES
+
+
+def _size(candidate: Candidate, measure: str) -> float:
+    return candidate.error if measure == "error" else candidate.worst.max().item()
+
+
+def _candidates(
+    ranges: Ranges,
+    sets: Sequence[CalibrationRuns],
+    domains: Mapping[Operation, Domain],
+    lines: Mapping[Operation, Fit | None],
+    guarded: Mapping[Operation, float],
+) -> dict[Operation, CandidateFits]:
+    """`guarded` has, for each function with jumps, the error that its operand may have."""
+    runs, functions = ranges.runs, list(domains)
+    allowed = [result.allowed for result in runs.signature.results]
+    guards = {op.operands[0]: Leeway(math.inf, *domains[op][:2]) for op in functions[1:]}
+    guards |= {op.operands[0]: Leeway(margin, *domains[op][:2]) for op, margin in guarded.items()}
+    probes = [probe(each, allowed, guards, functions).influences for each in sets]
+    groups = max(map(group_of, range(len(allowed)))) + 2
+    candidates = {}
+    for op in functions:
+        # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
+        gain = 10 / (runs.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
+        known = [each for influences in probes for each in influences[op] if each.gradients.any()]
+        candidates[op] = CandidateFits(
+            formula_of(op), *domains[op][:2], lines[op], known, groups, _is_undersampled(runs), gain
+        )
+    return candidates
+
+
+class _Piece(NamedTuple):
+    """Some samples, with the results and the jumps' operands that the exact functions give on them."""
+
+    runs: CalibrationRuns
+    numbers: Tensor
+    results: list[Tensor]
+    operands: dict[Operation, list[Tensor]]
+
+
+class _Judge:
+    """Measures fits on the whole program. A jump keeps its exact result, as its gap would hide all else."""
+
+    def __init__(self, sets: Sequence[CalibrationRuns], guarded: Mapping[Operation, float]) -> None:
+        self._runs, self._guarded = sets[0], guarded
+        self._pieces = [self._exactly(each, numbers) for each in sets for numbers in each.pieces(_WORK, _SAMPLES)]
+
+    def _exactly(self, runs: CalibrationRuns, numbers: Tensor, calls: int | None = None) -> _Piece:
+        operands: dict[Operation, list[Tensor]] = defaultdict(list)
+
+        def record(op: Operation, x: Tensor) -> Tensor:
+            operands[op].append(x)
+            return formula_of(op)(x)
+
+        functions = {op: partial(record, op) for op in self._guarded}
+        return _Piece(runs, numbers, runs.run(numbers, functions=functions, calls=calls), operands)
+
+    def __call__(self, fits: Mapping[Operation, Fit]) -> tuple[list[float], Operation | None]:
+        """The largest error of each result and then of the jumps' operands, and the first function that is overrun."""
+        errors, _, overruns = zip(*(self._measure(piece, fits) for piece in self._pieces), strict=True)
+        return torch.cat(errors).amax(0).tolist(), next(filter(None, overruns), None)
+
+    def add_worst_samples(self, fits: Mapping[Operation, Fit]) -> bool:
+        """Runs all the other samples, and keeps for the search any that are worse than its own. Says if there were."""
+        runs, worst = self._runs, self(fits)[0]
+        known = torch.cat([piece.numbers for piece in self._pieces if piece.runs is runs])
+        scores: dict[tuple[int, int], float] = {}
+        for numbers, calls in runs.every():
+            if len(numbers := numbers[~torch.isin(numbers, known)]):
+                errors, outside, _ = self._measure(self._exactly(runs, numbers, calls), fits)
+                shares = errors.amax(1).where(~outside, math.inf)
+                scores |= {(n, calls): share for n, share in zip(numbers.tolist(), shares.tolist(), strict=True)}
+        # The factor for unseen inputs is there for errors like these, so only a sample that uses it up counts.
+        failed = [key for key, share in scores.items() if share > max(worst) and share * math.sqrt(_UNSEEN) > SHARE]
+        for number, calls in sorted(failed, key=scores.__getitem__, reverse=True)[:_ADDED]:
+            self._pieces.append(self._exactly(runs, torch.tensor([number]), calls))
+        return bool(failed)
+
+    def _measure(self, piece: _Piece, fits: Mapping[Operation, Fit]) -> tuple[Tensor, Tensor, Operation | None]:
+        """A row of errors for each sample, which samples overrun a fit, and the first function that one overruns."""
+        count = len(piece.numbers)
+        jumps, overrun, outside = torch.zeros(count, dtype=torch.float64), [], torch.zeros(count, dtype=torch.bool)
+
+        def apply(op: Operation, exact: deque[Tensor], x: Tensor) -> Tensor:
+            fit = fits[op]
+            if op in self._guarded:
+                jumps.copy_(jumps.maximum((x - exact[0]).abs().reshape(count, -1).amax(1) / self._guarded[op]))
+                return formula_of(op)(exact[0]) + _slopes(fit, exact[0]) * (x - exact.popleft())
+            room = (
+                (fit.high - fit.low) / len(fit.coefficients) ** 2 / 4 * (len(fit.coefficients) > 2 and not fit.breaks)
+            )
+            least, most = x.reshape(count, -1).aminmax(dim=1)
+            if fit.depth and (left := ~((fit.low - room <= least) & (most <= fit.high + room))).any():
+                overrun.append(op)
+                outside.logical_or_(left)
+            return fit(x.clamp(fit.low, fit.high) if overrun else x)
+
+        functions = {op: partial(apply, op, deque(piece.operands.get(op, ()))) for op in fits}
+        results = piece.runs.run(piece.numbers, functions=functions, calls=piece.results[0].shape[1])
+        errors = [
+            ((got - exact).abs() / result.allowed).nan_to_num(math.inf).flatten(1).amax(1)
+            for got, exact, result in zip(results, piece.results, piece.runs.signature.results, strict=True)
+        ]
+        return torch.stack([*errors, jumps], 1), outside, overrun[0] if overrun else None
+
+
+def _slopes(fit: Fit, x: Tensor) -> Tensor:
+    line = 2 * fit.coefficients[1] / (fit.high - fit.low)
+    return line + sum(each.slope * (x > each.at) for each in fit.breaks)
+
+
+def _unreachable(
+    runs: CalibrationRuns, chosen: Mapping[Operation, Candidate], excess: float, overrun: Operation | None
+) -> str:
+    op = overrun or max(chosen, key=lambda each: chosen[each].error)
+    request, fit = runs.request, chosen[op].fit
+    remedy = (
+        "pass calibration, whose ranges are far tighter than proven ones" if request.proven else "narrow its operand"
+    )
+    if overrun is not None:
+        interval = f"[{fit.low:.4g}, {fit.high:.4g}]"
+        return f"{source_of(op)}: the errors before {formula_of(op)} push its operand out of {interval}; {remedy}"
+    best = f"tolerance={excess * request.tolerance:.2g}"
+    best = best if all(atol is None for atol in request.atol) else f"{excess:.2g} times the error asked for"
+    return (
+        f"no polynomials reach the accuracy asked for; the best is about {best}. The largest error is that of "
+        f"{formula_of(op)} at {source_of(op)}, with {fit}. Allow more error, or {remedy}"
+    )

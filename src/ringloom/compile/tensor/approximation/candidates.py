@@ -1,0 +1,150 @@
+"""The fits of one function operation, from cheap to close, each with the error that it is expected to cause."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.tensor import chebyshev
+from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_depths, series_fit, step_fits
+from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.ranges.sensitivity import Influence
+
+_GRID, _BINS = 2**15, 128
+# The weight of the parts of the interval that no sample reaches, relative to the mean weight.
+_FLOOR = 0.003
+# A sum of many errors is taken to reach this many of its deviations.
+_DEVIATIONS = 3.0
+_NEGLIGIBLE = 1e-6
+
+
+class Candidate(NamedTuple):
+    """A fit, and its errors in units of what the results allow.
+
+    `typical` is their first-order effect on the samples. `worst` is the effect, on each group of results, of errors
+    that the samples may have missed: one element anywhere in the interval, or with few samples, all of them.
+    """
+
+    fit: Fit
+    typical: float
+    worst: Tensor
+
+    @property
+    def error(self) -> float:
+        return max(self.typical, self.worst.max().item())
+
+
+class CandidateFits:
+    """Makes candidates as they are asked for. `line` is the formula as a broken line, if it is one."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        low: float,
+        high: float,
+        line: Fit | None,
+        influences: Sequence[Influence],
+        groups: int,
+        undersampled: bool,
+        unseen_gain: float,
+    ) -> None:
+        self._formula, self._low, self._high, self._line, self._undersampled = formula, low, high, line, undersampled
+        self._influences = [(each.operands, formula(each.operands), each.gradients) for each in influences]
+        self._grid = on_nodes(low, high, _GRID)
+        if line is not None:
+            edges = [each.at + side * each.gap for each in line.breaks for side in (-1, 1)]
+            self._grid = torch.cat([self._grid, self._grid.new_tensor(edges).clamp(low, high)])
+        self._values = formula(self._grid)
+        self._exponent = self._relative_exponent()
+        self._peaks = torch.full((groups,), 0.0 if influences else unseen_gain, dtype=torch.float64)
+        self._norms = self._peaks.clone()
+        self._density = torch.zeros(_BINS, dtype=torch.float64)
+        for x, y, gradients in self._influences:
+            relative = gradients / self._importance(y).float()
+            self._peaks = self._peaks.maximum(relative.abs().flatten(1).amax(1))
+            self._norms = self._norms.maximum(torch.linalg.vector_norm(relative, dim=3).flatten(1).amax(1))
+            bins = ((2 * x - low - high) / (high - low)).clamp(-1, 1).acos() * (_BINS / math.pi)
+            mass = relative.square().sum((0, 1)).double().flatten()
+            self._density += torch.bincount(bins.long().clamp_max(_BINS - 1).flatten(), mass, _BINS)
+        self._known: list[Candidate] = []
+        self._more = self._by_depth()
+
+    def candidate(self, index: int) -> Candidate | None:
+        """Each is closer than the one before. `None` is past the last."""
+        while len(self._known) <= index:
+            candidate = next(self._more, None)
+            if candidate is None:
+                return None
+            if not self._known or candidate.error < 0.9 * self._known[-1].error:
+                self._known.append(candidate)
+        return self._known[index]
+
+    def _importance(self, values: Tensor) -> Tensor:
+        return values.abs() ** -self._exponent if self._exponent else torch.ones_like(values)
+
+    def _relative_exponent(self) -> float:
+        """An α with |gradient| ∝ |f|^−α. It is near 1 where relative error counts, as for 1/σ in a norm."""
+        sizes = self._values.abs()
+        # The grid stops short of the ends, where a root may be zero.
+        values = torch.cat([self._values, self._formula(self._values.new_tensor([self._low, self._high]))])
+        if not self._influences or values.min() <= 0 <= values.max() or sizes.max() < 4 * sizes.min():
+            return 0.0
+        size = torch.cat([y.abs().flatten() for _, y, _ in self._influences]).log()
+        gain = torch.cat([g[:, 1].abs().amax(0).flatten() for *_, g in self._influences]).double().log()
+        known = size.isfinite() & gain.isfinite()
+        size, gain = size[known], gain[known]
+        if len(size) < 2 or size.std() < 1e-3:
+            return 0.0
+        spread = (size - size.mean()).square().sum()
+        slope = -((size - size.mean()) * gain).sum() / spread
+        doubt = (gain + slope * size).std() / spread.sqrt()
+        # A function that falls to nothing, like exp, is no better for being followed all the way down.
+        limit = math.log(1e3) / (sizes.max() / sizes.min()).log().item()
+        return min(max((slope - doubt).item(), 0.0), 1.0, limit)
+
+    def _by_depth(self) -> Iterator[Candidate]:
+        for depth in series_depths(self._line):
+            degree = 2**depth - 1
+            values = self._formula(
+                on_nodes(self._low, self._high, max(2048, (16 if self._line is None else 64) << depth))
+            )
+            importance = self._importance(values)
+            weights = self._weights(len(values), degree) * importance**2
+            candidate = self._assess(
+                series_fit(self._low, self._high, chebyshev.least_squares(values, weights, degree))
+            )
+            # No fit of this degree is more than some times closer, so a hopeless one is not polished.
+            if candidate.typical < candidate.error < 100:
+                other = self._assess(series_fit(self._low, self._high, chebyshev.minimax(values, importance, degree)))
+                candidate = min(candidate, other, key=lambda each: each.error)
+            yield candidate
+            exact = (candidate.fit(self._grid) - self._values).abs().max() < 1e-8 * self._values.abs().max()
+            if exact or candidate.error < _NEGLIGIBLE:
+                return
+        if self._line is not None and self._line.breaks:
+            fits = list(step_fits(self._line))
+            closest = {fit.depth: fit for fit in fits}
+            yield from (self._assess(closest[depth]) for depth in sorted(closest))
+
+    def _weights(self, count: int, degree: int) -> Tensor:
+        """Where the samples' errors matter, blurred so that the fit cannot follow single samples."""
+        distance = torch.arange(_BINS)[:, None] - torch.arange(_BINS)
+        blurred = torch.exp(-0.5 * (distance / (1.0 + _BINS / 8 / (degree + 1))) ** 2).double() @ self._density
+        weights = blurred / blurred.mean() + _FLOOR if blurred.mean() > 0 else torch.ones_like(blurred)
+        return torch.nn.functional.interpolate(weights[None, None], count, mode="linear")[0, 0]
+
+    def _assess(self, fit: Fit) -> Candidate:
+        error = ((fit(self._grid) - self._values) * self._importance(self._values))[~fit.in_gap(self._grid)]
+        worst = self._peaks * error.abs().max()
+        if self._undersampled:
+            worst = worst.maximum(
+                self._norms * (_DEVIATIONS * error.square().mean().sqrt()).clamp_max(error.abs().max())
+            )
+        effects = []
+        for x, y, gradients in self._influences:
+            errors = fit(x) - y
+            effects.append((gradients * (errors * ~fit.in_gap(x) if fit.breaks else errors).float()).sum(3))
+        typical = _DEVIATIONS * torch.cat(effects, 2).square().mean(2).max().sqrt().item() if effects else 0.0
+        return Candidate(fit, typical, worst)

@@ -1,0 +1,188 @@
+"""Approximations of a formula on an interval: one Chebyshev series, or a line plus step functions."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.tensor import chebyshev
+from ringloom.compile.tensor.approximation.sign import Stage, step_stages
+from ringloom.compile.tensor.chebyshev import Series
+from ringloom.compile.tensor.emitter import Traced
+from ringloom.compile.tensor.formula import Formula
+
+# Past these depths a series takes too many products; a kink then goes through a step function.
+MAX_DEPTH, _MAX_DEPTH_OF_KINK = 11, 10
+_SMALLEST_GAP = 2.0**-24
+# Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
+_SHORT_OF_TIE = 0.999
+
+
+class Break(NamedTuple):
+    """The term (jump + slope · (x − at)) · step(x − at). For a jump, nothing is promised within `gap` of `at`."""
+
+    at: float
+    jump: float
+    slope: float
+    gap: float
+    stages: tuple[Stage, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A Chebyshev series on [low, high], plus a term for each break."""
+
+    low: float
+    high: float
+    coefficients: Tensor
+    breaks: tuple[Break, ...] = ()
+
+    @property
+    def depth(self) -> int:
+        chains = [sum(_depth(stage.coefficients) for stage in each.stages) + (each.slope != 0) for each in self.breaks]
+        return max([_depth(self.coefficients) if len(self.coefficients) > 2 else 0, *chains])
+
+    def __str__(self) -> str:
+        series = [stage.coefficients for stage in self.breaks[0].stages] if self.breaks else [self.coefficients]
+        return f"degree {' then '.join(str(len(each) - 1) for each in series)} on [{self.low:.4g}, {self.high:.4g}]"
+
+    @cached_property
+    def _series(self) -> list[list[Series]]:
+        return [
+            [Series(self.coefficients)],
+            *([Series(stage.coefficients) for stage in each.stages] for each in self.breaks),
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = self._series[0][0]((x - (self.low + self.high) / 2) * (2 / (self.high - self.low)))
+        for each, stages in zip(self.breaks, self._series[1:], strict=True):
+            step = (x - each.at) / _radius(each, self.low, self.high)
+            for stage in stages:
+                step = stage(step)
+            result = result + step * (each.jump + each.slope * (x - each.at))
+        return result
+
+    def emit(self, x: Traced) -> Traced:
+        """The same function as operations."""
+        first, second, *rest = [*self.coefficients.tolist(), 0.0][: max(2, len(self.coefficients))]
+        terms = []
+        if rest or second or not self.breaks:
+            unit = (x - (self.low + self.high) / 2) * (2 / (self.high - self.low))
+            terms.append(unit.polynomial(self.coefficients) if rest else unit * second)
+        for each in self.breaks:
+            shifted = x - each.at
+            step = shifted / _radius(each, self.low, self.high)
+            for stage in each.stages:
+                step = step.polynomial(stage.coefficients, stage.margin)
+            terms.append(step * (shifted * each.slope + each.jump if each.slope else each.jump))
+        return sum(terms[1:], terms[0]) + (0.0 if rest else first)
+
+    def in_gap(self, x: Tensor) -> Tensor:
+        """Which elements lie too near a jump to be decided."""
+        near = torch.zeros_like(x, dtype=torch.bool)
+        for each in self.breaks:
+            near |= (x - each.at).abs() < each.gap * (1 - 1e-6)
+        return near
+
+    def is_undecided(self, x: Tensor) -> Tensor:
+        """As `in_gap`, but without a tie, which lies just inside the end of a gap and is decided."""
+        ties = (((x - each.at).abs() / each.gap - _SHORT_OF_TIE).abs() < 1e-6 for each in self.breaks if each.gap)
+        return self.in_gap(x) & ~reduce(torch.logical_or, ties, torch.zeros_like(x, dtype=torch.bool))
+
+
+def _depth(coefficients: Tensor) -> int:
+    return (len(coefficients) - 1).bit_length()
+
+
+def _radius(each: Break, low: float, high: float) -> float:
+    return max(each.at - low, high - each.at)
+
+
+def on_nodes(low: float, high: float, count: int) -> Tensor:
+    return chebyshev.nodes(count) * ((high - low) / 2) + (high + low) / 2
+
+
+def series_fit(low: float, high: float, coefficients: Tensor) -> Fit:
+    """A fit without the coefficients that are zero but for rounding, so that an odd or even function costs less."""
+    kept = coefficients.abs() > 1e-12 * coefficients.abs().max()
+    length = int(kept.nonzero().max()) + 1 if kept.any() else 1
+    return Fit(low, high, (coefficients * kept)[:length])
+
+
+def broken_line(formula: Formula, low: float, high: float, gap: float) -> Fit | None:
+    """The formula as a line plus breaks, still without stages, if it is linear between its corners.
+
+    `gap` is left out around a jump of which the formula itself promises no other.
+    """
+    corners = formula.corners(low, high)
+    if not corners:
+        return None
+    lines = []
+    size = formula(on_nodes(low, high, 64)).abs().max().item()
+    for start, end in itertools.pairwise([low, *(corner.at for corner in corners), high]):
+        x = torch.linspace(start, end, 35, dtype=torch.float64)[1:-1]
+        y = formula(x)
+        slope = ((y[-1] - y[0]) / (x[-1] - x[0])).item()
+        if not (y - y[0] - slope * (x - x[0])).abs().max() <= 1e-10 * size:
+            return None
+        lines.append((slope, y[0].item() - slope * x[0].item()))
+    breaks = []
+    for corner, (before, after) in zip(corners, itertools.pairwise(lines), strict=True):
+        slope = after[0] - before[0]
+        jump = slope * corner.at + after[1] - before[1]
+        slope, jump = slope * (abs(slope) * (high - low) > 1e-9 * size), jump * (abs(jump) > 1e-9 * size)
+        if jump and corner.side and not corner.gap:
+            # Real data is full of ties, such as zeros under x > 0. So the gap lies on one side, and ends at the tie.
+            shift = corner.side * gap / 2 * _SHORT_OF_TIE
+            breaks.append(Break(corner.at + shift, jump + slope * shift, slope, gap / 2))
+        elif slope or jump:
+            breaks.append(Break(corner.at, jump, slope, (corner.gap or gap) if jump else 0.0))
+    slope, offset = lines[0]
+    line = torch.tensor([offset + slope * (low + high) / 2, slope * (high - low) / 2], dtype=torch.float64)
+    return Fit(low, high, line, tuple(breaks))
+
+
+def has_jumps(formula: Formula, low: float, high: float) -> bool:
+    at = torch.tensor([corner.at for corner in formula.corners(low, high)], dtype=torch.float64)
+    rise = formula(at + 1e-11 * (high - low)) - formula(at - 1e-11 * (high - low))
+    return bool((rise.abs() > 1e-4 * formula(on_nodes(low, high, 64)).abs().max()).any())
+
+
+def series_depths(line: Fit | None) -> range:
+    """The depths at which a single series is worth trying."""
+    if line is None or not line.breaks:
+        return range(1, MAX_DEPTH + 1)
+    return range(0) if any(each.jump for each in line.breaks) else range(1, _MAX_DEPTH_OF_KINK + 1)
+
+
+def step_fits(line: Fit) -> Iterator[Fit]:
+    """Ever closer fits of a broken line. A kink's error is at most its slope times the gap, which shrinks with it."""
+    for bits in range(4 if any(each.jump for each in line.breaks) else 11, 27):
+        breaks = []
+        for each in line.breaks:
+            radius = _radius(each, line.low, line.high)
+            gap = max(each.gap / radius if each.jump else 8 * 2.0**-bits, _SMALLEST_GAP)
+            stages = step_stages(min(gap, 0.5), 2.0**-bits)
+            breaks.append(each._replace(gap=gap * radius if each.jump else 0.0, stages=stages))
+        yield Fit(line.low, line.high, line.coefficients, tuple(breaks))
+
+
+def needed_depth(formula: Formula, low: float, high: float, accuracy: float) -> float:
+    """About the depth of a fit within `accuracy` of the formula's size: a quick measure, for comparing formulas."""
+    if has_jumps(formula, low, high):
+        return math.inf if broken_line(formula, low, high, 0.0) is None else 2 * MAX_DEPTH
+    count = 4 << MAX_DEPTH
+    values = formula(on_nodes(low, high, count))
+    if not values.isfinite().all():
+        return math.inf
+    coefficients = 2 * chebyshev.moments(values, count // 2)
+    tail = coefficients.abs().flip(0).cumsum(0).flip(0)
+    for depth in range(1, MAX_DEPTH + 1):
+        if tail[1 << depth] <= accuracy * values.abs().max():
+            return depth
+    return math.inf if broken_line(formula, low, high, 0.0) is None else 2 * MAX_DEPTH

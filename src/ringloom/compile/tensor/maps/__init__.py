@@ -1,0 +1,1 @@
+"""Public linear maps, in a form that keeps their structure."""

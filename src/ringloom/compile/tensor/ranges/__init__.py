@@ -1,0 +1,1 @@
+"""What samples and ranges tell of a program: its agreement with the function, its bounds and its sensitivities."""

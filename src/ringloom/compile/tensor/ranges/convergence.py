@@ -1,0 +1,58 @@
+"""Finds the long loops that contract to a fixed point, so that the analyses need to run only their first rounds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from xdsl.dialects import scf
+
+from ringloom.compile.tensor.evaluate import Evaluator, Round
+from ringloom.ir import Program
+from ringloom.ir.types import is_encrypted
+
+LONG_LOOP = 64
+_FIRST_CHECK = 16
+# Relative to the state's size: a step that counts as rest, and a push that has to shrink to that again.
+_AT_REST, _PUSH = 1e-8, 1e-5
+
+
+class ConvergenceFinder(Evaluator):
+    """An evaluator that notes in `needed` the most rounds that each loop took to converge.
+
+    Rest alone is not enough: a sum of zeros rests, yet gathers noise in every round. So the state is also pushed, and
+    has to come back.
+    """
+
+    def __init__(self, program: Program, materials: dict[str, object]) -> None:
+        super().__init__(program, materials)
+        self.needed: dict[scf.ForOp, int] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _loop(self, loop: scf.ForOp, rounds: int, state: list[Tensor], advance: Round) -> list[Tensor]:
+        done = 0
+        while done < rounds:
+            before, state, done = state, advance(state), done + 1
+            due = done >= _FIRST_CHECK and done & (done - 1) == 0 and 4 * done <= rounds
+            if due and _close(before, state) and self._returns(loop, state, advance, done):
+                break
+        self.needed[loop] = max(self.needed.get(loop, 0), done)
+        return state
+
+    def _returns(self, loop: scf.ForOp, state: list[Tensor], advance: Round, rounds: int) -> bool:
+        pushed = [
+            value + _PUSH * _size(value) * torch.randn(value.shape, generator=self._generator)
+            if is_encrypted(result)
+            else value
+            for value, result in zip(state, loop.results, strict=True)
+        ]
+        for _ in range(rounds):
+            pushed = advance(pushed)
+        return _close(pushed, state)
+
+
+def _size(value: Tensor) -> float:
+    return max(value.double().abs().max().item(), 1e-6)
+
+
+def _close(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return all((a.double() - b.double()).abs().max() <= _AT_REST * _size(b) for a, b in zip(first, second, strict=True))

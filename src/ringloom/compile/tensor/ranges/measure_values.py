@@ -1,0 +1,17 @@
+"""The pass that records how large every encrypted value gets, and how much noise in it matters."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ringloom.compile.tensor.ranges.measuring import measure_values
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+
+@dataclass(frozen=True)
+class MeasureValuesPass(RewritePass):
+    """Sets the magnitude and the sensitivity of each value, and the magnitudes of the signature's results."""
+
+    name: ClassVar[str] = "measure-values"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        rewriter.changed(measure_values(compilation))

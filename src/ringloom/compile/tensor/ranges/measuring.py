@@ -1,0 +1,52 @@
+"""Measures the `Facts` of a program's values: on all the samples, or by proof."""
+
+from dataclasses import replace
+
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.cleanup import forget_unused_materials
+from ringloom.compile.tensor.evaluate import coefficients_of, encrypted_values, meaning_of
+from ringloom.compile.tensor.ranges.bounds import Ranges
+from ringloom.compile.tensor.ranges.sensitivity import Leeway, probe
+from ringloom.compile.tensor.values import Facts, is_measured, set_facts
+from ringloom.ir import get_attribute
+from ringloom.ir.dialects.tensor import PolynomialOp
+from ringloom.pipeline import Compilation
+
+# Noise must not push a polynomial's operand out of [−1, 1]: not past the slack that its interval has, nor, where a
+# root allows none, further than some times 1 / degree², beyond which it explodes.
+_SLACK, _OVERSHOOT = 0.01, 16
+
+
+def measure_values(compilation: Compilation) -> int:
+    """Returns the number of values."""
+    ranges = Ranges(compilation)
+    runs, signature = ranges.runs, ranges.runs.signature
+    polynomials = [op for op in compilation.program.walk() if meaning_of(op) is PolynomialOp]
+    margins = {op.operands[0]: Leeway(size / 2) for op in polynomials if (size := get_attribute(op, "margin"))}
+    norms = probe(runs, [result.allowed - result.approximation for result in signature.results], margins).norms
+    operands = {op.operands[0] for op in polynomials}
+    for op in polynomials:
+        floor = max(1 / _SLACK, len(coefficients_of(op, compilation.material_bindings)) ** 2 / _OVERSHOOT)
+        norms[op.operands[0]] = max(norms[op.operands[0]], floor)
+    values = encrypted_values(runs.block)
+    typical = max((norms[value] * ranges.peak(value) for value in values if value in ranges.seen), default=0.0)
+    for value in values:
+        magnitude = 1.0 if value in operands else max(map(abs, ranges.bounds(value)))
+        # A branch that no sample took counts as much as the most delicate value that one did.
+        sensitivity = norms[value] if value in ranges.seen else typical / (magnitude or 1.0)
+        set_facts(value, Facts(magnitude, sensitivity))
+
+    assert runs.block.last_op is not None
+    results = tuple(
+        replace(result, magnitude=result.unit * max(map(abs, ranges.bounds(value))) + result.allowed)
+        for value, result in zip(runs.block.last_op.operands, signature.results, strict=True)
+    )
+    records.write(compilation, replace(signature, results=results))
+    forget_unused_materials(compilation)
+    return len(values)
+
+
+def measure_new_values(compilation: Compilation) -> None:
+    """Measures again if a pass has added values since."""
+    if not all(map(is_measured, encrypted_values(compilation.program.function().body.block))):
+        measure_values(compilation)

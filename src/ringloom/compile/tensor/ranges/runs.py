@@ -1,0 +1,196 @@
+"""Runs a program on samples, through every step of its feedback, in pieces that fit in memory."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from xdsl.dialects import scf
+from xdsl.ir import Block, SSAValue
+
+from ringloom.compile.tensor import records
+from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.tensor.evaluate import Evaluator, Functions, Watch
+from ringloom.compile.tensor.ranges.convergence import LONG_LOOP, ConvergenceFinder
+from ringloom.compile.tensor.request import Calibration, Request, Samples
+from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.values import shape_of
+from ringloom.errors import PlanningError
+from ringloom.ir import Program
+from ringloom.ir.analysis.constants import rounds_of
+from ringloom.ir.dialects import core
+from ringloom.ir.locations import source_of
+from ringloom.ir.rewriting import producer
+from ringloom.pipeline import Compilation
+from ringloom.progress import announce
+
+# Work is counted in tensor elements, summed over a program's values. One piece holds this many, 64 MB of float64.
+PIECE = 2**23
+# The samples that go through all the steps of feedback take this much between them.
+_CHAINS = 2**28
+_ASSUMED_ROUNDS = 16
+# With public control flow the samples run one by one, so a search takes no more than these.
+_SINGLE_SAMPLES = 64
+CHAINED = 2
+"""The first so many samples go through all the steps of feedback, whatever that costs."""
+
+
+class CalibrationRuns:
+    """The program of a compilation, or another that stands for it, on the compilation's typical samples."""
+
+    def __init__(self, compilation: Compilation, program: Program | None = None, materials: Materials | None = None):
+        program, materials = (
+            (program, materials or {}) if program else (compilation.program, compilation.material_bindings)
+        )
+        self.request, self.signature = records.read(compilation, Request), records.read(compilation, Signature)
+        self.calibration = records.read(compilation, Calibration)
+        self.samples = self.calibration.typical
+        self.evaluator = Evaluator(program, materials)
+        self.block = self.evaluator.block
+        self.work = work_of(self.block) * self.request.calls
+        self.branches = has_branches(self.block)
+        if any(isinstance(op, scf.ForOp) and (rounds_of(op) or 0) >= LONG_LOOP for op in self.block.walk()):
+            plain, finder = self.evaluator, ConvergenceFinder(program, materials)
+            self.evaluator = finder
+            for runs in self.with_extremes():
+                for numbers, calls in runs.every():
+                    runs.run(numbers, calls=calls)
+            self.evaluator, plain.shortened = plain, finder.needed
+
+    def on(self, samples: Samples) -> Self:
+        other = copy.copy(self)
+        other.samples = samples
+        return other
+
+    def with_extremes(self) -> list[Self]:
+        """These runs, and those on the extreme samples if there are any."""
+        return [self, self.on(self.calibration.extremes)] if self.calibration.extremes else [self]
+
+    def pieces(self, work: int, most: int = 2**20, least: int = 1, fewest: int = 1) -> Iterator[Tensor]:
+        """The numbers of as many evenly spread samples as `work` allows, and of `fewest` whatever they cost.
+
+        They repeat to make up `least`, if the work allows that.
+        """
+        total = len(self.samples)
+        count = max(
+            min(total, fewest),
+            min(max(total, least), work // self.work, _SINGLE_SAMPLES if self.branches else most, most),
+        )
+        return self.split(torch.arange(count) * total // count)
+
+    def split(self, numbers: Tensor, calls: int | None = None) -> Iterator[Tensor]:
+        size = PIECE * self.request.calls // (self.work * (calls or self.request.calls))
+        return iter(numbers.split(1 if self.branches else max(1, size)) if len(numbers) else ())
+
+    def every(self) -> Iterator[tuple[Tensor, int]]:
+        """All the samples, and the calls to make on each piece. Only some go on through the steps of feedback."""
+        numbers, calls = torch.arange(len(self.samples)), self.request.calls
+        chained = (numbers < CHAINED) | torch.isin(numbers, torch.cat(list(self.pieces(_CHAINS)))) | (calls == 1)
+        yield from ((piece, calls) for piece in self.split(numbers[chained]))
+        yield from ((piece, 1) for piece in self.split(numbers[~chained], 1))
+
+    def run(
+        self, numbers: Tensor, watch: Watch | None = None, functions: Functions | None = None, calls: int | None = None
+    ) -> list[Tensor]:
+        """Each result in the user's units, of shape [samples, calls, *shape]."""
+        fed: dict[int, Tensor] = {}
+        done = []
+        for call in range(calls or self.request.calls):
+            announce()
+            chosen = following(numbers, call, len(self.samples))
+            given = enumerate(zip(self.samples.inputs, self.signature.arguments, strict=True))
+            inputs = [(fed[at] if at in fed else x[chosen].double()) / argument.unit for at, (x, argument) in given]
+            results = zip(self.evaluator.run(inputs, watch, functions), self.signature.results, strict=True)
+            done.append([value * result.unit for value, result in results])
+            fed = {position: done[-1][output] for output, position in self.request.feedback.items()}
+        return [torch.stack(values, 1) for values in zip(*done, strict=True)]
+
+    def errors(self, numbers: Tensor, results: list[Tensor]) -> list[Tensor]:
+        """How far what `run` gave lies from the function's results, as [samples, *shape]. NaN counts as infinite."""
+        errors = []
+        for got, known in zip(results, self.samples.results, strict=True):
+            got = got[:, [0, -1]] if got.shape[1] > 1 else got
+            expected = known[numbers, : got.shape[1]]
+            errors.append((got - expected).abs().nan_to_num(math.inf, math.inf).where(~expected.isnan(), 0).amax(1))
+        return errors
+
+
+def following(numbers: Tensor, call: int, total: int) -> Tensor:
+    """Whose inputs a later call takes where nothing is fed back: every other sample keeps its own, the rest move on."""
+    return (numbers + call * (1 - numbers % 2)) % total
+
+
+def has_branches(block: Block) -> bool:
+    return any(isinstance(op, scf.IfOp | scf.WhileOp) for op in block.walk())
+
+
+def work_of(block: Block) -> int:
+    total = sum(math.prod(shape_of(argument)) for argument in block.args)
+    for op in block.ops:
+        if not isinstance(op, core.MaterialRef):
+            rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
+            rounds = 1 if isinstance(op, scf.IfOp) else rounds
+            total += sum(math.prod(shape_of(result)) for result in op.results)
+            total += rounds * sum(work_of(region.block) for region in op.regions)
+    return total
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """What a value was on the samples: its least and greatest element in each, and each element's greatest size."""
+
+    lowest: Tensor
+    highest: Tensor
+    peaks: Tensor
+
+    @property
+    def low(self) -> float:
+        return self.lowest.min().item()
+
+    @property
+    def high(self) -> float:
+        return self.highest.max().item()
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+
+def survey(runs: CalibrationRuns, work: int | None = None) -> dict[SSAValue, Seen]:
+    """What each value is on all the samples, or as many as `work` allows. A branch that none takes has no entries."""
+    seen: dict[SSAValue, Seen] = {}
+    extremes: dict[SSAValue, tuple[Tensor, Tensor]] = {}
+
+    def watch(value: SSAValue, tensor: Tensor) -> Tensor:
+        if (known := extremes.get(value)) is None:
+            extremes[value] = tensor, tensor
+        else:
+            extremes[value] = torch.minimum(known[0], tensor), torch.maximum(known[1], tensor)
+        return tensor
+
+    for numbers, calls in runs.every() if work is None else ((piece, None) for piece in runs.pieces(work)):
+        extremes.clear()
+        runs.run(numbers, watch, calls=calls)
+        for value, (least, most) in extremes.items():
+            least, most = least.double(), most.double()
+            lowest, highest = least.reshape(len(least), -1).amin(1), most.reshape(len(most), -1).amax(1)
+            peaks = torch.maximum(-least.amin(0), most.amax(0))
+            if not (lowest.isfinite() & highest.isfinite()).all():
+                raise PlanningError(_not_finite(value, runs.request.proven))
+            if (before := seen.get(value)) is not None:
+                lowest, highest = torch.cat([before.lowest, lowest]), torch.cat([before.highest, highest])
+                peaks = torch.maximum(before.peaks, peaks)
+            seen[value] = Seen(lowest, highest, peaks)
+    return seen
+
+
+def _not_finite(value: SSAValue, proven: bool) -> str:
+    op = producer(value) or value.owner.parent_op()
+    place = f"{source_of(op)}: " if op is not None and str(source_of(op)) else ""
+    inputs, remedy = (
+        ("inputs from the ranges", "narrow the ranges") if proven else ("the calibration inputs", "check them")
+    )
+    return f"{place}this step gives NaN or infinity on {inputs}, in the clear too; {remedy}, or clamp its operand"

@@ -1,0 +1,1 @@
+"""Merges linear maps, and moves constant factors to where they cost nothing."""

@@ -1,0 +1,19 @@
+"""Merges consecutive linear maps, and folds multiplications by constants, such as batch norm, into them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ringloom.compile.tensor.scaling.merging import merge_linear_maps
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
+
+
+@dataclass(frozen=True)
+class MergeLinearMapsPass(RewritePass):
+    """A merge saves a level, and is made unless it multiplies the number of entries by more than `growth`."""
+
+    name: ClassVar[str] = "merge-linear-maps"
+    growth: float = 1.5
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        block = compilation.program.function().body.block
+        rewriter.changed(merge_linear_maps(block, compilation.material_bindings, self.growth, final=False))

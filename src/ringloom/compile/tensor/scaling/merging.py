@@ -1,0 +1,179 @@
+"""Rewrites runs of affine operations as one map and one addition, and computes equal values once."""
+
+import torch
+from torch import Tensor
+from xdsl.ir import Block, Operation, SSAValue
+
+from ringloom.compile.tensor.cleanup import remove_dead_operations
+from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
+from ringloom.compile.tensor.maps.constructors import diagonal_map
+from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.compile.tensor.values import within
+from ringloom.ir import get_attribute
+from ringloom.ir.dialects import semantic
+from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
+from ringloom.ir.rewriting import producer, replace, users
+
+# A sum or broadcast longer than this stays whole, as it takes only a logarithmic number of rotations.
+_LONG = 16
+# The most products of entries that one merge may take.
+_TERMS = 2**26
+
+
+def merge_linear_maps(block: Block, materials: Materials, growth: float = 1.5, final: bool = True) -> int:
+    """Rewrites until nothing changes, and returns the number of rewrites.
+
+    Unless `final`, a map without weights gets none from a scaling that may yet vanish when scales are folded.
+    """
+    merger, total = _Merger(materials, growth, final), 0
+    while True:
+        remove_dead_operations(block)
+        count = 0
+        for op in list(block.walk()):
+            if (value := merger.same_as(op) or merger.rewrite(op)) is not None:
+                if (bounds := within(op.results[0])) and not within(value):
+                    Traced(Emitter.before(op, materials), value).within(*bounds)
+                operands = [producer(operand) for operand in op.operands]
+                replace(op, [value])
+                _erase_unused(operands)
+                count += 1
+        if not count:
+            return total
+        total += count
+
+
+def _erase_unused(ops: list[Operation | None]) -> None:
+    """Whether a value has one use decides what merges, so dead users go at once."""
+    while ops:
+        op = ops.pop()
+        if op is not None and op.parent is not None and not op.regions and not any(r.uses for r in op.results):
+            ops += [producer(operand) for operand in op.operands]
+            op.detach()
+            op.erase()
+
+
+def has_weights(linear: LinearMap) -> bool:
+    """Whether a map multiplies by anything but its gain and 1, and so takes any further scaling for free."""
+    blocks = [factor.block for factor in linear.factors]
+    return any(
+        isinstance(b, Dense | Convolution) or (isinstance(b, Sparse) and bool((b.values != 1).any())) for b in blocks
+    )
+
+
+def _is_relabelling(linear: LinearMap) -> bool:
+    return all(isinstance(factor.block, Identity) for factor in linear.factors)
+
+
+class _Merger:
+    def __init__(self, materials: Materials, growth: float, final: bool) -> None:
+        self._materials, self._growth, self._final = materials, growth, final
+        self._refused: set[tuple[LinearMap, LinearMap]] = set()
+
+    def _constant(self, op: Operation | None, kind: type) -> Tensor | None:
+        return constant_of(op.operands[1], self._materials) if op is not None and isinstance(op, kind) else None
+
+    def same_as(self, op: Operation) -> SSAValue | None:
+        """An earlier operation of the block with the same value."""
+        if not isinstance(op, LinearOp | PolynomialOp | semantic.Add | semantic.Subtract | semantic.Multiply):
+            return None
+        for other in users(op.operands[0]):
+            alike = type(other) is type(op) and other is not op and other.operands[0] is op.operands[0]
+            if alike and other.parent is op.parent and self._same_data(op, other) and other.is_before_in_block(op):
+                return other.results[0]
+        return None
+
+    def _same_data(self, op: Operation, other: Operation) -> bool:
+        if op.result_types != other.result_types or get_attribute(op, "margin") != get_attribute(other, "margin"):
+            return False
+        if len(op.operands) == 2:
+            if op.operands[1] is other.operands[1]:
+                return True
+            first, second = (constant_of(each.operands[1], self._materials) for each in (op, other))
+        else:
+            first, second = material_of(op, self._materials), material_of(other, self._materials)
+        if isinstance(first, LinearMap) and isinstance(second, LinearMap):
+            return first.equals(second)
+        return first is not None and second is not None and torch.equal(first, second)
+
+    def rewrite(self, op: Operation) -> SSAValue | None:
+        inner = producer(op.operands[0]) if op.operands else None
+        shift, scale = self._constant(op, semantic.Add), self._constant(op, semantic.Multiply)
+        if inner is None or not inner.operands or (shift is None and scale is None and not isinstance(op, LinearOp)):
+            return None
+        # Work moved into a loop's body would be done in every round.
+        if inner.parent is not op.parent:
+            return None
+        emitter = Emitter.before(op, self._materials)
+        x, alone = Traced(emitter, inner.operands[0]), inner.results[0].has_one_use()
+        before_shift, before_scale = self._constant(inner, semantic.Add), self._constant(inner, semantic.Multiply)
+        before = material_of(inner, self._materials) if isinstance(inner, LinearOp) else None
+        result = None
+        if shift is not None:
+            result = None if before_shift is None else x + (before_shift + shift)
+        elif scale is not None:
+            if before_scale is not None and (alone or before_scale.numel() == 1):
+                result = x * (before_scale * scale)
+            elif before_shift is not None and alone:
+                result = x * scale + before_shift * scale
+            elif before is not None and alone and self._takes(before, scale, outputs=True):
+                emitter.builder.location = inner.location
+                result = x.linear(scale_outputs(before, scale))
+        else:
+            linear = material_of(op, self._materials)
+            if before_scale is not None and (alone or has_weights(linear)) and self._takes(linear, before_scale, False):
+                result = x.linear(scale_inputs(linear, before_scale))
+            elif before_shift is not None and alone and self._merges_past(producer(x.value), linear):
+                result = x.linear(linear) + linear.apply(before_shift.expand(linear.input_shape))
+            elif before is not None and (alone or before.is_gather) and (merged := self._merged(before, linear)):
+                emitter.builder.location = (inner if has_weights(before) and not has_weights(linear) else op).location
+                result = x.linear(merged)
+        return None if result is None else result.value
+
+    def _takes(self, linear: LinearMap, scale: Tensor, outputs: bool) -> bool:
+        """Whether scaling the map's inputs or outputs keeps it as cheap as it is."""
+        if scale.numel() == 1 or scales_in_place(linear, scale, outputs):
+            return True
+        if _is_relabelling(linear) or not (self._final or has_weights(linear) or not scale.all()):
+            return False
+        diagonal = diagonal_map(linear.output_shape if outputs else linear.input_shape, scale)
+        return self._merged(*((linear, diagonal) if outputs else (diagonal, linear))) is not None
+
+    def _merges_past(self, op: Operation | None, linear: LinearMap) -> bool:
+        """Whether a map would merge with `op`, if the addition between them came after."""
+        if op is None or len(op.results) != 1 or not op.results[0].has_one_use():
+            return False
+        if (scale := self._constant(op, semantic.Multiply)) is not None:
+            return self._takes(linear, scale, outputs=False)
+        return isinstance(op, LinearOp) and self._merged(material_of(op, self._materials), linear) is not None
+
+    def _merged(self, first: LinearMap, second: LinearMap) -> LinearMap | None:
+        if (first, second) in self._refused:
+            return None
+        merged = compose(first, second) if self._keeps_structure(first, second) else None
+        if merged is not None and merged.count <= self._growth * (first.count + second.count):
+            return merged
+        self._refused.add((first, second))
+        return None
+
+    def _keeps_structure(self, first: LinearMap, second: LinearMap) -> bool:
+        for group in groups(first, second):
+            if group.relabelled() is not None:
+                continue
+            blocks = [factor.block for factor in group.first + group.second]
+            dense = any(isinstance(block, Dense) for block in blocks)
+            if any(isinstance(block, Ones) and block.count > _LONG for block in blocks) and len(blocks) > 1:
+                return False
+            # A reshape is free as it is, and would only hide the axes of its neighbour.
+            if (
+                not dense
+                and (_is_relabelling(first) or _is_relabelling(second))
+                and not (first.is_gather and second.is_gather)
+            ):
+                return False
+            rows = [factor.block.shape[0] for factor in group.second]
+            all_dense = all(isinstance(block, Dense) for block in blocks)
+            if group.terms() > _TERMS and not (all_dense and rows[0] * blocks[0].shape[1] <= _TERMS):
+                return False
+        return True
