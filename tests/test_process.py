@@ -71,7 +71,7 @@ def test_a_failed_allocation_of_numpy_or_pytorch_is_a_device_error():
     config = rl.CkksConfig(6, 2, security=None)
     with pytest.raises(rl.DeviceError, match="Out of memory"):
         rl.CkksEngine(config).encode(torch.ones(1, 1).expand(1 << 44, 1))
-    with pytest.raises(rl.DeviceError, match="Out of memory in build"):
+    with pytest.raises(rl.DeviceError, match="Out of memory in capture_model"):
         rl.build(lambda x: x + torch.ones(1 << 46).sum(), torch.rand(2), ranges=(0, 1))
 
 

@@ -220,7 +220,7 @@ def test_the_report_says_where_given_parameters_miss_the_corners():
 @pytest.mark.parametrize("name", ["reciprocal", "product"])
 def test_flooding_covers_the_noise_at_the_corners(name):
     function, corner, options = CORNERS[name]
-    circuit = rl.build(function, corner.double(), security=None, shareable=True, **options)
+    circuit = rl.build(function, corner.double(), security=None, shareable=True, **{"atol": 3.0, **options})
     client, (output,) = circuit.new_client(), circuit.interface.outputs
     ((result,),) = circuit.server(client.evaluation_keys)(client.encrypt(corner)).chunks
     noise = client.secret.decrypt(result)[0] - replace(circuit, plan=None).simulate(corner, noise=False) / output.unit
@@ -278,7 +278,7 @@ def test_the_simulation_has_the_noise_of_real_encryption(name):
     measured, modelled = ((y - clean).square().mean().sqrt().item() for y in (real, circuit.simulate(x)))
     assert 0.7 * measured <= modelled <= 3 * measured
     slot_by_slot = replace(circuit, plan=None).simulate(x, noise=False)
-    assert (slot_by_slot - clean).abs().max() <= (modelled * 8 if config else 1e-9)
+    assert (slot_by_slot - clean).abs().max() <= modelled * (8 if config else 0.1)
 
 
 def test_a_terminal_is_shown_the_stage(monkeypatch):

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import ringloom as rl
+from ringloom import compile as fc
 from ringloom.ckks.parameters.chain import Chain
 from ringloom.ckks.parameters.config import with_chain
 from ringloom.client.saved.encrypted import save_nested
@@ -50,9 +51,16 @@ def configuration(bootstrapping=False):
     return rl.CkksConfig(log_n=4, max_depth=4, scale_bits=30, security=None, digits=2)
 
 
-def build(config=None):
-    config = config or configuration()
-    return rl.build(function, (X, SHIFT), ranges=(-1, 1), public=[1], tolerance=1e-2, security=None, config=config)
+def build(config=None, step=rl.build, **options):
+    options |= {"ranges": (-1, 1), "public": [1], "tolerance": 1e-2, "security": None}
+    return step(function, (X, SHIFT), config=config or configuration(), **options)
+
+
+def packed_compilation(config=None):
+    """Stopped before the last two passes."""
+    shares = torch.linspace(-1, 1, 9)
+    captured = build(config, fc.capture_model, calibration=[(X * share, SHIFT * -share) for share in shares])
+    return fc.Pipeline(fc.default_circuit_pipeline().passes[:-2]).run(captured)
 
 
 def save_all(folder, config=None):
@@ -62,6 +70,7 @@ def save_all(folder, config=None):
     encrypted = client.encrypt(X)
     objects = {
         "circuit": circuit,
+        "compilation": packed_compilation(config),
         "interface": circuit.interface,
         "client": client,
         "encryptor": client.encryptor(),

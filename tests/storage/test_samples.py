@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ringloom as rl
+from ringloom import compile as fc
 from ringloom.circuit.saved import formats
 from ringloom.errors import DeviceError
 from ringloom.storage import VERSION, kind_of, open_file
@@ -45,8 +46,10 @@ def assert_right(results):
     torch.testing.assert_close(results, function(X, SHIFT), atol=1e-2, rtol=0)
 
 
-def test_every_kind_has_a_sample(samples):
-    assert set(samples) == {form.kind for form in formats()}
+def test_every_kind_has_a_sample(folder, samples):
+    with open_file(folder / "circuit") as reader:
+        later = {"compilation"} if reader.version == 1 else set()
+    assert set(samples) == {form.kind for form in formats()} - later
 
 
 def test_every_version_has_samples_with_and_without_a_bootstrap():
@@ -72,9 +75,16 @@ def assert_computes(samples):
     assert_right(client.decrypt(samples["encrypted tensors"]))
     for x in (samples["encrypted tensor"], samples["encryptor"].encrypt(X), client.encrypt(X)):
         assert_right(client.decrypt(server(x, SHIFT)))
+    assert_right(samples["circuit"].simulate(X, SHIFT))
+    if "compilation" in samples:
+        assert_right(finished(samples["compilation"]).simulate(X, SHIFT))
     assert samples["interface"].identity == client.interface.identity
     for x in (samples["ciphertext"], samples["public key"].encrypt(X)):
         assert torch.allclose(samples["secret key"].decrypt(x)[:, :3], X.double(), atol=1e-5)
+
+
+def finished(compilation):
+    return rl.Circuit.from_compilation(fc.Pipeline((fc.AssignLevelsPass(),)).run(compilation))
 
 
 def use(value, samples, server, run_circuits):
@@ -85,6 +95,9 @@ def use(value, samples, server, run_circuits):
             str(value.report())
             if run_circuits:
                 value.server(samples["evaluation keys"])(samples["encrypted tensor"], SHIFT)
+                value.simulate(X, SHIFT)
+        case fc.Compilation():
+            value.program.to_text(), value.to_bytes()
         case rl.Interface():
             value.new_client(allow_insecure=True).encrypt(X)
         case rl.Client():
@@ -105,9 +118,11 @@ def use(value, samples, server, run_circuits):
 
 
 @pytest.mark.filterwarnings("error", "ignore:INSECURE", "ignore:NOT SHAREABLE")
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDERS[0].iterdir()))
+@pytest.mark.parametrize("name", sorted(path.name for path in FOLDERS[-1].iterdir()))
 @pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
 def test_mutants_are_refused_or_work(folder, name, count, samples, little_memory):
+    if not (folder / name).exists():
+        pytest.skip("This kind of file came with a later version.")
     data, source, loaded = (folder / name).read_bytes(), random.Random(f"{folder.name} {name} {count}"), 0
     server = samples["circuit"].server(samples["evaluation keys"])
     for number in range(count):

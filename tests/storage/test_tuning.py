@@ -13,7 +13,7 @@ from tests.storage.specimens import FOLDERS, SAMPLES, SHIFT, X, configuration, s
 from tests.storage.test_samples import assert_computes, load_all
 
 FROZEN = [
-    f"ringloom.ckks.{name}"
+    f"ringloom.ckks.parameters.{name}"
     for name in ("config", "chain", "derivation", "primes", "digits", "bootstrap_levels", "security")
 ]
 

@@ -18,7 +18,7 @@ from ringloom.client import tensors
 from ringloom.client.client import Client
 from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
-from ringloom.errors import InputError, RingloomError
+from ringloom.errors import FormatError, InputError, RingloomError
 from ringloom.ir import Program
 from ringloom.kernels.cpu.targets import current_target
 from ringloom.pipeline import Compilation
@@ -133,6 +133,8 @@ class Circuit(Saveable):
         rows, calls = tensors.to_calls(interface, inputs, check_range=check_range)
         results = []
         for spec, values in zip(interface.outputs, self._run_clear(calls, noisy), strict=True):
+            if values.shape[1:] != spec.shape:
+                raise FormatError("The circuit's plan does not fit its interface. Build it again.")
             flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
             results.append(tensors.from_chunks(spec, flooded, rows))
         return results

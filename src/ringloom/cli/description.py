@@ -109,6 +109,7 @@ def _encrypted(tree: Any) -> Facts:
 
 _KINDS: dict[str, Callable[[Any], Facts]] = {
     "circuit": _circuit,
+    "compilation": lambda each: {"holds_samples": True, "passes": [report.name for report in each.reports]},
     "interface": _interface,
     "client": _client,
     "encryptor": _encryptor,

@@ -1,4 +1,4 @@
-"""`ringloom opt`: runs named passes over program text."""
+"""`ringloom opt`: runs named passes over program text or a saved compilation."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,9 @@ from ringloom.cli.options import Force, check_outputs
 
 
 def opt(
-    program: Annotated[Path | None, typer.Argument(help="Program text. Without it, or with -, standard input.")] = None,
+    program: Annotated[
+        Path | None, typer.Argument(help="Program text, or a saved compilation. Without it, or with -, standard input.")
+    ] = None,
     passes: Annotated[
         list[str] | None,
         typer.Option("--passes", "-p", help="Passes, such as 'inline-calls,unroll-loops{budget=64}'. May be repeated."),
@@ -19,7 +21,12 @@ def opt(
         str | None, typer.Option(help="CKKS parameters for the workspace, such as 'log_n=14 max_depth=7'.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write here; a .svg name gives a picture.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Write here. A .svg name gives a picture, and .mlir a compilation's text.",
+        ),
     ] = None,
     list_passes: Annotated[bool, typer.Option("--list", help="List the passes and their options.")] = False,
     print_after_all: Annotated[bool, typer.Option(help="Show the program after each pass, on standard error.")] = False,
@@ -30,7 +37,7 @@ def opt(
     locations: Annotated[bool, typer.Option(help="Print source locations.")] = False,
     force: Force = False,
 ) -> None:
-    """Run compiler passes over program text.
+    """Run compiler passes over program text, or over a compilation that was saved between two passes.
 
     Example: ringloom opt f.mlir -p default,assign-ckks-states --config 'log_n=14 max_depth=7'
     """
@@ -38,11 +45,12 @@ def opt(
 
     from ringloom.ckks import CkksConfig
     from ringloom.compile.pass_text import construct, describe_passes, parse_pipeline
+    from ringloom.compile.saved import formats
     from ringloom.errors import FormatError, InputError
     from ringloom.ir import Program
     from ringloom.ir.text import MAX_CHARACTERS
     from ringloom.pipeline import Compilation
-    from ringloom.storage import atomic_write
+    from ringloom.storage import Saveable, atomic_write, kind_of, open_file, read_as
 
     if list_passes:
         typer.echo(describe_passes())
@@ -59,8 +67,13 @@ def opt(
         except UnicodeDecodeError:
             raise FormatError("standard input is not program text: it is not UTF-8") from None
         compilation = Compilation(Program.parse(text, source_name="<stdin>"))
-    else:
+    elif kind_of(program) is None:
         compilation = Compilation(Program.load(program))
+    elif parameters is not None:
+        raise InputError("A compilation has its own parameters. Give config= to capture_model, and leave --config out.")
+    else:
+        with open_file(program) as reader:
+            compilation = read_as(reader, *formats())
     if parameters is not None:
         compilation.workspace[CkksConfig] = parameters
 
@@ -78,7 +91,11 @@ def opt(
             )
         started = perf_counter()
 
-    result = pipeline.run(compilation, observer=observe).program
+    compilation = pipeline.run(compilation, observer=observe)
+    if isinstance(compilation, Saveable) and output is not None and output.suffix not in (".svg", ".mlir"):
+        compilation.save(output, force=force)
+        return
+    result = compilation.program
     is_picture = output is not None and output.suffix == ".svg"
     text = result.to_svg(config=parameters) if is_picture else result.to_text(generic=generic, locations=locations)
     if output is None:

@@ -15,15 +15,15 @@ In a signature, `?` marks an optional entry, `*` any number and `+` at least one
 roles, states and effects.
 """
 _OWNERS = {
-    "core": "`backend/core.py` and `backend/torch.py` run these.",
-    "semantic": "`compile/passes/ckks/` lowers these for whole ciphertexts, and `compile/passes/packing/` for tensors.",
-    "logical": "`compile/passes/ckks/` lowers these, or in a circuit `compile/passes/planning/`.",
-    "ckks": "`ckks/state.py` holds their state equations, and `ckks/evaluator.py` their arithmetic.",
+    "core": "`backend/operations/core.py` and `backend/operations/torch.py` run these.",
+    "semantic": "`compile/passes/ckks/` lowers these for whole ciphertexts, and `compile/packing/` for tensors.",
+    "logical": "`compile/passes/ckks/` lowers these, or in a circuit `compile/planning/`.",
+    "ckks": "`ckks/state.py` holds their state equations, and `ckks/evaluators/` their arithmetic.",
     "rns": "`rns/` turns these into kernels.",
     "ntt": "`rns/` turns these into kernels.",
-    "fusion": "`backend/fusion.py` runs these.",
-    "memory": "`backend/memory.py` runs these.",
-    "distributed": "`backend/distributed.py` runs these.",
+    "fusion": "`backend/operations/fusion.py` runs these.",
+    "memory": "`backend/operations/memory.py` runs these.",
+    "distributed": "`backend/operations/distributed.py` runs these.",
 }
 
 

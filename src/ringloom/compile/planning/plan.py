@@ -17,6 +17,7 @@ from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.evaluate import Evaluator, coefficients_of, meaning_of
 from ringloom.compile.tensor.ranges.runs import PIECE, has_branches, work_of
 from ringloom.compile.tensor.values import facts_of
+from ringloom.errors import FormatError
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.dialects import logical, semantic, tensor
 from ringloom.ir.types import is_encrypted
@@ -57,6 +58,21 @@ class Plan:
 
     def run(self, inputs: Sequence[Tensor], config: CkksConfig, noisy: bool) -> list[Tensor]:
         """Takes and gives tensors in the program's units, each with a leading axis of calls."""
+        try:
+            return self._run(inputs, config, noisy)
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
+            # `build` has run every plan that it made, so this one came from a file.
+            raise FormatError(f"The circuit's plan cannot be run ({str(error)[:200]}). Build it again.") from error
+
+    def _run(self, inputs: Sequence[Tensor], config: CkksConfig, noisy: bool) -> list[Tensor]:
         evaluator = self.evaluator
         size = 1 if has_branches(evaluator.block) else max(PIECE // work_of(evaluator.block), 1)
         added = Noisy(evaluator, self.materials, config) if noisy else None

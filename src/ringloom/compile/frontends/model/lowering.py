@@ -24,12 +24,13 @@ from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.whole_numbers import may_wrap, note_indices, with_whole_scalars
 from ringloom.compile.frontends.model.sources import source_of_node
 from ringloom.compile.frontends.model.tracing import Trace
-from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret
+from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
 from ringloom.compile.tensor.maps.constructors import zero_map
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import CaptureError
 from ringloom.ir.dialects.torch import audited_target
 from ringloom.ir.locations import Source, make_location
+from ringloom.ir.operations import DEFINED
 
 # These read only the shape of their first operand, or always give the same answer on it.
 _SHAPE_ONLY = re.compile(r"\w+_like|new_(zeros|ones|full|empty)|sym_(size|numel)|zero")
@@ -196,7 +197,7 @@ class Lowering:
         return result
 
     def _encrypted_call(self, call: Call) -> Any:
-        ways: tuple[Callable[[Call], Any], ...] = (_by_rule, self._decomposed, probe_linear)
+        ways: tuple[Callable[[Call], Any], ...] = (_by_definition, _by_rule, self._decomposed, probe_linear)
         if _has_complex(call):
             ways = (lower_complex, probe_linear, self._decomposed)
         elif any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
@@ -223,6 +224,19 @@ class Lowering:
             return result
         self._faults = dict.fromkeys(list(self._faults)[:known])
         return NotImplemented
+
+
+def _by_definition(call: Call) -> Any:
+    """A custom operator `space::name` becomes the operation `space.name`, if the user has defined one to plan."""
+    kind = DEFINED.get(f"{call.op.namespace}.{call.name}")
+    if kind is None or kind.spec.lower is None:
+        return NotImplemented
+    if not isinstance(call.result, Tensor) or any(is_secret(x) and x.shape != call.shape for x in call.tensors):
+        raise Unsupported(f"{kind.name} has to give one tensor, of the shape of its encrypted operands")
+    operands = [call.emitter.unwrap(x) for x in call.named.values() if isinstance(x, Traced | Tensor)]
+    attributes = {name: x for name, x in call.named.items() if not isinstance(x, Traced | Tensor)}
+    op = call.emitter.builder.create(kind, operands, [tensor_type(call.shape, True)], attributes)
+    return Traced(call.emitter, op.result)
 
 
 def _by_rule(call: Call, encrypted: bool = True) -> Any:
