@@ -117,4 +117,8 @@ class Records:
             return tuple(self._read(arguments[0], entry, reader, nesting + 1) for entry in fields.entries())
         absent = _optional(annotation) - fields.members().keys()
         members = ((name, kind) for name, kind in _members(annotation).items() if name not in absent)
-        return annotation(**{name: self._read(kind, fields[name], reader, nesting + 1) for name, kind in members})
+        values = {name: self._read(kind, fields[name], reader, nesting + 1) for name, kind in members}
+        try:
+            return annotation(**values)
+        except ValueError as error:
+            raise FormatError(f"it has an invalid {annotation.__name__}: {error}") from None
