@@ -6,7 +6,7 @@ import pytest
 
 import ringloom as rl
 from ringloom.ckks import saved
-from ringloom.ckks.evaluators import cost
+from ringloom.ckks.costs import tally
 from ringloom.ckks.parameters import config, digits, primes
 from ringloom.storage import open_file
 from tests.storage.specimens import FOLDERS, SAMPLES, SHIFT, X, configuration, save_all
@@ -63,10 +63,10 @@ def test_the_derivation_runs_no_code_outside_the_frozen_modules():
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_every_file_outlives_a_retuned_cost_model(folder, tune):
-    weights = [name for name, value in vars(cost).items() if name.isupper() and isinstance(value, float)]
+    weights = [name for name, value in vars(tally).items() if name.isupper() and isinstance(value, float)]
     assert weights
     for number, name in enumerate(weights):
-        tune(cost, name, getattr(cost, name) * 5.0 ** (number % 2 * 2 - 1))
+        tune(tally, name, getattr(tally, name) * 5.0 ** (number % 2 * 2 - 1))
     assert_computes(load_all(folder))
 
 

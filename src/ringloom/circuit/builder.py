@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ringloom.circuit.circuit import Circuit
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.evaluators.cost import CostModel
+from ringloom.ckks.costs.model import CostModel
 from ringloom.client.interface import Interface
 from ringloom.compile.model import capture_model, check_type
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline

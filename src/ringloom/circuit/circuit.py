@@ -11,8 +11,8 @@ from ringloom.circuit.checking import Check, compare
 from ringloom.circuit.report import Report, slowed
 from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
+from ringloom.ckks.costs.model import slowdown
 from ringloom.ckks.evaluators.clear import ClearEvaluator
-from ringloom.ckks.evaluators.speed import slowdown
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
 from ringloom.client.client import Client
@@ -20,7 +20,7 @@ from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
 from ringloom.errors import FormatError, InputError, RingloomError
 from ringloom.ir import Program
-from ringloom.kernels.cpu.targets import current_target
+from ringloom.kernels import open_device
 from ringloom.pipeline import Compilation
 from ringloom.progress import track
 from ringloom.storage import Saveable
@@ -77,7 +77,7 @@ class Circuit(Saveable):
 
     def report(self) -> Report:
         """The costs and the error of one call, by layer. The times are for this machine, by a short measurement."""
-        return self.summary if self.summary.is_measured else slowed(self.summary, slowdown(current_target()))
+        return self.summary if self.summary.is_measured else slowed(self.summary, slowdown(open_device("cpu")))
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""

@@ -60,5 +60,5 @@ def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accu
         for at, (y, bound, noise, flooding) in enumerate(parts)
         if y.layout
     )
-    keys = Costs.of(config, compilation).keys(compilation.program)
+    keys = Costs(config, compilation.material_bindings).keys(compilation.program)
     return Interface(config, keys, inputs, outputs, signature.structure, signature.rows, request.steps)

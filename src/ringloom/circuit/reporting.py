@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from ringloom.circuit.report import Layer, Report
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.evaluators.cost import DEFAULT_COSTS
+from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.client.interface import Interface
 from ringloom.compile.planning.accuracy import Accuracy

@@ -5,12 +5,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
+from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.parameters.config import Switching
 
 # One kernel reads each of its baby steps once, however many sums use it. Larger kernels take longer to compile.
 _TERMS_PER_KERNEL = 64
-# In limbs of a division: multiplying a baby step's two components by one limb, and reading that limb at full width.
-_PRODUCT_COST, _READING_COST = 0.15, 0.25
 
 
 class Batch(NamedTuple):
@@ -48,10 +47,11 @@ class TransformPlan(NamedTuple):
         """Whether the baby steps stay modulo Q·P (double hoisting, Bossuat et al. 2021).
 
         That saves their divisions, and costs the special limbs in every product and a division in every giant step.
+        The default costs decide, so that a result has the same bits on every machine.
         """
         specials = len(switching.basis) - len(switching.modulus)
-        saved = (2 * self.baby_steps - len(self.giant_shifts)) * len(switching.basis)
-        return saved > (_PRODUCT_COST + _READING_COST * self.width) * self.products * specials
+        saved = (2 * self.baby_steps - len(self.giant_shifts)) * len(switching.basis) * DEFAULT_COSTS.transform
+        return saved > (2 * DEFAULT_COSTS.product + DEFAULT_COSTS.transfer * self.width) * self.products * specials
 
 
 _plans: weakref.WeakKeyDictionary[BlockMatrix, dict[int, TransformPlan]] = weakref.WeakKeyDictionary()

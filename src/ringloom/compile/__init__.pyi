@@ -1,7 +1,7 @@
 """The public names. Type checkers and editors read this file, and so does `__init__.py`."""
 
 from ringloom.backend.running.profiler import profile as profile
-from ringloom.ckks.evaluators.cost import CostModel as CostModel
+from ringloom.ckks.costs.model import CostModel as CostModel
 from ringloom.compile.callable.function import compile as compile
 from ringloom.compile.callable.signature import CallSignature as CallSignature
 from ringloom.compile.distribution.partition import PartitionPass as PartitionPass

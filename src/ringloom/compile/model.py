@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.evaluators.cost import CostModel
+from ringloom.ckks.costs.model import CostModel
 from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
 from ringloom.compile.frontends.model.capture import capture_circuit

@@ -15,7 +15,8 @@ from ringloom.backend.operations.keys import prepare_on
 from ringloom.backend.running.context import ExecutionContext
 from ringloom.backend.running.schedule import observing
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.evaluators.cost import DEFAULT_COSTS, CostCounter, CostModel
+from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.values import Value
 from ringloom.errors import InputError
 from ringloom.ir import Program, operation_name
@@ -25,8 +26,6 @@ from ringloom.ir.locations import Source, source_of
 from ringloom.ir.operations import Op
 from ringloom.storage import write_text
 
-# In products of a limb, roughly. They only share out a region's measured time among the lines that it came from.
-_TRANSFORM_WEIGHT = 20
 _NEEDED = "profile takes an executable from backend.link, a compiled function or a server, that runs some operation."
 
 
@@ -139,7 +138,8 @@ def _lines(op: Operation) -> dict[Source, float]:
     for inner in op.regions[0].block.ops if isinstance(op, fusion.Region) else ():
         if not isinstance(inner, rns.Unpack | rns.Pack | rns.Restrict | rns.Constant | fusion.Yield):
             limbs = max(len(rns.basis_of(x)) for x in (*inner.operands, *inner.results))
-            work[source_of(inner)] += limbs * (_TRANSFORM_WEIGHT if isinstance(inner, fusion.CONVERSIONS) else 1)
+            price = DEFAULT_COSTS.transform if isinstance(inner, fusion.CONVERSIONS) else DEFAULT_COSTS.product
+            work[source_of(inner)] += limbs * price
     total = sum(work.values())
     return {line: amount / total for line, amount in work.items()} or {source_of(op): 1.0}
 

@@ -9,14 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
+from ringloom.ckks.costs.model import DEFAULT_COSTS, ratios_of
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.errors import InputError, MissingKeyError
 
-# In baby steps, which share their decomposition and are never divided by P.
-_GIANT_COST = 2.5
-_KEY_COST = 0.3
+# Every engine splits alike, whatever its machine, so that keys made for a matrix on one serve on another.
+_RATIOS = ratios_of(DEFAULT_COSTS)
+_BABY_STEP = _RATIOS.baby_step
+# A rotation that divides only one of its two components by P.
+_GIANT_STEP = 1 - _RATIOS.division / 2
+# In rotations. It is small, so that time decides, and fewer keys only among splits that are about as fast.
+_KEY = 0.125
 
 
 class Split(NamedTuple):
@@ -47,7 +52,7 @@ def ranked_splits(shifts: tuple[int, ...], slots: int) -> tuple[tuple[Split, fro
         babies = split.babies(array)
         giants, steps = set(((array - babies) % slots).tolist()), set((babies % slots).tolist()) - {0}
         keys = frozenset(steps | ({step for _, step in chain_steps(giants)} if split.chained else giants)) - {0}
-        ranked[split, keys] = len(steps) + _GIANT_COST * len(giants - {0}) + _KEY_COST * len(keys)
+        ranked[split, keys] = _BABY_STEP * len(steps) + _GIANT_STEP * len(giants - {0}) + _KEY * len(keys)
     return tuple(sorted(ranked, key=ranked.__getitem__))
 
 

@@ -1,67 +1,38 @@
 """The evaluator on states alone: it counts the work of each operation, and the keys that it needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeGuard
 
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
+from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.encoding import Slots
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
-from ringloom.ckks.parameters.config import CkksConfig, Switching
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import plan_transform
 
-_REFERENCE_LOG_N = 16
-# Of the arithmetic's time when N doubles. It is well over two because the limbs outgrow one cache after another.
-_GROWTH = 2.8
-# An elementwise operation mostly finds its operands in the last cache, where the one before it left them.
-_CACHED_SHARE = 0.3
-# A plaintext's Fourier transform and rounding, in transforms of one limb.
-_FOURIER_COST = 8
 
-
-@dataclass(frozen=True)
-class CostModel:
-    """Seconds on one thread, for one limb at N = 2^16, and for one call into the kernels.
-
-    A `product` is a multiply-accumulate on a limb in cache, and a `transfer` one limb to or from memory. The defaults
-    are fixed, so that a model gets the same plan on every machine.
-    """
-
-    transform: float = 80e-6
-    product: float = 5.5e-6
-    transfer: float = 24e-6
-    call: float = 30e-6
-
-    def scaled(self, factor: float) -> "CostModel":
-        """For a machine on which everything takes `factor` times as long."""
-        return CostModel(self.transform * factor, self.product * factor, self.transfer * factor, self.call * factor)
-
-
-DEFAULT_COSTS = CostModel()
-
-
-class CostCounter(CkksEvaluator[State]):
+class CostCounter(CkksEvaluator[State], Tally):
     """Its values are states, and its fields add up over the operations that it is given.
 
     `encoded` has the bytes of each matrix that was applied, by matrix and scale, as an evaluator would keep them.
     """
 
     def __init__(self, config: CkksConfig, model: CostModel = DEFAULT_COSTS) -> None:
-        super().__init__(config)
+        CkksEvaluator.__init__(self, config)
+        Tally.__init__(self, config.log_n)
         self.model = model
-        self.transforms = self.products = self.transfers = 0.0
-        self.calls = self.rotations = self.multiplications = self.bootstraps = 0
+        self.rotations = self.multiplications = self.bootstraps = 0
         self.encoded: dict[tuple[BlockMatrix, float], int] = {}
         self._keys: dict[KeyName, int] = {}
 
     @property
     def seconds(self) -> float:
         """With the diagonals encoded and the keys' uniform halves at hand."""
-        model, doublings = self.model, self.config.log_n - _REFERENCE_LOG_N
-        arithmetic = (self.transforms * model.transform + self.products * model.product) * _GROWTH**doublings
-        return arithmetic + self.transfers * model.transfer * 2.0**doublings + self.calls * model.call
+        return self.model.seconds(self)
 
     @property
     def keys(self) -> KeyRequest:
@@ -74,37 +45,17 @@ class CostCounter(CkksEvaluator[State]):
     def _limbs(self, depth: int) -> int:
         return len(self.config.basis(depth))
 
-    def _elementwise(self, limbs: int, transfers: float, products: float = 0) -> None:
-        self.calls += 1
-        self.transfers += limbs * transfers * _CACHED_SHARE
-        self.products += limbs * products
-
-    def _divide(self, limbs: int, kept: int, count: int) -> None:
-        if limbs > kept:
-            self.transforms += count * limbs
-            self.products += count * (limbs - kept + 2) * kept
-            self.transfers += count * kept * _CACHED_SHARE
-
-    def _decompose(self, switching: Switching) -> None:
-        wide = len(switching.basis)
-        self.calls += 1
-        self.transforms += len(switching.digits) * wide
-        self.products += sum((len(digit) + 1) * (wide - len(digit)) for digit in switching.digits)
-        self.transfers += 3 * len(switching.modulus)
-
     def _apply_key(self, name: KeyName, depth: int) -> None:
-        switching = self.config.switching(depth)
         self._keys[name] = min(depth, self._keys.get(name, depth))
         self.rotations += isinstance(name, int) or name == "conjugation"
-        self.products += 2 * (len(switching.digits) + 1) * len(switching.basis)
-        self.transfers += (2 * len(switching.digits) + 1) * len(switching.basis)
+        self.count_key_product(self.config.switching(depth))
 
     def _switch(self, names: Sequence[KeyName], depth: int, kept: int) -> None:
         switching = self.config.switching(depth)
-        self._decompose(switching)
+        self.count_decomposition(switching)
         for name in names:
             self._apply_key(name, depth)
-            self._divide(len(switching.basis), kept, 2)
+            self.count_division(len(switching.basis), kept, 2)
 
     def state(self, x: State) -> State:
         return x
@@ -117,28 +68,27 @@ class CostCounter(CkksEvaluator[State]):
 
     def encode_at(self, slots: Slots, state: State) -> State:
         if slots.ndim:
-            self.calls += 2
-            self.transforms += (_FOURIER_COST + self._limbs(state.depth)) * slots.shape[-1] / self.config.slots
+            self.count_encoding(self._limbs(state.depth), slots.shape[-1] / self.config.slots)
         return state
 
     def adjusted(self, x: State, adjustment: Adjustment) -> State:
         limbs = self._limbs(adjustment.depth)
-        self._elementwise(limbs, 2 * x.components)
-        self._divide(limbs, self._limbs(adjustment.result.depth), x.components)
+        self.count_elementwise(limbs, 2 * x.components)
+        self.count_division(limbs, self._limbs(adjustment.result.depth), x.components)
         return adjustment.result
 
     def _sum(self, a: State, b: State, subtract: bool, result: State) -> State:
-        self._elementwise(self._limbs(result.depth), a.components + b.components + result.components)
+        self.count_elementwise(self._limbs(result.depth), a.components + b.components + result.components)
         return result
 
     def _product(self, a: State, b: State, result: State) -> State:
         self.multiplications += min(a.components, b.components) > 1
         transfers = a.components + b.components + result.components
-        self._elementwise(self._limbs(result.depth), transfers, 2 * a.components * b.components)
+        self.count_elementwise(self._limbs(result.depth), transfers, 2 * a.components * b.components)
         return result
 
     def _negate(self, x: State) -> State:
-        self._elementwise(self._limbs(x.depth), 2 * x.components)
+        self.count_elementwise(self._limbs(x.depth), 2 * x.components)
         return x
 
     def _change_domain(self, x: State, result: State) -> State:
@@ -156,12 +106,12 @@ class CostCounter(CkksEvaluator[State]):
     def sum_products(self, terms: Sequence[tuple[int, Sequence[State]]], result: State) -> State:
         limbs, kept = self._limbs(result.depth - 1), self._limbs(result.depth)
         ciphertexts = [sum(x.components > 1 for x in factors) for _, factors in terms]
-        self._elementwise(limbs, 2 * sum(ciphertexts), 2 * sum(ciphertexts))
+        self.count_elementwise(limbs, 2 * sum(ciphertexts), 2 * sum(ciphertexts))
         self.multiplications += ciphertexts.count(2)
         if 2 in ciphertexts:
             self._switch(["relinearization"], result.depth - 1, kept)
         else:
-            self._divide(limbs, kept, 2)
+            self.count_division(limbs, kept, 2)
         return result
 
     def transform(
@@ -178,10 +128,10 @@ class CostCounter(CkksEvaluator[State]):
         babies = sum(len(batch.babies) for batch in plan.batches)
         self.transfers += (plan.products * plan.width + 2 * (babies + plan.sums)) * limbs
         for shift in plan.giant_shifts:
-            self._divide(wide if plan.chained else limbs, narrow, 1)
+            self.count_division(wide if plan.chained else limbs, narrow, 1)
             self._switch([shift], depth, wide)
             self.transfers += 4 * wide
-        self._divide(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
+        self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
         nbytes = 16 * len(plan.numbers) * max(matrix.period, 8) * limbs
         self.encoded[matrix, diagonal_scale] = max(nbytes, self.encoded.get((matrix, diagonal_scale), 0))
         return [result] * matrix.outputs

@@ -1,31 +1,23 @@
-"""What packing weighs, in units of one rotation. It runs before depths and primes are known, so these are ratios."""
+"""What packing weighs besides the `Ratios` of the cost model, in units of one rotation.
 
-import math
+Packing runs before depths and primes are known. These weights stand for what it cannot count then, and for what
+costs memory or bandwidth and not time. They are judgements, and no measurement gives them.
+"""
 
-ROTATION = 1.0
-# A hoisted rotation shares the decomposition of its input with the others.
-DECOMPOSITION = 0.5
-BABY_STEP = 0.35
-ADDITION = 0.02
-PLAINTEXT_PRODUCT = 0.02
-# Encoding, keeping and reading a diagonal that fills the ring. One that repeats costs its share.
-DIAGONAL = 0.25
-RESCALE = 0.25
-MULTIPLICATION = 1.2
-# One more level makes everything before it larger, or brings the next bootstrap of each ciphertext nearer.
+# A map that takes a level adds a prime to every operation before it: about 8 rotations' time in a small network.
 LEVEL = 8.0
+# That level also brings the next bootstrap of each ciphertext nearer.
 LEVEL_PER_CIPHERTEXT = 2.0
-# Keys and ciphertexts cost their generation and transfer.
+# Keeping a diagonal that fills the ring in memory weighs as much as encoding and reading it.
+KEEPING_A_DIAGONAL = 0.125
+# A key is made and sent once, for many calls.
 KEY = 0.3
+# An input is encrypted and sent with all its primes, and a result with the few that remain.
 INPUT = 1.5
 RESULT = 0.5
-# A rotation for which the interface has no key, and a map that cannot be done.
+# A rotation for which the interface has no key. It outweighs any plan that can run.
 PROHIBITIVE = 1e6
-# Listing an entry at compile time.
+# Listing one entry of a map at compile time. It only decides between routes that run equally fast.
 ENTRY = 1e-7
-# For each bit of the period, the share that a polynomial's cost grows by: what repeats bootstraps sooner.
+# A shorter period bootstraps faster. So each bit of the period adds this share to the cost of a polynomial.
 PERIOD_BIT = 0.06
-
-
-def polynomial(degree: int) -> float:
-    return MULTIPLICATION * (math.sqrt(2 * degree) + math.log2(max(degree, 1)))

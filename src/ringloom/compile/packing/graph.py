@@ -65,7 +65,7 @@ def assign_layouts(
         nodes[node_of[value]].work += costs.RESULT
         nodes[node_of[value]].is_result = True
 
-    edges = []
+    edges, ratios = [], router.keys.ratios
     for op in function.body.walk():
         if op.regions or not op.results or not is_encrypted(op.results[0]):
             continue
@@ -75,15 +75,15 @@ def assign_layouts(
                 Edge(node_of[op.operands[0]], target, material_of(op, materials), rounds, may_overflow(op, materials))
             )
         elif isinstance(op, tensor.PolynomialOp):
-            work = rounds * costs.polynomial(len(material_of(op, materials)) - 1)
+            work = rounds * ratios.polynomial(len(material_of(op, materials)) - 1)
             nodes[target].work += work
             nodes[target].polynomial_work += work
         elif isinstance(op, semantic.Multiply):
             nodes[target].work += rounds * (
-                costs.MULTIPLICATION if all(map(is_encrypted, op.operands)) else costs.RESCALE
+                ratios.multiplication if all(map(is_encrypted, op.operands)) else ratios.division
             )
         else:
-            nodes[target].work += rounds * costs.ADDITION
+            nodes[target].work += rounds * ratios.addition
 
     for ends, layouts, is_input in ((arguments, request.inputs, True), (results, request.results, False)):
         for position, layout in layouts.items():

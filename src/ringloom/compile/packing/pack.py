@@ -34,7 +34,7 @@ LEVELS = "ringloom.levels"
 _DEFAULT_SLOTS = 4096
 
 
-class Layouts(dict[tuple[str, int], tuple[list[Layout], Router]]):
+class Layouts(dict[tuple[str, Keys], tuple[list[Layout], Router]]):
     """A cache in the workspace, so that the program that the search has packed is not laid out again."""
 
 
@@ -72,16 +72,15 @@ class PackPass(RewritePass):
         earlier = request.earlier or Signature((), (), Structure())
         inputs = {at: x.layout for at, x in enumerate(earlier.arguments) if x.layout}
         results = {at: y.layout for at, y in enumerate(earlier.results) if y.layout}
-        pack(
-            compilation, PackingRequest(inputs, results, request.feedback), Keys.of(slots, request.rotations), rewriter
-        )
+        keys = Keys.of(slots, request.rotations, request.cost_model(compilation.workspace))
+        pack(compilation, PackingRequest(inputs, results, request.feedback), keys, rewriter)
 
 
 def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter: Rewriter) -> None:
     program, materials = compilation.program, compilation.material_bindings
     function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
     values = encrypted_values(function.body.block)
-    if (key := (records.without_records(program).to_text(), keys.slots)) not in known:
+    if (key := (records.without_records(program).to_text(), keys)) not in known:
         chosen = assign_layouts(function, materials, request, router := Router(keys))
         known[key] = [chosen[value] for value in values], router
     layouts, router = known[key]

@@ -64,7 +64,7 @@ class Router:
                 "The interface's encrypted inputs leave out elements that this model reads. Build without `interface=`."
             )
         known = _ROUTES.setdefault(linear, {})
-        key = (source, target, broadcast, None if self.keys.available is None else self.keys)
+        key = (source, target, broadcast, self.keys.ratios if self.keys.available is None else self.keys)
         if key not in known:
             known[key] = self._assemble(reduce_map(*plain, target, broadcast))
         return known[key]
@@ -110,26 +110,27 @@ class Router:
 
     def _estimate(self, reduction: Reduction, needs_mask: bool, copies: float) -> float:
         """A gather makes `copies` of each element. They cost as inputs, but no earlier work grows with their level."""
-        core, diagonals = reduction.core, Diagonals(reduction)
+        core, diagonals, ratios = reduction.core, Diagonals(reduction), self.keys.ratios
         groups, inputs, merged = reduction.inputs.shape
         outputs = reduction.outputs.shape[1]
         labels, hits = np.unique(diagonals.locate(sample_entries(core))[0], return_counts=True)
         terms, entries = diagonals.terms(labels, self.keys), count_entries(core)
         products = len(labels) if entries <= SAMPLE_SIZE else min(entries, _estimate_distinct(hits))
 
-        work = inputs * (costs.ADDITION * (merged - 1) + costs.ROTATION * len(reduction.sums))
-        work += outputs * costs.ROTATION * (len(reduction.folds) + len(reduction.spreads))
+        work = inputs * (ratios.addition * (merged - 1) + len(reduction.sums))
+        work += outputs * (len(reduction.folds) + len(reduction.spreads))
         if diagonals.moves_whole_ciphertexts(terms):
             shifts = diagonals.whole_shifts(terms)
-            work += costs.ROTATION * _count_pairs(terms.inputs, shifts) + costs.ADDITION * (products - outputs)
+            work += _count_pairs(terms.inputs, shifts) + ratios.addition * (products - outputs)
             levels = int(needs_mask or not float(core.gain).is_integer())
         else:
             giants = np.unique(terms.giants)
             shifts = np.concatenate([terms.babies, np.diff(giants, prepend=0) if diagonals.is_chained else giants])
-            work += costs.BABY_STEP * _count_pairs(terms.inputs, terms.babies)
-            work += costs.DECOMPOSITION * len(np.unique(terms.inputs[terms.babies != 0]))
-            work += costs.ROTATION * _count_pairs(terms.outputs, terms.giants) + costs.RESCALE * outputs
-            work += products * (costs.PLAINTEXT_PRODUCT + costs.DIAGONAL * reduction.diagonal_period / self.keys.slots)
+            work += ratios.baby_step * _count_pairs(terms.inputs, terms.babies)
+            work += ratios.decomposition * len(np.unique(terms.inputs[terms.babies != 0]))
+            work += _count_pairs(terms.outputs, terms.giants) + ratios.division * outputs
+            diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
+            work += products * (ratios.product + diagonal * reduction.diagonal_period / self.keys.slots)
             levels = 1 + needs_mask
         shifts = np.unique(
             np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])

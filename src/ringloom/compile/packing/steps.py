@@ -5,20 +5,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel, Ratios, ratios_of
 from ringloom.ckks.layout import Integers, width
 from ringloom.compile.packing import costs
+
+_DEFAULT_RATIOS = ratios_of(DEFAULT_COSTS)
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The ring's slot count, and the shifts modulo that which have a key. None means that any key can be made."""
+    """The ring's slot count, and the shifts modulo that which have a key. None means that any key can be made.
+
+    `ratios` price the steps that use the keys.
+    """
 
     slots: int
     available: frozenset[int] | None = None
+    ratios: Ratios = _DEFAULT_RATIOS
 
     @classmethod
-    def of(cls, slots: int, rotations: Iterable[int] | None) -> "Keys":
-        return cls(slots, None if rotations is None else frozenset(shift % slots for shift in rotations))
+    def of(cls, slots: int, rotations: Iterable[int] | None, model: CostModel = DEFAULT_COSTS) -> "Keys":
+        available = None if rotations is None else frozenset(shift % slots for shift in rotations)
+        return cls(slots, available, ratios_of(model))
 
     def cost(self, shifts: Integers) -> float:
         """Of the keys for distinct, nonzero `shifts`."""
@@ -44,8 +52,8 @@ def split_shifts(
         giants %= period
     sorted_babies, sorted_giants = np.sort(babies), np.sort(giants)
     baby_count, giant_count = _is_new(sorted_babies).sum(1), _is_new(sorted_giants).sum(1)
-    work = inputs * (costs.BABY_STEP * baby_count + costs.DECOMPOSITION * (baby_count > 0))
-    work += outputs * costs.ROTATION * giant_count
+    work = inputs * (keys.ratios.baby_step * baby_count + keys.ratios.decomposition * (baby_count > 0))
+    work += outputs * giant_count
     steps = np.diff(sorted_giants, prepend=0) if chained else sorted_giants
     needed = np.sort(np.concatenate([sorted_babies, steps], axis=1))
     best = np.argmin(work + [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import lru_cache, reduce
 from operator import or_
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +13,9 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.evaluators.cost import DEFAULT_COSTS, CostCounter, CostModel
+from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
+from ringloom.ckks.costs.tally import REFERENCE_LOG_N
+from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.tensor.emitter import Materials, constant_of
@@ -23,13 +25,13 @@ from ringloom.ir.catalog import spec_of
 from ringloom.ir.dialects import ckks, core, logical
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
-from ringloom.pipeline import Compilation
 
-# The default costs are those of one operation, repeated. In a whole circuit its keys and operands are not in cache.
-_IN_A_CIRCUIT = DEFAULT_COSTS.scaled(1.15)
 # No bootstrap takes fewer transforms of one limb.
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
-_HELD_BY_A_SWITCH, _HELD_BY_A_BOOTSTRAP = 3, 24
+# The raised ciphertexts that a key switch holds at once: its digits, its sum and its result.
+_HELD_BY_A_SWITCH = 3
+# Those of a bootstrap, where the baby steps and inner sums of a Fourier stage are the most.
+_HELD_BY_A_BOOTSTRAP = 24
 
 
 class Work(NamedTuple):
@@ -79,15 +81,6 @@ class Costs:
     def __init__(self, config: CkksConfig, materials: Materials, model: CostModel = DEFAULT_COSTS) -> None:
         self.config, self._materials, self._model = config, materials, model
         self._counted: dict[tuple[Hashable, int], CostCounter] = {}
-
-    @classmethod
-    def of(cls, config: CkksConfig, compilation: Compilation, model: CostModel | None = None) -> Self:
-        """Without `model`, a `CostModel` in the workspace takes the place of the default one."""
-        return cls(config, compilation.material_bindings, model or compilation.workspace.get(CostModel, _IN_A_CIRCUIT))
-
-    @staticmethod
-    def least_bootstrap_seconds(log_n: int) -> float:
-        return _LEAST_BOOTSTRAP_TRANSFORMS * _IN_A_CIRCUIT.transform * 2.0 ** (log_n - 16)
 
     def operation(self, op: Operation, recipe: Recipe, depth: int) -> float:
         """The seconds of an operation on packed operands at a depth."""
@@ -177,6 +170,10 @@ class Costs:
             if isinstance(op, ckks.Bootstrap):
                 keys |= self._bootstrap_of(op)[1]
         return keys
+
+
+def least_bootstrap_seconds(log_n: int, model: CostModel) -> float:
+    return _LEAST_BOOTSTRAP_TRANSFORMS * model.transform * 2.0 ** (log_n - REFERENCE_LOG_N)
 
 
 @lru_cache(maxsize=1024)

@@ -31,11 +31,12 @@ class Problem:
     def __init__(self, compilation: Compilation, slots: int) -> None:
         measure_new_values(compilation)
         self.compilation, self.slots, self.request = compilation, slots, records.read(compilation, Request)
+        self._model = self.request.cost_model(compilation.workspace)
         self._bounds = noise.result_bounds(records.read(compilation, Signature), self.request)
         self._read()
 
     def _read(self) -> None:
-        program, keys = self.compilation.program, Keys.of(self.slots, self.request.rotations)
+        program, keys = self.compilation.program, Keys.of(self.slots, self.request.rotations, self._model)
         self.recipes = Recipes(program, self.compilation.material_bindings, keys)
         self.graph = LevelGraph(program.function(), self.recipes, self._bounds, self.request.feedback)
         self.depth = max(path_depths(program.function().body.block, self.recipes.levels).values(), default=0)
@@ -58,7 +59,7 @@ class Problem:
         return Problem(fork(self.compilation), self.slots)
 
     def costs(self, config: CkksConfig) -> Costs:
-        return Costs.of(config, self.compilation, self.request.costs)
+        return Costs(config, self.compilation.material_bindings, self._model)
 
     def solve(self, config: CkksConfig) -> Levels | None:
         arguments = enumerate(self.request.earlier.arguments if self.request.earlier else ())

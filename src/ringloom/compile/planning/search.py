@@ -16,7 +16,7 @@ from ringloom.ckks.parameters.security import DENSE_LIMITS, SPARSE_LIMITS, modul
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
 from ringloom.compile.planning.assignment import Profile, profile_of
-from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.costs import least_bootstrap_seconds
 from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
 from ringloom.compile.planning.problem import Problem, fork
@@ -147,7 +147,7 @@ class Search:
                 if seconds > _WORTH_A_RING * earlier or not self._may_gain_from_a_larger_ring(option):
                     break
         for log_n in [toy] if security is None else SPARSE_LIMITS.get(security, ()):
-            if fastest < Costs.least_bootstrap_seconds(log_n):
+            if fastest < least_bootstrap_seconds(log_n, self._request.cost_model(self._source.workspace)):
                 return
             if option := self._bootstrapped(log_n, self._bits(log_n), _LEAST_PRECISION_BITS):
                 yield option

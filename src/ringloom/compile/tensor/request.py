@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.evaluators.cost import CostModel
+from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.compile.tensor.signature import Signature
+from ringloom.pipeline import CompileWorkspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,10 @@ class Request:
     def calls(self) -> int:
         """How often the program may run in a row."""
         return self.steps + 1
+
+    def cost_model(self, workspace: CompileWorkspace) -> CostModel:
+        """The machine to plan for: that of `costs=`, or else one that a profile left in the workspace."""
+        return self.costs or workspace.get(CostModel, DEFAULT_COSTS)
 
 
 @dataclass(frozen=True, eq=False)
