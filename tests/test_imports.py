@@ -1,8 +1,15 @@
-"""The modules import each other in one direction, but for the circle that docs/architecture.md names."""
+"""The modules import each other in one direction, and reach into PyTorch in one place."""
 
+import ast
+import re
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 import grimp
+import pytest
+import torch
+
+import ringloom
 
 
 def test_no_module_imports_itself_through_others():
@@ -10,3 +17,39 @@ def test_no_module_imports_itself_through_others():
     graph.remove_import(importer="ringloom.ir.program", imported="ringloom.backend.running.interpreter")
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(TopologicalSorter(imports).static_order())) == len(imports) > 300
+
+
+def private_torch_names(source):
+    """Private modules and members of PyTorch that the source imports, reads, or spells in a string."""
+    owners = (torch, torch.utils, torch.Tensor, torch.nn.Module(), torch.nn.modules.batchnorm, torch.fx.Graph())
+    members = {name for owner in (*owners, torch.ops.aten.add.Tensor) for name in dir(owner)}
+    members -= {"_name", *re.findall(r"(?:def |self\.)(_\w+)", source)}  # xDSL's, and the file's own
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                paths = [alias.name for alias in names]
+            case ast.ImportFrom(module, names):
+                paths = [f"{module}.{alias.name}" for alias in names]
+            case ast.Constant(str(text)):
+                paths = [text]
+            case ast.Attribute(_, name) if name in members:
+                paths = [f"torch.{name}"]
+            case ast.Attribute():
+                paths = [ast.unparse(node)]
+            case _:
+                paths = []
+        yield from (path for path in paths if re.match(r"torch(\.\w+)*\._[^_]", path))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["import torch._C", "from torch.utils import _pytree", "x._version", "op._schema", "torch.fx._x", "f('torch._C')"],
+)
+def test_a_private_name_is_noticed(source):
+    assert any(private_torch_names(source))
+
+
+def test_one_module_has_every_private_name_of_pytorch():
+    root = Path(ringloom.__file__).parent
+    found = {path for path in root.rglob("*.py") if any(private_torch_names(path.read_text()))}
+    assert found == {root / "torch_private.py"}

@@ -13,5 +13,8 @@ _OMP_PAUSE_SOFT = 1
 
 def end_idle_threads() -> None:
     """Ends the OpenMP threads that serve the calling thread, if PyTorch is loaded and has any."""
-    with suppress(KeyError, AttributeError, OSError):
-        ctypes.CDLL(sys.modules["torch._C"].__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    if "torch" in sys.modules:
+        with suppress(ImportError, AttributeError, OSError):
+            from ringloom.torch_private import EXTENSION_FILE
+
+            ctypes.CDLL(EXTENSION_FILE).omp_pause_resource_all(_OMP_PAUSE_SOFT)

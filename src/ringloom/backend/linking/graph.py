@@ -16,6 +16,7 @@ from ringloom.ir.dialects import core
 from ringloom.ir.operations import Effect
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.rns import Residues
+from ringloom.torch_private import version
 
 if TYPE_CHECKING:
     from ringloom.kernels.gpu.runtime import TritonDevice
@@ -65,7 +66,7 @@ class _Replayed:
             return self._run(*arguments)
         values = [_holding(x, x.data.to(self._device.torch_device)) for x in arguments]
         # A weight that was changed in place is encoded again, and then a graph would still read the old one.
-        key = (*map(_signature, values), *((x._version, x.data_ptr()) for x in self._materials))
+        key = (*map(_signature, values), *map(version, self._materials))
         if key not in self._known:
             if len(self._known) >= _MAX_SIGNATURES:
                 self._known = {}

@@ -13,6 +13,7 @@ from ringloom.ckks.cache import Cache
 from ringloom.ir import operation_name
 from ringloom.ir.analysis.weights import weight_values
 from ringloom.ordering import postorder
+from ringloom.torch_private import version
 
 
 class WeightOwner:
@@ -66,7 +67,7 @@ class Weights:
         cache, owner, device = self._cache, self._owner, self._device
 
         def load() -> Any:
-            versions, entry = [(x._version, x.data_ptr()) for x in tensors], cache.find(owner, key)
+            versions, entry = list(map(version, tensors)), cache.find(owner, key)
             if entry is None or entry[1] != versions:
                 cache.forget(owner, key)
                 entry = (compute(), versions, materials)

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 
 import ringloom
+from ringloom.torch_private import version
 
 Guard = Callable[[], bool]
 Adapt = Callable[[Any], Any]
@@ -272,5 +273,5 @@ def same_version(tensor: torch.Tensor) -> Guard:
     """Holds until a tensor is changed in place. A tensor from inference mode has no version, so it is compared."""
     if tensor.is_inference():
         return partial(torch.equal, tensor, tensor.clone())
-    version = tensor._version, tensor.data_ptr()
-    return lambda: (tensor._version, tensor.data_ptr()) == version
+    before = version(tensor)
+    return lambda: version(tensor) == before

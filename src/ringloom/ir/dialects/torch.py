@@ -14,6 +14,7 @@ from ringloom.ir.attributes import get_attribute
 from ringloom.ir.descriptors import decode_structure, dump_json, encode_structure, load_json
 from ringloom.ir.operations import Effect, define_operation, specs_among
 from ringloom.ir.types import value_role
+from ringloom.torch_private import OpOverload, schema
 
 KIND, TARGET, ARGUMENTS = "ringloom.call.kind", "ringloom.call.target", "ringloom.call.arguments"
 
@@ -97,7 +98,7 @@ def audited_target(kind: str, target: str) -> Callable[..., Any] | None:
         and name in getattr(getattr(torch.ops.aten, packet, None), "overloads", list)()
     ):
         overload = getattr(getattr(torch.ops.aten, packet), name)
-        return None if overload._schema.is_mutable else overload
+        return None if schema(overload).is_mutable else overload
     return _OPERATORS.get(target)
 
 
@@ -120,8 +121,8 @@ def audited_callable(op: Operation) -> Callable[..., Any] | None:
 def _parameter_names(function: object) -> Sequence[str]:
     if function is torch.nn.functional.scaled_dot_product_attention:
         function = torch.ops.aten.scaled_dot_product_attention.default
-    if isinstance(function, torch._ops.OpOverload):
-        return [argument.name for argument in function._schema.arguments]
+    if isinstance(function, OpOverload):
+        return [argument.name for argument in schema(function).arguments]
     return function.__code__.co_varnames if isfunction(function) else ()
 
 

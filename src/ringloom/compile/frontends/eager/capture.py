@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IndexType, IntegerAttr
 from xdsl.ir import Attribute, Block, SSAValue
@@ -36,6 +35,7 @@ from ringloom.ir.key_operands import emit_key, key_symbol, single_key
 from ringloom.ir.locations import make_location
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.torch_private import pytree, without_function_modes
 
 _PEELED_ROUNDS = 2
 _METHODS = [name for name, member in vars(CkksEngine).items() if name[0] != "_" and inspect.isfunction(member)]
@@ -181,7 +181,7 @@ class EagerCapture:
 
     def adapt(self, item: object) -> Any:
         """The private copy of an object."""
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             own = self._bindings.adapt(item)
             self._bindings.watch_uncopied()
         self.tensors.watch(self._bindings.tensors)

@@ -22,6 +22,7 @@ from ringloom.errors import CaptureError, InputError
 from ringloom.ir.dialects import ckks
 from ringloom.ir.operations import Op
 from ringloom.ir.types import MATERIAL, MESSAGE
+from ringloom.torch_private import without_function_modes
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.eager.capture import EagerCapture
@@ -184,7 +185,7 @@ class QuietEngine:
 
         def call(*arguments: object, **keywords: object) -> Any:
             self._on_use()
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 return member(*arguments, **keywords)
 
         return call if callable(member) else member

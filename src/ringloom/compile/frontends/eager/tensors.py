@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
 
 from ringloom.compile.frontends.draws import DRAWS, is_draw
 from ringloom.errors import CaptureError
 from ringloom.ir import MessageType
 from ringloom.ir.dialects.torch import audited_target
+from ringloom.torch_private import DataDependentOutputException, FakeTensor, FakeTensorMode, pytree
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.eager.capture import EagerCapture

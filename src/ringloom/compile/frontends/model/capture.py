@@ -15,7 +15,6 @@ from ringloom.compile.frontends.model.inputs import (
     flatten_example,
     given_ranges,
 )
-from ringloom.compile.frontends.model.private import pytree
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import UserFunction, with_results
 from ringloom.compile.frontends.model.rows import row_inputs
@@ -30,6 +29,7 @@ from ringloom.compile.tensor.signature import Argument, Result, Signature
 from ringloom.errors import InputError, PlanningError
 from ringloom.pipeline import Compilation
 from ringloom.progress import announce
+from ringloom.torch_private import pytree
 
 
 def capture_circuit(

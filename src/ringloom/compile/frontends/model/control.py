@@ -13,11 +13,11 @@ from xdsl.dialects import arith, builtin, scf
 from xdsl.ir import Block, Region, SSAValue
 
 from ringloom.compile.frontends.model.mutation import Mutations
-from ringloom.compile.frontends.model.private import OpOverload
 from ringloom.compile.frontends.model.rules import Unsupported
 from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
 from ringloom.ir import Builder
+from ringloom.torch_private import OpOverload
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.model.lowering import Lowering

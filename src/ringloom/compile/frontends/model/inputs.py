@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ringloom.compile.frontends.model.options import broadcast_bound, checked_position
-from ringloom.compile.frontends.model.private import pytree
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.ranges.margins import widen
 from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import InputError, PlanningError
+from ringloom.torch_private import pytree
 from ringloom.trees import ordered_like
 
 # An iterable without a length is read up to so many values or samples, as it may be endless.

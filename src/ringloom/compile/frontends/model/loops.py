@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ringloom.ckks.capturing import current_capture
-from ringloom.compile.frontends.model.private import pytree, under_transform
 from ringloom.errors import CaptureError, InputError
+from ringloom.torch_private import pytree, under_transform
 from ringloom.trees import ordered_like
 
 State = TypeVar("State")

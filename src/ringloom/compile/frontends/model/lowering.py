@@ -16,7 +16,6 @@ from ringloom.compile.frontends.model import control
 from ringloom.compile.frontends.model.decomposition import decompose
 from ringloom.compile.frontends.model.integers import Indices, Narrow
 from ringloom.compile.frontends.model.mutation import Failed, Mutations, functional_form
-from ringloom.compile.frontends.model.private import OpOverload, pytree, schema
 from ringloom.compile.frontends.model.rules import RULES, Call, Complex, Unsupported, explain_missing
 from ringloom.compile.frontends.model.rules.complex_numbers import lower_complex
 from ringloom.compile.frontends.model.rules.elementwise import refuse_rounding
@@ -31,6 +30,7 @@ from ringloom.errors import CaptureError
 from ringloom.ir.dialects.torch import audited_target
 from ringloom.ir.locations import Source, make_location
 from ringloom.ir.operations import DEFINED
+from ringloom.torch_private import OpOverload, pytree, schema
 
 # These read only the shape of their first operand, or always give the same answer on it.
 _SHAPE_ONLY = re.compile(r"\w+_like|new_(zeros|ones|full|empty)|sym_(size|numel)|zero")

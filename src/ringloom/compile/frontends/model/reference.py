@@ -13,13 +13,13 @@ from torch.export import ExportedProgram
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ringloom import trees
-from ringloom.compile.frontends.model.private import pytree
 from ringloom.compile.frontends.model.tracing import one_at_a_time
 from ringloom.compile.frontends.model.watching import restore_attributes
 from ringloom.compile.tensor.ranges.runs import CHAINED, following
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.progress import announce
+from ringloom.torch_private import pytree
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,10 +22,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ringloom import trees
 from ringloom.compile.frontends.model.loops import keeping_loops
 from ringloom.compile.frontends.model.mutation import STATEFUL
-from ringloom.compile.frontends.model.private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
 from ringloom.compile.frontends.model.sources import LIBRARIES
 from ringloom.compile.frontends.model.watching import Watcher
 from ringloom.errors import CaptureError, RingloomError
+from ringloom.torch_private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
 from ringloom.trees import Structure
 
 _RESULTS = "the function must return a tensor, or a tuple, list or dict of tensors"

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ringloom.compile.frontends.model import private, substitutes
+from ringloom import torch_private
+from ringloom.compile.frontends.model import substitutes
 from ringloom.compile.frontends.model.assertions import passing_answer
 from ringloom.compile.frontends.model.sources import Locator, running_modules
 from ringloom.errors import CaptureError
@@ -36,17 +37,17 @@ class Watcher(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         frames, name = list(self._frames(sys._getframe(1))), getattr(func, "__name__", "").split(".")[0]
-        for module in running_modules(frames, private.MODULE_CALL) + running_modules(frames, "forward"):
+        for module in running_modules(frames, torch_private.MODULE_CALL) + running_modules(frames, "forward"):
             if id(module) not in self._before:
-                self._before[id(module)] = module, dict(vars(module)), dict(private.own_buffers(module))
+                self._before[id(module)] = module, dict(vars(module)), dict(torch_private.own_buffers(module))
         if func in (Tensor.backward, torch.autograd.backward):
             raise CaptureError("backward() writes to the model; take the gradient with torch.func.grad")
-        if private.under_transform() or func is torch.autograd.grad:
+        if torch_private.under_transform() or func is torch.autograd.grad:
             self.transformed = True
             func = substitutes.UNDER_GRADIENTS.get(func, func)
         if _IN_PLACE.fullmatch(name) and args and _is_real(args[0]):
             # A batch norm counts its calls in training mode, which is reported later and with more to say.
-            if not isinstance(sys._getframe(1).f_locals.get("self"), private.BatchNorm):
+            if not isinstance(sys._getframe(1).f_locals.get("self"), torch_private.BatchNorm):
                 raise CaptureError("a tensor from outside the function is changed in place; clone it first")
             return args[0]
         if name == "__bool__" and (flag := self._known(args[0])) is not None:
@@ -65,14 +66,14 @@ class Watcher(TorchFunctionMode):
         stateful = False
         for module, attributes, buffers in self._before.values():
             restore_attributes(module, attributes)
-            for name, new in list(private.own_buffers(module).items()):
+            for name, new in list(torch_private.own_buffers(module).items()):
                 if new is None or new is buffers.get(name) or _is_real(new) or id(new) in self.stand_ins:
                     continue
                 if name in buffers:
-                    old = private.own_buffers(module)[name] = buffers[name]
+                    old = torch_private.own_buffers(module)[name] = buffers[name]
                     stateful |= old is not None and old.shape == new.shape
                 else:
-                    del private.own_buffers(module)[name]
+                    del torch_private.own_buffers(module)[name]
         return stateful
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
@@ -85,7 +86,7 @@ class Watcher(TorchFunctionMode):
         original = self.buffers.get(self.stand_ins.get(id(item), ""), item)
         if not _is_real(original):
             return None
-        with private.without_tracers(), private.without_transforms():
+        with torch_private.without_tracers(), torch_private.without_transforms():
             return original.detach().cpu().double().numpy()
 
     def _indices(self, items: tuple[object, ...]) -> Iterator[object]:
@@ -104,12 +105,12 @@ def _uncompressed(item: Any) -> Any:
     """A sparse matrix from outside by its coordinates, the only sparse layout that can be traced."""
     if not _is_real(item) or item.layout in (torch.strided, torch.sparse_coo):
         return item
-    with private.without_tracers(), private.without_transforms():
+    with torch_private.without_tracers(), torch_private.without_transforms():
         return item.to_sparse_coo()
 
 
 def _is_real(item: Any) -> bool:
-    return type(item) in (Tensor, nn.Parameter) and not private.is_transformed(item)
+    return type(item) in (Tensor, nn.Parameter) and not torch_private.is_transformed(item)
 
 
 def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:

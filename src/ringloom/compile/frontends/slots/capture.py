@@ -21,6 +21,7 @@ from ringloom.ir.specs import InputSpec
 from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted, refine
 from ringloom.ordering import postorder
 from ringloom.pipeline import Compilation
+from ringloom.torch_private import OpOverload
 
 _MAX_POWER = 2**16
 
@@ -68,7 +69,7 @@ def _target_symbol(node: fx.Node) -> str:
     target = node.target
     if isinstance(target, str):
         return target
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target)
     name = getattr(target, "__name__", "")
     for prefix, namespace in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringloom.compile.frontends.model.private import pytree
 from ringloom.compile.frontends.model.rules.table import Call, Complex, Unsupported
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
+from ringloom.torch_private import pytree
 
 _MOST_INPUTS = 2**15
 _MOST_WORK = 2**30

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringloom.compile.frontends.model.private import pytree
 from ringloom.compile.frontends.model.rules.elementwise import is_zero, select
 from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import matmul
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.torch_private import pytree
 
 # The parameters whose elements move. Any other tensor is an index, and has to be a constant.
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")

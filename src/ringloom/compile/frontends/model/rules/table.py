@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ringloom.compile.frontends.model.integers import Indices
-from ringloom.compile.frontends.model.private import OpOverload, pytree, schema
 from ringloom.compile.tensor.emitter import Emitter, Traced
+from ringloom.torch_private import OpOverload, pytree, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any
