@@ -55,7 +55,7 @@ class AssignLevelsPass(RewritePass):
         rewriter.changed(len(problem.recipes))
         expand(compilation, problem.recipes, problem.costs(config))
         forget_unused_materials(compilation)
-        records.attach(compilation, replace(plan, expanded=digest_of(compilation)))
+        records.attach(compilation, plan.expanded_to(digest_of(compilation)))
         for op in compilation.program.walk():
             if isinstance(op, ckks.Bootstrap):
                 rewriter.decisions.append(DecisionRecord(describe(op), f"back to depth {op.get('depth')}"))

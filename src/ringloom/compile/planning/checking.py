@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,6 +18,7 @@ from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, 
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.values import layout_of
 from ringloom.errors import PlanningError
+from ringloom.ir import Program
 from ringloom.pipeline import Compilation, PassError
 
 # After one of ringloom's own passes, as many samples run as fit in so many elements. The last check takes them all.
@@ -24,6 +26,7 @@ _QUICK_WORK = 2**20
 # Slot by slot, work is operations times slots, and a call costs as much as some slots. Within this much work, up to so
 # many samples run without noise, and one runs so many times with it.
 _SLOT_WORK, _CALL_IN_SLOTS, _SLOT_SAMPLES, _SLOT_DRAWS = 2**24, 4096, 4, 4
+_DIGESTS: WeakKeyDictionary[Program, tuple[object, str]] = WeakKeyDictionary()
 
 
 def check_pass(compilation: Compilation, name: str, is_own: bool) -> None:
@@ -70,7 +73,16 @@ def check_circuit(compilation: Compilation) -> Accuracy:
 
 
 def digest_of(compilation: Compilation) -> str:
-    return hashlib.sha256(records.without_records(compilation.program).to_text().encode()).hexdigest()
+    """Of the program's text, which is printed anew only if an operation has changed."""
+    program = compilation.program
+    state = [
+        (op, op.parent, *op.operands, *op.operand_types, *op.result_types, *(op.attributes | op.properties).items())
+        for op in program.module.body.walk()
+    ]
+    if (known := _DIGESTS.get(program)) is None or known[0] != state:
+        text = records.without_records(program).to_text()
+        known = _DIGESTS[program] = state, hashlib.sha256(text.encode()).hexdigest()
+    return known[1]
 
 
 class _Slots:

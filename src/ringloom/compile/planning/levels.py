@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.costs import Costs
@@ -68,7 +69,13 @@ class _Search:
         self._pinned = {group.carry for group in graph.groups if group.argument in self._fixed}
         self.free = [carry for carry in graph.carries if carry not in self._pinned]
         self._seconds = [_seconds(group, graph.recipes, costs) for group in graph.groups]
-        self._bootstrap = [_bootstrap_seconds(group, costs) if may_bootstrap else [] for group in graph.groups]
+        restoring = cache(partial(_bootstrap_seconds, costs))
+        self._bootstrap = [
+            restoring(group.times, group.count, group.period)
+            if may_bootstrap and group.values and can_bootstrap(config, group.magnitude, group.sensitivity)
+            else []
+            for group in graph.groups
+        ]
         self._solved: dict[tuple[int, ...], Levels | None] = {}
 
     def solve(self, carried: Mapping[Carry, int]) -> Levels | None:
@@ -111,11 +118,8 @@ def _seconds(group: Group, recipes: Recipes, costs: Costs) -> list[float]:
     return [group.times * costs.operation(group.op, recipes[group.op], depth) if group.op else 0.0 for depth in depths]
 
 
-def _bootstrap_seconds(group: Group, costs: Costs) -> list[float]:
-    if not group.values or not can_bootstrap(costs.config, group.magnitude, group.sensitivity):
-        return []
-    depths = range(costs.config.max_depth, -1, -1)
-    return [group.times * costs.bootstraps(group.count, group.period, depth) for depth in depths]
+def _bootstrap_seconds(costs: Costs, times: int, count: int, period: int) -> list[float]:
+    return [times * costs.bootstraps(count, period, depth) for depth in range(costs.config.max_depth, -1, -1)]
 
 
 def _demands(graph: LevelGraph, carried: Mapping[Carry, int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -47,6 +47,17 @@ class Plan:
     text: str
     materials: Materials
     expanded: str = ""
+
+    @classmethod
+    def of(cls, program: Program, materials: Materials) -> "Plan":
+        """Keeps the program itself, as parsing its text would take longer than running it."""
+        plan = cls(program.to_text(locations=True), materials)
+        vars(plan)["program"] = program
+        return plan
+
+    def expanded_to(self, digest: str) -> "Plan":
+        vars(plan := replace(self, expanded=digest))["program"] = self.program
+        return plan
 
     @cached_property
     def program(self) -> Program:

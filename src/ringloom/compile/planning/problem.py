@@ -70,8 +70,7 @@ class Problem:
         program = self.compilation.program
         write_levels(self.graph, levels, config)
         write_noise(program.function(), self.recipes, config)
-        text = records.without_records(program).to_text(locations=True)
-        return Plan(text, used_materials(program, self.compilation.material_bindings))
+        return Plan.of(records.without_records(program), used_materials(program, self.compilation.material_bindings))
 
     def too_shallow(self, config: CkksConfig) -> str:
         if self.request.earlier is not None:
