@@ -1,7 +1,10 @@
 """Proven bounds on every element of every value, by interval arithmetic from the ranges that a client accepts."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -83,16 +86,30 @@ def bounds_from_ranges(
 
 
 def _add_corners(runs: CalibrationRuns, public: dict[SSAValue, Interval]) -> None:
-    """Widens the bounds by the runs with all inputs lowest and highest, where sums reach what no random sample does."""
+    """Widens the bounds by the runs with all inputs lowest and highest, where sums reach what no random sample does.
 
-    def watch(value: SSAValue, tensor: Tensor) -> Tensor:
+    A public Boolean may be true where no sample has it so. Further runs set each to false or true by a bit of its
+    number, so that any two meet in all four ways. Those in a `while` stay, as it has to end.
+    """
+    booleans: dict[SSAValue, int] = {}
+
+    def watch(bit: int | None, side: int, value: SSAValue, tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.bool and value.owner.parent_op() in outside_while:
+            number = booleans.setdefault(value, len(booleans))
+            tensor = tensor if bit is None else torch.full_like(tensor, number >> bit & 1 != side)
         if value in public and len(finite := tensor[tensor.isfinite()].double()):
             public[value] = public[value].hull(Interval(finite.min(), finite.max()))
         return tensor
 
+    outside_while = {runs.block.parent_op(), *runs.block.walk()}
+    outside_while -= {op for loop in runs.block.walk() if isinstance(loop, scf.WhileOp) for op in loop.walk()}
     for side in range(2):
-        corner = [argument.ends[side].expand(argument.shape) / argument.unit for argument in runs.signature.arguments]
-        runs.evaluator.run([x[None] for x in corner], watch)
+        corner = [(each.ends[side].expand(each.shape) / each.unit)[None] for each in runs.signature.arguments]
+        runs.evaluator.run(corner, partial(watch, None, side))
+        for bit, flip in itertools.product(range(len(booleans).bit_length() + 1 if booleans else 0), range(2)):
+            # Booleans that contradict each other can make an index that no input does.
+            with suppress(IndexError, RuntimeError):
+                runs.evaluator.run(corner, partial(watch, bit, flip))
 
 
 def _iterate(

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,7 +12,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.evaluate import Evaluator, Functions, Watch
 from ringloom.compile.tensor.ranges.convergence import LONG_LOOP, ConvergenceFinder
 from ringloom.compile.tensor.request import Calibration, Request, Samples
@@ -21,7 +21,8 @@ from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir import Program
 from ringloom.ir.analysis.constants import rounds_of
-from ringloom.ir.dialects import core
+from ringloom.ir.dialects import core, semantic
+from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
 from ringloom.pipeline import Compilation
@@ -34,6 +35,8 @@ _CHAINS = 2**28
 _ASSUMED_ROUNDS = 16
 # With public control flow the samples run one by one, so a search takes no more than these.
 _SINGLE_SAMPLES = 64
+# A sum below this share of its terms is within some hundred roundings of float64.
+_RESIDUE = 1e-13
 CHAINED = 2
 """The first so many samples go through all the steps of feedback, whatever that costs."""
 
@@ -48,7 +51,7 @@ class CalibrationRuns:
         self.request, self.signature = records.read(compilation, Request), records.read(compilation, Signature)
         self.calibration = records.read(compilation, Calibration)
         self.samples = self.calibration.typical
-        self.evaluator = Evaluator(program, materials)
+        self.materials, self.evaluator = materials, Evaluator(program, materials)
         self.block = self.evaluator.block
         self.work = work_of(self.block) * self.request.calls
         self.branches = has_branches(self.block)
@@ -159,12 +162,16 @@ class Seen:
         return max(-self.low, self.high)
 
 
-def survey(runs: CalibrationRuns, work: int | None = None) -> dict[SSAValue, Seen]:
-    """What each value is on all the samples, or as many as `work` allows. A branch that none takes has no entries."""
+def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] = frozenset()) -> dict[SSAValue, Seen]:
+    """What each value is on all the samples, or as many as `work` allows. A branch that none takes has no entries.
+
+    A sum whose terms cancel counts as zero, as `zeros` do: what rounding leaves of it is no size to scale it by.
+    """
     seen: dict[SSAValue, Seen] = {}
     extremes: dict[SSAValue, tuple[Tensor, Tensor]] = {}
 
     def watch(value: SSAValue, tensor: Tensor) -> Tensor:
+        tensor = torch.zeros_like(tensor) if value in zeros else tensor
         if (known := extremes.get(value)) is None:
             extremes[value] = tensor, tensor
         else:
@@ -184,7 +191,17 @@ def survey(runs: CalibrationRuns, work: int | None = None) -> dict[SSAValue, See
                 lowest, highest = torch.cat([before.lowest, lowest]), torch.cat([before.highest, highest])
                 peaks = torch.maximum(before.peaks, peaks)
             seen[value] = Seen(lowest, highest, peaks)
-    return seen
+    cancelled = {value for value in seen if _cancels(value, seen, runs.materials)}
+    return survey(runs, work, zeros | cancelled) if cancelled else seen
+
+
+def _cancels(value: SSAValue, seen: Mapping[SSAValue, Seen], materials: Materials) -> bool:
+    if not isinstance(op := value.owner, semantic.Add | semantic.Subtract | LinearOp) or op.operands[0] not in seen:
+        return False
+    peak, terms = seen[value].peak, seen[op.operands[0]].peaks
+    if isinstance(op, LinearOp) and peak < _RESIDUE * terms.max():
+        terms = material_of(op, materials).map_values(torch.abs).apply(terms)
+    return 0 < peak < _RESIDUE * terms.max().item()
 
 
 def _not_finite(value: SSAValue, proven: bool) -> str:
