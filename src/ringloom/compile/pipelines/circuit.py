@@ -3,6 +3,7 @@
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.passes.algebra import RebalanceProductsPass
 from ringloom.compile.passes.control import HoistInvariantsPass
+from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.planning.assign_levels import AssignLevelsPass
 from ringloom.compile.planning.check_accuracy import CheckAccuracyPass
 from ringloom.compile.planning.select_parameters import SelectParametersPass
@@ -19,6 +20,7 @@ from ringloom.pipeline import Pass, Pipeline
 def tensor_passes() -> tuple[Pass, ...]:
     """From a captured model to linear maps, products and polynomials, ready for packing."""
     return (
+        ReuseIntermediatesPass(),
         RebalanceProductsPass(),
         HoistInvariantsPass(),
         ExpandSoftmaxPass(),

@@ -1,18 +1,25 @@
-"""Removes what a rewrite of a tensor-level program leaves unused."""
+"""Tidies a tensor-level program after a rewrite: what is unused, incomplete or held twice."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from xdsl.ir import Block
 
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.records import PREFIX
-from ringloom.ir import Builder, Program, get_attribute, state_of
+from ringloom.ir import Builder, Program, get_attribute, set_attribute, state_of
 from ringloom.ir.dialects import core
 from ringloom.ir.operations import Op
 from ringloom.ir.rewriting import erase, reconcile_types, replace
 from ringloom.ir.types import MESSAGE, is_encrypted, retype
 from ringloom.pipeline import Compilation
+
+# The masks of single rows differ in few elements, so a fingerprint has to read this many to tell them apart.
+_READ = 1024
 
 
 def remove_dead_operations(block: Block) -> None:
@@ -51,3 +58,25 @@ def forget_unused_materials(compilation: Compilation) -> None:
     used = used_materials(compilation.program, materials)
     for symbol in [symbol for symbol in materials if symbol not in used and not symbol.startswith(PREFIX)]:
         del materials[symbol]
+
+
+def share_equal_materials(compilation: Compilation) -> None:
+    """Gives equal constants, maps and coefficients one symbol, by which value numbering knows them to be equal."""
+    materials, firsts = compilation.material_bindings, defaultdict[Hashable, list[str]](list)
+    for op in compilation.program.walk():
+        name = "symbol" if isinstance(op, core.MaterialRef) else "material"
+        if isinstance(data := materials.get(symbol := get_attribute(op, name)), Tensor | LinearMap):
+            alike, equals = firsts[_fingerprint(data)], data.equal if isinstance(data, Tensor) else data.equals
+            if (first := next((each for each in alike if each == symbol or equals(materials[each])), None)) is None:
+                alike.append(symbol)
+            else:
+                set_attribute(op, name, first)
+
+
+def _fingerprint(data: Any) -> Hashable:
+    """Equal for equal data. It reads only some elements of a large tensor, evenly spread."""
+    if isinstance(data, Tensor):
+        return data.shape, data.dtype, *data.flatten()[:: data.numel() // _READ | 1].tolist()
+    if is_dataclass(data):
+        data = tuple(getattr(data, field.name) for field in fields(data))
+    return tuple(map(_fingerprint, data)) if isinstance(data, tuple) else data

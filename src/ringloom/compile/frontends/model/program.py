@@ -8,7 +8,7 @@ from xdsl.ir import Block
 from ringloom.compile.frontends.model.integers import refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
 from ringloom.compile.frontends.model.tracing import Trace
-from ringloom.compile.tensor.cleanup import remove_dead_operations
+from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import CaptureError
@@ -29,7 +29,8 @@ def lower_trace(
     refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
-    return Compilation(Program.from_function(block), material_bindings=emitter.materials), arguments
+    share_equal_materials(compilation := Compilation(Program.from_function(block), material_bindings=emitter.materials))
+    return compilation, arguments
 
 
 def _refuse_infinities(block: Block, emitter: Emitter) -> None:

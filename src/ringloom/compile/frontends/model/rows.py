@@ -67,9 +67,9 @@ def row_inputs(
 
 def _after_merging(captured: Compilation) -> tuple[int, ...]:
     """One map may mix rows that the next parts again."""
-    function, materials = captured.program.clone().function(), dict(captured.material_bindings)
-    merge_linear_maps(function.body.block, materials, final=False)
-    return independent_rows(function, materials)
+    merged = Compilation(captured.program.clone(), material_bindings=dict(captured.material_bindings))
+    merge_linear_maps(merged, final=False)
+    return independent_rows(merged.program.function(), merged.material_bindings)
 
 
 def _agree(together: Tensor, batches: Sequence[Tensor]) -> bool:

@@ -63,7 +63,7 @@ class FoldScalesPass(RewritePass):
         folder.assign(folder.block)
         records.write(compilation, folder.solve())
         rewriter.changed(folder.rewrite())
-        merge_linear_maps(folder.block, compilation.material_bindings)
+        merge_linear_maps(compilation)
 
 
 def _offer_invariants(compilation: Compilation) -> None:
@@ -100,6 +100,7 @@ class _Folder:
         self._numbers = itertools.count()
         self._scales: dict[SSAValue, StorageScale] = {}
         self._depths: dict[SSAValue, int] = {}
+        self._terms: dict[SSAValue, int] = {}
         self._demands: list[_Demand] = []
         self._holds_weights = False  # whether a scale's elements may differ by the model's own factors
         request, signature = self._runs.request, self._runs.signature
@@ -176,9 +177,13 @@ class _Folder:
             usable = _SMALLEST <= self._stored(result, scale.factor) <= _LARGEST
             return (scale, cost) if usable else (self._free(result, _profile(scale.factor), lambda _: True), cost + 1)
         if not is_encrypted(other):
+            self._terms[result] = self._terms.get(op.operands[0], 1)
             usable = self._stored(result, given.factor) <= _LARGEST
             return (given, 0) if usable else (self._free(result, accepts=lambda _: True), 1)
-        order = sorted(range(2), key=lambda index: -self._depths[op.operands[index]])
+        # A tie goes to the longer sum, which would else be scaled anew, a level deeper, for every term.
+        ranks = [(self._depths[x], self._terms.get(x, 1)) for x in op.operands]
+        self._terms[result] = ranks[0][1] + ranks[1][1]
+        order = sorted(range(2), key=ranks.__getitem__, reverse=True)
         scale = self._common(result, [op.operands[index] for index in order])
         for index in order:
             self._demand(op, index, scale)
@@ -209,8 +214,9 @@ class _Folder:
         for variable in given.powers:
             variable.restrict(None)
         sums = any(isinstance(factor.block, Ones) and not factor.outputs for factor in linear.factors)
+        masks = sums or linear.count < math.prod(linear.output_shape)
         return StorageScale(
-            carried * linear.gain, given.powers | ({Variable(next(self._numbers), GAIN): 1} if sums else {})
+            carried * linear.gain, given.powers | ({Variable(next(self._numbers), GAIN): 1} if masks else {})
         )
 
     def _assign_regions(self, op: Operation) -> None:

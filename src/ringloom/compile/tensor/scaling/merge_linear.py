@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
+from ringloom.compile.tensor.scaling.patchwork import join_pieces
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 
@@ -15,5 +16,6 @@ class MergeLinearMapsPass(RewritePass):
     growth: float = 1.5
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        block = compilation.program.function().body.block
-        rewriter.changed(merge_linear_maps(block, compilation.material_bindings, self.growth, final=False))
+        rewriter.changed(merge_linear_maps(compilation, self.growth, final=False))
+        if joined := join_pieces(compilation.program.function().body.block, compilation.material_bindings):
+            rewriter.changed(joined + merge_linear_maps(compilation, self.growth, final=False))

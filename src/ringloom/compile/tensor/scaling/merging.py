@@ -1,20 +1,20 @@
 """Rewrites runs of affine operations as one map and one addition, and computes equal values once."""
 
-import torch
 from torch import Tensor
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.tensor.cleanup import remove_dead_operations
+from ringloom.compile.passes.program import ReuseIntermediatesPass
+from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import within
-from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
-from ringloom.ir.rewriting import producer, replace, users
+from ringloom.ir.dialects.tensor import LinearOp
+from ringloom.ir.rewriting import producer, replace
+from ringloom.pipeline import Compilation
 
 # A sum or broadcast longer than this stays whole, as it takes only a logarithmic number of rotations.
 _LONG = 16
@@ -22,17 +22,20 @@ _LONG = 16
 _TERMS = 2**26
 
 
-def merge_linear_maps(block: Block, materials: Materials, growth: float = 1.5, final: bool = True) -> int:
+def merge_linear_maps(compilation: Compilation, growth: float = 1.5, final: bool = True) -> int:
     """Rewrites until nothing changes, and returns the number of rewrites.
 
     Unless `final`, a map without weights gets none from a scaling that may yet vanish when scales are folded.
     """
+    block, materials = compilation.program.function().body.block, compilation.material_bindings
     merger, total = _Merger(materials, growth, final), 0
     while True:
         remove_dead_operations(block)
+        share_equal_materials(compilation)
+        total += ReuseIntermediatesPass().run(compilation).stats.transformed
         count = 0
         for op in list(block.walk()):
-            if (value := merger.same_as(op) or merger.rewrite(op)) is not None:
+            if (value := merger.rewrite(op)) is not None:
                 if (bounds := within(op.results[0])) and not within(value):
                     Traced(Emitter.before(op, materials), value).within(*bounds)
                 operands = [producer(operand) for operand in op.operands]
@@ -73,29 +76,6 @@ class _Merger:
 
     def _constant(self, op: Operation | None, kind: type) -> Tensor | None:
         return constant_of(op.operands[1], self._materials) if op is not None and isinstance(op, kind) else None
-
-    def same_as(self, op: Operation) -> SSAValue | None:
-        """An earlier operation of the block with the same value."""
-        if not isinstance(op, LinearOp | PolynomialOp | semantic.Add | semantic.Subtract | semantic.Multiply):
-            return None
-        for other in users(op.operands[0]):
-            alike = type(other) is type(op) and other is not op and other.operands[0] is op.operands[0]
-            if alike and other.parent is op.parent and self._same_data(op, other) and other.is_before_in_block(op):
-                return other.results[0]
-        return None
-
-    def _same_data(self, op: Operation, other: Operation) -> bool:
-        if op.result_types != other.result_types or get_attribute(op, "margin") != get_attribute(other, "margin"):
-            return False
-        if len(op.operands) == 2:
-            if op.operands[1] is other.operands[1]:
-                return True
-            first, second = (constant_of(each.operands[1], self._materials) for each in (op, other))
-        else:
-            first, second = material_of(op, self._materials), material_of(other, self._materials)
-        if isinstance(first, LinearMap) and isinstance(second, LinearMap):
-            return first.equals(second)
-        return first is not None and second is not None and torch.equal(first, second)
 
     def rewrite(self, op: Operation) -> SSAValue | None:
         inner = producer(op.operands[0]) if op.operands else None

@@ -29,7 +29,7 @@ INPUT = Kind(1, 2.0**6)
 INVARIANT = Kind(2, 2.0**4)
 """A factor on a value before a loop. It costs a level, and so serves only to save one in every round."""
 GAIN = Kind(3, 2.0**40)
-"""A factor on a sum. It costs a level only if the sum needs no mask, and so is better than a multiplication."""
+"""A factor on a sum or a padding. It costs a level only if that needs no mask, and so beats a multiplication."""
 
 
 @dataclass(eq=False)
