@@ -264,6 +264,8 @@ SIMULATED = {
     "polynomial": (lambda x: torch.sin(9 * x), (400,), None),
     "broadcast": (normalised, (20, 13), None),
     "long mean": (lambda x: (x * x).mean(1), (64, 500), None),
+    "contraction": (lambda x: x @ x.flip(0).mT, (2, 16, 16), None),
+    "diagonals": (lambda x: (x * x) @ (x * x * x), (8, 32, 32), rl.CkksConfig(log_n=11, max_depth=6, security=None)),
     "bootstraps": (lambda x: rl.repeat(9, lambda y: y * x * 0.2 + y * 0.7, x), (400,), BOOTSTRAPPING),
 }
 
@@ -278,7 +280,7 @@ def test_the_simulation_has_the_noise_of_real_encryption(name):
     measured, modelled = ((y - clean).square().mean().sqrt().item() for y in (real, circuit.simulate(x)))
     assert 0.7 * measured <= modelled <= 3 * measured
     slot_by_slot = replace(circuit, plan=None).simulate(x, noise=False)
-    assert (slot_by_slot - clean).abs().max() <= modelled * (8 if config else 0.1)
+    assert (slot_by_slot - clean).abs().max() <= modelled * (8 if config is BOOTSTRAPPING else 0.1)
 
 
 def test_a_terminal_is_shown_the_stage(monkeypatch):

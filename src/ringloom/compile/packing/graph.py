@@ -9,11 +9,12 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
+from ringloom.compile.packing.products import Scheme, Schemes, identity_map
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.search import Edge, Node, choose_layouts
+from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
-from ringloom.compile.tensor.maps.constructors import reshape_map
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic, tensor
@@ -39,8 +40,11 @@ class PackingRequest:
 
 def assign_layouts(
     function: func.FuncOp, materials: Materials, request: PackingRequest, router: Router
-) -> dict[SSAValue, Layout]:
-    """A layout for each encrypted value. Where the request fixes one that differs, the caller converts."""
+) -> tuple[dict[SSAValue, Layout], list[Scheme]]:
+    """A layout for each encrypted value, and a scheme for each contraction in turn.
+
+    Where the request or a scheme fixes a layout that differs, the caller converts.
+    """
     arguments: Sequence[SSAValue] = function.body.block.args
     results, values = returned(function), list(arguments)
     for op in function.body.walk():
@@ -55,7 +59,12 @@ def assign_layouts(
 
     numbers: dict[SSAValue, int] = {}
     nodes: list[Node] = []
+    products: dict[Operation, int] = {}
     for value in values:
+        if isinstance(owner := value.owner, tensor.ContractOp):
+            products[owner] = len(nodes)
+            schemes = Schemes(Contraction.of(owner), list(map(shape_of, owner.operands)), router.keys)
+            nodes.append(Node(shape_of(value), _LOOP_WEIGHT ** _nesting(owner, function), schemes=schemes))
         if numbers.setdefault(classes[value], len(nodes)) == len(nodes):
             nodes.append(Node(shape_of(value)))
     node_of = {value: numbers[classes[value]] for value in values}
@@ -74,6 +83,11 @@ def assign_layouts(
             edges.append(
                 Edge(node_of[op.operands[0]], target, material_of(op, materials), rounds, may_overflow(op, materials))
             )
+        elif op in products:
+            for port, x in enumerate(op.operands):
+                times = _LOOP_WEIGHT ** _nesting(outside_loops(op, x), function)
+                edges.append(Edge(node_of[x], products[op], identity_map(shape_of(x)), times, port=port))
+            edges.append(Edge(products[op], target, identity_map(nodes[target].shape), rounds, port=2))
         elif isinstance(op, tensor.PolynomialOp):
             work = rounds * ratios.polynomial(len(material_of(op, materials)) - 1)
             nodes[target].work += work
@@ -89,7 +103,14 @@ def assign_layouts(
         for position, layout in layouts.items():
             _fix(nodes, edges, node_of[ends[position]], layout, is_input, router.keys.slots)
     chosen = choose_layouts(nodes, edges, router)
-    return {value: chosen[node] for value, node in node_of.items()}
+    return {value: chosen[node] for value, node in node_of.items()}, [chosen[node] for node in products.values()]
+
+
+def outside_loops(op: Operation, value: SSAValue) -> Operation:
+    """The outermost of `op` and the loops around it before which `value` exists."""
+    while isinstance(loop := op.parent_op(), scf.ForOp | scf.WhileOp) and not loop.is_ancestor(value.owner):
+        op = loop
+    return op
 
 
 def returned(function: func.FuncOp) -> tuple[SSAValue, ...]:
@@ -131,7 +152,7 @@ def _broadcast_axes(value: SSAValue, materials: Materials) -> set[int]:
 def _join_values(function: func.FuncOp, values: list[SSAValue]) -> "DisjointSet[SSAValue]":
     classes = DisjointSet(values)
     for op in function.body.walk():
-        is_elementwise = op.results and not op.regions and not isinstance(op, tensor.LinearOp)
+        is_elementwise = op.results and not op.regions and not isinstance(op, tensor.LinearOp | tensor.ContractOp)
         for group in [[*op.operands, *op.results]] if is_elementwise else carried_values(op):
             encrypted = list(filter(is_encrypted, group))
             for value in encrypted[1:]:
@@ -152,7 +173,7 @@ def _fix(nodes: list[Node], edges: list[Edge], node: int, layout: Layout, is_inp
         nodes[node].fixed = layout
         return
     ends = (len(nodes), node) if is_input else (node, len(nodes))
-    edges.append(Edge(*ends, reshape_map(shape, shape)))
+    edges.append(Edge(*ends, identity_map(shape)))
     nodes.append(Node(shape, fixed=layout))
 
 

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebval
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.packing.products import multiply
 from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.packing.vectors import follow_route
+from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
 from ringloom.compile.tensor.evaluate import PACKED_FORMS, coefficients_of
 from ringloom.compile.tensor.values import layout_of
@@ -38,6 +40,7 @@ class Recipes(dict[Operation, Recipe]):
             logical.Negate: lambda op, recipe, xs: list(map(recipe.negate, xs)),
             logical.Polynomial: self._polynomial,
             logical.Linear: self._linear,
+            logical.Contract: lambda op, *rest: multiply(Contraction.of(op), list(map(layout_of, op.operands)), *rest),
             logical.Bootstrap: lambda op, recipe, xs: xs,
             core.Cast: lambda op, recipe, xs: xs,
         }

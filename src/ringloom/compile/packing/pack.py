@@ -8,15 +8,16 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.axes import is_power_of_two
-from ringloom.compile.packing.graph import PackingRequest, assign_layouts, may_overflow, returned
+from ringloom.compile.packing.graph import PackingRequest, assign_layouts, may_overflow, outside_loops, returned
 from ringloom.compile.packing.lowerings import MASK, Recipes, has_recipe
+from ringloom.compile.packing.products import Scheme, identity_map
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.rows import independent_rows
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.emitter import Materials, material_of, tensor_type
 from ringloom.compile.tensor.evaluate import PACKED_FORMS, encrypted_values
-from ringloom.compile.tensor.maps.constructors import reshape_map
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
@@ -34,7 +35,7 @@ LEVELS = "ringloom.levels"
 _DEFAULT_SLOTS = 4096
 
 
-class Layouts(dict[tuple[str, Keys], tuple[list[Layout], Router]]):
+class Layouts(dict[tuple[str, Keys], tuple[list[Layout], list[Scheme], Router]]):
     """A cache in the workspace, so that the program that the search has packed is not laid out again."""
 
 
@@ -81,19 +82,18 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
     function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
     values = encrypted_values(function.body.block)
     if (key := (records.without_records(program).to_text(), keys)) not in known:
-        chosen = assign_layouts(function, materials, request, router := Router(keys))
-        known[key] = [chosen[value] for value in values], router
-    layouts, router = known[key]
+        chosen, schemes = assign_layouts(function, materials, request, router := Router(keys))
+        known[key] = [chosen[value] for value in values], schemes, router
+    layouts, schemes, router = known[key]
     for value, layout in zip(values, layouts, strict=True):
         set_layout(value, layout)
+    for each, scheme in zip([op for op in function.walk() if isinstance(op, tensor.ContractOp)], schemes, strict=True):
+        rewriter.decisions.append(DecisionRecord(describe(each), str(scheme)))
+        _adopt(each, scheme, compilation)
 
     for place, layout in request.inputs.items():
-        if (own := layout_of(x := function.args[place])) != layout:
-            uses = list(x.uses)
-            converted = _converted(Builder.after(x), x, own, compilation)
-            set_layout(x, layout)
-            for use in uses:
-                use.operation.operands[use.index] = converted
+        if layout_of(x := function.args[place]) != layout:
+            _lay_out_anew(x, layout, compilation)
     end = function.body.block.last_op
     assert end is not None
     for place, layout in request.results.items():
@@ -107,7 +107,7 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
         ends = (layout_of(op.operands[0]), layout_of(op.results[0]))
         rewriter.decisions.append(DecisionRecord(describe(op), f"{ends[0]} to {ends[1]}"))
     for op in ops:
-        if isinstance(op, tensor.FunctionOp | tensor.SoftmaxOp):
+        if isinstance(op, tensor.FunctionOp | tensor.SoftmaxOp | tensor.NormalizeOp):
             raise PlanningError(f"{describe(op)} cannot be packed. Run the tensor passes before {PackPass.name!r}.")
         if isinstance(op, tensor.PolynomialOp):
             set_attribute(op, "coefficients", material_of(op, materials))
@@ -119,9 +119,34 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
         set_attribute(op, LEVELS, recipe.levels)
 
 
-def _converted(builder: Builder, x: SSAValue, layout: Layout, compilation: Compilation) -> SSAValue:
-    symbol = compilation.bind("map", reshape_map(layout.shape, layout.shape))
-    result = builder.emit(tensor.LinearOp, x, type=x.type, material=symbol)
+def _adopt(op: Operation, scheme: Scheme, compilation: Compilation) -> None:
+    """Brings a contraction's operands to the layouts of its scheme, and its result from there."""
+    operands = list(op.operands)
+    for port, (x, linear, layout) in enumerate(zip(op.operands, scheme.maps, scheme.layouts, strict=False)):
+        if layout_of(x) != layout or (scheme.contraction.skew and port != scheme.swapped):
+            builder = replace(Builder.before(outside_loops(op, x)), location=op.location)
+            operands[port] = _converted(builder, x, layout, compilation, linear)
+    op.operands = operands[::-1] if scheme.swapped else operands
+    set_attribute(op, "equation", scheme.contraction.equation)
+    set_attribute(op, "diagonals", scheme.contraction.skew and tuple(scheme.contraction.skew))
+    if layout_of(op.results[0]) != scheme.layouts[2]:
+        _lay_out_anew(op.results[0], scheme.layouts[2], compilation)
+
+
+def _lay_out_anew(x: SSAValue, layout: Layout, compilation: Compilation) -> None:
+    """Its users still get the layout that it had."""
+    uses = list(x.uses)
+    converted = _converted(Builder.after(x), x, layout_of(x), compilation)
+    set_layout(x, layout)
+    for use in uses:
+        use.operation.operands[use.index] = converted
+
+
+def _converted(
+    builder: Builder, x: SSAValue, layout: Layout, compilation: Compilation, linear: LinearMap | None = None
+) -> SSAValue:
+    symbol = compilation.bind("map", linear or identity_map(layout.shape))
+    result = builder.emit(tensor.LinearOp, x, type=tensor_type(layout.shape, True), material=symbol)
     set_layout(result, layout)
     set_facts(result, facts_of(x))
     return result

@@ -9,6 +9,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.packing.graph import carried_values, returned
+from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import LinearMap
@@ -18,7 +19,7 @@ from ringloom.ir.operations import Op
 
 _ELEMENTWISE = (
     *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
-    *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp),
+    *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp, tensor.NormalizeOp),
 )
 _CONVERSIONS = ("double", "aten._to_copy.default")
 _MAX_TRIES = 64
@@ -62,10 +63,13 @@ def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> boo
             before = known[op.operands[0]]
             known[op.result] = _through_map(material_of(op, materials), before, rows)
             apart &= before.axis is None or known[op.result].axis is not None
+        elif isinstance(op, tensor.ContractOp):
+            known[op.result], agree = _through_contraction(op, known)
+            apart &= agree
         elif isinstance(op, _ELEMENTWISE) or (isinstance(op, Op) and op.spec.elementwise):
             joined, agree = _join(op.operands, len(shape_of(op.results[0])), known)
-            if isinstance(op, tensor.SoftmaxOp):
-                joined, agree = _Rows(joined.axis), agree and joined.axis != op.get("axis")
+            if isinstance(op, tensor.SoftmaxOp | tensor.NormalizeOp):
+                joined, agree = _Rows(joined.axis), agree and joined.axis not in op.get("axes", [op.get("axis", -1)])
             known.update(dict.fromkeys(op.results, joined))
             apart &= agree
         elif isinstance(op, torch.Call) and op.get(torch.TARGET) in _CONVERSIONS:
@@ -103,6 +107,21 @@ def _join(values: Sequence[SSAValue], rank: int, known: _Known) -> tuple[_Rows, 
     axis = next((each.axis for each in aligned if each.axis is not None), None)
     agree = all(each.axis == axis or (each.axis is None and axis in each.uniform) for each in aligned)
     return _Rows(axis, frozenset.intersection(*(each.uniform for each in aligned))), agree
+
+
+def _through_contraction(op: Operation, known: _Known) -> tuple[_Rows, bool]:
+    """Rows stay apart along one axis of the result, if an operand without them does not change along it."""
+    contraction = Contraction.of(op)
+    having: set[str] = set()
+    varying: set[str] = set()
+    for value, term in zip(op.operands, (contraction.left, contraction.right), strict=True):
+        for label, axis in labelled_axes(shape_of(value), term).items():
+            if axis == known[value].axis:
+                having.add(label)
+            elif axis not in known[value].uniform:
+                varying.add(label)
+    axes = [labelled_axes(contraction.shape, contraction.output).get(label) for label in having]
+    return _Rows(next(iter(axes), None)), len(axes) < 2 and None not in axes and not having & varying
 
 
 def _through_map(linear: LinearMap, before: _Rows, rows: int) -> _Rows:

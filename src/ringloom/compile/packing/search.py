@@ -1,17 +1,20 @@
 """Chooses the layouts of a whole program by cost: a beam search along it, then local improvement.
 
-Tensors that elementwise operations join form one node and share a layout. Linear maps are the edges.
+Tensors that elementwise operations join form one node and share a layout. Linear maps are the edges. A
+contraction is a node that takes a `Scheme` in place of a layout, with edges that convert its operands and its result.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.candidates import layouts_after, layouts_before, plain_layouts
 from ringloom.compile.packing.gathers import useful_gather
+from ringloom.compile.packing.products import Scheme, Schemes
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 
@@ -21,31 +24,51 @@ _ROUNDS = 2
 
 @dataclass
 class Node:
-    """`work` is the cost for each ciphertext, and `polynomial_work` the part of it that may need a bootstrap."""
+    """`work` is the cost for each ciphertext, and `polynomial_work` the part of it that may need a bootstrap.
+
+    A contraction has `schemes`, and its `work` is how often it runs.
+    """
 
     shape: tuple[int, ...]
     work: float = 0.0
     polynomial_work: float = 0.0
     is_result: bool = False
     fixed: Layout | None = None
+    schemes: Schemes | None = None
 
 
 @dataclass(frozen=True)
 class Edge:
-    """A map between two nodes, which runs `rounds` times. It `may_overflow` if its users clear unused slots."""
+    """A map between two nodes, which runs `rounds` times. It `may_overflow` if its users clear unused slots.
+
+    At a contraction, `port` is the number of the operand, or 2 for the result.
+    """
 
     source: int
     target: int
     linear: LinearMap
     rounds: float = 1.0
     may_overflow: bool = False
+    port: int = 0
+
+    def other(self, node: int) -> int:
+        return self.source if node == self.target else self.target
+
+    def start(self, source: "_Choice") -> Layout:
+        return source.layouts[self.port] if isinstance(source, Scheme) else source
+
+    def end(self, target: "_Choice") -> tuple[LinearMap, Layout]:
+        return (
+            (target.maps[self.port], target.layouts[self.port]) if isinstance(target, Scheme) else (self.linear, target)
+        )
 
 
-_State = tuple[float, dict[int, Layout]]
+_Choice = Layout | Scheme
+_State = tuple[float, dict[int, _Choice]]
 
 
-def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> list[Layout]:
-    """A layout for each node. Nodes come in the order in which the program first makes their values."""
+def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> list[Any]:
+    """A layout or a scheme for each node. Nodes come in the order in which the program first makes their values."""
     search = _Search(nodes, edges, router)
     layouts = search.improve(search.sweep())
     return [layouts[node] for node in range(len(nodes))]
@@ -61,7 +84,7 @@ class _Search:
         self._gather = cache(useful_gather)
         self._outlooks: dict[tuple[Edge, Layout], float] = {}
 
-    def sweep(self) -> dict[int, Layout]:
+    def sweep(self) -> dict[int, _Choice]:
         """What the client packs freely is laid out after its first user, to suit each layout of that."""
         order: list[list[int]] = []
         placed: set[int] = set()
@@ -82,14 +105,14 @@ class _Search:
                 beam = sorted(beam, key=lambda state: state[0])[: 4 * _BEAM]
             done.update([first, *inputs])
             live = {node for node in (*live, first, *inputs) if not done.issuperset(self._neighbours(node))}
-            best: dict[tuple[Layout, ...], _State] = {}
+            best: dict[tuple[_Choice, ...], _State] = {}
             for state in sorted(beam, key=lambda state: state[0]):
                 best.setdefault(tuple(state[1][node] for node in live), state)
             beam = list(best.values())[: 4 * _BEAM]
             beam = sorted(beam, key=lambda state: state[0] + self._outlook(live, state[1]))[:_BEAM]
         return beam[0][1]
 
-    def improve(self, layouts: dict[int, Layout]) -> dict[int, Layout]:
+    def improve(self, layouts: dict[int, _Choice]) -> dict[int, _Choice]:
         for _ in range(_ROUNDS):
             before = dict(layouts)
             for node in reversed(range(len(self._nodes))):
@@ -99,15 +122,17 @@ class _Search:
                 break
         return layouts
 
-    def _outlook(self, nodes: Iterable[int], layouts: Mapping[int, Layout]) -> float:
+    def _outlook(self, nodes: Iterable[int], layouts: Mapping[int, _Choice]) -> float:
         """About the least that the maps out of `nodes` will cost, with the tensors that they make."""
         edges = (edge for node in nodes for edge in self._edges[node] if edge.target not in layouts)
-        return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
+        return sum(self._cheapest(edge, edge.start(layouts[edge.source])) for edge in edges)
 
     def _cheapest(self, edge: Edge, source: Layout) -> float:
         if (edge, source) not in self._outlooks:
             plain, fixed = self._router.without_gather(edge.linear, source), self._nodes[edge.target].fixed
-            options = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
+            options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
+            if schemes := self._nodes[edge.target].schemes:
+                options = set(schemes.beside([(edge.port, source)], has_inputs=False))
             totals = (self._cost(edge.target, option, {edge.source: source}) for option in options)
             self._outlooks[edge, source] = min(totals, default=math.inf)
         return self._outlooks[edge, source]
@@ -117,39 +142,55 @@ class _Search:
         ranked = self._rank(node, dict.fromkeys(self._candidates(node, layouts)), layouts)
         return [(total + cost, layouts | {node: layout}) for cost, layout in ranked]
 
-    def _rank(self, node: int, options: Iterable[Layout], layouts: Mapping[int, Layout]) -> list[tuple[float, Layout]]:
+    def _rank(
+        self, node: int, options: Iterable[_Choice], layouts: Mapping[int, _Choice]
+    ) -> list[tuple[float, _Choice]]:
         return sorted(((self._cost(node, layout, layouts), layout) for layout in options), key=lambda pair: pair[0])
 
-    def _cost(self, node: int, layout: Layout, layouts: Mapping[int, Layout]) -> float:
+    def _cost(self, node: int, layout: _Choice, layouts: Mapping[int, _Choice]) -> float:
         """Of the node, and of its edges to the nodes that have a layout."""
         facts = self._nodes[node]
-        cost = layout.count * (facts.work + costs.PERIOD_BIT * len(layout.bits) * facts.polynomial_work)
+        if isinstance(layout, Scheme):
+            cost = facts.work * layout.work
+        else:
+            cost = layout.count * (facts.work + costs.PERIOD_BIT * len(layout.bits) * facts.polynomial_work)
         for edge in self._edges[node]:
             source, target = (layout if end == node else layouts.get(end) for end in (edge.source, edge.target))
             if source and target:
-                cost += edge.rounds * self._router.cost(edge.linear, source, target, edge.may_overflow)
+                linear, end = edge.end(target)
+                cost += edge.rounds * self._router.cost(linear, edge.start(source), end, edge.may_overflow)
         return cost
 
-    def _candidates(self, node: int, layouts: Mapping[int, Layout]) -> Iterator[Layout]:
+    def _candidates(self, node: int, layouts: Mapping[int, _Choice]) -> Iterator[_Choice]:
         facts = self._nodes[node]
         if facts.fixed:
             yield facts.fixed
             return
+        if facts.schemes:
+            ends = ((edge.port, layouts.get(edge.other(node))) for edge in self._edges[node])
+            has_inputs = any(map(self._is_free_input, self._neighbours(node)))
+            yield from facts.schemes.beside(((port, end) for port, end in ends if isinstance(end, Layout)), has_inputs)
+            return
+        beside = [(each, edge.port) for edge in self._edges[node] if (each := self._nodes[edge.other(node)].schemes)]
+        for schemes, port in beside:
+            yield from schemes.dense_layouts(port)
         # Padding several axes can multiply the ciphertexts, and such a layout is slow even to estimate.
         most = 8 * math.ceil(math.prod(facts.shape) / self._slots) + 64
-        yield from (layout for layout in plain_layouts(facts.shape, self._slots) if layout.count <= most)
+        plain = () if beside else plain_layouts(facts.shape, self._slots)
+        yield from (layout for layout in plain if layout.count <= most)
         for edge in self._edges[node]:
             if edge.source == edge.target:
                 continue
             if edge.target == node and edge.source in layouts:
-                if plain := self._router.without_gather(edge.linear, layouts[edge.source]):
-                    yield from layouts_after(*plain, self._slots)
+                if ungathered := self._router.without_gather(edge.linear, edge.start(layouts[edge.source])):
+                    yield from layouts_after(*ungathered, self._slots)
             elif edge.target == node and self._is_free_input(edge.source):
                 for source in plain_layouts(edge.linear.input_shape, self._slots):
                     yield next(layouts_after(edge.linear, source, self._slots))
             elif edge.source == node and edge.target in layouts:
-                yield from layouts_before(edge.linear, layouts[edge.target], self._slots)
-                yield from self._gathered(node, edge, layouts[edge.target])
+                linear, target = edge.end(layouts[edge.target])
+                yield from layouts_before(linear, target, self._slots)
+                yield from self._gathered(node, edge, target)
 
     def _gathered(self, node: int, edge: Edge, target: Layout) -> Iterator[Layout]:
         facts = self._nodes[node]

@@ -48,4 +48,4 @@ def _least_levels(op: Operation, materials: Materials) -> int:
         return polynomial_levels(len(material_of(op, materials)) - 1)
     if isinstance(op, tensor.LinearOp):
         return int(any(isinstance(factor.block, Dense | Convolution) for factor in material_of(op, materials).factors))
-    return int(isinstance(op, semantic.Multiply) and len(encrypted_operands(op)) == 2)
+    return int(isinstance(op, semantic.Multiply | tensor.ContractOp) and len(encrypted_operands(op)) == 2)

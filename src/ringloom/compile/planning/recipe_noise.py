@@ -1,5 +1,6 @@
 """The noise that the steps of a recipe add to its result, whatever noise its operands bring."""
 
+from collections import Counter
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -50,8 +51,20 @@ def variance_of(recipe: Recipe, magnitude: float) -> Variance:
     """In the worst of the result's ciphertexts. `magnitude` bounds the operands."""
     if recipe not in _KNOWN:
         found: dict[Part, Variance] = {part: Variance(idle=1.0) for parts in recipe.inputs for part in parts}
+        uses = Counter([*(part for step in recipe.steps for part in step.operands), *recipe.outputs])
+        pending: set[Part] = set()
+        alike: dict[object, Variance] = {}
         for step in recipe.steps:
-            after = _after(step, [found[part] for part in step.operands], recipe, magnitude)
+            given = [found[part] for part in step.operands]
+            # Most steps of a large recipe are alike.
+            key = (step.kind, *given) if step.argument is None else id(step)
+            after = alike.get(key) or alike.setdefault(key, _after(step, given, recipe, magnitude))
+            # Products that only serve one sum are rescaled together.
+            levels = [part.level for part in step.operands if part in pending]
+            if joined := step.kind is logical.Add and levels == [step.level] * 2:
+                after = after._replace(roundings=after.roundings - 1)
+            if (joined or (step.kind is logical.Multiply and step.levels)) and uses[step.results[0]] == 1:
+                pending.add(step.results[0])
             found.update(dict.fromkeys(step.results, after))
         _KNOWN[recipe] = Variance(*map(max, zip(*(found[part] for part in recipe.outputs), strict=True)))
     return _KNOWN[recipe]

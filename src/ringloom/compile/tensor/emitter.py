@@ -16,7 +16,7 @@ from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 from ringloom.compile.tensor.values import WITHIN, shape_of
 from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
 from ringloom.ir.dialects import core, semantic
-from ringloom.ir.dialects.tensor import FunctionOp, LinearOp, PolynomialOp
+from ringloom.ir.dialects.tensor import ContractOp, FunctionOp, LinearOp, PolynomialOp
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
@@ -205,11 +205,14 @@ class Traced:
             return self * linear.gain
         return self._emit(LinearOp, linear.output_shape, material=self.emitter.bind("map", linear))
 
-    def _emit(self, kind: type[Op], shape: Shape, **attributes: Any) -> "Traced":
+    def contract(self, other: "Traced", equation: str, shape: Shape) -> "Traced":
+        """`einsum` with another encrypted tensor. The equation leaves out the axes of length 1."""
+        return self._emit(ContractOp, shape, other.value, equation=equation)
+
+    def _emit(self, kind: type[Op], shape: Shape, *others: SSAValue, **attributes: Any) -> "Traced":
         assert self.encrypted
-        return Traced(
-            self.emitter, self.emitter.builder.emit(kind, self.value, type=tensor_type(shape, True), **attributes)
-        )
+        value = self.emitter.builder.emit(kind, self.value, *others, type=tensor_type(shape, True), **attributes)
+        return Traced(self.emitter, value)
 
     def reshape(self, shape: Sequence[int]) -> "Traced":
         if self.encrypted:

@@ -11,6 +11,7 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.chebyshev import Series
+from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
@@ -43,6 +44,7 @@ PACKED_FORMS: dict[type, type[Op]] = {
     semantic.Negate: logical.Negate,
     tensor.LinearOp: logical.Linear,
     tensor.PolynomialOp: logical.Polynomial,
+    tensor.ContractOp: logical.Contract,
 }
 """Packing renames these operations, and leaves what they mean on whole tensors as it is."""
 _MEANINGS: dict[type, type] = {logical.Bootstrap: core.Cast, **{new: old for old, new in PACKED_FORMS.items()}}
@@ -175,6 +177,10 @@ class Evaluator:
                 return series if get_attribute(op, "margin") is None else lambda x: series(x.detach())
             case tensor.SoftmaxOp:
                 return lambda x, mask: _softmax(x, mask, 1 + get_attribute(op, "axis"))
+            case tensor.NormalizeOp:
+                return partial(_normalize, *(get_attribute(op, name) for name in ("axes", "epsilon", "centre")))
+            case tensor.ContractOp:
+                return Contraction.of(op)
             case calls.Call if (target := calls.audited_callable(op)) is not None:
                 return lambda *operands: _each_sample(op, target, operands)
         if (spec := spec_of(op)) is not None and spec.evaluate is not None:
@@ -188,6 +194,13 @@ class Evaluator:
 def _softmax(x: Tensor, mask: Tensor, axis: int) -> list[Tensor]:
     scores = x + aligned(mask, x.dim() - 1).log()
     return [scores.softmax(axis), scores.logsumexp(axis, keepdim=True)]
+
+
+def _normalize(axes: Sequence[int], epsilon: float, centre: bool, x: Tensor) -> list[Tensor]:
+    axes = [1 + axis for axis in axes]
+    x = x - x.mean(axes, keepdim=True) if centre else x
+    scale = (x.square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    return [x * scale, scale]
 
 
 def _each_sample(op: Operation, target: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -36,6 +36,12 @@ Linear = define_operation(
     "adding if `spread`, and may then fill unused slots if `overflow`",
     attributes={"material": str, "spread?": bool, "overflow?": bool},
 )
+Contract = define_operation(
+    "ringloom.logical.contract",
+    "encrypted, encrypted -> encrypted",
+    "einsum(equation, x, y) on layouts that suit it. With `diagonals`, y comes rearranged into those",
+    attributes={"equation": str, "diagonals?": tuple},
+)
 Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
 
 OPERATION_SPECS = specs_among(globals())

@@ -20,6 +20,18 @@ SoftmaxOp = define_operation(
     "m · exp(x) / s and log(s), where s is the sum of m · exp(x) along `axis` and m is a mask of zeros and ones.",
     attributes={"axis": int},
 )
+NormalizeOp = define_operation(
+    "ringloom.semantic.normalize",
+    "encrypted -> encrypted, encrypted",
+    "d · r and r = 1 / √(mean(d²) + epsilon), with means over `axes`. d is x, less its mean if `centre`.",
+    attributes={"axes": tuple, "epsilon": float, "centre": bool},
+)
+ContractOp = define_operation(
+    "ringloom.semantic.contract",
+    "encrypted, encrypted -> encrypted",
+    "einsum(equation, x, y), where `equation` has a letter for each axis that is longer than 1.",
+    attributes={"equation": str},
+)
 PolynomialOp = define_operation(
     "ringloom.semantic.polynomial",
     "encrypted -> encrypted",

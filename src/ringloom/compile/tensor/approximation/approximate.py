@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.budget import Choice, choose_fits
+from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
@@ -22,6 +23,7 @@ class ApproximateFunctionsPass(RewritePass):
     name: ClassVar[str] = "approximate-functions"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        expand_normalizations(compilation, rewriter)
         program, materials = compilation.program, compilation.material_bindings
         signature = records.read(compilation, Signature)
         functions = [op for op in program.walk() if isinstance(op, FunctionOp)]

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import torch
 
+from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of
 from ringloom.compile.tensor.ranges.bounds import Ranges
@@ -22,12 +23,16 @@ _WIDEST = 1e6
 @dataclass(frozen=True)
 class ExpandSoftmaxPass(RewritePass):
     """Subtracts the mean, as a maximum would cost far more. Where scores then exceed `reach`, it takes the softmax of
-    x / 2^k, and k times squares and normalises it (Cho, Hanrot, Kim, Park and Stehlé 2024)."""
+    x / 2^k, and k times squares and normalises it (Cho, Hanrot, Kim, Park and Stehlé 2024).
+
+    It first writes out the normalisations.
+    """
 
     name: ClassVar[str] = "expand-softmax"
     reach: float = 7.0
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        expand_normalizations(compilation, rewriter)
         materials = compilation.material_bindings
         ops = [op for op in compilation.program.walk() if isinstance(op, SoftmaxOp)]
         if not ops:

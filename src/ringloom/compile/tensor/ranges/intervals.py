@@ -13,6 +13,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.chebyshev import Series
+from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
 from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.formula import Formula
@@ -200,6 +201,11 @@ class _Prover:
                 axis = get_attribute(op, "axis")
                 ends = low.expand(shape).amin(axis, keepdim=True), high.expand(shape).logsumexp(axis, keepdim=True)
                 return [_between(0, 1), Interval(*ends)]
+            case tensor.NormalizeOp:
+                bound = math.sqrt(math.prod(shape[axis] for axis in get_attribute(op, "axes")))
+                return [_between(-bound, bound), _between(0, (get_attribute(op, "epsilon") or UNBOUNDED**-2) ** -0.5)]
+            case tensor.ContractOp:
+                return [_contracted(op, operands)]
             case tensor.PolynomialOp:
                 # Its operand has been scaled to lie in [−1, 1].
                 if op not in self._ranges:
@@ -215,6 +221,19 @@ class _Prover:
         if isinstance(op, scf.ForOp):
             return _iterate(lambda state: self.block(first, [operands[0], *state]), operands[3:], rounds_of(op))
         return _iterate(lambda state: self.block(last, self.block(first, state)[1:]), operands, None)
+
+
+def _contracted(op: Operation, operands: Sequence[Interval]) -> Interval:
+    """Nguyen's product of interval matrices, which is exact for a term unless both its intervals contain zero."""
+    parts = []
+    for (low, high), value in zip(operands, op.operands, strict=True):
+        middle, radius = (low + high) / 2, (high - low) / 2
+        lean = middle.sign() * torch.minimum(middle.abs(), radius)
+        each = (middle, lean, middle.abs(), lean.abs(), middle.abs() + radius)
+        parts.append(torch.stack([part.expand(shape_of(value)) for part in each]))
+    products = Contraction.of(op)(*parts)
+    middle, radius = products[0] + products[1], products[4] - products[2] - products[3]
+    return Interval(middle - radius, middle + radius)
 
 
 def _maximum_with(op: Operation) -> SSAValue | None:

@@ -12,6 +12,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor import records
+from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.maps.compose import scale_inputs, scale_outputs, scales_in_place
@@ -30,10 +31,10 @@ from ringloom.compile.tensor.scaling.storage import (
     nearest_power,
 )
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import within
+from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
+from ringloom.ir.dialects.tensor import ContractOp, LinearOp, PolynomialOp
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
@@ -48,7 +49,7 @@ _COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
 # A result's units are public. With weights behind them, they tell apart only elements that differ by this factor.
 _PUBLIC_STEP = 256
 _ONE = torch.ones((), dtype=torch.float64)
-_SCALABLE = (PolynomialOp, LinearOp, semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate)
+_SCALABLE = (PolynomialOp, LinearOp, ContractOp, semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _offer_invariants(compilation: Compilation) -> None:
     for loop in [op for op in compilation.program.walk() if isinstance(op, scf.ForOp | scf.WhileOp)]:
         emitter = Emitter.before(loop, compilation.material_bindings)
         for op in loop.regions[-1].block.ops:
-            if isinstance(op, semantic.Multiply) and all(map(is_encrypted, op.operands)):
+            if isinstance(op, semantic.Multiply | ContractOp) and all(map(is_encrypted, op.operands)):
                 for index, value in enumerate(op.operands):
                     if not loop.is_ancestor(value.owner):
                         op.operands[index] = emitter.builder.emit(
@@ -162,6 +163,8 @@ class _Folder:
             return self._scale_of_map(op, material_of(op, self._materials), given), 1
         if isinstance(op, semantic.Negate):
             return given * StorageScale(-_ONE), 0
+        if isinstance(op, ContractOp):
+            return self._scale_of_contraction(op), 1
         other, cost = op.operands[1], 0
         if isinstance(op, semantic.Multiply):
             constant = constant_of(other, self._materials)
@@ -217,6 +220,26 @@ class _Folder:
         masks = sums or linear.count < math.prod(linear.output_shape)
         return StorageScale(
             carried * linear.gain, given.powers | ({Variable(next(self._numbers), GAIN): 1} if masks else {})
+        )
+
+    def _scale_of_contraction(self, op: Operation) -> StorageScale:
+        """The scale of an operand has to be the same along the summed axes."""
+        contraction, scales = Contraction.of(op), []
+        for index, term in enumerate((contraction.left, contraction.right)):
+            value, scale = op.operands[index], self._scales[op.operands[index]]
+            summed = [labelled_axes(shape_of(value), term)[label] for label in contraction.summed]
+            even = compact(scale.factor.expand(shape_of(value)).abs().amax(summed, keepdim=True))
+            if scale.factor.numel() > 1 and not is_one(scale.factor / even):
+                self._demand(op, index, scale := self._free(value, _profile(even)), urgent=True)
+            else:
+                for variable in scale.powers:
+                    variable.restrict(None)
+            scales.append(scale)
+        factor = _contracted(op, [scale.factor for scale in scales])
+        if not _SMALLEST <= self._stored(op.results[0], factor) <= _LARGEST:
+            return self._free(op.results[0], _profile(factor), lambda _: True)
+        return StorageScale(
+            factor, (StorageScale(_ONE, scales[0].powers) * StorageScale(_ONE, scales[1].powers)).powers
         )
 
     def _assign_regions(self, op: Operation) -> None:
@@ -327,6 +350,8 @@ class _Folder:
         if isinstance(op, semantic.Negate):
             return _times(x, -given[0] / factor)
         y = operands[1]
+        if isinstance(op, ContractOp):
+            return _times(x.contract(y, op.get("equation"), shape_of(op.result)), _contracted(op, given) / factor)
         if isinstance(op, semantic.Multiply):
             ratio = given[0] * given[1] / factor
             if isinstance(y, Tensor):
@@ -339,6 +364,15 @@ class _Folder:
 def _times(x: Scaled, factor: Tensor) -> Scaled:
     whole = factor.round()
     return x if is_one(factor) else x * (whole if whole.all() and is_one(factor / whole) else factor)
+
+
+def _contracted(op: Operation, factors: list[Tensor]) -> Tensor:
+    """The scale of a contraction, from those of its operands."""
+    if all(factor.numel() == 1 for factor in factors):
+        return factors[0] * factors[1]
+    contraction = Contraction.of(op)
+    total = contraction(*(factor.expand(shape_of(x)) for factor, x in zip(factors, op.operands, strict=True)))
+    return compact(total[0] / math.prod(contraction.lengths(contraction.summed)))
 
 
 def _profile(factor: Tensor) -> Tensor:

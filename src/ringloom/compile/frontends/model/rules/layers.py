@@ -14,10 +14,11 @@ from ringloom.compile.frontends.model.rules.products import contract, matmul
 from ringloom.compile.frontends.model.rules.rearrangements import one_hot
 from ringloom.compile.frontends.model.rules.reductions import centred, fold_gathered, refuse_indices, softmax
 from ringloom.compile.frontends.model.rules.table import TRAINING, Call, Unsupported, Value, rule
-from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.emitter import Traced, is_secret, tensor_type
 from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
+from ringloom.ir.dialects.tensor import NormalizeOp
 
 _PROBES = 256
 
@@ -145,11 +146,14 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
 
 def _standardised(x: Traced, axes: Sequence[int], eps: float, centre: bool = True) -> tuple[Traced, Value, Traced]:
     """(x − mean) / deviation, the mean, and 1 / deviation."""
-    deviation, mean = centred(x, axes) if centre else (x, None)
-    scale = ((deviation * deviation).mean(axes, keepdim=True) + eps) ** -0.5
-    bound = math.sqrt(math.prod(x.shape[axis] for axis in axes))
-    result = deviation * scale
-    return result.within(-bound, bound) if is_secret(result) else result, mean, scale
+    if not is_secret(x):
+        deviation, mean = centred(x, axes) if centre else (x, None)
+        scale = ((deviation * deviation).mean(axes, keepdim=True) + eps) ** -0.5
+        return deviation * scale, mean, scale
+    types = [x.value.type, tensor_type([1 if axis in axes else size for axis, size in enumerate(x.shape)], True)]
+    attributes = {"axes": tuple(axes), "epsilon": float(eps), "centre": centre}
+    result, inverse = x.emitter.builder.create(NormalizeOp, [x.value], types, attributes).results
+    return Traced(x.emitter, result), x.mean(axes, keepdim=True) if centre else None, Traced(x.emitter, inverse)
 
 
 def _affine(x: Value, weight: Value, bias: Value, shape: Sequence[int]) -> Value:

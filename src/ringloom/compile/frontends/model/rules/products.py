@@ -1,7 +1,9 @@
-"""Rules for sums of products: a linear map with a constant operand, and else a broadcast, a product and a sum."""
+"""Rules for sums of products: a linear map with a constant operand, a contraction of two encrypted matrices, and
+else a broadcast, a product and a sum."""
 
 import math
 from collections.abc import Sequence
+from string import ascii_letters
 from typing import Any
 
 import torch
@@ -18,6 +20,9 @@ Labels = Sequence[Any]
 
 # A weighted sum longer than this keeps its sum apart, which takes a logarithmic number of rotations.
 _LONG_SUM = 1024
+# A product with a side shorter than this has too few diagonals for baby and giant steps, and its broadcasts are small.
+# So it is written out at once, which lets them leave loops, be shared, and merge with the maps around them.
+_SHORTEST_SIDE = 16
 
 
 def contract(x: Value, left: Labels, y: Value, right: Labels, output: Labels) -> Value:
@@ -38,6 +43,17 @@ def contract(x: Value, left: Labels, y: Value, right: Labels, output: Labels) ->
     if is_secret(x) and isinstance(y, Tensor) and (new or 1 < math.prod(sizes[label] for label in summed) <= _LONG_SUM):
         weight = y.double().reshape([sizes[label] for label in other])
         return _weigh(x, list(left), own, weight, other, list(output), sizes)
+    free = [label for label in own if label not in other and label in output]
+    inner = [label for label in own if label in other and label not in output]
+    shortest = min(math.prod(sizes[label] for label in side) for side in (free, inner, new))
+    if is_secret(x) and is_secret(y) and shortest >= _SHORTEST_SIDE:
+        x, y = (
+            v.sum([at for at, label in enumerate(term) if label in summed and label not in inner], True)
+            for v, term in ((x, left), (y, right))
+        )
+        letters = dict(zip([label for label in (*output, *inner) if sizes[label] > 1], ascii_letters, strict=False))
+        terms = ("".join(letters.get(label, "") for label in term) for term in (own, other, output))
+        return x.contract(y, "{},{}->{}".format(*terms), tuple(sizes[label] for label in output))
     # The operands keep the order of the larger one's axes, so that it needs no rearrangement.
     larger = left if math.prod(x.shape) >= math.prod(y.shape) else right
     order = [*larger, *(label for label in sizes if label not in larger)]

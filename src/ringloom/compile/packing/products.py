@@ -1,0 +1,237 @@
+"""The two algorithms for a contraction of encrypted tensors: the layouts that they need, their cost and their steps.
+
+In both, an operand is copied across the slot bits of the axes that it lacks, and batch axes lie alike in all layouts.
+
+- *Broadcast*: multiply, and sum across ciphertexts and then over the top slot bits.
+- *Diagonals*: the top slot bits, along which a rotation is cyclic, hold a summed axis of the left operand and a free
+  axis of the result. The right operand comes as diagonals, which multiply rotations of the left one in baby and giant
+  steps (Halevi and Shoup 2018; for encrypted matrices, Jiang et al. 2018 and THOR, Moon et al. 2024).
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, reduce
+
+import numpy as np
+import torch
+
+from ringloom.ckks.layout import IndexBit, Integers, Layout, width
+from ringloom.compile.packing import costs
+from ringloom.compile.packing.axes import split_view, trimmed
+from ringloom.compile.packing.recipe import Part, Recipe
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor.contraction import Contraction, Skew, labelled_axes
+from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.constructors import make_map, reshape_map
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
+
+Bits = tuple[tuple[str, int], ...]
+"""For each slot bit from the lowest, the letter of an axis and a place in its index."""
+
+# Pricing a scheme's conversions is slow, so it is done only within this factor of the best rough cost.
+_WORTH_PRICING = 1.7
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way to do a contraction, at the cost `work`. `layouts` are those of its operands and then of its result.
+
+    `maps` bring the operands there. If `swapped`, `contraction` takes them in the other order.
+    """
+
+    layouts: tuple[Layout, ...]
+    swapped: bool
+    contraction: Contraction = field(compare=False)
+    maps: tuple[LinearMap, ...] = field(compare=False)
+    work: float = field(compare=False)
+
+    def __str__(self) -> str:
+        skew = self.contraction.skew
+        return f"{skew.diagonals} diagonals in {skew.babies} baby steps" if skew else "broadcast"
+
+
+class Schemes:
+    """The schemes worth trying for a contraction of operands of `shapes`."""
+
+    def __init__(self, contraction: Contraction, shapes: Sequence[Shape], keys: Keys) -> None:
+        self._shapes, self._keys, self._room = (*shapes, contraction.shape), keys, width(keys.slots)
+        self._orders = contraction, replace(contraction, left=contraction.right, right=contraction.left)
+        self._terms, self._sizes = (contraction.left, contraction.right, contraction.output), contraction.sizes
+        batch = [label for label in contraction.output if label in contraction.left and label in contraction.right]
+        left, right = (self._bits(self._free(order)) for order in self._orders[::-1])
+        tiles = [self._broadcast(low) for low in self._tiles(right, left, self._bits(batch))]
+        self._for_inputs, found = min(tiles, key=_as_inputs), [min(tiles, key=_with_copying)]
+        for swapped, own in enumerate((left, right)):
+            tried = (self._diagonals(low, bool(swapped)) for low in self._tiles(own, self._bits(batch)))
+            found += sorted(filter(None, tried), key=_with_copying)[:1]
+        self._limit = _WORTH_PRICING * min(map(_with_copying, found))
+        self.likely = [scheme for scheme in found if _with_copying(scheme) <= self._limit]
+        """The best of each kind, for operands that the server has computed."""
+
+    def beside(self, known: Iterable[tuple[int, Layout]], has_inputs: bool) -> Iterator[Scheme]:
+        """The likely schemes, and those that keep the low bits of the layouts that operands or the result have."""
+        yield from [*self.likely, self._for_inputs] if has_inputs else self.likely
+        for port, layout in known:
+            if not layout.gather and (layout := split_view(layout).layout).view == self._lengths(port):
+                kept = tuple(bit for bit in self._labelled(port, layout) if bit[0] in self._terms[2])
+                found: list[Scheme | None] = [self._broadcast(kept)]
+                for swapped, order in enumerate(self._orders):
+                    low = tuple(bit for bit in kept if bit[0] != self._longest(self._free(order)))
+                    found.append(self._diagonals(low, bool(swapped)))
+                yield from (scheme for scheme in found if scheme and _with_copying(scheme) <= self._limit)
+
+    def dense_layouts(self, port: int) -> Iterator[Layout]:
+        """Layouts without copies for an operand or the result, a cheap conversion away from the likely schemes.
+
+        Batch axes keep their slot bits. Each other axis in turn takes the top bits, and the rest fill up the low ones.
+        """
+        term = self._terms[port]
+        matrix = [label for label in term if not all(label in each for each in self._terms)]
+        for scheme, top in itertools.product(self.likely, matrix):
+            result = enumerate(self._labelled(2, scheme.layouts[2]))
+            batch = {number: bit for number, bit in result if bit[0] in term and bit[0] not in matrix}
+            below = min(batch, default=self._room - min(len(self._bits(top)), self._room))
+            low = self._bits([label for label in matrix if label != top])[:below]
+            yield self._layout(term, self._shapes[port], (*low, *batch.values(), *self._bits(top))[: self._room])
+
+    def _lengths(self, port: int) -> Shape:
+        return self._orders[0].lengths(self._terms[port])
+
+    def _labelled(self, port: int, layout: Layout) -> Bits:
+        return tuple((self._terms[port][bit.axis], bit.place) for bit in layout.bits if isinstance(bit, IndexBit))
+
+    def _free(self, order: Contraction) -> list[str]:
+        """The axes that only the right operand gives the result."""
+        return [label for label in order.right if label not in order.left]
+
+    def _longest(self, labels: Iterable[str]) -> str:
+        return max(labels, key=self._sizes.__getitem__, default="")
+
+    def _bits(self, labels: Sequence[str]) -> Bits:
+        return tuple((label, place) for label in reversed(labels) for place in range(width(self._sizes[label])))
+
+    def _tiles(self, *groups: Bits) -> Iterator[Bits]:
+        for counts in itertools.product(*(range(len(group) + 1) for group in groups)):
+            if sum(counts) <= self._room:
+                yield tuple(bit for group, count in zip(groups, counts, strict=True) for bit in group[:count])
+
+    def _layout(self, term: str, shape: Shape, bits: Bits) -> Layout:
+        own = (IndexBit(term.index(label), place) if label in term else "copy" for label, place in bits)
+        return Layout(shape, self._orders[0].lengths(term), trimmed(own))  # type: ignore[arg-type]
+
+    def _broadcast(self, low: Bits) -> Scheme:
+        order = self._orders[0]
+        bits = (low + self._bits(order.summed))[: self._room]
+        layouts = tuple(map(self._layout, self._terms, self._shapes, (bits, bits, low)))
+        work = self._work(order, layouts[0], layouts[2], len(bits))
+        return Scheme(layouts, False, order, tuple(map(identity_map, self._shapes[:2])), work)
+
+    def _diagonals(self, low: Bits, swapped: bool) -> Scheme | None:
+        order, shapes = self._orders[swapped], self._shapes[1::-1] if swapped else self._shapes[:2]
+        summed, free = self._longest(order.summed), self._longest(self._free(order))
+        rows, columns = (self._bits(label)[: self._room - len(low)] for label in (summed, free))
+        if not rows or not columns:
+            return None
+        left = self._layout(order.left, shapes[0], low + rows)
+        result = self._layout(order.output, order.shape, low + columns)
+        top = low + tuple((free, place) for place in range(max(len(rows), len(columns))))
+        skews = (Skew(summed, free, 1 << len(rows), 1 << len(columns), 1 << n) for n in range(len(top) - len(low) + 1))
+        orders = [replace(order, skew=skew) for skew in skews if skew.babies <= skew.diagonals]
+        work, order = min(((self._work(each, left, result, len(top)), each) for each in orders), key=lambda p: p[0])
+        assert order.skew is not None
+        skewed = _skew_map(shapes[1], order.right, order.skew)
+        right = replace(self._layout(order.right, skewed.output_shape, top), view=skewed.output_shape)
+        step = -1 if swapped else 1
+        return Scheme((*(left, right)[::step], result), swapped, order, (identity_map(shapes[0]), skewed)[::step], work)
+
+    def _work(self, order: Contraction, left: Layout, result: Layout, bits: int) -> float:
+        """Of `multiply`, with `bits` slot bits in its products."""
+        babies, giants, unit = _steps(order.skew, 1 << bits)
+        blocks = math.prod(left.grid[order.left.index(label)] for label in order.summed)
+        folds = _folds(result, 1 << bits)
+        shifts = {*(-unit * step for step in range(1, babies)), *folds, *([-unit * babies] if giants > 1 else [])}
+        ratios = self._keys.ratios
+        # A multiplication is a product and a key switch, which the products of a giant step share.
+        each = giants * (1 + blocks * babies * (ratios.multiplication - 1 + ratios.addition)) + giants - 1 + len(folds)
+        rotations = left.count * (babies > 1) * (1 + (ratios.baby_step + ratios.division) * (babies - 2))
+        return result.count * each + rotations + self._keys.cost(np.array(sorted(shifts), np.int64))
+
+
+def _as_inputs(scheme: Scheme) -> float:
+    """The cost if the client packs the operands and takes the result as it is."""
+    *operands, result = scheme.layouts
+    return scheme.work + costs.INPUT * sum(layout.count for layout in operands) + costs.RESULT * result.count
+
+
+def _with_copying(scheme: Scheme) -> float:
+    """Roughly the cost if the server takes dense operands apart and copies them, and gathers a dense result."""
+    return scheme.work + sum(each.count * (1 + each.copies.bit_count()) for each in scheme.layouts)
+
+
+@lru_cache(maxsize=256)
+def identity_map(shape: Shape) -> LinearMap:
+    """The same object for the same shape, since routes are remembered by their map."""
+    return reshape_map(shape, shape)
+
+
+@lru_cache(maxsize=64)
+def _skew_map(shape: Shape, term: str, skew: Skew) -> LinearMap:
+    axes, pair = labelled_axes(shape, term), skew.summed + skew.free
+    matrix = [shape[axes[label]] for label in pair]
+    sizes = {label: shape[axis] for label, axis in axes.items()} | dict(zip(pair, skew.shape(*matrix), strict=True))
+    diagonal, x = skew.places(*matrix)
+    rows, columns = (diagonal * sizes[skew.free] + x).flatten().sort()
+    block = Sparse((sizes[pair[0]] * sizes[pair[1]], len(rows)), rows, columns, torch.ones(len(rows)).double())
+    factors = [Factor((axes[label],), (at,), Identity(sizes[label])) for at, label in enumerate(term)]
+    factors = [factor for factor, label in zip(factors, term, strict=True) if label not in pair]
+    factors.append(Factor(tuple(axes[label] for label in pair), tuple(map(term.index, pair)), block))
+    return replace(make_map(shape, [sizes[label] for label in term], factors), strides=())
+
+
+def _steps(skew: Skew | None, period: int) -> tuple[int, int, int]:
+    """The numbers of baby and of giant steps, and the shift from one diagonal to the next."""
+    return (skew.babies, skew.diagonals // skew.babies, period // skew.length) if skew else (1, 1, 0)
+
+
+def _folds(result: Layout, period: int) -> list[int]:
+    return [-(1 << number) for number in range(len(result.bits), width(period))]
+
+
+def multiply(
+    contraction: Contraction, layouts: Sequence[Layout], recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]
+) -> list[Part]:
+    """The steps of a scheme. The products of one giant step are added before they are relinearized and rescaled."""
+    skew, period = contraction.skew, max(layout.period for layout in layouts)
+    babies, giants, unit = _steps(skew, period)
+    summed = contraction.summed
+
+    def numbers(term: str, layout: Layout) -> Integers:
+        """[the result's ciphertexts, the terms of its sum]: an operand's ciphertexts, with its diagonals last."""
+        order = contraction.output + "".join(sorted(summed, key=lambda label: bool(skew and label == skew.summed)))
+        sizes = dict(zip(term, layout.grid, strict=True))
+        own = (
+            np.arange(layout.count).reshape(layout.grid).transpose([term.index(each) for each in order if each in term])
+        )
+        own = own.reshape([sizes.get(label, 1) for label in contraction.output] + [-1])
+        return np.broadcast_to(own, (*recipe.layout.grid, own.shape[-1])).reshape(recipe.layout.count, -1)
+
+    @cache
+    def rotated(x: Part, baby: int) -> Part:
+        return recipe.rotate(x, -unit * baby) if baby else x
+
+    def giant_step(left: list[int], right: list[list[int]]) -> Part:
+        terms = ((x, baby, y) for x, row in zip(left, right, strict=True) for baby, y in enumerate(row))
+        return reduce(recipe.add, (recipe.multiply(rotated(xs[x], baby), ys[y]) for x, baby, y in terms))
+
+    outputs = []
+    for left, right in zip(*map(numbers, (contraction.left, contraction.right), layouts), strict=True):
+        last, *others = right.reshape(-1, giants, babies).swapaxes(0, 1)[::-1].tolist()
+        total = giant_step(left.tolist(), last)
+        for diagonals in others:
+            total = recipe.add(recipe.rotate(total, -unit * babies), giant_step(left.tolist(), diagonals))
+        for shift in _folds(recipe.layout, period):
+            total = recipe.add(total, recipe.rotate(total, shift))
+        outputs.append(total)
+    return outputs
