@@ -25,8 +25,9 @@ from ringloom.ir.locations import Source, source_of
 from ringloom.pipeline import Compilation
 from ringloom.storage import packed_bytes
 
-# What a file spends on its header, and on the entry and the seed of each ciphertext.
-_HEADER_BYTES, _CIPHERTEXT_BYTES = 700, 250
+# About what a saved file spends on its header, and then on the entry and the seed of each ciphertext.
+_HEADER_BYTES = 700
+_CIPHERTEXT_BYTES = 250
 
 
 def make_report(compilation: Compilation, interface: Interface, accuracy: Accuracy) -> Report:

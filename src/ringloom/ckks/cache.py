@@ -17,7 +17,8 @@ from ringloom.errors import InputError
 
 T = TypeVar("T")
 
-_LARGEST_PROCESS = 12 << 30
+# A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
+LARGEST_PROCESS = 12 << 30
 # The cache may have this share of the limit, however much else the process holds.
 _ASSURED_SHARE = 1 / 8
 
@@ -25,7 +26,7 @@ _ASSURED_SHARE = 1 / 8
 @cache
 def _host_limit() -> int:
     """Half of the machine's memory, or of the container's, and at most 12 GiB."""
-    return min(memory.total() // 2, _LARGEST_PROCESS)
+    return min(memory.total() // 2, LARGEST_PROCESS)
 
 
 def _in_use_and_limit(device: torch.device) -> tuple[int, int]:

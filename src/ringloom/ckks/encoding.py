@@ -22,7 +22,9 @@ Values = torch.Tensor | NDArray[Any] | Sequence[Any] | complex
 # float64 or complex128. The last axis is one period of the slots; with no axis, it is one number for all of them.
 Slots = NDArray[Any]
 
+# The slots of the smallest ring that the kernels transform.
 _SHORTEST_PERIOD = 8
+# The most positions that an error lists.
 _NAMED_POSITIONS = 100
 
 

@@ -33,6 +33,7 @@ from ringloom.rns import Residues
 from ringloom.rns.sampling import SEED_BYTES, fill_uniform
 from ringloom.storage import Fields, Format, Reader, Stream, Tensors, Unsuitable, open_file, read_as
 
+# These bound what a damaged file can make its reader allocate.
 MAX_KEYS = 4096
 MAX_BATCH = 1 << 24
 

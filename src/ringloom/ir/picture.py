@@ -26,7 +26,11 @@ if TYPE_CHECKING:
     from ringloom.ir.program import Program
 
 MAX_OPERATIONS = 400
-_CHARACTER, _HEIGHT, _ROW, _GAP = 7.3, 24, 74, 16
+# In pixels.
+_CHARACTER_WIDTH = 7.3
+_BOX_HEIGHT = 24
+_ROW_HEIGHT = 74
+_GAP = 16
 _COLOURS = {"encrypted": "#cfe3fb", "plaintext": "#fde9c4", "message": "#dff3d8", None: "#ececec"}
 _DETAILS = ("shift", "shifts", "symbol", "callee", "value", core.LITERAL, torch.TARGET)
 
@@ -44,11 +48,11 @@ class _Node:
 
     @property
     def width(self) -> float:
-        return max(len(self.label) * _CHARACTER + 16, 130) if self.label else 0
+        return max(len(self.label) * _CHARACTER_WIDTH + 16, 130) if self.label else 0
 
     @property
     def y(self) -> float:
-        return _GAP + self.row * _ROW
+        return _GAP + self.row * _ROW_HEIGHT
 
 
 def _label(op: Operation) -> str:
@@ -125,11 +129,11 @@ class _Graph:
 
 
 def _path(nodes: list[_Node]) -> str:
-    steps = [f"M{nodes[0].x:.0f} {nodes[0].y + _HEIGHT}"]
+    steps = [f"M{nodes[0].x:.0f} {nodes[0].y + _BOX_HEIGHT}"]
     for upper, lower in pairwise(nodes):
-        middle = (upper.y + _HEIGHT + lower.y) / 2
+        middle = (upper.y + _BOX_HEIGHT + lower.y) / 2
         steps.append(f"C{upper.x:.0f} {middle} {lower.x:.0f} {middle} {lower.x:.0f} {lower.y}")
-        steps.append("" if lower.label else f"v{_HEIGHT}")
+        steps.append("" if lower.label else f"v{_BOX_HEIGHT}")
     return "".join(steps)
 
 
@@ -154,7 +158,7 @@ def draw_function(program: Program, entry: str, config: CkksConfig | None) -> st
     graph.place()
 
     width = max((node.x + node.width / 2 for node in graph.nodes), default=0) + 5 * _GAP
-    height = max((node.y for node in graph.nodes), default=0) + _HEIGHT + _GAP
+    height = max((node.y for node in graph.nodes), default=0) + _BOX_HEIGHT + _GAP
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
         f'viewBox="0 0 {width:.0f} {height}" font-family="monospace" font-size="12" text-anchor="middle">',
@@ -165,12 +169,12 @@ def draw_function(program: Program, entry: str, config: CkksConfig | None) -> st
     for source, caption in dict.fromkeys((nodes[0], _caption(states.get(value, OPEN))) for nodes, value in paths):
         if caption:
             lines[source] += 1
-            line = source.y + _HEIGHT + 12 * lines[source]
+            line = source.y + _BOX_HEIGHT + 12 * lines[source]
             parts.append(f'<text x="{source.x:.0f}" y="{line}" font-size="10" fill="#1c4f8f">{caption}</text>')
     for node in (node for node in graph.nodes if node.label):
         parts.append(
             f'<g><title>{_text(node.title)}</title><rect x="{node.x - node.width / 2:.0f}" y="{node.y}" rx="5" '
-            f'width="{node.width:.0f}" height="{_HEIGHT}" fill="{node.colour}" stroke="#555"/>'
+            f'width="{node.width:.0f}" height="{_BOX_HEIGHT}" fill="{node.colour}" stroke="#555"/>'
             f'<text x="{node.x:.0f}" y="{node.y + 16}">{_text(node.label)}</text></g>'
         )
     return "\n".join([*parts, "</svg>\n"])

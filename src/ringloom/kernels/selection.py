@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from ringloom.bits import floor_log2
 from ringloom.kernels import language as lang
 
 # Of one step: enough for a basis conversion, and few enough for the registers and the prefetcher.
@@ -194,7 +195,7 @@ class _Selector:
         return self._dot(terms, self.homes.get(node) or Scratch())
 
     def _repeat(self, buffer: lang.Buffer) -> int:
-        return (self.n // buffer.width).bit_length() - 1
+        return floor_log2(self.n // buffer.width)
 
     def _permute(self, source: Source, by: lang.Permutation) -> Source:
         if source.access.form is Form.SCALAR:

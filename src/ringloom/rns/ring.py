@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ringloom.bits import floor_log2, lowest_bit
 from ringloom.kernels.language import MAX_PRIME_BITS, MIN_LOG_N
 
 # Miller-Rabin with these bases makes no mistake below 3.8·10^18 (Jiang and Deng 2014).
@@ -45,7 +46,7 @@ def is_prime(n: int) -> bool:
     """Exact for n below 2^61. Importing a library for this would take longer than the search for a ring's primes."""
     if n < 2 or any(n % p == 0 for p in _WITNESSES):
         return n in _WITNESSES
-    twos = ((n - 1) & (1 - n)).bit_length() - 1
+    twos = floor_log2(lowest_bit(n - 1))
     powers = (pow(base, (n - 1) >> twos, n) for base in _WITNESSES)
     return all(x == 1 or any(pow(x, 1 << k, n) == n - 1 for k in range(twos)) for x in powers)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringloom.bits import floor_log2
 from ringloom.errors import InputError
 from ringloom.kernels import Device, LinkedPlan, Plan, open_device
 from ringloom.kernels import language as lang
@@ -99,7 +100,7 @@ class Runner:
         if run > 1:
             if ntt and coefficients.shape[-1] >> lang.MIN_LOG_N:
                 # ψ^run is the smaller ring's own root, so its transform is one word of each run.
-                smaller = Ring(coefficients.shape[-1].bit_length() - 1, self.ring.moduli)
+                smaller = Ring(floor_log2(coefficients.shape[-1]), self.ring.moduli)
                 return Runner(smaller, self.kernels).from_integers(coefficients, basis)
             spread = np.zeros((*coefficients.shape[:-1], self.ring.n), coefficients.dtype)
             spread[..., ::run] = coefficients

@@ -14,11 +14,15 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from ringloom.bits import is_power_of_two
+
 SEED_BYTES = 32
+# The deviation of an error, as the security tables assume it.
 SIGMA = 3.2
 # Stream numbers. A uniform limb's is its prime, which is larger than any of these.
 _TERNARY, _SPARSE, _GAUSSIAN = range(3)
 _ZEROS = memoryview(bytes(1 << 16))
+# A table on this many leading bits decides most Gaussian draws, and only the others take more random bits.
 _COARSE_BITS = 16
 _TABLE_SIGMA_LIMIT = 64
 
@@ -76,7 +80,7 @@ def ternary(seed: bytes, n: int) -> NDArray[np.int64]:
 
 def sparse_ternary(seed: bytes, n: int, weight: int) -> NDArray[np.int64]:
     """Uniform among the vectors of n values, a power of two, in which `weight` are ±1 and the rest zero."""
-    if n & (n - 1) or not 0 <= weight <= n:
+    if not is_power_of_two(n) or not 0 <= weight <= n:
         raise ValueError(f"Cannot place {weight} values among {n}.")
     stream, values, placed = _Stream(seed, _SPARSE), np.zeros(n, np.int64), 0
     while placed < weight:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ringloom.kernels.gpu.runtime import TritonDevice
 
 Run = Callable[..., tuple[Any, ...]]
+# The most kinds of arguments that one executable remembers.
 _MAX_SIGNATURES = 16
 
 

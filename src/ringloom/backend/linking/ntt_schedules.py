@@ -12,7 +12,9 @@ from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.rns import Residues, Ring, RnsEvaluator, Runner
 
 SCHEDULES = {astuple(each): each for each in (Schedule(), Schedule(3, 2), Schedule(2, 3), Schedule(2, 2))}
-_ROUNDS, _LIMBS = 12, 4
+# Each schedule is timed this many times, on this many limbs.
+_ROUNDS = 12
+_LIMBS = 4
 
 
 def _there_and_back(evaluator: RnsEvaluator[Any], x: tuple[Any, ...]) -> tuple[Any, ...]:

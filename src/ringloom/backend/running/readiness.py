@@ -27,6 +27,7 @@ from ringloom.ir.locations import describe
 from ringloom.ir.program import VERSIONS
 from ringloom.ir.specs import input_spec_of
 
+# The most findings that a message lists.
 _SHOWN = 20
 _ENDS = (func.ReturnOp, scf.YieldOp, scf.ConditionOp)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from ringloom.bits import floor_log2
 from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms import fourier
 from ringloom.ckks.algorithms.polynomials import Powers
@@ -45,7 +46,7 @@ class Request(NamedTuple):
 
     @property
     def stages(self) -> list[range]:
-        bits = self.period.bit_length() - 1
+        bits = floor_log2(self.period)
         return [range(stage.start, min(stage.stop, bits)) for stage in self.levels.stages if stage.start < bits]
 
 
@@ -121,7 +122,7 @@ def _to_coefficients(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
 def end_depth(config: CkksConfig, depth: int) -> int:
     """Where the reduction ends, for a result at `depth`: there, if the user's primes before it are like its own."""
     width = math.log2(config.group(-1))
-    return next((level for level in range(depth) if abs(math.log2(config.group(level)) - width) > 0.01), depth)
+    return next((each for each in range(depth) if abs(math.log2(config.group(each)) - width) > 0.01), depth)
 
 
 def _to_slots(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
@@ -130,7 +131,7 @@ def _to_slots(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
     copies = config.slots // asked.period
     scale = config.modulus(config.depths[-1]) * copies * math.sqrt(asked.period) * 2 * _REACH
     x = ev.raise_modulus(x, State(end - asked.levels.reduction_levels - len(matrices), scale))
-    for step in range(copies.bit_length() - 1):
+    for step in range(floor_log2(copies)):
         x = ev.add(x, ev.rotate(x, asked.period << step))
     # These scales do not depend on where the bootstrap starts, so one encoding of the diagonals serves every depth.
     prime = config.scale_at(-1)

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ringloom.bits import ceil_log2
 from ringloom.ckks.algorithms.diagonals import Split, arrange
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import Slots
@@ -50,6 +51,6 @@ def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool) -
         mask = np.arange(slots) < period
         merged = {k: np.tile(row, slots // width) * np.roll(mask, 0 if inverse else k) for k, row in merged.items()}
     # A giant step costs about four baby steps.
-    baby_steps = 1 << ((len(merged) - 1).bit_length() + 2) // 2
+    baby_steps = 1 << (ceil_log2(len(merged)) + 2) // 2
     matrix = arrange(merged, Split(baby_steps << levels.start, 0, chained=True), slots)
     return FourierStage(1, 1, matrix.terms, matrix.values, chained=True)

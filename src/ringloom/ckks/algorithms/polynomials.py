@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
+from ringloom.bits import ceil_log2, floor_log2
 from ringloom.ckks import state as equations
 from ringloom.ckks.encoding import Slots, Values, as_numbers
 from ringloom.ckks.state import Adjustment, State
@@ -78,8 +79,8 @@ class Powers(Generic[V]):
         self._ev, self._chebyshev, self._known = ev, chebyshev, {1: x}
         self._depth = ev.state(x).depth
 
-    def _level(self, k: int) -> int:
-        return self._depth + (k - 1).bit_length()
+    def _depth_of(self, k: int) -> int:
+        return self._depth + ceil_log2(k)
 
     def _constant(self, value: complex, depth: int, scale: float) -> V:
         return self._ev.encode_at(np.array(value), State(depth, scale, 1))
@@ -87,7 +88,7 @@ class Powers(Generic[V]):
     def __getitem__(self, k: int) -> V:
         """T_k = 2·T_a·T_b - T_(a-b), or x^k = x^a·x^b, where a is the largest power of two below k."""
         if k not in self._known:
-            ev, depth, a = self._ev, self._level(k) - 1, 1 << ((k - 1).bit_length() - 1)
+            ev, depth, a = self._ev, self._depth_of(k) - 1, 1 << (ceil_log2(k) - 1)
             scale = ev.state(self[a]).scale * ev.state(self[k - a]).scale
             terms: list[tuple[int, Sequence[V]]] = [(2 if self._chebyshev else 1, (self[a], self[k - a]))]
             if self._chebyshev:
@@ -123,12 +124,12 @@ class Powers(Generic[V]):
     def evaluate(self, coefficients: Slots, result: State, babies: int | None = None) -> V:
         """Σ coefficients[k]·B_k in the state `result`. Powers below `babies` are summed directly."""
         # About the square root of the degree, rounded up where the odd powers are not needed.
-        babies = babies or 1 << ((len(coefficients) - 1).bit_length() + (not coefficients[3::2].any())) // 2
+        babies = babies or 1 << (ceil_log2(len(coefficients)) + (not coefficients[3::2].any())) // 2
         depth = result.depth - 1
         scale = result.scale * self._ev.config.group(depth)
         terms: list[tuple[int, Sequence[V]]] = []
-        while (degree := len(coefficients) - 1) > 1 and (degree >= babies or self._level(degree) > depth):
-            giant = 1 << (degree.bit_length() - 1)
+        while (degree := len(coefficients) - 1) > 1 and (degree >= babies or self._depth_of(degree) > depth):
+            giant = 1 << floor_log2(degree)
             quotient, coefficients = self._divide(coefficients, giant)
             if len(quotient) == 1:
                 terms.append(self._term(quotient[0], giant, depth, scale))

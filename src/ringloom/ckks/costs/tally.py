@@ -2,6 +2,7 @@
 
 from ringloom.ckks.parameters.config import Switching
 
+# The ring in which the cost model states its prices.
 REFERENCE_LOG_N = 16
 # The factor by which arithmetic slows when N doubles. It is well over two because limbs outgrow cache after cache.
 _GROWTH = 2.8

@@ -12,13 +12,13 @@ from ringloom.ckks.keys import encryption
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext
 from ringloom.errors import InputError, MissingKeyError, SecurityError
+from ringloom.rns.sampling import SEED_BYTES
 from ringloom.storage import Saveable, packed_bytes
 
 KEY_ID_BYTES = 16
 # An integer names the rotation by that shift, from 1 to slots - 1. The last two lead into and out of a bootstrap.
 KeyName = int | Literal["relinearization", "conjugation", "to_sparse", "from_sparse"]
 NAMED_KEYS = ("relinearization", "conjugation", "to_sparse", "from_sparse")
-_SEED_BYTES = 32
 
 
 def _order(entry: tuple[KeyName, int]) -> tuple[bool, str, int]:
@@ -73,7 +73,7 @@ class KeyRequest:
         parts = [(config.switching(depth).basis, len(config.switching(depth).digits)) for _, depth in self]
         parts.append((encryption.public_basis(config, public_depth), 1))
         moduli = config.ring.moduli
-        return sum(count * (packed_bytes(config.n, moduli[b.start : b.stop]) + _SEED_BYTES) for b, count in parts)
+        return sum(count * (packed_bytes(config.n, moduli[b.start : b.stop]) + SEED_BYTES) for b, count in parts)
 
     def memory_bytes(self, config: CkksConfig) -> int:
         """Of the stored halves. The uniform halves take as much again while an evaluator keeps them."""

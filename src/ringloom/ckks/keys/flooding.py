@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ringloom.bits import lowest_bit
 from ringloom.ckks import operations
 from ringloom.rns import Residues, Runner, sampling
 
-STATISTICAL_BITS, DECRYPTIONS = 30, 2**10
+# Flooding gives this many bits of statistical security, over this many shared results for each key.
+STATISTICAL_BITS = 30
+DECRYPTIONS = 2**10
 """Flooding hides the key to within 2^-30, over so many shared results."""
 
 # x + 8·y is a discrete Gaussian, to a negligible distance, when x and y are that and this wide: the convolution
@@ -45,7 +48,7 @@ def flood(runner: Runner, message: Residues, sigma: float) -> Residues:
     shape = (*message.data.shape[:-2], runner.ring.n)
     pieces: dict[int, np.ndarray] = {}
     for weight in _weights(sigma):
-        place = (weight & -weight).bit_length() // _EXACT_BITS
+        place = lowest_bit(weight).bit_length() // _EXACT_BITS
         draws = sampling.gaussian(sampling.fresh_seed(), shape, _BASE_SIGMA) * float(weight)
         pieces[place] = pieces[place] + draws if place in pieces else draws
     for piece in pieces.values():

@@ -14,6 +14,7 @@ from ringloom.ckks.parameters.primes import WIDEST_PRIME_BITS, group_size
 COSINE_DEGREE = 30
 # Raising the modulus adds a multiple of q_0: a rounded sum of 33 values within ±1/2, for a secret of weight 32.
 OVERFLOW_BOUND = 16
+# The levels of each of a bootstrap's two Fourier transforms.
 _STAGES = 3
 # Room in the first stage's prime for a bound of up to 2^12, and in the others' for 2^6 more each.
 _BOUND_BITS = (12, 6)

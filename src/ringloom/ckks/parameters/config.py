@@ -24,6 +24,7 @@ _LIMITS = {
     "digits": (1, 2 * MAX_DEPTH),
     "precision_bits": (4, 26),
 }
+# By default the last modulus holds values up to 2^10 at the usual scale.
 _SPARE_BITS = 10
 
 

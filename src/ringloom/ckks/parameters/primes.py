@@ -11,6 +11,7 @@ WIDEST_PRIME_BITS = 50
 PRIME_WIDTHS = (44, 47, WIDEST_PRIME_BITS)
 # A scale needs primes on both sides of it, or it runs away. This leaves some hundreds between it and a width's end.
 _HEADROOM = 2.0**32
+# A prime that lies more than this many bits from the one wanted counts as none.
 _FURTHEST_PRIME_BITS = 3
 
 

@@ -34,6 +34,7 @@ from ringloom.ir.specs import InputSpec, static
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
+# A function that needs more versions than this changes with every call, and compiling it again would not pay.
 MAX_SPECIALIZATIONS = 32
 _PROXIES = frozenset((fx.Proxy, Traced))
 

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from ringloom.backend import OperationBackend, ProgramExecutable
 from ringloom.backend.operations.control import Body, LoopTier
 from ringloom.backend.running.schedule import REFERENCES, is_observed, observing
+from ringloom.bits import is_power_of_two
 from ringloom.compile.passes import fusion, lowering, memory
 from ringloom.compile.passes.lowering.lower_ckks import PRIMITIVES
 from ringloom.ir import Builder, Program
@@ -34,7 +35,9 @@ _OPTIMIZING = (
 # Until optimised code has run, its saving is taken to be this share of the time measured in operations that can fuse,
 # and its compile time to be that of a few new kernels, and of the passes for each such operation.
 _EXPECTED_SHARE = 0.3
-_SECONDS_PER_COMPILE, _SECONDS_PER_OPERATION = 0.05, 0.003
+_SECONDS_PER_COMPILE = 0.05
+_SECONDS_PER_OPERATION = 0.003
+# The optimized tier is compared with the baseline by the fastest of this many calls.
 _CALLS_TO_JUDGE = 4
 
 
@@ -156,7 +159,7 @@ class Specialization:
         times.add(seconds)
         saving = max(rounds_left or 0, times.calls) * _EXPECTED_SHARE * times.best
         # The costly test comes last, and is repeated only each time that the rounds have doubled.
-        due = times.calls > 1 and times.calls.bit_count() == 1 and saving > _SECONDS_PER_COMPILE
+        due = times.calls > 1 and is_power_of_two(times.calls) and saving > _SECONDS_PER_COMPILE
         if not due or saving < _expected_compile_seconds(list(block.walk())):
             return body
         start = perf_counter()

@@ -15,6 +15,9 @@ from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
 
+# Nothing is known of a condition, so its two branches count alike.
+_CHANCE_OF_A_BRANCH = 0.5
+
 
 @dataclass(frozen=True)
 class Network:
@@ -25,7 +28,10 @@ class Network:
 
 
 class Prices:
-    """A broadcast goes down a binary tree, and an all-reduce twice around a ring. Each starts with a header."""
+    """A broadcast goes down a binary tree, and an all-reduce twice around a ring. Each starts with a header.
+
+    Work has its price under the default cost model, since every rank has to reach the same schedule on its own.
+    """
 
     def __init__(self, config: CkksConfig, materials: Materials, ranks: int, network: Network) -> None:
         self.config, self.ranks, self._materials, self._network = config, ranks, materials, network
@@ -55,7 +61,7 @@ class Prices:
     def rounds(op: Operation) -> float:
         """How often each of an operation's regions is expected to run."""
         if isinstance(op, scf.IfOp):
-            return 0.5
+            return _CHANCE_OF_A_BRANCH
         rounds = known_rounds(op)
         return UNKNOWN_ROUNDS if rounds is None else rounds
 

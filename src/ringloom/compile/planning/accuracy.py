@@ -24,10 +24,15 @@ from ringloom.pipeline import Compilation
 
 # The deviation of the noise is measured on the samples where one draw of it was largest, within this many elements.
 # The largest of many such estimates is too high, by about as much as the largest of many slots passes TAIL.
-_WORK, _DRAWS, _NOISIEST = 2**25, range(3, 17), range(1, 9)
+_WORK = 2**25
+# That work decides, within these ranges, how many samples are taken, and how many draws of noise each gets.
+_NOISIEST = range(1, 9)
+_DRAWS = range(3, 17)
 # New inputs meet larger errors of approximation than the worst of all the samples, by up to this factor.
 _UNSEEN = 1.25
+# The reported error includes this many roundings of the result's dtype, which the user's own function also makes.
 _FLOAT_ROUNDINGS = 4
+# Keeps a share finite where approximation has taken the whole tolerance.
 _LEAST_ROOM = 2.0**-40
 # Encoding and decoding work in float64, whatever the scale.
 _FLOAT64_ERROR = 2.0**-47

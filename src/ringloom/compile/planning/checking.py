@@ -23,9 +23,14 @@ from ringloom.pipeline import Compilation, PassError
 
 # After one of ringloom's own passes, as many samples run as fit in so many elements. The last check takes them all.
 _QUICK_WORK = 2**20
-# Slot by slot, work is operations times slots, and a call costs as much as some slots. Within this much work, up to so
-# many samples run without noise, and one runs so many times with it.
-_SLOT_WORK, _CALL_IN_SLOTS, _SLOT_SAMPLES, _SLOT_DRAWS = 2**24, 4096, 4, 4
+# The work that the slot-by-slot check may take, in operations times slots. One sample runs in any case.
+_SLOT_WORK = 2**24
+# Running one operation from Python takes as long as this many slots.
+_CALL_IN_SLOTS = 4096
+# Up to this many samples run without noise, or its square where a pass from outside has changed the program.
+_SLOT_SAMPLES = 4
+# The noisiest sample runs this many times with noise.
+_SLOT_DRAWS = 4
 _DIGESTS: WeakKeyDictionary[Program, tuple[object, str]] = WeakKeyDictionary()
 
 

@@ -10,6 +10,7 @@ from ringloom.ir.types import is_encrypted
 
 UNKNOWN_ROUNDS = 10
 """The rounds that are assumed, for costs alone, of a loop whose length is not known beforehand."""
+# Deeper than any program, so that a path from a loop's state outweighs every other path.
 _CARRIED = 2**60
 
 

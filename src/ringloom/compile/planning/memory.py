@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest
+from ringloom.ckks.cache import LARGEST_PROCESS
 from ringloom.compile.planning.costs import Work
 from ringloom.ir import Program, state_of
 from ringloom.ir.dialects import ckks
 from ringloom.ir.types import is_encrypted
 
-# A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
-_CACHE_LIMIT = 12 << 30
 # Of the compiler's modules, the kernels and their first buffers.
 _FIXED_BYTES = 60 << 20
 
@@ -21,7 +20,7 @@ def server_bytes(program: Program, config: CkksConfig, keys: KeyRequest, work: M
     # Operations that share their data share its encoding: all bootstraps of one kind, and transforms by one matrix.
     encoded = {_data_of(op): each.encoded_bytes for op, each in work.items()}
     needed = _FIXED_BYTES + keys.memory_bytes(config) + _peak_bytes(program.function().body.block, config, work)
-    return max(needed, min(needed + keys.memory_bytes(config) + sum(encoded.values()), _CACHE_LIMIT))
+    return max(needed, min(needed + keys.memory_bytes(config) + sum(encoded.values()), LARGEST_PROCESS))
 
 
 def _data_of(op: Operation) -> object:

@@ -16,6 +16,7 @@ TAIL = 7.0
 SPARE_BITS = 10
 """In the modulus of a result, above its largest value: a wrong result then shows as a huge one."""
 FLOODING_SHARE = 0.75
+# A value is not bootstrapped where that alone would take more than this share of the tolerance.
 _LARGEST_BOOTSTRAP_SHARE = 0.5
 
 

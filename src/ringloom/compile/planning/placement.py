@@ -8,9 +8,14 @@ shortest path of Orion (Ebel, Garimella and Reagen 2025); on any other graph a b
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+from ringloom.bits import floor_log2, lowest_bit
+
+# The beam's width times the number of nodes. It bounds the time of one placement, and the search makes many.
 _SEARCH_STEPS = 30_000
+# The beam's width stays in this range, however large or small the graph.
 _WIDTHS = range(12, 129)
 
 
@@ -121,7 +126,13 @@ def _highest_levels(nodes: Sequence[Node]) -> list[int]:
 
 
 def _highest(demands: int) -> int:
-    return max(demands.bit_length() - 1, 0)
+    return max(floor_log2(demands), 0)
+
+
+@lru_cache(maxsize=1 << 14)
+def _extremes(demands: int) -> int:
+    """The same number for all sets of demands that have the same highest and the same lowest level."""
+    return 1 << demands.bit_length() | lowest_bit(demands)
 
 
 def _options(node: Node, demands: int, reach: int) -> list[tuple[int, int | None]]:
@@ -139,7 +150,7 @@ def _prune(paths: list[_Path], width: int) -> list[_Path]:
     the `width` most promising, and the best for each highest demand, as `owed` is only an estimate."""
     unlike: dict[tuple[int, ...], _Path] = {}
     for path in paths:
-        key = tuple([1 << mask.bit_length() | mask & -mask for mask in path.demands])
+        key = tuple(map(_extremes, path.demands))
         if key not in unlike or path.seconds < unlike[key].seconds:
             unlike[key] = path
     if len(unlike) <= width:

@@ -15,8 +15,9 @@ from ringloom.ckks.state import State
 from ringloom.compile.packing.recipe import Part, Recipe, Spread, Step
 from ringloom.ir.dialects import logical
 
-# The noise of a polynomial changes over an angle of about 1 / degree.
-_POINTS_PER_DEGREE, _LEAST_POINTS = 4, 128
+# The noise of a polynomial changes over an angle of about 1 / degree, so it is found at a few points for each degree.
+_POINTS_PER_DEGREE = 4
+_LEAST_POINTS = 128
 
 
 class Variance(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from ringloom.bits import ceil_log2
 from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.config import MAX_DEPTH
@@ -30,20 +31,34 @@ from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.pipeline import Compilation, Pass, Pipeline
 from ringloom.progress import announce
 
+# From the least scale that has enough primes around it, to the most that two primes hold.
 _SCALE_BITS = range(20, 101)
-_LEAST_PRECISION_BITS, _USUAL_PRECISION_BITS, _BOOTSTRAP_AIM = 10, 16, 0.5
-# Aim for a quarter of the tolerance, as the sensitivities are crude. Where that does not fit the ring, try up to so
-# many bits fewer, and let the simulation tell.
-_AIM, _DOUBTFUL_BITS = 0.25, 4
-_FREE_BITS, _FREE = 3, 1.02
+# The search for a bootstrap's precision starts at the usual one, and goes no lower than the least.
+_USUAL_PRECISION_BITS = 16
+_LEAST_PRECISION_BITS = 10
+# The share of the tolerance that the errors of all bootstraps are meant to take.
+_BOOTSTRAP_AIM = 0.5
+# The share that rounding is meant to take. It is small because the sensitivities are crude.
+_ROUNDING_AIM = 0.25
+# Where that scale does not fit the ring, up to this many bits fewer are tried, and the simulation decides.
+_DOUBTFUL_BITS = 4
+# A scale gets up to this many bits more than it needs, if the plan then takes at most this many times as long.
+_SPARE_BITS = 3
+_TIME_FOR_SPARE_BITS = 1.02
+# The log N of `security=None`.
 _TOY_RINGS = range(8, 13)
-_BOOTSTRAP_DEPTHS, _TOY_BOOTSTRAP_DEPTH, _PATIENCE = 30, 14, 3
+# Where the search for the levels between two bootstraps starts. A toy ring has no security limit to lower it.
+_MOST_LEVELS_BETWEEN_BOOTSTRAPS = 30
+_MOST_TOY_LEVELS = 14
+# That search ends after this many tries in a row that are no faster.
+_PATIENCE = 3
 # Beyond this ring a bootstrap only costs more, so the next is tried only if this one has no plan.
 _AMPLE_RING = 16
 # Twice the ring takes more memory, keys and encoding, so it is worth it only at this share of the time.
 _WORTH_A_RING = 0.9
 # A plan whose keys pass this size is taken only for want of another.
 _KEY_MEMORY_BYTES = 8e9
+# The options that may miss the tolerance before the search gives up. Each costs a simulation.
 _ATTEMPTS = 12
 # To meet the tolerance at the extremes of the ranges too, a plan may take this many times as long: one ring more.
 _WORTH_THE_CORNERS = 3.0
@@ -138,7 +153,7 @@ class Search:
 
     def _first_options(self) -> Iterator[Option]:
         security, fastest = self._request.security, math.inf
-        toy = min(max((self._forecast.elements - 1).bit_length() + 1, _TOY_RINGS.start), _TOY_RINGS[-1])
+        toy = min(max(ceil_log2(self._forecast.elements) + 1, _TOY_RINGS.start), _TOY_RINGS[-1])
         for log_n in [toy] if security is None else DENSE_LIMITS[security]:
             if option := self._leveled(log_n, self._bits(log_n), _DOUBTFUL_BITS):
                 yield option
@@ -163,7 +178,7 @@ class Search:
         share = self._forecast.sensitivity * self._strictness * noise.TAIL * noise.rounding_deviation(log_n)
         # A scale near N has too few primes around it, and leaves a polynomial no precision.
         least = max(_SCALE_BITS.start, log_n + 10)
-        return min(max(math.ceil(math.log2(max(share / _AIM, 1))), least), _SCALE_BITS[-1])
+        return min(max(math.ceil(math.log2(max(share / _ROUNDING_AIM, 1))), least), _SCALE_BITS[-1])
 
     def _pack(self, log_n: int) -> Problem:
         """After the first stage, which may depend on the ring alone."""
@@ -206,8 +221,8 @@ class Search:
 
     def _widened(self, option: Option) -> Option:
         """With more bits where they come free. They leave room for a retrained model behind the same interface."""
-        config, limit = option.config, _FREE * option.levels.placement.seconds
-        for bits in range(config.scale_bits + _FREE_BITS, config.scale_bits, -1):
+        config, limit = option.config, _TIME_FOR_SPARE_BITS * option.levels.placement.seconds
+        for bits in range(config.scale_bits + _SPARE_BITS, config.scale_bits, -1):
             with suppress(SecurityError, InputError):
                 wider = self._fit(replace(config, scale_bits=bits, first_bits=bits + self._headroom))
                 if wider is not None and wider.levels.placement.seconds <= limit:
@@ -218,7 +233,7 @@ class Search:
         """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
         precision = max(least_precision, _USUAL_PRECISION_BITS)
         while True:
-            if (config := self._bootstrap_config(log_n, bits, precision, _BOOTSTRAP_DEPTHS)) is None:
+            if (config := self._bootstrap_config(log_n, bits, precision, _MOST_LEVELS_BETWEEN_BOOTSTRAPS)) is None:
                 return None
             probe = self._fit(config)
             excess = 2 if probe is None else math.ceil(math.log2(self._bootstrap_share(probe) / _BOOTSTRAP_AIM))
@@ -234,7 +249,7 @@ class Search:
 
     def _by_depth(self, log_n: int, bits: int, precision: int) -> Iterator[Option]:
         """Fewer levels leave more room for P, which makes all else faster, until more bootstraps outweigh that."""
-        most, fastest, patience = _BOOTSTRAP_DEPTHS, math.inf, _PATIENCE
+        most, fastest, patience = _MOST_LEVELS_BETWEEN_BOOTSTRAPS, math.inf, _PATIENCE
         while patience and (config := self._bootstrap_config(log_n, bits, precision, most)):
             if (option := self._fit(config)) is None or self._bootstrap_share(option) >= 1:
                 return
@@ -252,7 +267,7 @@ class Search:
     def _bootstrap_config(self, log_n: int, bits: int, precision: int, most: int) -> CkksConfig | None:
         """With as many levels as fit, up to `most`."""
         security = self._request.security
-        most = min(most, _TOY_BOOTSTRAP_DEPTH) if security is None else most
+        most = min(most, _MOST_TOY_LEVELS) if security is None else most
         for depth in range(most, max(self._forecast.deepest_operation, 1) - 1, -1):
             with suppress(SecurityError, InputError):
                 return CkksConfig.for_bootstrapping(log_n, precision, security, scale_bits=bits, max_depth=depth)

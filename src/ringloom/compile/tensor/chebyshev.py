@@ -9,9 +9,13 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
+# Rounds of reweighting towards the minimax fit. It converges slowly, so the first few gain the most.
 _LAWSON_ROUNDS = 8
-# A cubic then errs by (π·k / cells)⁴ / 384 of a term c_k·T_k: 1e-9 at the degree, and float64's own error at low k.
-_LEAST_CELLS, _CELLS_PER_DEGREE = 2**13, 128
+# A long series is evaluated from a table of cubics, which errs by (π·k / cells)⁴ / 384 of a term c_k·T_k.
+# This many cells for each degree make that 1e-9 for the highest term.
+_CELLS_PER_DEGREE = 128
+# This many in all make it float64's own error for the lowest terms.
+_LEAST_CELLS = 2**13
 
 
 def nodes(count: int) -> Tensor:

@@ -30,6 +30,7 @@ Functions = Mapping[Operation, Callable[..., Tensor]]
 """Stand-ins for operations."""
 Round = Callable[[list[Tensor]], list[Tensor]]
 
+# A while loop that runs longer than this is taken to be endless.
 MAX_ROUNDS = 100_000
 
 _ARITHMETIC: dict[type, Callable[[Tensor, Tensor], Tensor]] = {

@@ -1,5 +1,6 @@
 """What the caller of `build` asks for, checked once: the inputs to expect, and the accuracy and security to reach."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,7 +8,6 @@ from torch import Tensor
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.compile.tensor.signature import Signature
-from ringloom.pipeline import CompileWorkspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Request:
         """How often the program may run in a row."""
         return self.steps + 1
 
-    def cost_model(self, workspace: CompileWorkspace) -> CostModel:
+    def cost_model(self, workspace: Mapping[type, CostModel]) -> CostModel:
         """The machine to plan for: that of `costs=`, or else one that a profile left in the workspace."""
         return self.costs or workspace.get(CostModel, DEFAULT_COSTS)
 

@@ -13,6 +13,7 @@ thread's own scratch memory. `state` holds the counts of claimed and of finished
 
 from ringloom.kernels.cpu.emitter import ENTRY
 
+# Two counters, each in a cache line of its own.
 STATE_WORDS = 16
 MAX_OPERANDS = 256
 FIXED = 63  # the shift of an operand that does not move with the position

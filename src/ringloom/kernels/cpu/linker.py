@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 import numpy as np
 import torch
 
+from ringloom.bits import floor_log2
 from ringloom.kernels import language as lang
 from ringloom.kernels import tables
 from ringloom.kernels.cpu import memory
@@ -128,7 +129,7 @@ class Tables:
             return [self._operand(source.location, shift, row, places)]
         table, lanes = self._bases[source.by], self._target.lanes
         limb = self._operand(source.location, FIXED, row, places)
-        return [limb, (table, lanes * lanes, 0, lanes.bit_length() - 1), (table, 0, 0, FIXED)]
+        return [limb, (table, lanes * lanes, 0, floor_log2(lanes)), (table, 0, 0, FIXED)]
 
     def _operand(self, location: Location, shift: int, row: int, places: Places) -> _Operand:
         match location:

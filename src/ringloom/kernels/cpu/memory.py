@@ -18,9 +18,12 @@ from ringloom.errors import DeviceError
 
 _SMALL = 1 << 16  # bytes; the system's allocator reuses these well enough
 _HUGE_PAGE = 1 << 21
+# The pool keeps at most 1.5 GiB of unused blocks.
 _IDLE_LIMIT = 3 << 29
 # Blocks start at different multiples of this many bytes, so that equal positions fall in different cache sets.
-_COLOUR_STEP, _COLOURS = 9 * 64, 64
+_COLOUR_STEP = 9 * 64
+# The step is an odd number of cache lines, so this many multiples reach each of the first cache's 64 sets.
+_COLOURS = 64
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ restores the plain bit-reversed order, which is therefore the same for every lan
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ringloom.bits import floor_log2
 from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of, envelope
 from ringloom.kernels.cpu.emitter import ENTRY, Emitter
 from ringloom.kernels.cpu.targets import Target
@@ -32,7 +33,7 @@ def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: S
 class _Renderer:
     def __init__(self, target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> None:
         self.out, self.log_n, self.bits, self.inverse = Emitter(target), log_n, bits, inverse
-        self.lane_levels = target.lanes.bit_length() - 1
+        self.lane_levels = floor_log2(target.lanes)
         leaf = min(log_n, self.lane_levels + schedule.leaf_levels)
         # (log of the block size, levels between whole vectors), from the leaf outwards.
         self.passes = [(leaf, leaf - self.lane_levels)]

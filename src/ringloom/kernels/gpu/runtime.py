@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ringloom.bits import ceil_log2
 from ringloom.errors import DeviceError
 from ringloom.kernels import tables
 from ringloom.kernels.gpu import graphs, linker, recording
@@ -149,7 +150,7 @@ class InterpretedDevice(TritonDevice):
         from ringloom.kernels.gpu.compiler import interpreted_kernel
 
         kernel, count = launch.kernel, numbers[-1]
-        together = 1 << min(max(0, self.tiling.block - kernel.log_tile), (count - 1).bit_length())
+        together = 1 << min(max(0, self.tiling.block - kernel.log_tile), ceil_log2(count))
         grid = (-(-count // together), 1 << (kernel.log_n - kernel.log_tile), 1)
         # The interpreter patches Triton's modules while it runs. Words wrap around on purpose.
         with _interpreter_lock, np.errstate(over="ignore"):

@@ -37,6 +37,7 @@ from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
 from ringloom.torch_private import pytree, without_function_modes
 
+# A loop's state often takes a round or two to reach its final form, so that many may run before the loop is kept.
 _PEELED_ROUNDS = 2
 _METHODS = [name for name, member in vars(CkksEngine).items() if name[0] != "_" and inspect.isfunction(member)]
 

@@ -26,6 +26,7 @@ Values = list[Any]
 
 # A scan picks its rows by masks, which costs more than it saves on so few rounds.
 _UNROLLED_SCAN = 8
+# A while loop that runs longer than this is taken to be endless.
 _COUNTED_ROUNDS = 100_000
 
 

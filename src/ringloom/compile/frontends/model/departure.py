@@ -17,8 +17,10 @@ from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Argument
 
-# A call departs where it is off by more than this many roundings of its own dtype, and this share of the tolerance.
-_ROUNDINGS, _SHARE = 64, 1 / 16
+# A call departs from PyTorch's own result where it is off by more than this many roundings of its dtype,
+_ROUNDINGS = 64
+# and by more than this share of the tolerance.
+_SHARE = 1 / 16
 
 
 class _Recording(Interpreter):

@@ -16,9 +16,12 @@ from ringloom.errors import InputError, PlanningError
 from ringloom.torch_private import pytree
 from ringloom.trees import ordered_like
 
-# An iterable without a length is read up to so many values or samples, as it may be endless.
-_CALIBRATION_VALUES, _CALIBRATION_SAMPLES = 2**26, 10_000
-_DRAWN_VALUES, _DRAWN_SAMPLES = 2**20, 256
+# An iterable without a length may be endless, so reading stops at this many samples or values (512 MB).
+_CALIBRATION_SAMPLES = 10_000
+_CALIBRATION_VALUES = 2**26
+# Under ranges alone this many samples are drawn, or fewer if they pass this many values.
+_DRAWN_SAMPLES = 256
+_DRAWN_VALUES = 2**20
 # A column this much smaller than the largest has a range of its own.
 _COLUMN_RATIO = 16
 

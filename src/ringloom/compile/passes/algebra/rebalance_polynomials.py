@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
+from ringloom.bits import floor_log2
 from ringloom.compile.passes.algebra.levels import Arithmetic, Level, can_fold
 from ringloom.compile.passes.algebra.powers import Products
 from ringloom.ir import Builder
@@ -16,6 +17,7 @@ from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
+# The highest degree that six levels allow. Expanding a longer polynomial into powers loses its precision.
 _MAX_DEGREE = 63
 
 Terms = dict[int, complex]
@@ -121,7 +123,7 @@ class _Estrin:
             return terms.get(0, 0)
         multiply, kind = self.level.multiply, self.root.result.type
         assert multiply is not None
-        half = 1 << max(terms).bit_length() - 1
+        half = 1 << floor_log2(max(terms))
         power = self.products.build(self.builder, multiply, Counter({self.x: half}), kind)
         high = self.evaluate({k - half: c for k, c in terms.items() if k >= half})
         upper = power if high == 1 else self.products.multiply(self.builder, multiply, power, self._value(high), kind)

@@ -19,7 +19,8 @@ from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
-_KEY_COST = 6
+# A key switch spends this much more of the budget than a sum, as it lowers to many operations for each digit.
+_BUDGET_PER_KEY = 6
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class SelectExecutionPass(RewritePass):
                     lowerable.add(op)
         spent = 0
         for op in sorted(whole, key=lambda op: state_of(op.operands[0])["depth"]):
-            spent += 1 + _KEY_COST * len(op.results) * isinstance(op, KEYED)
+            spent += 1 + _BUDGET_PER_KEY * len(op.results) * isinstance(op, KEYED)
             if spent > self.budget:
                 lowerable.remove(op)
                 name = whole.pop(op)

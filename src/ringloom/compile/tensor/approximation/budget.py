@@ -28,8 +28,15 @@ from ringloom.ir.locations import source_of
 SHARE = 0.85
 # New inputs meet larger errors than the samples did, by up to this factor.
 _UNSEEN = 1.5
-# The search runs on so many samples at most, within so many elements, and takes in so many more from each full run.
-_WORK, _SAMPLES, _ADDED = 2**26, 1024, 3
+# The search runs on at most this many samples, and on fewer if they pass `_WORK` elements. Both bound the build's time.
+_SAMPLES = 1024
+_WORK = 2**26
+# When a run on all samples fails, the search takes in this many of the worst.
+_ADDED = 3
+# Where other fits cannot reach the goal, a fit that is already far below it gets no deeper. For n functions, that is
+# below goal / (4n + 60): a 64th of the goal for one, and less than a quarter of it for all of them together.
+_NEGLIGIBLE_PER_FUNCTION = 4
+_NEGLIGIBLE_BASE = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +105,8 @@ def _choose(
         open_, improved = [op for op in functions if sizes[op] > 0], False
         while open_ and math.hypot(*sizes.values()) > goal:
             op = max(open_, key=sizes.__getitem__)
-            if (candidate := candidates[op].candidate(steps[op] + 1)) is None or sizes[op] < goal / (
-                4 * len(sizes) + 60
-            ):
+            negligible = goal / (_NEGLIGIBLE_PER_FUNCTION * len(sizes) + _NEGLIGIBLE_BASE)
+            if (candidate := candidates[op].candidate(steps[op] + 1)) is None or sizes[op] < negligible:
                 open_.remove(op)
             else:
                 steps[op], sizes[op], improved = steps[op] + 1, _size(candidate, measure), True

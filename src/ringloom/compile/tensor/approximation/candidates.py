@@ -12,11 +12,15 @@ from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_dep
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.ranges.sensitivity import Influence
 
-_GRID, _BINS = 2**15, 128
+# The points at which a fit's error is found: sixteen for each turn of the longest series.
+_GRID = 2**15
+# The bins of the histogram that says where an operand's values lie.
+_BINS = 128
 # The weight of the parts of the interval that no sample reaches, relative to the mean weight.
 _FLOOR = 0.003
 # A sum of many errors is taken to reach this many of its deviations.
 _DEVIATIONS = 3.0
+# No deeper fit is tried after one that errs by less than this.
 _NEGLIGIBLE = 1e-6
 
 

@@ -15,7 +15,9 @@ from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
+# The elements of one run on samples: 256 MB of float64.
 _WORK = 2**25
+# With fewer values than this, one column may look smaller than another by chance.
 _ENOUGH_VALUES = 16
 
 # f(s · x) from f(x), s and the primitive's parameter.

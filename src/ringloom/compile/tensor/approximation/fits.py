@@ -10,14 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringloom.bits import ceil_log2
 from ringloom.compile.tensor import chebyshev
 from ringloom.compile.tensor.approximation.sign import Stage, step_stages
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.formula import Formula
 
-# Past these depths a series takes too many products; a kink then goes through a step function.
-MAX_DEPTH, _MAX_DEPTH_OF_KINK = 11, 10
+# A deeper series takes too many products: this depth is degree 2047.
+MAX_DEPTH = 11
+# A series converges slowly at a kink, so past this depth a kink goes through a step function.
+_MAX_DEPTH_OF_KINK = 10
+# As a share of the interval's radius. It is the resolution of float32.
 _SMALLEST_GAP = 2.0**-24
 # Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
 _SHORT_OF_TIE = 0.999
@@ -96,7 +100,7 @@ class Fit:
 
 
 def _depth(coefficients: Tensor) -> int:
-    return (len(coefficients) - 1).bit_length()
+    return ceil_log2(len(coefficients))
 
 
 def _radius(each: Break, low: float, high: float) -> float:

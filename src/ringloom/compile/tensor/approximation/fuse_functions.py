@@ -19,7 +19,10 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 _NAMES: dict[type, str] = {semantic.Add: "add", semantic.Subtract: "subtract", semantic.Multiply: "multiply"}
 _WITH_NUMBER: dict[type, str] = {semantic.Add: "shift", semantic.Multiply: "scale"}
-_LONGEST, _HIGHEST_DEGREE = 64, 31
+# The most operations in one formula. It bounds the time that evaluating the formula takes.
+_LONGEST = 64
+# Plain arithmetic becomes one series only up to this degree, which takes five levels.
+_HIGHEST_DEGREE = 31
 
 
 class Chain(NamedTuple):

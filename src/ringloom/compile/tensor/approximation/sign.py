@@ -10,7 +10,10 @@ from torch import Tensor
 
 # Each stage leaves this much of [−1, 1] free for noise.
 _HEADROOM = 0.99
-_WIDENING_DEGREE, _CLOSING_DEGREES = 15, (3, 7, 15, 31)
+# Each degree is 2^k - 1, the highest that k levels allow. A widening stage moves values away from zero.
+_WIDENING_DEGREE = 15
+# The last stage brings them to ±1, with the first of these degrees that is precise enough.
+_CLOSING_DEGREES = (3, 7, 15, 31)
 
 
 class Stage(NamedTuple):

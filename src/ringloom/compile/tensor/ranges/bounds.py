@@ -22,8 +22,11 @@ from ringloom.pipeline import Compilation
 _PROOF_ALLOWANCE = 0.1
 # Room on each side of an interval for the errors that reach a function, as a share of the width.
 _SLACK = 0.01
-# How near a pole a value may come, relative to the nearest sample; and the most that is left out of a proven interval.
-_POLE_MARGIN, _SLIVER = 0.25, 1e-4
+# How near a pole an interval may reach, as a share of the distance from the pole to the nearest sample.
+_POLE_MARGIN = 0.25
+# The largest share of a proven interval's width that may be left out to avoid a pole.
+_SLIVER = 1e-4
+# A margin ends where the function is this many times as large as on the samples, which costs 8 bits.
 _GROWTH = 256
 # Proven bounds this far above every sample are no use: CKKS has not the bits to span them.
 _USELESS = 2.0**40

@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 from xdsl.dialects import scf
 
+from ringloom.bits import is_power_of_two
 from ringloom.compile.tensor.evaluate import Evaluator, Round
 from ringloom.ir import Program
 from ringloom.ir.types import is_encrypted
 
+# A loop of at least this many rounds is worth checking for convergence.
 LONG_LOOP = 64
+# The round of the first check. The later ones come at each power of two.
 _FIRST_CHECK = 16
-# Relative to the state's size: a step that counts as rest, and a push that has to shrink to that again.
-_AT_REST, _PUSH = 1e-8, 1e-5
+# A state is at rest when a round moves it by less than this share of its size.
+_AT_REST = 1e-8
+# It is stable if a push of this share, a thousand times as large, dies away again.
+_PUSH = 1e-5
 
 
 class ConvergenceFinder(Evaluator):
@@ -32,7 +37,7 @@ class ConvergenceFinder(Evaluator):
         done = 0
         while done < rounds:
             before, state, done = state, advance(state), done + 1
-            due = done >= _FIRST_CHECK and done & (done - 1) == 0 and 4 * done <= rounds
+            due = done >= _FIRST_CHECK and is_power_of_two(done) and 4 * done <= rounds
             if due and _close(before, state) and self._returns(loop, state, advance, done):
                 break
         self.needed[loop] = max(self.needed.get(loop, 0), done)

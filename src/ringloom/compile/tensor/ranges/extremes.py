@@ -21,13 +21,22 @@ from ringloom.compile.tensor.signature import Argument
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.ir.types import is_encrypted
 
-# The work of each half of the search, in elements, and what one operation costs in Python beside its elements.
-_WORK, _CALL_WORK = 2**27, 2**15
-_CANDIDATES, _CLIMBERS, _STEPS = range(4, 65), range(1, 9), range(3, 17)
-# Each candidate runs once without noise and so many times with it. The noise is this share of a value's typical size.
-_DRAWS, _NOISE = 3, 1e-7
-# The first step of a climb crosses this share of a range, and the last that one.
-_FIRST_STEP, _LAST_STEP = 0.5, 0.02
+# The search first scores candidates and then climbs from the best. Each half may compute this many elements.
+_WORK = 2**27
+# Running one operation from Python takes as long as this many elements.
+_CALL_WORK = 2**15
+# The work that is allowed decides, within these ranges, how many inputs are scored, how many climb, and how far.
+_CANDIDATES = range(4, 65)
+_CLIMBERS = range(1, 9)
+_STEPS = range(3, 17)
+# Each candidate runs once without noise, and this many times with it.
+_DRAWS = 3
+# That noise is this share of a value's typical size: small enough to act linearly, and far above float64's rounding.
+_NOISE = 1e-7
+# The steps of a climb shrink geometrically, from the first of these shares of a range to the second.
+_FIRST_STEP = 0.5
+_LAST_STEP = 0.02
+# The most delicate inputs that every later check includes.
 _KEPT = 6
 
 

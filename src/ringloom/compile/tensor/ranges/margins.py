@@ -6,10 +6,14 @@ from torch import Tensor
 
 ENOUGH_SAMPLES = 8
 """Fewer say little about how far a value spreads."""
+# A margin is this many standard deviations of the samples' own extremes.
 _DEVIATIONS = 3.5
+# A positive value with a long tail gets a margin by a factor, which is at most this.
 _GREATEST_FACTOR = 6.0
-# As shares of half the observed width.
-_LEAST_MARGIN, _UNDERSAMPLED_MARGIN = 0.2, 0.6
+# The least margin, as a share of half the observed width.
+_LEAST_MARGIN = 0.2
+# The margin where the samples are too few to show their spread.
+_UNDERSAMPLED_MARGIN = 0.6
 
 
 def widen(lowest: Tensor, highest: Tensor) -> tuple[float, float]:

@@ -12,9 +12,10 @@ from ringloom.ir import get_attribute
 from ringloom.ir.dialects.tensor import PolynomialOp
 from ringloom.pipeline import Compilation
 
-# Noise must not push a polynomial's operand out of [−1, 1]: not past the slack that its interval has, nor, where a
-# root allows none, further than some times 1 / degree², beyond which it explodes.
-_SLACK, _OVERSHOOT = 0.01, 16
+# Noise must not push a polynomial's operand far out of [−1, 1]. An interval has this much slack at its ends.
+_SLACK = 0.01
+# At the end of a root's domain it has none. A series explodes beyond about this many times 1 / degree².
+_OVERSHOOT = 16
 
 
 def measure_values(compilation: Compilation) -> int:

@@ -14,10 +14,16 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.ir.types import is_encrypted
 
-_WORK, _SAMPLES, _REPEATS = 2**24, 64, 4
+# Sensitivities are measured on at most this many samples, and on fewer if they pass `_WORK` elements.
+_SAMPLES = 64
+_WORK = 2**24
+# Where samples are few, each runs up to this many times.
+_REPEATS = 4
 # One sample, however large, shows how much a function matters at one operand only.
 _FEWEST = 3
+# Results share at most this many backward passes, so that a program of many results takes no longer.
 _GROUPS = 6
+# Values move by this share of their size, since a gradient can vanish at an exact value such as zero.
 _NUDGE = 1e-9
 # A polynomial bears this share of its interval beyond the ends.
 _LEAST_ROOM = 1e-4

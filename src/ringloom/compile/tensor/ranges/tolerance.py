@@ -15,12 +15,16 @@ from ringloom.compile.tensor.request import Samples
 from ringloom.ir.dialects.tensor import FunctionOp, LinearOp
 from ringloom.ir.types import is_encrypted
 
-# A result this far below the program's largest value may be nothing but float64's rounding, which is this share.
-_FAR_BELOW, _FLOAT64_SHARE = 1e-9, 1e-13
+# A result below this share of the program's largest value may be nothing but rounding.
+_FAR_BELOW = 1e-9
+# The relative error that stands for float64's rounding in one operation: that of a sum of some hundred terms.
+_FLOAT64_SHARE = 1e-13
 # A difference below this share of the allowed error needs no explanation, and comes out of the tolerance.
 _UNREMARKABLE = 1 / 16
-# Rounding is modelled this many times, and the function may be off by this multiple of the most that it gives.
-_DRAWS, _SPARE = 8, 4
+# Rounding is modelled this many times.
+_DRAWS = 8
+# So few draws miss the worst, so the function may be off by this multiple of the most that they give.
+_SPARE = 4
 # An operand within so many roundings of a comparison's threshold may fall on either side in the function itself.
 _NEAR_TIE = 4
 

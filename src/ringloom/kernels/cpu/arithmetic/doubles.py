@@ -24,8 +24,10 @@ _TWO_52 = Emitter.splat(bits_of(2.0**52))
 _ROUNDER = Emitter.splat(bits_of(1.5 * 2.0**52))
 # Covers the rounding errors that a bound on exact values leaves out.
 _SLACK = 1.001
-# For primes of up to so many bits, the forward transform works on biased values, within 128·q of 1.5·2^52.
-_BIASED_BITS, _BIASED_BOUND = 44, 128
+# For primes of up to this many bits, the forward transform works on values that are biased by 1.5·2^52.
+_BIASED_BITS = 44
+# They stay within this many times q of the bias: 2^7·2^44 is the 2^51 within which a biased double is exact.
+_BIASED_BOUND = 128
 
 
 def to_double(out: Emitter, words: str) -> str:

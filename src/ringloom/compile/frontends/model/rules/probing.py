@@ -14,6 +14,7 @@ from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 from ringloom.torch_private import pytree
 
+# Probing runs an operation once for each input element. These bound the runs, and the elements of all of them.
 _MOST_INPUTS = 2**15
 _MOST_WORK = 2**30
 # A kink or a rounding shows only on values of about its own size, so the trials run from tiny to huge.
@@ -21,6 +22,7 @@ _FLOAT_SCALES = [2.0**exponent for exponent in range(-40, 61, 10)]
 _INTEGER_SCALES = [2.0**exponent for exponent in range(2, 43, 10)]
 # Shares of a result's size. Below the first, two results in float64 agree; below the second, an entry is rounding.
 _AGREEMENT = 1e-9
+# A response below this share of the largest is float64's rounding.
 _NEGLIGIBLE = 2.0**-50
 
 

@@ -17,6 +17,7 @@ from ringloom.torch_private import pytree
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")
 # The dtypes whose kernels compute in float32, and the count up to which that holds every whole number.
 _SINGLE = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
+# float32 holds every whole number below this.
 _SINGLE_COUNT = 2**24
 
 
