@@ -6,9 +6,9 @@ import numpy as np
 
 from benchmarks.timing import best_seconds
 from ringloom.kernels.cpu import memory
-from ringloom.kernels.cpu.arithmetic import Value, arithmetic_of
+from ringloom.kernels.cpu.arithmetic import Register, arithmetic_of
 from ringloom.kernels.cpu.compiler import load_function
-from ringloom.kernels.cpu.emitter import ENTRY, Emitter
+from ringloom.kernels.cpu.emitter import ENTRY, LlvmEmitter
 from ringloom.kernels.cpu.targets import current_target
 
 _PRIME = (1 << 40) - 87
@@ -18,13 +18,13 @@ _CHAINS, _ROUNDS, _REPEATS = 12, 8, 20_000
 def modular_products_per_second() -> float:
     """Independent chains of the product that a butterfly uses, with nothing else to do."""
     target = current_target()
-    out, arithmetic = Emitter(target), arithmetic_of(target)
+    out, arithmetic = LlvmEmitter(target), arithmetic_of(target)
     with out.function(ENTRY, "ptr noalias %record, ptr noalias %twiddle, ptr noalias %x"):
         field = arithmetic(out, "%record")
         twiddle = field.twiddle(lambda plane: out.broadcast(out.address("%twiddle", plane)), shared=True)
         addresses = [out.address("%x", chain * out.lanes) for chain in range(_CHAINS)]
         with out.loop(_REPEATS, 1):
-            values = [Value(out.load(address), 1) for address in addresses]
+            values = [Register(out.load(address), 1) for address in addresses]
             for _ in range(_ROUNDS):
                 values = [field.times_twiddle(value, twiddle) for value in values]
             for value, address in zip(values, addresses, strict=True):

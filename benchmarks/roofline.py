@@ -8,12 +8,12 @@ import torch
 
 from benchmarks import peaks
 from benchmarks.contenders import own, workloads
-from ringloom.kernels import Work
+from ringloom.kernels import PlanWork
 from ringloom.kernels.cpu.targets import current_target
 from ringloom.rns import Runner
 
 
-def work_of(action: Callable[[], object]) -> list[Work]:
+def work_of(action: Callable[[], object]) -> list[PlanWork]:
     """The work of each plan that a warm call runs."""
     action()
     with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
@@ -21,7 +21,7 @@ def work_of(action: Callable[[], object]) -> list[Work]:
     return [Runner.plan(*call.args).work for call in run.call_args_list]
 
 
-def modular_products(work: Work, log_n: int) -> float:
+def modular_products(work: PlanWork, log_n: int) -> float:
     """A butterfly takes one, which is three multiplications of integers or four of doubles. A product in a sum takes
     two multiplications, and the sum's reduction two more."""
     sums = (work.products + work.reductions) * 2 / (4 if current_target().floating else 3)

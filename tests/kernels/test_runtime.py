@@ -30,7 +30,7 @@ def test_rows_that_share_a_task_change_no_bit(monkeypatch):
     monkeypatch.setattr(tiling, "_CACHE_WORDS", 0)
     runner = Runner(Ring(RING.log_n, (*RING.moduli, z.ring_of(13, 30).moduli[0])))  # a new ring is linked anew
     launches = runner.plan(rotate, *arguments).launches
-    assert any(len(group) > 1 for launch in launches for group in tiling.row_groups(launch, RING.n, 4))
+    assert any(len(group) > 1 for launch in launches for group in tiling.row_spans(launch, RING.n, 4))
     assert torch.equal(runner.run(rotate, *arguments).data, expected.data)
 
 

@@ -6,7 +6,7 @@ import torch
 from ringloom.errors import DeviceError
 from ringloom.kernels import open_device
 from ringloom.kernels.cpu.compiler import object_code
-from ringloom.kernels.cpu.ntt import Schedule, render_ntt
+from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import render_step
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.kernels.cpu.targets import TARGETS, runnable_targets
@@ -22,7 +22,7 @@ def test_every_target_compiles_on_any_machine(name):
     target, plan = TARGETS[name], Runner(RING).plan(rotate, *rotation_arguments(RING, 2))
     instructions = {step.instruction for launch in plan.launches for step in launch.steps}
     texts = [render_step(target, instruction) for instruction in instructions]
-    texts += [render_ntt(target, 8, bits, inverse, Schedule()) for bits in (44, 50) for inverse in (0, 1)]
+    texts += [render_ntt(target, 8, bits, inverse, NttSchedule()) for bits in (44, 50) for inverse in (0, 1)]
     for code in (object_code(target, text) for text in texts):
         if code.startswith(b"\x7fELF") and target.architecture:
             assert int.from_bytes(code[18:20], "little") == {"x86_64": 62, "aarch64": 183}[target.architecture]
@@ -32,8 +32,8 @@ def test_every_target_compiles_on_any_machine(name):
 def test_other_lanes_and_schedules_give_the_same_bits():
     """NEON's two lanes of doubles, and IFMA's eight of integers, run on whatever instructions this machine has."""
     host = runnable_targets()[0]
-    devices = [CpuDevice(host, Schedule(4, 1)), CpuDevice(host, Schedule(2, 3))]
-    devices.append(CpuDevice(replace(TARGETS["generic"], lanes=8), Schedule(2, 1)))
+    devices = [CpuDevice(host, NttSchedule(4, 1)), CpuDevice(host, NttSchedule(2, 3))]
+    devices.append(CpuDevice(replace(TARGETS["generic"], lanes=8), NttSchedule(2, 1)))
     if host.architecture:
         devices.append(CpuDevice(replace(TARGETS["neon"], architecture=host.architecture, features=host.features)))
     arguments = rotation_arguments(RING, 2)

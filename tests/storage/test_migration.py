@@ -36,8 +36,8 @@ def reverse(module):
 @pytest.fixture
 def two_steps(monkeypatch):
     """As if a rotation had once been by `steps`, and in the other direction."""
-    monkeypatch.setitem(migration.STEPS, "0.a", migration.Step("0.b", rename))
-    monkeypatch.setitem(migration.STEPS, "0.b", migration.Step("0.1", reverse))
+    monkeypatch.setitem(migration.STEPS, "0.a", migration.Migration("0.b", rename))
+    monkeypatch.setitem(migration.STEPS, "0.b", migration.Migration("0.1", reverse))
 
 
 def circuit_of(version, shift=b"shift = -"):

@@ -13,10 +13,10 @@ from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
 # What an attribute or a fact holds depends on its name: a number, a string, a tuple, a mapping or an xDSL attribute.
-Value = Any
+PlainData = Any
 
 
-def freeze(value: Value) -> Value:
+def freeze(value: PlainData) -> PlainData:
     """The hashable form of a value, equal to what `to_python(to_attribute(value))` gives."""
     if value is None or type(value) in (bool, int, float) or isinstance(value, str):
         return value
@@ -35,7 +35,7 @@ def freeze(value: Value) -> Value:
     raise TypeError(f"a {type(value).__name__} cannot stand in program text; bind it as a material")
 
 
-def to_attribute(value: Value) -> Attribute:
+def to_attribute(value: PlainData) -> Attribute:
     """The attribute for a Boolean, number, string, sequence or mapping. An attribute is returned as it is."""
     if isinstance(value, Attribute):
         return value
@@ -64,7 +64,7 @@ def _width(value: int) -> int:
     return 64 * (value.bit_length() // 64 + 1)
 
 
-def to_python(attribute: Attribute) -> Value:
+def to_python(attribute: Attribute) -> PlainData:
     """The inverse of `to_attribute`, with tuples for arrays. Other attributes are returned as they are."""
     convert = _CONVERTERS.get(type(attribute))
     return attribute if convert is None else convert(attribute)
@@ -85,7 +85,7 @@ def own_name(name: str) -> str:
     return "ringloom" + name[len("fhelium") :] if name.startswith("fhelium.") else name
 
 
-def get_attribute(op: Operation, name: str, default: Value = None) -> Value:
+def get_attribute(op: Operation, name: str, default: PlainData = None) -> PlainData:
     """An attribute or property of any operation, as a Python value."""
     attribute = op.attributes.get(name)
     if attribute is None:
@@ -93,7 +93,7 @@ def get_attribute(op: Operation, name: str, default: Value = None) -> Value:
     return default if attribute is None else to_python(attribute)
 
 
-def set_attribute(op: Operation, name: str, value: Value) -> None:
+def set_attribute(op: Operation, name: str, value: PlainData) -> None:
     """Sets an attribute from a Python value. `None` removes it."""
     if value is None:
         op.attributes.pop(name, None)
@@ -101,7 +101,7 @@ def set_attribute(op: Operation, name: str, value: Value) -> None:
         op.attributes[name] = to_attribute(value)
 
 
-def print_value(printer: Printer, value: Value) -> None:
+def print_value(printer: Printer, value: PlainData) -> None:
     """Prints a value or an attribute as MLIR reads it, leaving out the default types i64 and f64."""
     if isinstance(value, builtin.IntegerAttr | builtin.FloatAttr) and value.type in (builtin.i64, builtin.f64):
         value = value.value.data
@@ -121,7 +121,7 @@ def print_value(printer: Printer, value: Value) -> None:
         printer.print_attribute(to_attribute(value))
 
 
-def _print_entry(printer: Printer, key: str, value: Value) -> None:
+def _print_entry(printer: Printer, key: str, value: PlainData) -> None:
     printer.print_identifier_or_string_literal(key)
     printer.print_string(" = ")
     print_value(printer, value)

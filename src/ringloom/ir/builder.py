@@ -8,7 +8,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from ringloom.ir.attributes import Value, to_attribute
+from ringloom.ir.attributes import PlainData, to_attribute
 from ringloom.ir.descriptors import dump_json, encode_literal
 from ringloom.ir.dialects import core, torch
 from ringloom.ir.operations import Op
@@ -57,7 +57,7 @@ class Builder:
         cls: type[AnyOperation],
         operands: Sequence[SSAValue],
         types: Sequence[Attribute],
-        attributes: Mapping[str, Value] | None = None,
+        attributes: Mapping[str, PlainData] | None = None,
         regions: Sequence[Region] = (),
     ) -> AnyOperation:
         """Inserts an operation with any number of results. Attributes are Python values, and `None` leaves one out."""
@@ -74,7 +74,7 @@ class Builder:
         *operands: SSAValue,
         type: Attribute | None = None,
         name: str | None = None,
-        **attributes: Value,
+        **attributes: PlainData,
     ) -> SSAValue:
         """Inserts an operation with one result, and returns that. Without `type` it has its role and no facts."""
         if type is None:

@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 from ringloom.ckks import state as exact
 from ringloom.ckks.algorithms import polynomials
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ir.attributes import Value, get_attribute
+from ringloom.ir.attributes import PlainData, get_attribute
 from ringloom.ir.operations import StateEquation
 from ringloom.ir.types import State
 
@@ -16,7 +16,7 @@ FACTS = ("depth", "scale", "components", "domain")
 STORAGE_FACTS = ("primes", "residues", "device")
 NTT, COEFFICIENT = "ntt", "coefficient"
 
-Facts = Mapping[str, Value]
+Facts = Mapping[str, PlainData]
 
 
 def known_state(facts: Facts) -> exact.State | None:
@@ -54,7 +54,7 @@ def _equation(
     return equation
 
 
-def _apply(function: Callable[..., Value], name: str, *operands: Facts) -> Value:
+def _apply(function: Callable[..., PlainData], name: str, *operands: Facts) -> PlainData:
     values = [operand.get(name) for operand in operands]
     return None if None in values else function(*values)
 

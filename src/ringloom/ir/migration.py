@@ -16,14 +16,14 @@ from ringloom.ir.attributes import get_attribute, set_attribute
 VERSION_ATTRIBUTE = "ringloom.dialect_version"
 
 
-class Step(NamedTuple):
+class Migration(NamedTuple):
     """`rewrite` changes a module in place. The module is parsed and not verified, and may come from anyone."""
 
     to_version: str
     rewrite: Callable[[ModuleOp], None]
 
 
-STEPS: dict[str, Step] = {}
+STEPS: dict[str, Migration] = {}
 """By the version that each starts from."""
 
 

@@ -14,7 +14,7 @@ from xdsl.printer import Printer
 from xdsl.traits import OpTrait
 
 from ringloom.errors import InputError
-from ringloom.ir.attributes import Value, get_attribute, print_value
+from ringloom.ir.attributes import PlainData, get_attribute, print_value
 from ringloom.ir.types import State
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Effect(Flag):
     UNKNOWN = auto()
 
 
-StateEquation = Callable[[Operation, Sequence[State], "CkksConfig | None"], Sequence[Mapping[str, Value]]]
+StateEquation = Callable[[Operation, Sequence[State], "CkksConfig | None"], Sequence[Mapping[str, PlainData]]]
 """Gives the facts of each result that follow from the operands' facts and, where there is one, the configuration."""
 
 
@@ -51,7 +51,7 @@ class OperationSpec:
     operands: tuple[str, ...]
     results: tuple[str, ...]
     equation: str
-    attributes: Mapping[str, type | tuple[Value, ...]] = field(default_factory=dict)
+    attributes: Mapping[str, type | tuple[PlainData, ...]] = field(default_factory=dict)
     effects: Effect = Effect.NONE
     commutative: bool = False
     aliases: bool = False
@@ -106,7 +106,7 @@ def _value_problems(noun: str, patterns: tuple[str, ...], values: tuple[str, ...
     )
 
 
-def _attribute_problems(schema: Mapping[str, type | tuple[Value, ...]], op: Operation) -> Iterator[str]:
+def _attribute_problems(schema: Mapping[str, type | tuple[PlainData, ...]], op: Operation) -> Iterator[str]:
     for key, allowed in schema.items():
         name = key.removesuffix("?")
         value = get_attribute(op, name)
@@ -126,7 +126,7 @@ class Op(IRDLOperation):
     if TYPE_CHECKING:  # IRDL takes any other field of the class for a part of the definition.
         spec: ClassVar[OperationSpec]
 
-    def get(self, name: str, default: Value = None) -> Value:
+    def get(self, name: str, default: PlainData = None) -> PlainData:
         """An attribute as a Python value."""
         return get_attribute(self, name, default)
 
@@ -170,7 +170,7 @@ def define_operation(
     signature: str,
     equation: str,
     *,
-    attributes: Mapping[str, type | tuple[Value, ...]] | None = None,
+    attributes: Mapping[str, type | tuple[PlainData, ...]] | None = None,
     effects: Effect = Effect.NONE,
     commutative: bool = False,
     aliases: bool = False,

@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
-from ringloom.ir.attributes import Value, own_name, to_attribute
+from ringloom.ir.attributes import PlainData, own_name, to_attribute
 from ringloom.ir.migration import migrate
 from ringloom.ir.verification import verify_module
 from ringloom.storage import check_path, write_text
@@ -53,13 +53,13 @@ class Program:
         return cls.parse(text, source_name=str(path))
 
     @classmethod
-    def empty(cls, *, module_attributes: Mapping[str, Value] | None = None) -> Self:
+    def empty(cls, *, module_attributes: Mapping[str, PlainData] | None = None) -> Self:
         """A program with no function, and the current version attributes unless `module_attributes` replaces them."""
         return cls(_module([], module_attributes))
 
     @classmethod
     def from_function(
-        cls, function: FuncOp | Block, *, name: str = "main", module_attributes: Mapping[str, Value] | None = None
+        cls, function: FuncOp | Block, *, name: str = "main", module_attributes: Mapping[str, PlainData] | None = None
     ) -> Self:
         """A program that takes over a function, or a block that ends in `func.return` as the function `name`."""
         if isinstance(function, Block):
@@ -132,7 +132,7 @@ class Program:
         return type(self).parse, (self.to_text(locations=True),)
 
 
-def _module(functions: list[FuncOp], attributes: Mapping[str, Value] | None) -> ModuleOp:
+def _module(functions: list[FuncOp], attributes: Mapping[str, PlainData] | None) -> ModuleOp:
     return ModuleOp(
         functions, {own_name(name): to_attribute(value) for name, value in {**VERSIONS, **(attributes or {})}.items()}
     )

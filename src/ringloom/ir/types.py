@@ -10,12 +10,12 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from ringloom.ir.attributes import Value, freeze, print_value
+from ringloom.ir.attributes import PlainData, freeze, print_value
 
 Role = Literal["encrypted", "message", "plaintext"]
 
 
-class State(Mapping[str, Value]):
+class State(Mapping[str, PlainData]):
     """An immutable mapping of facts. A fact that is absent is open, and a flag is a `UnitAttr`.
 
     Equal states are one object.
@@ -23,9 +23,9 @@ class State(Mapping[str, Value]):
 
     __slots__ = ("__weakref__", "_facts")
     _interned: ClassVar["WeakValueDictionary[tuple[object, ...], State]"] = WeakValueDictionary()
-    _facts: dict[str, Value]
+    _facts: dict[str, PlainData]
 
-    def __new__(cls, facts: Mapping[str, Value] | None = None) -> "State":
+    def __new__(cls, facts: Mapping[str, PlainData] | None = None) -> "State":
         if isinstance(facts, State):
             return facts
         known = {
@@ -39,10 +39,10 @@ class State(Mapping[str, Value]):
         fresh._facts = known
         return cls._interned.setdefault(key, fresh)
 
-    def __getitem__(self, name: str) -> Value:
+    def __getitem__(self, name: str) -> PlainData:
         return self._facts[name]
 
-    def get(self, name: str, default: Value = None) -> Value:
+    def get(self, name: str, default: PlainData = None) -> PlainData:
         return self._facts.get(name, default)
 
     def __iter__(self) -> Iterator[str]:
@@ -60,10 +60,10 @@ class State(Mapping[str, Value]):
     def __repr__(self) -> str:
         return f"State({self._facts})"
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Value]]]:
+    def __reduce__(self) -> tuple[type, tuple[dict[str, PlainData]]]:
         return State, (self._facts,)
 
-    def refine(self, **facts: Value) -> "State":
+    def refine(self, **facts: PlainData) -> "State":
         """This state with further facts. A fact given as `None` becomes open."""
         return State({**self._facts, **facts})
 
@@ -79,7 +79,7 @@ class OpenType(Data[State], TypeAttribute):
     _interned: ClassVar["WeakValueDictionary[tuple[type, State], OpenType]"] = WeakValueDictionary()
 
     @classmethod
-    def of(cls, state: Mapping[str, Value] | None = None, /, **facts: Value) -> Self:
+    def of(cls, state: Mapping[str, PlainData] | None = None, /, **facts: PlainData) -> Self:
         """The shared type object with these facts."""
         known = State({**(state or {}), **facts} if facts else state)
         shared = OpenType._interned.get((cls, known))
@@ -96,7 +96,7 @@ class OpenType(Data[State], TypeAttribute):
         """The last word of the type's name, by which a signature knows it."""
         return self.name.rpartition(".")[2]
 
-    def refine(self, **facts: Value) -> Self:
+    def refine(self, **facts: PlainData) -> Self:
         """This type with further facts. A fact given as `None` becomes open."""
         return self.of(self.data.refine(**facts))
 
@@ -182,7 +182,7 @@ def retype(value: SSAValue, kind: Attribute) -> None:
     value._type = kind
 
 
-def refine(value: SSAValue, /, **facts: Value) -> None:
+def refine(value: SSAValue, /, **facts: PlainData) -> None:
     """Adds facts to the type of a value in place, as `retype` does."""
     if not isinstance(value.type, OpenType):
         raise TypeError(f"{value.type} has no open state")

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from ringloom.kernels import language as lang
-from ringloom.kernels.selection import Dot, Limb, Stage, Step, Transform, select
+from ringloom.kernels.selection import Dot, KernelStep, Limb, Stage, Transform, select
 
 # Temporaries start this many words past their neighbour's end, so that equal positions fall in different cache sets.
 STAGGER = 72
@@ -34,7 +34,7 @@ class Launch:
     stages: tuple[Stage, ...]
 
     @property
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[KernelStep]:
         return (step for stage in self.stages for step in stage)
 
     @property
@@ -49,7 +49,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Work:
+class PlanWork:
     """What a plan does, in whole limbs: transforms, word-by-word products, and the reductions of sums of products."""
 
     transforms: int
@@ -91,7 +91,7 @@ class Plan:
         return home, offset + limb.row * buffer.row_stride, 0
 
     @cached_property
-    def work(self) -> Work:
+    def work(self) -> PlanWork:
         transforms = products = reductions = 0
         touched: dict[tuple[lang.Buffer, int], int] = {}
         for launch in self.launches:
@@ -105,7 +105,7 @@ class Plan:
                 home, offset, stride = self.address(limb)
                 if home is not self.arena:
                     touched.update(((home, offset + row * stride), limb.buffer.width) for row in launch.rows)
-        return Work(transforms, products, reductions, 8 * sum(touched.values()))
+        return PlanWork(transforms, products, reductions, 8 * sum(touched.values()))
 
 
 def make_plan(
@@ -119,15 +119,15 @@ def make_plan(
     homes, stores = _forward_copies(stores, {*inputs, *outputs})
     nodes = _needed(stores, {*outputs, *homes})
     written: dict[lang.Buffer, int] = {}
-    levels: dict[int, list[Store]] = defaultdict(list)
+    by_phase: dict[int, list[Store]] = defaultdict(list)
     for store in stores:
         if store in nodes:
-            level = 1 + max((written.get(buffer, -1) for buffer in _buffers(nodes[store])), default=-1)
-            written[store.buffer] = max(level, written.get(store.buffer, 0))
-            levels[level].append(store)
+            phase = 1 + max((written.get(buffer, -1) for buffer in _buffers(nodes[store])), default=-1)
+            written[store.buffer] = max(phase, written.get(store.buffer, 0))
+            by_phase[phase].append(store)
     phases = tuple(
-        tuple(launch for group in _groups(levels[level], nodes) for launch in _launches(group, 1 << log_n))
-        for level in sorted(levels)
+        tuple(launch for bundle in _bundles(by_phase[phase], nodes) for launch in _launches(bundle, 1 << log_n))
+        for phase in sorted(by_phase)
     )
     offsets, words = _linear_scan(phases, {*inputs, *outputs, *homes})
     arena = lang.Buffer.dense(1, range(1), words)
@@ -170,7 +170,7 @@ def _needed(stores: Sequence[Store], live: set[lang.Buffer]) -> dict[Store, list
     return nodes
 
 
-def _groups(stores: list[Store], nodes: dict[Store, list[lang.Expression]]) -> Iterable[list[Store]]:
+def _bundles(stores: list[Store], nodes: dict[Store, list[lang.Expression]]) -> Iterable[list[Store]]:
     """Stores that share work or a load belong to one kernel."""
     parent = {store: store for store in stores}
 
@@ -185,10 +185,10 @@ def _groups(stores: list[Store], nodes: dict[Store, list[lang.Expression]]) -> I
         for node in nodes[store]:
             if not isinstance(node, lang.Constant):
                 parent[find(first_user.setdefault(node, store))] = find(store)
-    groups = defaultdict(list)
+    bundles = defaultdict(list)
     for store in stores:
-        groups[find(store)].append(store)
-    return groups.values()
+        bundles[find(store)].append(store)
+    return bundles.values()
 
 
 def _launches(stores: list[Store], n: int) -> Iterator[Launch]:

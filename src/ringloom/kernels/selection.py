@@ -85,19 +85,19 @@ Location = Limb | Scratch | lang.Constant | Reciprocal
 
 
 @dataclass(frozen=True)
-class Source:
+class StepSource:
     location: Location
     access: Access
     by: lang.Permutation | None = None
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelStep:
     """One instruction over a limb. Equal instructions share machine code."""
 
     instruction: Dot | Round | Transform
     destination: Limb | Scratch
-    sources: tuple[Source, ...] = ()
+    sources: tuple[StepSource, ...] = ()
 
     @property
     def locations(self) -> tuple[Location, ...]:
@@ -105,7 +105,7 @@ class Step:
 
 
 # A stage is one transform, or steps that may run tile by tile: none reads another position of what the stage writes.
-Stage = tuple[Step, ...]
+Stage = tuple[KernelStep, ...]
 _Term = tuple[bool, tuple[lang.Expression, ...]]
 _ARITHMETIC = (lang.Add, lang.Negate, lang.Multiply)
 
@@ -122,8 +122,8 @@ class _Selector:
         self.uses = Counter(operand for node in self.order for operand in node.operands)
         self.uses.update(value for _, value in stores)
         self.homes = {value: limb for limb, value in stores}
-        self.ready: dict[lang.Expression, Source] = {}
-        self.done: list[list[Step]] = [[]]
+        self.ready: dict[lang.Expression, StepSource] = {}
+        self.done: list[list[KernelStep]] = [[]]
 
     def stages(self) -> tuple[Stage, ...]:
         # Each transform directly follows the steps that feed it, while their limb is still in cache. All the rest
@@ -142,8 +142,8 @@ class _Selector:
         terms = self._terms(value) if self._absorbed(value) else [(False, (value,))]
         form = Form.INVERSE_INPUT if inverse else Form.TRANSFORM_INPUT
         self._dot([(negative, tuple(map(self._source, factors))) for negative, factors in terms], scratch, form)
-        self.done += [[Step(Transform(inverse), scratch)], []]
-        self.ready[node] = Source(scratch, Access(Form.TRANSFORMED))
+        self.done += [[KernelStep(Transform(inverse), scratch)], []]
+        self.ready[node] = StepSource(scratch, Access(Form.TRANSFORMED))
 
     def _absorbed(self, node: lang.Expression) -> bool:
         return isinstance(node, _ARITHMETIC) and self.uses[node] == 1
@@ -162,7 +162,7 @@ class _Selector:
                 stack.extend((negative ^ isinstance(node, lang.Negate), x) for x in reversed(node.operands))
         return terms
 
-    def _source(self, root: lang.Expression) -> Source:
+    def _source(self, root: lang.Expression) -> StepSource:
         stack = [root]
         while stack:
             node = stack[-1]
@@ -176,44 +176,44 @@ class _Selector:
                 self.ready[node] = self._emit(node, [(s, tuple(self.ready[x] for x in xs)) for s, xs in terms])
         return self.ready[root]
 
-    def _emit(self, node: lang.Expression, terms: list[tuple[bool, tuple[Source, ...]]]) -> Source:
+    def _emit(self, node: lang.Expression, terms: list[tuple[bool, tuple[StepSource, ...]]]) -> StepSource:
         match node:
             case lang.Constant():
-                return Source(node, Access(Form.SCALAR))
+                return StepSource(node, Access(Form.SCALAR))
             case lang.Load(buffer, part):
                 access = Access(Form.SCALAR) if buffer.width == 1 else Access(Form.RESIDUE, self._repeat(buffer))
-                return Source(Limb(buffer, part), access)
+                return StepSource(Limb(buffer, part), access)
             case lang.Word(buffer, part, row, bits):
-                return Source(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
+                return StepSource(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
             case lang.Permute():
                 return self._permute(terms[0][1][0], node.by)
             case lang.Quotient():
-                reciprocals = (Source(Reciprocal(d), Access(Form.SCALAR)) for d in node.divisors)
+                reciprocals = (StepSource(Reciprocal(d), Access(Form.SCALAR)) for d in node.divisors)
                 sources = tuple(x for pair in zip(terms[0][1], reciprocals, strict=True) for x in pair)
-                self.done[-1].append(Step(Round(len(node.words)), self.homes[node], sources))
-                return Source(self.homes[node], Access(Form.WORD))
+                self.done[-1].append(KernelStep(Round(len(node.words)), self.homes[node], sources))
+                return StepSource(self.homes[node], Access(Form.WORD))
         return self._dot(terms, self.homes.get(node) or Scratch())
 
     def _repeat(self, buffer: lang.Buffer) -> int:
         return floor_log2(self.n // buffer.width)
 
-    def _permute(self, source: Source, by: lang.Permutation) -> Source:
+    def _permute(self, source: StepSource, by: lang.Permutation) -> StepSource:
         if source.access.form is Form.SCALAR:
             return source
         if source.access.permuted or source.access.repeat:
             source = self._dot([(False, (source,))], Scratch())
         if any(step.destination == source.location for step in self.done[-1]):
             self.done.append([])
-        return Source(source.location, replace(source.access, permuted=True), by)
+        return StepSource(source.location, replace(source.access, permuted=True), by)
 
     def _dot(
-        self, terms: list[tuple[bool, tuple[Source, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
-    ) -> Source:
+        self, terms: list[tuple[bool, tuple[StepSource, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
+    ) -> StepSource:
         while len(terms) > MAX_TERMS:
             size = min(8, (len(terms) + 1) // 2)
             terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
         # In a fixed order, sums that differ only in the order of their terms share machine code.
         terms = sorted(terms, key=lambda term: (term[0], [x.access.form.value for x in term[1]]))
         instruction = Dot(tuple((negative, tuple(x.access for x in factors)) for negative, factors in terms), form)
-        self.done[-1].append(Step(instruction, destination, tuple(x for _, factors in terms for x in factors)))
-        return Source(destination, Access(Form.RESIDUE))
+        self.done[-1].append(KernelStep(instruction, destination, tuple(x for _, factors in terms for x in factors)))
+        return StepSource(destination, Access(Form.RESIDUE))

@@ -22,10 +22,10 @@ def twiddles(q: int, log_n: int, *, inverse: bool) -> Words:
     """ψ^bitreverse(i), or its inverse, for i < N: the twiddle of node i in the heap order of butterfly groups."""
     psi = pow(root(q, log_n), -1 if inverse else 1, q)
     table = np.ones(1 << log_n, np.int64)
-    for level in range(log_n):
-        factor, known = pow(psi, 1 << (log_n - 1 - level), q), table[: 1 << level]
+    for layer in range(log_n):
+        factor, known = pow(psi, 1 << (log_n - 1 - layer), q), table[: 1 << layer]
         # The float64 quotient is off by at most one, so the difference survives the wrap-around of int64.
-        table[1 << level : 2 << level] = (known * factor - (known * (factor / q)).astype(np.int64) * q) % q
+        table[1 << layer : 2 << layer] = (known * factor - (known * (factor / q)).astype(np.int64) * q) % q
     return table
 
 

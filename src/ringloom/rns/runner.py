@@ -17,13 +17,13 @@ from ringloom.kernels.cpu import memory
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.rns.tracing import Function, Residues, Trace, signature, trace
+from ringloom.rns.tracing import Function, Residues, TracedPlan, signature, trace
 
 _WORD_BITS = 52  # of each piece of a float64 too large for one int64
 
 
 class _Compiled:
-    def __init__(self, traced: Trace, device: Device) -> None:
+    def __init__(self, traced: TracedPlan, device: Device) -> None:
         self.trace, self._device = traced, device
 
     @cached_property

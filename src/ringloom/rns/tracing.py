@@ -71,7 +71,7 @@ def signature(argument: object, operands: list[torch.Tensor | Automorphism]) -> 
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedPlan:
     """A plan whose inputs are the operands, followed by the automorphisms that the function made for itself."""
 
     plan: Plan
@@ -79,7 +79,7 @@ class Trace:
     returns_list: bool
 
 
-def trace(ring: Ring, device: torch.device, function: Function, arguments: Hashable) -> Trace:
+def trace(ring: Ring, device: torch.device, function: Function, arguments: Hashable) -> TracedPlan:
     """Calls `function(evaluator, *arguments)` on stand-ins for a `signature` of the arguments."""
     evaluator = ExpressionEvaluator(ring)
     inputs: list[lang.Buffer | lang.Permutation] = []
@@ -105,7 +105,7 @@ def trace(ring: Ring, device: torch.device, function: Function, arguments: Hasha
             evaluator.store(x, outputs[-1], part)
     fixed = evaluator.fixed_automorphisms
     plan = make_plan(ring.log_n, ring.moduli, [*inputs, *fixed.values()], outputs, evaluator.stores)
-    return Trace(plan, tuple(map(Automorphism, fixed)), isinstance(result, list))
+    return TracedPlan(plan, tuple(map(Automorphism, fixed)), isinstance(result, list))
 
 
 def _buffer(ring: Ring, device: torch.device, layout: _Layout) -> lang.Buffer:

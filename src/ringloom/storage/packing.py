@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-_GROUP = 8
+_OCTET = 8
 _WORD_BYTES = 8
 
 
@@ -16,21 +16,21 @@ def packed_bytes(n: int, primes: Iterable[int]) -> int:
 
 def pack(values: NDArray[np.int64], width: int) -> bytes:
     """Packs a multiple of eight values in [0, 2^width), for a width of at most 57."""
-    groups = values.astype(np.uint64).reshape(-1, _GROUP)
-    # Each group gets a spare word, so that no two words of one pass overlap.
-    rows = np.zeros((len(groups), width + _WORD_BYTES), np.uint8)
-    for index in range(_GROUP):
+    octets = values.astype(np.uint64).reshape(-1, _OCTET)
+    # Each octet gets a spare word, so that no two words of one pass overlap.
+    rows = np.zeros((len(octets), width + _WORD_BYTES), np.uint8)
+    for index in range(_OCTET):
         start, shift = divmod(index * width, 8)
-        words: NDArray[np.uint64] = np.ndarray(len(groups), "<u8", rows, start, (rows.shape[1],))
-        words |= groups[:, index] << np.uint64(shift)
+        words: NDArray[np.uint64] = np.ndarray(len(octets), "<u8", rows, start, (rows.shape[1],))
+        words |= octets[:, index] << np.uint64(shift)
     return rows[:, :width].tobytes()
 
 
 def unpack(data: bytes, width: int, out: NDArray[np.int64]) -> None:
     """Inverts `pack` into the contiguous vector `out`."""
-    padded, groups = data + bytes(_WORD_BYTES), out.view(np.uint64).reshape(-1, _GROUP)
-    for index in range(_GROUP):
+    padded, octets = data + bytes(_WORD_BYTES), out.view(np.uint64).reshape(-1, _OCTET)
+    for index in range(_OCTET):
         start, shift = divmod(index * width, 8)
-        words: NDArray[np.uint64] = np.ndarray(len(groups), "<u8", padded, start, (width,))
-        np.right_shift(words, np.uint64(shift), out=groups[:, index])
-    groups &= np.uint64((1 << width) - 1)
+        words: NDArray[np.uint64] = np.ndarray(len(octets), "<u8", padded, start, (width,))
+        np.right_shift(words, np.uint64(shift), out=octets[:, index])
+    octets &= np.uint64((1 << width) - 1)

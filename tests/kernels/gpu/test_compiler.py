@@ -12,7 +12,7 @@ import triton
 import ringloom as rl
 from ringloom.kernels.gpu.compiler import compile_kernel
 from ringloom.kernels.gpu.fusion import fuse
-from ringloom.kernels.gpu.kernel import Butterflies, Quotient, Tiling
+from ringloom.kernels.gpu.kernel import Butterflies, RoundedSum, Tiling
 from ringloom.kernels.gpu.linker import link
 from ringloom.kernels.selection import MAX_TERMS
 from ringloom.rns import Automorphism, Runner
@@ -35,7 +35,7 @@ def assert_compiles_cleanly(kernel, capability, folder):
     assert (stack, local) == (0, 0), f"{kernel} spills"
     assert registers * 32 * kernel.warps <= 1 << 16
     assert compiled.metadata.shared <= 48 << 10
-    if any(isinstance(operation, Quotient) for operation, _ in kernel.operations):
+    if any(isinstance(operation, RoundedSum) for operation, _ in kernel.operations):
         assert "DMUL" in compiled.asm["sass"]
         assert "DFMA" not in compiled.asm["sass"]
 
@@ -73,7 +73,7 @@ def test_a_basis_conversion_runs_inside_its_transform_and_digits_share_a_grid():
         for launch in launches(ring, rotate, *rotation_arguments(ring, 2))
         if launch.kernel.geometry and not launch.kernel.geometry.inverse
     ]
-    first = [launch for launch in forward if launch.kernel.geometry.levels.start == 0]
+    first = [launch for launch in forward if launch.kernel.geometry.layers.start == 0]
     assert not any(isinstance(launch.kernel.operations[0][0], Butterflies) for launch in first)
     # Four digits reach eight more limbs each, and two polynomials are divided back to eight.
     assert sum(launch.jobs for launch in first) == 4 * 8 + 2 * 8

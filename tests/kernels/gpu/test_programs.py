@@ -11,7 +11,7 @@ from benchmarks import gpu as benchmark
 from ringloom import compile as fc
 from ringloom.backend import OperationBackend
 from ringloom.cli.run import run
-from ringloom.kernels.gpu.linker import Tables
+from ringloom.kernels.gpu.linker import LaunchTables
 from ringloom.kernels.gpu.runtime import TritonDevice
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_INTERPRET")
@@ -21,7 +21,7 @@ CONFIG = rl.CkksConfig(log_n=5, max_depth=3, scale_bits=40, security=None)
 @pytest.fixture
 def graphs(monkeypatch):
     """The tables of each run on the device. A program that replays as one graph makes one run."""
-    runs: list[Tables] = []
+    runs: list[LaunchTables] = []
     for kind in TritonDevice.__subclasses__():
         monkeypatch.setattr(kind, "run", lambda *a, inner=kind.run: (runs.append(a[1].tables), inner(*a))[1])
     return runs

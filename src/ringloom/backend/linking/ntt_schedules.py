@@ -7,11 +7,11 @@ from time import perf_counter
 from typing import Any
 
 from ringloom.kernels.cpu import cache as disk
-from ringloom.kernels.cpu.ntt import Schedule
+from ringloom.kernels.cpu.ntt import NttSchedule
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.rns import Residues, Ring, RnsEvaluator, Runner
 
-SCHEDULES = {astuple(each): each for each in (Schedule(), Schedule(3, 2), Schedule(2, 3), Schedule(2, 2))}
+SCHEDULES = {astuple(each): each for each in (NttSchedule(), NttSchedule(3, 2), NttSchedule(2, 3), NttSchedule(2, 2))}
 # Each schedule is timed this many times, on this many limbs.
 _ROUNDS = 12
 _LIMBS = 4

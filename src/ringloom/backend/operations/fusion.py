@@ -26,7 +26,7 @@ from ringloom.rns import Automorphism, Residues
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Polynomial(Residues):
+class KeyedResidues(Residues):
     """A value of polynomial type, with the secret that it was computed under, if any."""
 
     key_id: bytes | None
@@ -151,7 +151,7 @@ class FusedStep:
                 residues = _own_batch(residues, [arguments[index] for index in sources])
             content = self._content([operands[index].content for index in sources])
             if state is None:
-                results.append(Polynomial(residues.data, residues.basis, key_id, content))
+                results.append(KeyedResidues(residues.data, residues.basis, key_id, content))
             elif key_id is None:
                 raise InputError("A ciphertext cannot be made from plaintexts alone.")
             else:

@@ -35,7 +35,7 @@ _REACH = OVERFLOW_BOUND + 0.25
 _LEEWAY_BITS = 2
 
 
-class Request(NamedTuple):
+class BootstrapRequest(NamedTuple):
     """What is asked of one bootstrap. It keeps `period` slots: repeated, or if `masked` followed by zeros."""
 
     levels: BootstrapLevels
@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 def request(
     config: CkksConfig, x: State, bound: float, depth: int, scale: float | None, slots: int | None, length: int | None
-) -> Request:
+) -> BootstrapRequest:
     """Checks the arguments of a bootstrap."""
     result, levels = equations.bootstrap(config, x, depth, scale), config.bootstrap_levels
     assert levels is not None
@@ -64,11 +64,11 @@ def request(
     if slots is None and length is not None:
         # Rounded up to whole stages: only those save a level, and each length has masked diagonals of its own.
         period = next(1 << stage.stop for stage in levels.stages if 1 << stage.stop >= min(length, config.slots))
-        return Request(levels, float(magnitude), period, period < config.slots, result)
-    return Request(levels, float(magnitude), max(slots or config.slots, 2), False, result)
+        return BootstrapRequest(levels, float(magnitude), period, period < config.slots, result)
+    return BootstrapRequest(levels, float(magnitude), max(slots or config.slots, 2), False, result)
 
 
-def _matrices(config: CkksConfig, asked: Request, inverse: bool) -> list[fourier.FourierStage]:
+def _matrices(config: CkksConfig, asked: BootstrapRequest, inverse: bool) -> list[fourier.FourierStage]:
     """Shortest strides first."""
     stages = enumerate(asked.stages)
     return [fourier.stage(part, asked.period, config.slots, inverse, asked.masked and not i) for i, part in stages]
@@ -80,7 +80,7 @@ def _apply(ev: "CkksEvaluator[V]", x: V, matrix: fourier.FourierStage, diagonal_
     return ev.transform([x], matrix, diagonal_scale, result)[0]
 
 
-def _to_coefficients(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
+def _to_coefficients(ev: "CkksEvaluator[V]", x: V, asked: BootstrapRequest) -> V:
     """Step 1. The first stage has short diagonals, so it is the one that depends on the scale and the bound."""
     config, levels, state = ev.config, asked.levels, ev.state(x)
     last, matrices = config.depths[-1], _matrices(config, asked, inverse=False)
@@ -125,7 +125,7 @@ def end_depth(config: CkksConfig, depth: int) -> int:
     return next((each for each in range(depth) if abs(math.log2(config.group(each)) - width) > 0.01), depth)
 
 
-def _to_slots(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
+def _to_slots(ev: "CkksEvaluator[V]", x: V, asked: BootstrapRequest, end: int) -> V:
     """Steps 2 and 3. The real and imaginary parts of the result are t / (2·reach), at the scale of the primes."""
     config, matrices = ev.config, _matrices(ev.config, asked, inverse=True)
     copies = config.slots // asked.period
@@ -147,7 +147,7 @@ def _cosine(doublings: int) -> Slots:
     return chebyshev.chebinterpolate(lambda y: np.cos(frequency * np.sqrt((1 + y) / 2)), COSINE_DEGREE // 2)
 
 
-def _reduce(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
+def _reduce(ev: "CkksEvaluator[V]", x: V, asked: BootstrapRequest, end: int) -> V:
     """Step 4: from t / reach to z. The scales are worked out backwards, so that the last is the one asked for."""
     config, levels = ev.config, asked.levels
     sine_scale = asked.result.scale * asked.bound * 2.0**levels.ratio_bits / (2 * math.pi)
@@ -165,7 +165,7 @@ def _reduce(ev: "CkksEvaluator[V]", x: V, asked: Request, end: int) -> V:
     return ev.with_state(x, asked.result)
 
 
-def refresh(ev: "CkksEvaluator[V]", x: V, asked: Request, parts: int) -> list[V]:
+def refresh(ev: "CkksEvaluator[V]", x: V, asked: BootstrapRequest, parts: int) -> list[V]:
     """The real part of x, and with two `parts` the imaginary part too, each as a real ciphertext."""
     end = end_depth(ev.config, asked.result.depth)
     if not ev.has_key("to_sparse", ev.config.depths[-1]):

@@ -1,6 +1,6 @@
 """The canonical embedding as a product of a few sparse matrices (Chen, Chillotti and Song 2019).
 
-For n slots it is log2(n) levels of butterflies on coefficients in bit-reversed order. A stage merges several levels.
+For n slots it is log2(n) layers of butterflies on coefficients in bit-reversed order. A stage merges several layers.
 Every stage is unitary, and the order of the coefficients never matters, since the inverse undoes it.
 """
 
@@ -20,9 +20,9 @@ class FourierStage(BlockMatrix):
     """One stage, with complex diagonals. Every bootstrap uses it, so its encoding is worth keeping."""
 
 
-def _butterflies(level: int, period: int, inverse: bool) -> dict[int, Slots]:
-    """By shift, the diagonals of (u, v) → (u + ω·v, u - ω·v) / √2 on slots 2^level apart, or of its inverse."""
-    half = 1 << level
+def _butterflies(layer: int, period: int, inverse: bool) -> dict[int, Slots]:
+    """By shift, the diagonals of (u, v) → (u + ω·v, u - ω·v) / √2 on slots 2^layer apart, or of its inverse."""
+    half = 1 << layer
     exponents = np.array([pow(5, j, 8 * half) for j in range(half)])
     roots, ones, zeros = np.exp(0.25j * np.pi * exponents / half), np.ones(half), np.zeros(half)
     if inverse:
@@ -33,16 +33,16 @@ def _butterflies(level: int, period: int, inverse: bool) -> dict[int, Slots]:
 
 
 @lru_cache(maxsize=64)
-def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool) -> FourierStage:
-    """These levels of the embedding of values that repeat every `period` slots.
+def stage(layers: range, period: int, slots: int, inverse: bool, masked: bool) -> FourierStage:
+    """These layers of the embedding of values that repeat every `period` slots.
 
     With `masked`, it reads only the first period of its input; the inverse writes only the first of its output.
     """
-    width = 1 << levels.stop
+    width = 1 << layers.stop
     merged = {0: np.ones(width, np.complex128)}
-    for level in reversed(levels) if inverse else levels:
+    for layer in reversed(layers) if inverse else layers:
         product: dict[int, Slots] = {}
-        for outer, factor in _butterflies(level, width, inverse).items():
+        for outer, factor in _butterflies(layer, width, inverse).items():
             for inner, diagonal in merged.items():
                 shift = (outer + inner) % period if width == period else outer + inner
                 product[shift] = product.get(shift, 0) + factor * np.roll(diagonal, outer)
@@ -52,5 +52,5 @@ def stage(levels: range, period: int, slots: int, inverse: bool, masked: bool) -
         merged = {k: np.tile(row, slots // width) * np.roll(mask, 0 if inverse else k) for k, row in merged.items()}
     # A giant step costs about four baby steps.
     baby_steps = 1 << (ceil_log2(len(merged)) + 2) // 2
-    matrix = arrange(merged, Split(baby_steps << levels.start, 0, chained=True), slots)
+    matrix = arrange(merged, Split(baby_steps << layers.start, 0, chained=True), slots)
     return FourierStage(1, 1, matrix.terms, matrix.values, chained=True)

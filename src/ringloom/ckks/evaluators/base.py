@@ -263,5 +263,5 @@ class CkksEvaluator(ABC, Generic[V]):
         request = bootstrapping.request(self.config, self.state(packed), bound, depth, scale, slots, None)
         return self._bootstrap_parts(packed, request, 2)
 
-    def _bootstrap_parts(self, x: V, request: bootstrapping.Request, parts: int) -> list[V]:
+    def _bootstrap_parts(self, x: V, request: bootstrapping.BootstrapRequest, parts: int) -> list[V]:
         return bootstrapping.refresh(self, x, request, parts)

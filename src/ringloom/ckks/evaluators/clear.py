@@ -10,7 +10,7 @@ import numpy as np
 
 from ringloom.ckks import noise
 from ringloom.ckks import state as equations
-from ringloom.ckks.algorithms.bootstrapping import Request
+from ringloom.ckks.algorithms.bootstrapping import BootstrapRequest
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.evaluators.base import CkksEvaluator
@@ -144,7 +144,7 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
     def raise_modulus(self, x: ClearValue, result: State) -> ClearValue:
         raise NotImplementedError("Clear vectors have no modulus: their bootstrap is modelled as a whole.")
 
-    def _bootstrap_parts(self, x: ClearValue, request: Request, parts: int) -> list[ClearValue]:
+    def _bootstrap_parts(self, x: ClearValue, request: BootstrapRequest, parts: int) -> list[ClearValue]:
         """bound·sin(θ·z / bound) / θ, for the angle θ of a value at the bound, plus the modelled noise."""
         config, periods = self.config, x.slots.reshape(*x.slots.shape[:-1], -1, request.period)
         kept = np.zeros_like(periods)

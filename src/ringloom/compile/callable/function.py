@@ -24,7 +24,7 @@ from ringloom.compile.callable.tiers import Specialization
 from ringloom.compile.frontends.bindings import Bindings, Guard, same_version
 from ringloom.compile.frontends.eager.capture import EagerCapture, named_arguments
 from ringloom.compile.frontends.slots.capture import capture, ordered_specs
-from ringloom.compile.frontends.slots.tracer import Traced
+from ringloom.compile.frontends.slots.tracer import SlotProxy
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
 from ringloom.errors import CaptureError, InputError
 from ringloom.ir import Program
@@ -36,7 +36,7 @@ from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
 
 # A function that needs more versions than this changes with every call, and compiling it again would not pay.
 MAX_SPECIALIZATIONS = 32
-_PROXIES = frozenset((fx.Proxy, Traced))
+_PROXIES = frozenset((fx.Proxy, SlotProxy))
 
 Source = Callable[..., Any] | Compilation | Program
 PipelineChoice = Pipeline | Callable[[CallSignature], Pipeline] | None

@@ -25,7 +25,7 @@ from ringloom.ir.types import refine
 
 
 @dataclass(frozen=True)
-class Stage:
+class LayerLevels:
     """The depth of a layer's result, the levels that it has left, and the layer's own share of the tolerance."""
 
     source: Source
@@ -39,7 +39,7 @@ class Profile:
     """A record of the program: its depth, and by the sensitivities, the shares of the tolerance that noise takes."""
 
     depth: int
-    stages: tuple[Stage, ...]
+    stages: tuple[LayerLevels, ...]
     rounding_share: float
     bootstrap_share: float
 
@@ -53,20 +53,20 @@ def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile
     squares: dict[Source, float] = defaultdict(float)
     ends: dict[Source, tuple[int, int]] = {}
     rounding = bootstraps = 0.0
-    for number, group in enumerate(graph.groups):
-        if not group.values:
+    for number, vertex in enumerate(graph.vertices):
+        if not vertex.values:
             continue
         depth = config.max_depth - levels.placement.levels[number]
-        own = (noise.TAIL * _deviation(graph.recipes, group.op, config, depth) * group.sensitivity) ** 2
+        own = (noise.TAIL * _deviation(graph.recipes, vertex.op, config, depth) * vertex.sensitivity) ** 2
         rounding += own
-        if number in levels.placement.restored or isinstance(group.op, logical.Bootstrap):
-            restored = noise.bootstrap_share(config, group.magnitude, group.sensitivity) ** 2
+        if number in levels.placement.restored or isinstance(vertex.op, logical.Bootstrap):
+            restored = noise.bootstrap_share(config, vertex.magnitude, vertex.sensitivity) ** 2
             bootstraps, own = bootstraps + restored, own + restored
-        source = Source() if group.op is None else source_of(group.op)
+        source = Source() if vertex.op is None else source_of(vertex.op)
         squares[source] += own
         level = levels.placement.restored.get(number, levels.placement.levels[number])
-        ends[source] = max(depths.get(value, 0) for value in group.values), level
-    stages = tuple(Stage(source, *ends[source], math.sqrt(square)) for source, square in squares.items())
+        ends[source] = max(depths.get(value, 0) for value in vertex.values), level
+    stages = tuple(LayerLevels(source, *ends[source], math.sqrt(square)) for source, square in squares.items())
     return Profile(max(depths.values(), default=0), stages, math.sqrt(rounding), math.sqrt(bootstraps))
 
 
@@ -98,11 +98,11 @@ def write_levels(graph: LevelGraph, levels: Levels, config: CkksConfig) -> None:
     """Gives each value its `depth`. A cast brings it to the depth at which a loop, a branch or the caller takes it."""
 
     def depth(number: int) -> int:
-        group = graph.groups[number]
-        if group.argument is not None and group.argument in levels.input_depths:
-            return levels.input_depths[group.argument]
+        vertex = graph.vertices[number]
+        if vertex.argument is not None and vertex.argument in levels.input_depths:
+            return levels.input_depths[vertex.argument]
         return config.max_depth - (
-            levels.placement.levels[number] if group.carry is None else levels.carried[group.carry]
+            levels.placement.levels[number] if vertex.carry is None else levels.carried[vertex.carry]
         )
 
     def insert(builder: Builder, kind: type, x: SSAValue, at: int) -> SSAValue:
@@ -111,9 +111,9 @@ def write_levels(graph: LevelGraph, levels: Levels, config: CkksConfig) -> None:
         set_facts(result, facts_of(x))
         return result
 
-    for value, number in graph.group_of.items():
+    for value, number in graph.vertex_of.items():
         refine(value, depth=depth(number))
-    for value, number in graph.group_of.items():
+    for value, number in graph.vertex_of.items():
         restored = None
         for use in list(value.uses):
             user, x = use.operation, value

@@ -25,7 +25,7 @@ from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import constant_of
 from ringloom.compile.tensor.values import MAGNITUDE, SENSITIVITY, facts_of, layout_of
 from ringloom.ir import Builder, state_of
-from ringloom.ir.attributes import Value
+from ringloom.ir.attributes import PlainData
 from ringloom.ir.dialects import ckks, logical, packed
 from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted
 from ringloom.pipeline import Compilation
@@ -221,7 +221,9 @@ class _Expansion:
             self._symbols[key] = self._compilation.bind(stem, material())
         return self._symbols[key]
 
-    def _emit(self, step: Step, *operands: SSAValue, type: Attribute | None = None, **attributes: Value) -> SSAValue:
+    def _emit(
+        self, step: Step, *operands: SSAValue, type: Attribute | None = None, **attributes: PlainData
+    ) -> SSAValue:
         """Without `type`, it keeps the depth and scale of its operands."""
         widest = max(filter(is_encrypted, operands), key=lambda operand: state_of(operand)["components"])
         kind = ckks_form(step.kind, with_plaintext=not all(map(is_encrypted, operands)))

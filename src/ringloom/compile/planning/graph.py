@@ -29,10 +29,10 @@ class Carry:
 
 
 @dataclass(eq=False)
-class Group:
-    """The value that `op` gives from those of the groups numbered `operands`, or those of a loop's or a branch's edge.
+class Vertex:
+    """The value that `op` gives from the vertices numbered `operands`, or the values at the edge of a region.
 
-    A group without values is a demand on its operand, and one without operands is a supply. `count` is the number of
+    A vertex without values is a demand on its operand, and one without operands is a supply. `count` is the number of
     its distinct ciphertexts.
     """
 
@@ -51,7 +51,7 @@ class Group:
 
 
 class LevelGraph:
-    """The groups in topological order, and the group of each encrypted value.
+    """The vertices in topological order, and the vertex of each encrypted value.
 
     `bounds` has the largest slot of each result, and `feedback` the input that a result is fed back to.
     """
@@ -60,39 +60,39 @@ class LevelGraph:
         self, function: func.FuncOp, recipes: Recipes, bounds: Sequence[float], feedback: Mapping[int, int]
     ) -> None:
         self.function, self.recipes = function, recipes
-        self.groups: list[Group] = []
-        self.group_of: dict[SSAValue, int] = {}
+        self.vertices: list[Vertex] = []
+        self.vertex_of: dict[SSAValue, int] = {}
         self.demand_of: dict[tuple[Operation, int], int] = {}
-        """The group that sets the level of an operand of a loop, a terminator or a bootstrap."""
+        """The vertex that sets the level of an operand of a loop, a terminator or a bootstrap."""
         self._numbers: dict[Hashable, int] = {}
 
         block = function.body.block
         for position, value in enumerate(block.args):
             if is_encrypted(value):
                 carry = Carry(function, position) if position in feedback.values() else None
-                self._define(value, position, Group(carry=carry, argument=position))
+                self._define(value, position, Vertex(carry=carry, argument=position))
         self._visit(block)
         assert block.last_op is not None
         for position, bound in enumerate(bounds):
             carry = Carry(function, feedback[position]) if position in feedback else None
-            self._demand(block.last_op, position, Group(carry=carry, result=position, magnitude=bound))
+            self._demand(block.last_op, position, Vertex(carry=carry, result=position, magnitude=bound))
 
     @property
     def carries(self) -> list[Carry]:
-        return list(dict.fromkeys(group.carry for group in self.groups if group.carry is not None))
+        return list(dict.fromkeys(vertex.carry for vertex in self.vertices if vertex.carry is not None))
 
     @property
     def has_bootstraps(self) -> bool:
-        return any(isinstance(group.op, logical.Bootstrap) for group in self.groups)
+        return any(isinstance(vertex.op, logical.Bootstrap) for vertex in self.vertices)
 
     def _visit(self, block: Block) -> None:
         for op in block.ops:
             if isinstance(op, logical.Bootstrap):
-                self._demand(op, 0, Group())
-                self._define(op.result, op, Group(times=times_run(op), op=op))
+                self._demand(op, 0, Vertex())
+                self._define(op.result, op, Vertex(times=times_run(op), op=op))
             elif has_recipe(op):
-                operands = tuple(sorted({self.group_of[operand] for operand in encrypted_operands(op)}))
-                self._define(op.results[0], op, Group(operands, self.recipes.levels(op), times_run(op), op))
+                operands = tuple(sorted({self.vertex_of[operand] for operand in encrypted_operands(op)}))
+                self._define(op.results[0], op, Vertex(operands, self.recipes.levels(op), times_run(op), op))
             elif isinstance(op, scf.IfOp):
                 self._visit_branch(op)
             elif isinstance(op, scf.ForOp | scf.WhileOp):
@@ -107,25 +107,25 @@ class LevelGraph:
         ends = [block.last_op for block in blocks if block.last_op is not None]
         for index, value in enumerate(op.results):
             if is_encrypted(value):
-                operands = tuple(self.group_of[end.operands[index]] for end in ends)
-                self._define(value, (op, operands), Group(operands, times=times_run(op)))
-                self.demand_of.update({(end, index): self.group_of[value] for end in ends})
+                operands = tuple(self.vertex_of[end.operands[index]] for end in ends)
+                self._define(value, (op, operands), Vertex(operands, times=times_run(op)))
+                self.demand_of.update({(end, index): self.vertex_of[value] for end in ends})
 
     def _visit_loop(self, loop: scf.ForOp | scf.WhileOp) -> None:
         # Positions count from the end, as bounds, counters and conditions come first. The two regions of a `while`
         # may order their values differently, so all of those form one carry.
         def carry_at(position: int) -> Carry:
-            return Carry(loop, self.group_of[loop.operands[position]] if isinstance(loop, scf.ForOp) else None)
+            return Carry(loop, self.vertex_of[loop.operands[position]] if isinstance(loop, scf.ForOp) else None)
 
         def supply(values: Sequence[SSAValue], place: Hashable, times: int) -> None:
             for position, value in enumerate(values, -len(values)):
                 if is_encrypted(value):
-                    self._define(value, (place, carry_at(position)), Group(times=times, carry=carry_at(position)))
+                    self._define(value, (place, carry_at(position)), Vertex(times=times, carry=carry_at(position)))
 
         def demand(op: Operation) -> None:
             for index, value in enumerate(op.operands):
                 if is_encrypted(value):
-                    self._demand(op, index, Group(carry=carry_at(index - len(op.operands))))
+                    self._demand(op, index, Vertex(carry=carry_at(index - len(op.operands))))
 
         demand(loop)
         for block in (region.block for region in loop.regions):
@@ -135,21 +135,24 @@ class LevelGraph:
             demand(block.last_op)
         supply(loop.results, loop, times_run(loop))
 
-    def _number(self, key: Hashable, group: Group) -> int:
+    def _number(self, key: Hashable, vertex: Vertex) -> int:
         if key not in self._numbers:
-            self._numbers[key] = len(self.groups)
-            self.groups.append(group)
+            self._numbers[key] = len(self.vertices)
+            self.vertices.append(vertex)
         return self._numbers[key]
 
-    def _define(self, value: SSAValue, key: Hashable, new: Group) -> None:
-        self.group_of[value] = self._number(("values", key), new)
-        group = self.groups[self.group_of[value]]
-        group.period = max(group.period, layout_of(value).period)
-        group.count += layout_of(value).count if group.op is None else len(set(self.recipes[group.op].outputs))
-        group.values.append(value)
+    def _define(self, value: SSAValue, key: Hashable, new: Vertex) -> None:
+        self.vertex_of[value] = self._number(("values", key), new)
+        vertex = self.vertices[self.vertex_of[value]]
+        vertex.period = max(vertex.period, layout_of(value).period)
+        vertex.count += layout_of(value).count if vertex.op is None else len(set(self.recipes[vertex.op].outputs))
+        vertex.values.append(value)
         magnitude, sensitivity = facts_of(value)
-        group.magnitude, group.sensitivity = max(group.magnitude, magnitude), math.hypot(group.sensitivity, sensitivity)
+        vertex.magnitude, vertex.sensitivity = (
+            max(vertex.magnitude, magnitude),
+            math.hypot(vertex.sensitivity, sensitivity),
+        )
 
-    def _demand(self, op: Operation, index: int, new: Group) -> None:
-        new.operands = (self.group_of[op.operands[index]],)
+    def _demand(self, op: Operation, index: int, new: Vertex) -> None:
+        new.operands = (self.vertex_of[op.operands[index]],)
         self.demand_of[op, index] = self._number(("demand", new.operands, new.carry, new.result), new)

@@ -1,4 +1,4 @@
-"""Gives each group of a level graph its level under one configuration, the carried ones included."""
+"""Gives each vertex of a level graph its level under one configuration, the carried ones included."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.graph import Carry, Group, LevelGraph
+from ringloom.compile.planning.graph import Carry, LevelGraph, Vertex
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
 from ringloom.ir.dialects import logical
@@ -17,7 +17,7 @@ _CARRIED_LEVELS = 4
 
 @dataclass(frozen=True)
 class Levels:
-    """A placement on a graph's groups, the level of each carry, and the depth of the inputs that were fixed."""
+    """A placement on a graph's vertices, the level of each carry, and the depth of the inputs that were fixed."""
 
     placement: Placement
     carried: Mapping[Carry, int]
@@ -57,24 +57,26 @@ def _best(search: "_Search", costs: Costs) -> Levels | None:
 
 class _Search:
     def __init__(self, graph: LevelGraph, costs: Costs, input_depths: Mapping[int, int], may_bootstrap: bool = True):
-        self.graph, self._groups, config = graph, graph.groups, costs.config
+        self.graph, self._vertices, config = graph, graph.vertices, costs.config
         self.top, self._input_depths = config.max_depth, input_depths
         self._fixed = {position: self.top - depth for position, depth in input_depths.items()}
-        self._floors = [0 if group.result is None else lowest_level(config, group.magnitude) for group in graph.groups]
+        self._floors = [
+            0 if vertex.result is None else lowest_level(config, vertex.magnitude) for vertex in graph.vertices
+        ]
         self.lowest = dict.fromkeys(graph.carries, 0)
-        for group, floor in zip(graph.groups, self._floors, strict=True):
-            if group.carry is not None:
-                fixed = 0 if group.argument is None else self._fixed.get(group.argument, 0)
-                self.lowest[group.carry] = max(self.lowest[group.carry], floor, fixed)
-        self._pinned = {group.carry for group in graph.groups if group.argument in self._fixed}
+        for vertex, floor in zip(graph.vertices, self._floors, strict=True):
+            if vertex.carry is not None:
+                fixed = 0 if vertex.argument is None else self._fixed.get(vertex.argument, 0)
+                self.lowest[vertex.carry] = max(self.lowest[vertex.carry], floor, fixed)
+        self._pinned = {vertex.carry for vertex in graph.vertices if vertex.argument in self._fixed}
         self.free = [carry for carry in graph.carries if carry not in self._pinned]
-        self._seconds = [_seconds(group, graph.recipes, costs) for group in graph.groups]
+        self._seconds = [_seconds(vertex, graph.recipes, costs) for vertex in graph.vertices]
         restoring = cache(partial(_bootstrap_seconds, costs))
         self._bootstrap = [
-            restoring(group.times, group.count, group.period)
-            if may_bootstrap and group.values and can_bootstrap(config, group.magnitude, group.sensitivity)
+            restoring(vertex.times, vertex.count, vertex.period)
+            if may_bootstrap and vertex.values and can_bootstrap(config, vertex.magnitude, vertex.sensitivity)
             else []
-            for group in graph.groups
+            for vertex in graph.vertices
         ]
         self._solved: dict[tuple[int, ...], Levels | None] = {}
 
@@ -84,7 +86,7 @@ class _Search:
             return None
         key = tuple(carried[carry] for carry in self.lowest)
         if key not in self._solved:
-            placement = place([self._node(number, carried) for number in range(len(self._groups))])
+            placement = place([self._node(number, carried) for number in range(len(self._vertices))])
             best = self._solved[key] = None if placement is None else Levels(placement, carried, self._input_depths)
             if placement is not None and (used := self._used(placement)) != carried:
                 self._solved[key] = self.better(self.solve(used), best)
@@ -95,27 +97,29 @@ class _Search:
         return min(filter(None, (first, second)), key=lambda levels: levels.placement.seconds, default=None)
 
     def _node(self, number: int, carried: Mapping[Carry, int]) -> Node:
-        group, floor = self._groups[number], self._floors[number]
-        ceiling = self.top if group.argument is None else self._fixed.get(group.argument, self.top)
-        if group.carry is not None:
-            floor, ceiling = (0, carried[group.carry]) if group.values else (carried[group.carry], self.top)
-        ceiling = min(ceiling, self.top - group.levels)
-        return Node(group.operands, group.levels, self._seconds[number], ceiling, floor, self._bootstrap[number])
+        vertex, floor = self._vertices[number], self._floors[number]
+        ceiling = self.top if vertex.argument is None else self._fixed.get(vertex.argument, self.top)
+        if vertex.carry is not None:
+            floor, ceiling = (0, carried[vertex.carry]) if vertex.values else (carried[vertex.carry], self.top)
+        ceiling = min(ceiling, self.top - vertex.levels)
+        return Node(vertex.operands, vertex.levels, self._seconds[number], ceiling, floor, self._bootstrap[number])
 
     def _used(self, placement: Placement) -> dict[Carry, int]:
         used = dict(self.lowest)
-        for group, level in zip(self._groups, placement.levels, strict=True):
-            if group.carry is not None and group.values:
-                used[group.carry] = max(used[group.carry], level)
+        for vertex, level in zip(self._vertices, placement.levels, strict=True):
+            if vertex.carry is not None and vertex.values:
+                used[vertex.carry] = max(used[vertex.carry], level)
         return used
 
 
-def _seconds(group: Group, recipes: Recipes, costs: Costs) -> list[float]:
+def _seconds(vertex: Vertex, recipes: Recipes, costs: Costs) -> list[float]:
     """By the level of the results."""
-    depths = range(costs.config.max_depth - group.levels, -1, -1)
-    if isinstance(group.op, logical.Bootstrap):
-        return [group.times * costs.bootstraps(group.count, group.period, depth) for depth in depths]
-    return [group.times * costs.operation(group.op, recipes[group.op], depth) if group.op else 0.0 for depth in depths]
+    depths = range(costs.config.max_depth - vertex.levels, -1, -1)
+    if isinstance(vertex.op, logical.Bootstrap):
+        return [vertex.times * costs.bootstraps(vertex.count, vertex.period, depth) for depth in depths]
+    return [
+        vertex.times * costs.operation(vertex.op, recipes[vertex.op], depth) if vertex.op else 0.0 for depth in depths
+    ]
 
 
 def _bootstrap_seconds(costs: Costs, times: int, count: int, period: int) -> list[float]:
@@ -123,12 +127,12 @@ def _bootstrap_seconds(costs: Costs, times: int, count: int, period: int) -> lis
 
 
 def _demands(graph: LevelGraph, carried: Mapping[Carry, int]) -> list[int]:
-    """The level that each group has to have when nothing is bootstrapped."""
-    demands = [carried[group.carry] if group.carry and not group.values else 0 for group in graph.groups]
+    """The level that each vertex has to have when nothing is bootstrapped."""
+    demands = [carried[vertex.carry] if vertex.carry and not vertex.values else 0 for vertex in graph.vertices]
     for number in reversed(range(len(demands))):
-        group = graph.groups[number]
-        for operand in group.operands:
-            demands[operand] = max(demands[operand], demands[number] + group.levels)
+        vertex = graph.vertices[number]
+        for operand in vertex.operands:
+            demands[operand] = max(demands[operand], demands[number] + vertex.levels)
     return demands
 
 
@@ -137,9 +141,9 @@ def _least_carried_levels(graph: LevelGraph, lowest: Mapping[Carry, int]) -> dic
     carried = dict(lowest)
     for _ in range(len(carried) + 1):
         before = dict(carried)
-        for group, demand in zip(graph.groups, _demands(graph, before), strict=True):
-            if group.carry is not None:
-                carried[group.carry] = max(carried[group.carry], demand)
+        for vertex, demand in zip(graph.vertices, _demands(graph, before), strict=True):
+            if vertex.carry is not None:
+                carried[vertex.carry] = max(carried[vertex.carry], demand)
         if carried == before:
             return carried
     return None

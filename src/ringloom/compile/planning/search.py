@@ -82,12 +82,12 @@ class Option:
     def key_bytes(self) -> int:
         """In a server's memory."""
         costs, placement, keys = self.problem.costs(self.config), self.levels.placement, KeyRequest.of({})
-        for number, group in enumerate(self.problem.graph.groups):
-            if number in placement.restored or isinstance(group.op, logical.Bootstrap):
-                keys |= costs.bootstrap_keys(group.period, 0)
-            if group.op is not None:
-                depth = self.config.max_depth - placement.levels[number] - group.levels
-                keys |= costs.planned_keys(self.problem.recipes[group.op], depth)
+        for number, vertex in enumerate(self.problem.graph.vertices):
+            if number in placement.restored or isinstance(vertex.op, logical.Bootstrap):
+                keys |= costs.bootstrap_keys(vertex.period, 0)
+            if vertex.op is not None:
+                depth = self.config.max_depth - placement.levels[number] - vertex.levels
+                keys |= costs.planned_keys(self.problem.recipes[vertex.op], depth)
         return keys.memory_bytes(self.config)
 
     def __str__(self) -> str:

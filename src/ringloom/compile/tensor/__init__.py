@@ -1,1 +1,1 @@
-"""The tensor level of a circuit: linear maps, functions of one variable, and programs made of them."""
+"""The tensor stage of a circuit: linear maps, functions of one variable, and programs made of them."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from ringloom.errors import FormatError
 
 
-class Step(NamedTuple):
+class Application(NamedTuple):
     """A primitive applied to earlier values, of which number 0 is the variable and number k the result of step k."""
 
     name: str
@@ -63,18 +63,18 @@ class Corner(NamedTuple):
 class Formula:
     """A function of one variable: the value of the last step, or the variable if there is none."""
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Application, ...] = ()
 
     @classmethod
     def of(cls, name: str, parameter: float = 0.0) -> "Formula":
-        return cls((Step(name, (0,), float(parameter)),))
+        return cls((Application(name, (0,), float(parameter)),))
 
     @staticmethod
     @lru_cache(maxsize=1024)
     def parse(text: str) -> "Formula":
         try:
             steps = tuple(
-                Step(name, tuple(operands), float(parameter)) for name, operands, parameter in json.loads(text)
+                Application(name, tuple(operands), float(parameter)) for name, operands, parameter in json.loads(text)
             )
             formula = Formula(steps)
             formula(torch.ones(1))
@@ -134,7 +134,7 @@ class Formula:
         """name(self(x), other(x)), in which common steps stand once."""
         numbers = {step: number for number, step in enumerate(self.steps, 1)}
         last = _append(numbers, other, 0)
-        return Formula((*numbers, Step(name, (len(self.steps), last))))
+        return Formula((*numbers, Application(name, (len(self.steps), last))))
 
     def singular_operands(self, x: Tensor) -> Iterator[tuple[Literal["pole", "edge"], Tensor]]:
         """The operands at `x` of the steps that are infinite at zero (a pole), or undefined below (an edge)."""
@@ -171,7 +171,7 @@ class Formula:
         return [corner for corner in distinct if low + near < corner.at < high - near]
 
 
-def _append(numbers: dict[Step, int], formula: Formula, variable: int) -> int:
+def _append(numbers: dict[Application, int], formula: Formula, variable: int) -> int:
     renamed = [variable]
     for step in formula.steps:
         step = step._replace(operands=tuple(renamed[operand] for operand in step.operands))

@@ -1,4 +1,4 @@
-"""The facts that tensor-level values carry: shape, layout, magnitude and sensitivity to noise."""
+"""The facts that whole-tensor values carry: shape, layout, magnitude and sensitivity to noise."""
 
 from functools import lru_cache
 from typing import NamedTuple

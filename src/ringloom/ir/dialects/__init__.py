@@ -1,1 +1,1 @@
-"""One module for each level of the IR. The catalog finds every module here, and the types in its `ATTRIBUTES`."""
+"""One module for each dialect. The catalog finds every module here, and the types in its `ATTRIBUTES`."""

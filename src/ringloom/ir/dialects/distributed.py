@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from xdsl.ir import Operation
 
-from ringloom.ir.attributes import Value, get_attribute
+from ringloom.ir.attributes import PlainData, get_attribute
 from ringloom.ir.operations import Effect, define_operation, specs_among
 from ringloom.ir.types import State, state_of
 
@@ -16,7 +16,7 @@ GROUP = "ranks"
 """The symbol of the resource that holds the process group."""
 
 
-def _arriving(op: Operation, operands: Sequence[State], config: object) -> Sequence[Mapping[str, Value]]:
+def _arriving(op: Operation, operands: Sequence[State], config: object) -> Sequence[Mapping[str, PlainData]]:
     """A rank that gives nothing knows of the result only what its type declares."""
     return operands[1:2] or [state_of(result) for result in op.results]
 

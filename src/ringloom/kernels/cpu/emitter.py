@@ -10,7 +10,7 @@ from ringloom.kernels.cpu.targets import Target
 ENTRY = "@entry"
 
 
-class Emitter:
+class LlvmEmitter:
     """Collects the text of one module. Every value is a vector of i64, and floating-point instructions cast it."""
 
     def __init__(self, target: Target) -> None:
@@ -19,9 +19,9 @@ class Emitter:
         self._doubles = f"<{self.lanes} x double>"
         self._lines: list[str] = []
 
-    def widened(self, count: int) -> "Emitter":
+    def widened(self, count: int) -> "LlvmEmitter":
         """Writes to the same module in vectors of `count` registers, whose instructions then alternate."""
-        wide = Emitter(replace(self.target, lanes=self.lanes * count))
+        wide = LlvmEmitter(replace(self.target, lanes=self.lanes * count))
         wide._lines = self._lines
         return wide
 

@@ -13,13 +13,13 @@ from ringloom.kernels.cpu.arithmetic import arithmetic_of, bits_of
 from ringloom.kernels.cpu.compiler import load_function
 from ringloom.kernels.cpu.driver import FIXED, MAX_OPERANDS
 from ringloom.kernels.cpu.emitter import lane_pattern
-from ringloom.kernels.cpu.ntt import Schedule, render_ntt
+from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.cpu.tiling import TILE, Places, place_scratch, row_groups, task_stages
+from ringloom.kernels.cpu.tiling import TILE, Places, place_scratch, row_spans, task_stages
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
-from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, Source, Transform
+from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
 
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)
@@ -32,7 +32,7 @@ def _step_function(target: Target, instruction: Dot | Round | Transform, bits: i
 
 
 @cache
-def _ntt_function(target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> int:
+def _ntt_function(target: Target, log_n: int, bits: int, inverse: bool, schedule: NttSchedule) -> int:
     return load_function(target, render_ntt(target, log_n, bits, inverse, schedule))
 
 
@@ -54,10 +54,10 @@ def permutation_table(target: Target, log_n: int, galois: int) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([words.ravel(), indices[:, 0], np.zeros(LOOKAHEAD, np.int64)]))
 
 
-class Tables:
+class TaskTables:
     """A plan in the driver's terms, cut into tasks for some number of threads. It owns all that `tasks` points to."""
 
-    def __init__(self, plan: Plan, target: Target, schedule: Schedule, threads: int) -> None:
+    def __init__(self, plan: Plan, target: Target, schedule: NttSchedule, threads: int) -> None:
         self._plan, self._target, self._schedule, self.n = plan, target, schedule, 1 << plan.log_n
         self._bases = {x: ARENA + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
         self._constants: list[int] = []
@@ -80,8 +80,8 @@ class Tables:
 
     def _tasks(self, launch: Launch, most_rows: int) -> list[tuple[int, int]]:
         self._fill_records(launch)
-        groups, sizes = row_groups(launch, self.n, most_rows), arithmetic_of(self._target).sum_classes
-        classes = {rows: tuple(self._class(row, sizes) for row in rows) for rows in groups}
+        spans, sizes = row_spans(launch, self.n, most_rows), arithmetic_of(self._target).sum_classes
+        classes = {rows: tuple(self._class(row, sizes) for row in rows) for rows in spans}
         kernels = {bits: self._kernel(launch, bits) for bits in set(classes.values())}
         return [(kernels[bits], rows.start) for rows, bits in classes.items()]
 
@@ -123,7 +123,7 @@ class Tables:
                     record[first] = _ntt_function(target, log_n, bits, inverse, self._schedule)
                     record[first + 1] = table.data_ptr()
 
-    def _source(self, source: Source, row: int, places: Places) -> list[_Operand]:
+    def _source(self, source: StepSource, row: int, places: Places) -> list[_Operand]:
         if source.by is None:
             shift = FIXED if source.access.form is Form.SCALAR else source.access.repeat
             return [self._operand(source.location, shift, row, places)]

@@ -1,8 +1,8 @@
 """Renders the negacyclic NTT and its inverse, in place on one limb.
 
 Cooley-Tukey forward and Gentleman-Sande back, with the twist merged into the twiddles (Longa and Naehrig 2016).
-A pass holds several butterfly levels in registers, and passes recurse depth first so that a block stays in cache.
-The levels inside a vector run on pairs of vectors, each after a perfect shuffle (Pease 1968). One more shuffle
+A pass holds several butterfly layers in registers, and passes recurse depth first so that a block stays in cache.
+The layers inside a vector run on pairs of vectors, each after a perfect shuffle (Pease 1968). One more shuffle
 restores the plain bit-reversed order, which is therefore the same for every lane width.
 """
 
@@ -10,131 +10,131 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ringloom.bits import floor_log2
-from ringloom.kernels.cpu.arithmetic import Arithmetic, Value, arithmetic_of, envelope
-from ringloom.kernels.cpu.emitter import ENTRY, Emitter
+from ringloom.kernels.cpu.arithmetic import Arithmetic, Register, arithmetic_of, envelope
+from ringloom.kernels.cpu.emitter import ENTRY, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 
 _PARAMETERS = "ptr noalias %record, ptr noalias %x, ptr noalias %twiddles, i64 %node"
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How many butterfly levels run between whole vectors: in each pass, and in the innermost one."""
+class NttSchedule:
+    """How many butterfly layers run between whole vectors: in each pass, and in the innermost one."""
 
-    pass_levels: int = 3
-    leaf_levels: int = 4
+    pass_layers: int = 3
+    leaf_layers: int = 4
 
 
-def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> str:
+def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: NttSchedule) -> str:
     """A function (record, limb, twiddles, 1). `twiddles` holds the planes of the table, N words each."""
     return _Renderer(target, log_n, bits, inverse, schedule).render()
 
 
 class _Renderer:
-    def __init__(self, target: Target, log_n: int, bits: int, inverse: bool, schedule: Schedule) -> None:
-        self.out, self.log_n, self.bits, self.inverse = Emitter(target), log_n, bits, inverse
-        self.lane_levels = floor_log2(target.lanes)
-        leaf = min(log_n, self.lane_levels + schedule.leaf_levels)
-        # (log of the block size, levels between whole vectors), from the leaf outwards.
-        self.passes = [(leaf, leaf - self.lane_levels)]
+    def __init__(self, target: Target, log_n: int, bits: int, inverse: bool, schedule: NttSchedule) -> None:
+        self.out, self.log_n, self.bits, self.inverse = LlvmEmitter(target), log_n, bits, inverse
+        self.lane_layers = floor_log2(target.lanes)
+        leaf = min(log_n, self.lane_layers + schedule.leaf_layers)
+        # (log of the block size, layers between whole vectors), from the leaf outwards.
+        self.passes = [(leaf, leaf - self.lane_layers)]
         while (size := self.passes[-1][0]) < log_n:
-            levels = min(schedule.pass_levels, log_n - size)
-            self.passes.append((size + levels, levels))
+            layers = min(schedule.pass_layers, log_n - size)
+            self.passes.append((size + layers, layers))
 
     def render(self) -> str:
-        known = Value("", arithmetic_of(self.out.target).input_bounds[self.inverse])
-        for size, levels in self.passes if self.inverse else reversed(self.passes):
+        known = Register("", arithmetic_of(self.out.target).input_bounds[self.inverse])
+        for size, layers in self.passes if self.inverse else reversed(self.passes):
             with self.out.function(self._name(size), _PARAMETERS):
                 emit = self._leaf if size == self.passes[0][0] else self._pass
-                known = emit(size, levels, known)
+                known = emit(size, layers, known)
         return self.out.text()
 
     def _name(self, size: int) -> str:
         return ENTRY if size == self.log_n else f"@block{size}"
 
-    def _arithmetic(self, out: Emitter) -> Arithmetic:
+    def _arithmetic(self, out: LlvmEmitter) -> Arithmetic:
         return arithmetic_of(out.target)(out, "%record", self.bits)
 
-    def _pass(self, size: int, levels: int, known: Value) -> Value:
-        stride = 1 << (size - levels)
+    def _pass(self, size: int, layers: int, known: Register) -> Register:
+        stride = 1 << (size - layers)
         out = self.out.widened(min(self.out.target.interleave, stride // self.out.lanes))
         if self.inverse:
-            self._recurse(size, levels)
+            self._recurse(size, layers)
         field = self._arithmetic(out)
-        twiddles = self._shared_twiddles(field, levels)
+        twiddles = self._shared_twiddles(field, layers)
         with out.loop(stride, out.lanes) as index:
-            addresses = [out.address("%x", index, stride * k) for k in range(1 << levels)]
+            addresses = [out.address("%x", index, stride * k) for k in range(1 << layers)]
             values = self._load(field, addresses, known, size)
-            self._vector_levels(field, values, twiddles)
+            self._vector_layers(field, values, twiddles)
             known = self._store(field, values, addresses, last=self.inverse and size == self.log_n)
         if not self.inverse:
-            self._recurse(size, levels)
+            self._recurse(size, layers)
         return known
 
-    def _recurse(self, size: int, levels: int) -> None:
-        out, smaller = self.out, size - levels
-        first = out.scalar("shl", "%node", levels)
-        with out.loop(1 << levels, 1) as child:
+    def _recurse(self, size: int, layers: int) -> None:
+        out, smaller = self.out, size - layers
+        first = out.scalar("shl", "%node", layers)
+        with out.loop(1 << layers, 1) as child:
             block, node = out.address("%x", out.scalar("shl", child, smaller)), out.scalar("add", first, child)
             out.line(f"call void {self._name(smaller)}(ptr %record, ptr {block}, ptr %twiddles, i64 {node})")
 
-    def _leaf(self, size: int, levels: int, known: Value) -> Value:
+    def _leaf(self, size: int, layers: int, known: Register) -> Register:
         out, field = self.out, self._arithmetic(self.out)
-        addresses = [out.address("%x", out.lanes * k) for k in range(1 << levels)]
+        addresses = [out.address("%x", out.lanes * k) for k in range(1 << layers)]
         values = self._load(field, addresses, known, size)
         if self.inverse:
-            self._lane_levels(field, values, levels)
-        self._vector_levels(field, values, self._shared_twiddles(field, levels))
+            self._lane_layers(field, values, layers)
+        self._vector_layers(field, values, self._shared_twiddles(field, layers))
         if not self.inverse:
-            self._lane_levels(field, values, levels)
+            self._lane_layers(field, values, layers)
         return self._store(field, values, addresses, last=not self.inverse or size == self.log_n)
 
-    def _load(self, field: Arithmetic, addresses: list[str], known: Value, size: int) -> list[Value]:
+    def _load(self, field: Arithmetic, addresses: list[str], known: Register, size: int) -> list[Register]:
         values = [replace(known, register=field.out.load(address)) for address in addresses]
         if size == self.log_n and not self.inverse:
             values = field.raised(values, self.log_n)
         return values
 
-    def _store(self, field: Arithmetic, values: list[Value], addresses: list[str], *, last: bool) -> Value:
+    def _store(self, field: Arithmetic, values: list[Register], addresses: list[str], *, last: bool) -> Register:
         if self.inverse and not last:
-            # Sums double at each level. Reducing the few largest lets the next pass run without any reduction.
+            # Sums double at each layer. Reducing the few largest lets the next pass run without any reduction.
             limit = max(field.reduced_bound, field.headroom / 8)
             values = [field.shrink(x) if x.bound > limit else x for x in values]
         for value, address in zip(values, addresses, strict=True):
             field.out.store(field.transformed(value) if last else value.register, address)
         return envelope(values)
 
-    def _twiddle(self, field: Arithmetic, level: int, first: int, count: int) -> tuple[str, ...]:
-        """`count` twiddles from number `first` of those `level` levels below %node, repeated across the lanes."""
+    def _twiddle(self, field: Arithmetic, layer: int, first: int, count: int) -> tuple[str, ...]:
+        """`count` twiddles from number `first` of those `layer` layers below %node, repeated across the lanes."""
         out = field.out
-        address = out.address("%twiddles", out.scalar("shl", "%node", level), first)
+        address = out.address("%twiddles", out.scalar("shl", "%node", layer), first)
         lanes = [lane % count for lane in range(out.lanes)]
         return field.twiddle(
             lambda plane: out.load_lanes(out.address(address, plane << self.log_n), lanes), shared=count == 1
         )
 
-    def _shared_twiddles(self, field: Arithmetic, levels: int) -> list[list[tuple[str, ...]]]:
-        return [[self._twiddle(field, level, k, 1) for k in range(1 << level)] for level in range(levels)]
+    def _shared_twiddles(self, field: Arithmetic, layers: int) -> list[list[tuple[str, ...]]]:
+        return [[self._twiddle(field, layer, k, 1) for k in range(1 << layer)] for layer in range(layers)]
 
-    def _vector_levels(self, field: Arithmetic, values: list[Value], twiddles: list[list[tuple[str, ...]]]) -> None:
-        for level in reversed(twiddles) if self.inverse else twiddles:
-            half = len(values) // len(level) // 2
-            for group, twiddle in enumerate(level):
+    def _vector_layers(self, field: Arithmetic, values: list[Register], twiddles: list[list[tuple[str, ...]]]) -> None:
+        for layer in reversed(twiddles) if self.inverse else twiddles:
+            half = len(values) // len(layer) // 2
+            for group, twiddle in enumerate(layer):
                 for i in range(2 * half * group, 2 * half * group + half):
                     values[i], values[i + half] = self._butterfly(field, values[i], values[i + half], twiddle)
 
-    def _lane_levels(self, field: Arithmetic, values: list[Value], above: int) -> None:
-        if not self.lane_levels:
+    def _lane_layers(self, field: Arithmetic, values: list[Register], above: int) -> None:
+        if not self.lane_layers:
             return
         pairs = [self._shuffle(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
-        for level in reversed(range(self.lane_levels)) if self.inverse else range(self.lane_levels):
-            count = 2 << level
-            twiddle = partial(self._twiddle, field, above + level)
+        for layer in reversed(range(self.lane_layers)) if self.inverse else range(self.lane_layers):
+            count = 2 << layer
+            twiddle = partial(self._twiddle, field, above + layer)
             pairs = [self._butterfly(field, *pair, twiddle(k * count, count)) for k, pair in enumerate(pairs)]
             pairs = [self._shuffle(*pair) for pair in pairs]
         values[:] = [value for pair in pairs for value in pair]
 
-    def _shuffle(self, a: Value, b: Value) -> tuple[Value, Value]:
+    def _shuffle(self, a: Register, b: Register) -> tuple[Register, Register]:
         """Interleaves two vectors; for the inverse, undoes that."""
         lanes = self.out.lanes
         if self.inverse:
@@ -145,5 +145,7 @@ class _Renderer:
         low, high = (self.out.shuffle(a.register, b.register, half) for half in (order[:lanes], order[lanes:]))
         return replace(mixed, register=low), replace(mixed, register=high)
 
-    def _butterfly(self, field: Arithmetic, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+    def _butterfly(
+        self, field: Arithmetic, x: Register, y: Register, twiddle: tuple[str, ...]
+    ) -> tuple[Register, Register]:
         return (field.inverse_butterfly if self.inverse else field.butterfly)(x, y, twiddle)

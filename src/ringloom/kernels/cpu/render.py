@@ -7,8 +7,8 @@ source has three: the whole limb, the source index of each vector, and the patte
 from collections.abc import Callable
 from functools import partial, reduce
 
-from ringloom.kernels.cpu.arithmetic import Factor, arithmetic_of, to_double, to_word
-from ringloom.kernels.cpu.emitter import ENTRY, Emitter
+from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of, to_double, to_word
+from ringloom.kernels.cpu.emitter import ENTRY, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
@@ -24,7 +24,7 @@ _LINE = 8  # words in a cache line
 
 def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS) -> str:
     """For primes below 2^`bits`."""
-    out = Emitter(target)
+    out = LlvmEmitter(target)
     with out.function(ENTRY, "ptr noalias %record, ptr noalias %operands, i64 %count"):
         match instruction:
             case Dot():
@@ -50,7 +50,7 @@ def _is_stream(access: Access) -> bool:
 class _Loop:
     """The operands of a loop over words, taken in order."""
 
-    def __init__(self, out: Emitter, interleave: int) -> None:
+    def __init__(self, out: LlvmEmitter, interleave: int) -> None:
         self.narrow, self.out, self.taken, self.index = out, out.widened(interleave), 0, ""
         self.destination, self.prefetches = self._next(), False
 
@@ -58,12 +58,12 @@ class _Loop:
         self.taken += 1
         return self.out.pointer("%operands", self.taken - 1)
 
-    def factor(self, access: Access) -> Factor:
+    def factor(self, access: Access) -> Multiplicand:
         base = self._next()
         if access.form is Form.SCALAR:
             scalar = self.out.broadcast(base)
-            return Factor(access.form, lambda: scalar)
-        return Factor(
+            return Multiplicand(access.form, lambda: scalar)
+        return Multiplicand(
             access.form, partial(self._load, access, base, *(self._next() for _ in range(2 * access.permuted)))
         )
 
@@ -118,7 +118,7 @@ def _round(loop: _Loop, instruction: Round) -> None:
         (loop.factor(Access(instruction.form)), loop.factor(Access(Form.SCALAR))) for _ in range(instruction.count)
     ]
 
-    def double(word: Factor) -> str:
+    def double(word: Multiplicand) -> str:
         return word.fetch() if word.form is Form.CANONICAL else to_double(out, word.fetch())
 
     def body() -> str:

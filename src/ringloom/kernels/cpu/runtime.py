@@ -15,8 +15,8 @@ import torch
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.cpu.compiler import load_function
 from ringloom.kernels.cpu.driver import DRIVER, STATE_WORDS
-from ringloom.kernels.cpu.linker import Tables, permutation_table
-from ringloom.kernels.cpu.ntt import Schedule
+from ringloom.kernels.cpu.linker import TaskTables, permutation_table
+from ringloom.kernels.cpu.ntt import NttSchedule
 from ringloom.kernels.cpu.targets import TARGETS, Target, current_target
 from ringloom.kernels.plan import Plan
 
@@ -45,7 +45,7 @@ def _driver() -> Callable[..., None]:
 
 class _LinkedPlan:
     def __init__(self, plan: Plan, device: "CpuDevice") -> None:
-        self._tables = cache(partial(Tables, plan, device.target, device.schedule))
+        self._tables = cache(partial(TaskTables, plan, device.target, device.schedule))
         self._most_threads = device.most_threads
         self._arena_words = plan.arena.width
         self._bases = ctypes.c_int64 * (3 + len(plan.inputs) + len(plan.outputs))
@@ -87,7 +87,7 @@ class _LinkedPlan:
             held.clear()
 
 
-def _drive(tables: Tables, bases: object, state: object, _held: object) -> None:
+def _drive(tables: TaskTables, bases: object, state: object, _held: object) -> None:
     scratch = getattr(_local, "scratch", None)
     if scratch is None or scratch.words < tables.scratch_words:
         scratch = _local.scratch = memory.Lease(max(tables.scratch_words, 1 << 19))
@@ -97,7 +97,7 @@ def _drive(tables: Tables, bases: object, state: object, _held: object) -> None:
 @dataclass(frozen=True)
 class CpuDevice:
     target: Target
-    schedule: Schedule = field(default_factory=Schedule)
+    schedule: NttSchedule = field(default_factory=NttSchedule)
     most_threads: int = sys.maxsize
 
     @property

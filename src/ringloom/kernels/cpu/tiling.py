@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ringloom.kernels.plan import STAGGER, Launch
-from ringloom.kernels.selection import Form, Limb, Scratch, Stage, Step
+from ringloom.kernels.selection import Form, KernelStep, Limb, Scratch, Stage
 
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
 TILE = 4096
@@ -12,7 +12,7 @@ _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
 _MOST_ROWS = 8
 
 # The steps of a stage, each with the distance of its row from the task's first.
-TaskStage = list[tuple[int, Step]]
+TaskStage = list[tuple[int, KernelStep]]
 # For a scratch value on one of a task's rows: its offset, and whether it has a whole limb there or just a tile.
 Places = dict[tuple[int, Scratch], tuple[int, bool]]
 
@@ -25,13 +25,13 @@ def _foreign_limbs(stage: Stage) -> int:
     return len(foreign) if all(x in own or x in foreign for x in limbs) else 0
 
 
-def row_groups(launch: Launch, n: int, most: int) -> Iterator[range]:
+def row_spans(launch: Launch, n: int, most: int) -> Iterator[range]:
     """Rows go together, up to `most`, when each would otherwise fetch the same limbs from beyond the core's cache."""
     counts = [count for stage in launch.stages if (count := _foreign_limbs(stage))]
     shared = bool(counts) and max(counts) > 3 and sum(counts) * n > _CACHE_WORDS
     rows = launch.rows
-    groups = -(-len(rows) // (min(most, _MOST_ROWS) if shared else 1))
-    return (rows[a:b] for a, b in pairwise(len(rows) * k // groups for k in range(groups + 1)))
+    spans = -(-len(rows) // (min(most, _MOST_ROWS) if shared else 1))
+    return (rows[a:b] for a, b in pairwise(len(rows) * k // spans for k in range(spans + 1)))
 
 
 def task_stages(launch: Launch, rows: int) -> list[TaskStage]:

@@ -15,14 +15,14 @@ TRANSFORMED_BOUND = 64
 
 
 @dataclass(frozen=True)
-class Value:
+class Variable:
     """A variable below `bound`·q. An infinite bound says only that it fits: below 2^56, if it is an operand."""
 
     name: str
     bound: float
 
 
-class Emitter:
+class TritonEmitter:
     """The body of one kernel, in which the names of `kernel.PRIME_CONSTANTS` are defined."""
 
     def __init__(self) -> None:
@@ -44,31 +44,31 @@ class Emitter:
     def _multiple(self, count: float) -> str:
         return "lift" if count == math.inf else "q" if count == 1 else self.let(f"q * {int(count)}")
 
-    def add(self, x: Value, y: Value) -> Value:
-        return Value(self.let(f"{x.name} + {y.name}"), x.bound + y.bound)
+    def add(self, x: Variable, y: Variable) -> Variable:
+        return Variable(self.let(f"{x.name} + {y.name}"), x.bound + y.bound)
 
-    def subtract(self, x: Value | None, y: Value) -> Value:
+    def subtract(self, x: Variable | None, y: Variable) -> Variable:
         """x - y, or -y. The latter may reach the multiple of q that keeps it positive, hence its larger bound."""
         raised = self._multiple(y.bound)
         if x is None:
-            return Value(self.let(f"{raised} - {y.name}"), y.bound + 1)
-        return Value(self.let(f"{x.name} + {raised} - {y.name}"), x.bound + y.bound)
+            return Variable(self.let(f"{raised} - {y.name}"), y.bound + 1)
+        return Variable(self.let(f"{x.name} + {raised} - {y.name}"), x.bound + y.bound)
 
-    def times(self, x: Value, factor: str, quotient: str) -> Value:
+    def times(self, x: Variable, factor: str, quotient: str) -> Variable:
         """Any word times a residue whose `quotient` is floor(factor·2^64 / q)."""
-        return Value(self.let(f"{x.name} * {factor} - tl.umulhi({x.name}, {quotient}) * q"), 2)
+        return Variable(self.let(f"{x.name} * {factor} - tl.umulhi({x.name}, {quotient}) * q"), 2)
 
-    def below(self, x: Value, bound: float) -> Value:
+    def below(self, x: Variable, bound: float) -> Variable:
         """The same residue within `bound`."""
         if x.bound > max(bound, 4):
-            x = Value(self.let(f"{x.name} - tl.umulhi({x.name}, barrett) * q"), 2)
+            x = Variable(self.let(f"{x.name} - tl.umulhi({x.name}, barrett) * q"), 2)
         while x.bound > bound:
             half = 2 if x.bound > 2 else 1
             # A difference that wraps around is the larger of the two.
-            x = Value(self.let(f"tl.minimum({x.name}, {x.name} - {self._multiple(half)})"), half)
+            x = Variable(self.let(f"tl.minimum({x.name}, {x.name} - {self._multiple(half)})"), half)
         return x
 
-    def products(self, terms: Sequence[tuple[bool, Value, Value]], prescaled: bool) -> Value:
+    def products(self, terms: Sequence[tuple[bool, Variable, Variable]], prescaled: bool) -> Variable:
         """Σ ±a·b, accumulated in 128 bits and reduced once. Operands below 2^56 keep the high word far below that.
 
         Montgomery's reduction divides by 2^64: either a factor of each product is a residue `prescaled` by that, or
@@ -88,5 +88,5 @@ class Emitter:
                 low, high = lo, hi
         signed = any(negative for negative, _, _ in terms)
         excess = f"tl.umulhi({low} * q_inverse, q)"
-        total = Value(self.let(f"{high} + {'lift' if signed else 'q'} - {excess}"), math.inf if signed else 2)
+        total = Variable(self.let(f"{high} + {'lift' if signed else 'q'} - {excess}"), math.inf if signed else 2)
         return total if prescaled else self.times(total, "radix", "radix_quotient")

@@ -23,7 +23,7 @@ class Tiling:
 
     tile: int = 9
     transform_tile: int = 11
-    register_levels: int = 3  # of a transform, between two exchanges among threads
+    register_layers: int = 3  # of a transform, between two exchanges among threads
     block: int = 0  # programs smaller than this take several jobs; only the interpreter's lockstep allows that
 
 
@@ -32,7 +32,7 @@ INTERPRETER_TILING = Tiling(17, 17, 1, 17)
 
 
 @dataclass(frozen=True)
-class Memory:
+class StoredLimb:
     """The limb whose address is in `slot`, read through the indices whose address is in `permutation`."""
 
     slot: int
@@ -54,7 +54,7 @@ class Register:
     index: int
 
 
-Operand = Memory | Literal | Register
+Operand = StoredLimb | Literal | Register
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,17 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class Quotient:
+class RoundedSum:
     """round(Σ word·reciprocal), for pairs of a word and the bits of a float64."""
 
     pairs: tuple[tuple[Operand, Operand], ...]
 
 
 @dataclass(frozen=True)
-class Pass:
-    """The butterfly levels `levels` of a transform. Level 0 joins the two halves of a limb."""
+class ButterflyPass:
+    """The butterfly layers `layers` of a transform. Layer 0 joins the two halves of a limb."""
 
-    levels: range
+    layers: range
     inverse: bool
 
 
@@ -85,7 +85,7 @@ class Pass:
 class Butterflies:
     """A pass over `value`, with the twiddle table whose address is in `twiddles`."""
 
-    geometry: Pass
+    geometry: ButterflyPass
     value: Operand
     twiddles: int
 
@@ -96,11 +96,11 @@ class Kernel:
 
     log_n: int
     tiling: Tiling
-    operations: tuple[tuple[Sum | Quotient | Butterflies, int | None], ...]
+    operations: tuple[tuple[Sum | RoundedSum | Butterflies, int | None], ...]
     record_words: int
 
     @property
-    def geometry(self) -> Pass | None:
+    def geometry(self) -> ButterflyPass | None:
         return next((x.geometry for x, _ in self.operations if isinstance(x, Butterflies)), None)
 
     @property
@@ -110,14 +110,14 @@ class Kernel:
     @property
     def warps(self) -> int:
         """A thread holds one group of butterflies, or two words of anything else."""
-        log_words = self.tiling.register_levels if self.geometry else 1
+        log_words = self.tiling.register_layers if self.geometry else 1
         return 1 << max(0, self.log_tile - log_words - 5)
 
 
-def passes(log_n: int, tiling: Tiling, inverse: bool) -> list[Pass]:
+def passes(log_n: int, tiling: Tiling, inverse: bool) -> list[ButterflyPass]:
     """One pass where a limb fits a tile. Otherwise columns, wide enough for whole cache lines, and then rows."""
     if log_n <= tiling.transform_tile:
-        return [Pass(range(log_n), inverse)]
+        return [ButterflyPass(range(log_n), inverse)]
     upper = max(log_n - tiling.transform_tile, min(6, log_n - 9))
-    both = [Pass(range(upper), inverse), Pass(range(upper, log_n), inverse)]
+    both = [ButterflyPass(range(upper), inverse), ButterflyPass(range(upper, log_n), inverse)]
     return both[::-1] if inverse else both

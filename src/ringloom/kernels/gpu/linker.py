@@ -39,7 +39,7 @@ class GridLaunch:
 
 
 @dataclass(frozen=True, eq=False)
-class Tables:
+class LaunchTables:
     """Launches in order, with the table of one batch entry. `owned` is the memory that it has fixed addresses of."""
 
     launches: tuple[GridLaunch, ...]
@@ -63,7 +63,7 @@ def aligned(words: int) -> int:
     return -(-words // _ALIGNMENT) * _ALIGNMENT
 
 
-def link(plan: Plan, tiling: Tiling, device: torch.device) -> Tables:
+def link(plan: Plan, tiling: Tiling, device: torch.device) -> LaunchTables:
     return _Linker(plan, device).link(tiling)
 
 
@@ -74,18 +74,18 @@ class _Linker:
         self._twiddles: dict[tuple[int, bool], torch.Tensor] = {}
         self._arena_words = self._workspace_words = aligned(plan.arena.width)
 
-    def link(self, tiling: Tiling) -> Tables:
+    def link(self, tiling: Tiling) -> LaunchTables:
         plan = self._plan
         grids_in_order: list[tuple[Kernel, int, int]] = []
         words: list[tuple[int, int]] = []
         heads = [[(ZERO, word) for word in prime_constants(q)] for q in plan.moduli]
         for phase in plan.phases:
             work = [(fused, launch.rows) for launch in phase for fused in fuse(launch, plan.log_n, tiling)]
-            work.sort(key=lambda item: item[0].level)
+            work.sort(key=lambda item: item[0].wave)
             scratch = self._place_scratch(work)
             grids: dict[tuple[int, Kernel], list[tuple[int, Fused]]] = defaultdict(list)
             for fused, rows in work:
-                grids[fused.level, fused.kernel] += [(row, fused) for row in rows]
+                grids[fused.wave, fused.kernel] += [(row, fused) for row in rows]
             for (_, kernel), jobs in grids.items():
                 grids_in_order.append((kernel, len(words), len(jobs)))
                 # Jobs of one row are neighbours in the grid, and find its twiddles and shared operands in cache.
@@ -95,23 +95,23 @@ class _Linker:
         homes, offsets = torch.from_numpy(columns).to(self._device)
         launches = tuple(GridLaunch(*grid, stride=len(words)) for grid in grids_in_order)
         owned = tuple(self._twiddles.values())
-        return Tables(launches, homes, offsets, self._workspace_words, len(plan.outputs), owned)
+        return LaunchTables(launches, homes, offsets, self._workspace_words, len(plan.outputs), owned)
 
     def _place_scratch(self, work: Sequence[tuple[Fused, range]]) -> dict[tuple[Scratch, int], int]:
-        """The workspace offset of each scratch limb on each row. A place is free after its last reader's level."""
+        """The workspace offset of each scratch limb on each row. A place is free after its last reader's wave."""
         lives: dict[Scratch, tuple[range, int, int]] = {}
         for fused, rows in work:
             for slot in fused.slots:
                 if isinstance(slot, Scratch):
-                    lives[slot] = (rows, lives[slot][1] if slot in lives else fused.level, fused.level)
-        n, end, level = 1 << self._plan.log_n, self._arena_words, 0
+                    lives[slot] = (rows, lives[slot][1] if slot in lives else fused.wave, fused.wave)
+        n, end, wave = 1 << self._plan.log_n, self._arena_words, 0
         places: dict[tuple[Scratch, int], int] = {}
         free: list[int] = []
         freed_after: dict[int, list[int]] = defaultdict(list)
         for value, (rows, first, last) in lives.items():
-            while level < first:
-                free += freed_after[level]
-                level += 1
+            while wave < first:
+                free += freed_after[wave]
+                wave += 1
             for row in rows:
                 if not free:
                     free.append(end)

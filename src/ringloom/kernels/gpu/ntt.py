@@ -1,18 +1,18 @@
 """Renders one pass of the negacyclic NTT, or of its inverse, over a tile.
 
 The butterflies and their order are the CPU's: Cooley-Tukey forward and Gentleman-Sande back (Longa and Naehrig 2016).
-A limb is seen as [blocks, 2^levels, columns], and a tile holds the whole middle axis. For a few levels at a time the
+A limb is seen as [blocks, 2^layers, columns], and a tile holds the whole middle axis. For a few layers at a time the
 tile is split into one tensor for each input of a butterfly group, so that each thread works in its own registers.
 """
 
-from ringloom.kernels.gpu.arithmetic import TRANSFORMED_BOUND, Emitter, Value
-from ringloom.kernels.gpu.kernel import Kernel, Pass
+from ringloom.kernels.gpu.arithmetic import TRANSFORMED_BOUND, TritonEmitter, Variable
+from ringloom.kernels.gpu.kernel import ButterflyPass, Kernel
 
 
-def _columns(kernel: Kernel, geometry: Pass) -> tuple[int, int]:
+def _columns(kernel: Kernel, geometry: ButterflyPass) -> tuple[int, int]:
     """Those of the limb, and those of a tile."""
-    columns = 1 << (kernel.log_n - geometry.levels.stop)
-    return columns, min(columns, 1 << (kernel.log_tile - len(geometry.levels)))
+    columns = 1 << (kernel.log_n - geometry.layers.stop)
+    return columns, min(columns, 1 << (kernel.log_tile - len(geometry.layers)))
 
 
 def positions(kernel: Kernel) -> str:
@@ -22,7 +22,7 @@ def positions(kernel: Kernel) -> str:
     if geometry := kernel.geometry:
         columns, taken = _columns(kernel, geometry)
         if taken < columns:
-            assert geometry.levels.start == 0
+            assert geometry.layers.start == 0
             return f"tile * {taken} + {index} // {taken} * {columns} + {index} % {taken}"
     return f"tile * {words} + {index}"
 
@@ -30,28 +30,30 @@ def positions(kernel: Kernel) -> str:
 class PassRenderer:
     """`jobs` is the leading shape of every tensor: empty, or the number of jobs in a program."""
 
-    def __init__(self, out: Emitter, kernel: Kernel, geometry: Pass, twiddles: str, jobs: tuple[int, ...]) -> None:
+    def __init__(
+        self, out: TritonEmitter, kernel: Kernel, geometry: ButterflyPass, twiddles: str, jobs: tuple[int, ...]
+    ) -> None:
         self._out, self._twiddles, self._jobs = out, twiddles, jobs
-        self._geometry, self._step, self._words = geometry, kernel.tiling.register_levels, 1 << kernel.log_tile
+        self._geometry, self._step, self._words = geometry, kernel.tiling.register_layers, 1 << kernel.log_tile
         columns, taken = _columns(kernel, geometry)
-        self._blocks = self._words // taken >> len(geometry.levels)
-        # Twiddles stand in heap order: level l starts at node 2^l.
-        first = 1 << geometry.levels.start
+        self._blocks = self._words // taken >> len(geometry.layers)
+        # Twiddles stand in heap order: layer l starts at node 2^l.
+        first = 1 << geometry.layers.start
         self._first_node = f"({first} + tile * {self._blocks})" if taken == columns else str(first)
 
-    def render(self, x: Value) -> Value:
-        count = len(self._geometry.levels)
-        rounds = [(level, min(self._step, count - level)) for level in range(0, count, self._step)]
-        for level, levels in reversed(rounds) if self._geometry.inverse else rounds:
-            x = self._round(x, level, levels)
+    def render(self, x: Variable) -> Variable:
+        count = len(self._geometry.layers)
+        rounds = [(layer, min(self._step, count - layer)) for layer in range(0, count, self._step)]
+        for layer, layers in reversed(rounds) if self._geometry.inverse else rounds:
+            x = self._round(x, layer, layers)
         return x
 
-    def _round(self, x: Value, level: int, levels: int) -> Value:
-        out, groups, threads = self._out, self._blocks << level, self._words >> levels
-        node = out.let(f"{self._first_node} * {1 << level} + tl.arange(0, {threads}) // {threads // groups}")
-        whole = self._exchange(x.name, (groups, 1 << levels, threads // groups), (threads, *[2] * levels))
-        values = [Value(name, x.bound) for name in self._split(whole, levels)]
-        for depth in reversed(range(levels)) if self._geometry.inverse else range(levels):
+    def _round(self, x: Variable, layer: int, layers: int) -> Variable:
+        out, groups, threads = self._out, self._blocks << layer, self._words >> layers
+        node = out.let(f"{self._first_node} * {1 << layer} + tl.arange(0, {threads}) // {threads // groups}")
+        whole = self._exchange(x.name, (groups, 1 << layers, threads // groups), (threads, *[2] * layers))
+        values = [Variable(name, x.bound) for name in self._split(whole, layers)]
+        for depth in reversed(range(layers)) if self._geometry.inverse else range(layers):
             half = len(values) >> (depth + 1)
             pairs = out.let(f"{self._twiddles} + {node} * {2 << depth}")
             for group in range(1 << depth):
@@ -59,13 +61,13 @@ class PassRenderer:
                 for i in range(2 * half * group, 2 * half * group + half):
                     values[i], values[i + half] = self._butterfly(values[i], values[i + half], twiddle)
         if self._geometry.inverse:
-            # Sums double at each level. Forward, 17 levels add only 34·q, so nothing is ever reduced.
+            # Sums double at each layer. Forward, 17 layers add only 34·q, so nothing is ever reduced.
             values = [out.below(value, TRANSFORMED_BOUND) for value in values]
         whole = self._join([value.name for value in values])
-        whole = self._exchange(whole, (groups, threads // groups, 1 << levels), (self._words,))
-        return Value(whole, max(value.bound for value in values))
+        whole = self._exchange(whole, (groups, threads // groups, 1 << layers), (self._words,))
+        return Variable(whole, max(value.bound for value in values))
 
-    def _butterfly(self, x: Value, y: Value, twiddle: tuple[str, str]) -> tuple[Value, Value]:
+    def _butterfly(self, x: Variable, y: Variable, twiddle: tuple[str, str]) -> tuple[Variable, Variable]:
         out = self._out
         if self._geometry.inverse:
             return out.add(x, y), out.times(out.subtract(x, y), *twiddle)
@@ -78,10 +80,10 @@ class PassRenderer:
         swapped = f"tl.permute(tl.reshape({name}, {self._jobs + seen_as}), {(*range(rank - 2), rank - 1, rank - 2)})"
         return self._out.let(f"tl.reshape({swapped}, {self._jobs + shape})")
 
-    def _split(self, name: str, levels: int) -> list[str]:
-        if not levels:
+    def _split(self, name: str, layers: int) -> list[str]:
+        if not layers:
             return [name]
-        even, odd = (self._split(half, levels - 1) for half in self._out.split(name))
+        even, odd = (self._split(half, layers - 1) for half in self._out.split(name))
         return [part for pair in zip(even, odd, strict=True) for part in pair]
 
     def _join(self, names: list[str]) -> str:

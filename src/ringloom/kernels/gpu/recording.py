@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from ringloom.kernels.gpu.linker import WORKSPACE, ZERO, GridLaunch, Tables, aligned
+from ringloom.kernels.gpu.linker import WORKSPACE, ZERO, GridLaunch, LaunchTables, aligned
 from ringloom.kernels.plan import first_fit
 from ringloom.trees import leaves
 
@@ -56,7 +56,7 @@ _VIEWS = {
 class Merged(NamedTuple):
     """The arguments of `tables` are the inputs, then flat outputs. A result is (output, (shape, strides, offset))."""
 
-    tables: Tables
+    tables: LaunchTables
     output_words: list[int]
     results: list[tuple[int, tuple[torch.Size, tuple[int, ...], int]]]
 
@@ -72,7 +72,7 @@ class _Memory:
 
 
 class _Run(NamedTuple):
-    tables: Tables
+    tables: LaunchTables
     memories: list[_Memory | None]  # for each base after the first; None where the address stays as it is
     bases: NDArray[np.int64]
 
@@ -110,7 +110,7 @@ class _Recorder(TorchFunctionMode):
     def _give_up(self) -> None:
         self.complete, self.runs, self.constants = False, [], {}
 
-    def note(self, tables: Tables, tensors: Sequence[torch.Tensor], bases: NDArray[np.int64]) -> None:
+    def note(self, tables: LaunchTables, tensors: Sequence[torch.Tensor], bases: NDArray[np.int64]) -> None:
         memories, keys = [], list(map(_storage, tensors))
         for position, (key, tensor) in enumerate(zip(keys, tensors, strict=True)):
             written = position == 0 or position >= len(tensors) - tables.outputs
@@ -149,7 +149,7 @@ class _Recorder(TorchFunctionMode):
             launches += [replace(x, start=start + x.start, entries=len(bases)) for x in tables.launches]
             start += len(offsets[-1])
         owned = (*self.constants.values(), *(run.tables.owned for run in self.runs))
-        tables = Tables(tuple(launches), torch.cat(homes), torch.cat(offsets), words, len(outputs), owned)
+        tables = LaunchTables(tuple(launches), torch.cat(homes), torch.cat(offsets), words, len(outputs), owned)
         views = [(x.shape, x.stride(), int(x.storage_offset())) for x in results]
         numbers = [outputs.index(memory) for memory in returned if memory]
         return Merged(tables, [memory.words for memory in outputs], list(zip(numbers, views, strict=True)))
@@ -158,7 +158,7 @@ class _Recorder(TorchFunctionMode):
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
 
 
-def note(tables: Tables, tensors: Sequence[torch.Tensor], bases: NDArray[np.int64]) -> None:
+def note(tables: LaunchTables, tensors: Sequence[torch.Tensor], bases: NDArray[np.int64]) -> None:
     """Tells a recording in this thread of a run on `tensors`, the workspace and the arguments, at `bases`."""
     if (recorder := _recorder.get()) and recorder.complete:
         recorder.note(tables, tensors, bases)

@@ -8,16 +8,16 @@ import math
 from functools import reduce
 
 from ringloom.kernels.gpu import ntt
-from ringloom.kernels.gpu.arithmetic import INPUT_BOUND, TRANSFORMED_BOUND, Emitter, Value
+from ringloom.kernels.gpu.arithmetic import INPUT_BOUND, TRANSFORMED_BOUND, TritonEmitter, Variable
 from ringloom.kernels.gpu.kernel import (
     PRIME_CONSTANTS,
     Butterflies,
     Kernel,
     Literal,
-    Memory,
     Operand,
-    Quotient,
     Register,
+    RoundedSum,
+    StoredLimb,
     Sum,
 )
 from ringloom.kernels.selection import Form
@@ -41,9 +41,9 @@ def render(kernel: Kernel, jobs_per_program: int = 1) -> str:
 
 class _Renderer:
     def __init__(self, kernel: Kernel, jobs: int) -> None:
-        self.kernel, self.out = kernel, Emitter()
+        self.kernel, self.out = kernel, TritonEmitter()
         self.jobs = (jobs,) if jobs > 1 else ()
-        self.results: list[Value] = []
+        self.results: list[Variable] = []
 
     def render(self) -> list[str]:
         out, job = self.out, "tl.program_id(0)"
@@ -61,7 +61,7 @@ class _Renderer:
             match operation:
                 case Sum():
                     self.results.append(self._sum(operation))
-                case Quotient():
+                case RoundedSum():
                     self.results.append(self._quotient(operation))
                 case Butterflies():
                     self.results.append(self._butterflies(operation))
@@ -76,22 +76,22 @@ class _Renderer:
     def _pointer(self, slot: int, dtype: str = "uint64") -> str:
         return self.out.let(f"tl.load(record + {slot}).to(tl.pointer_type(tl.{dtype}))")
 
-    def _value(self, operand: Operand) -> Value:
+    def _value(self, operand: Operand) -> Variable:
         match operand:
             case Register(index):
                 return self.results[index]
             case Literal(slot):
-                return Value(self.out.let(self._word(slot)), 1)
-            case Memory(slot, access, permutation):
+                return Variable(self.out.let(self._word(slot)), 1)
+            case StoredLimb(slot, access, permutation):
                 offset = f" + position // {1 << access.repeat}" if access.repeat else " + position"
                 if permutation is not None:
                     offset = " + " + self.out.let(f"tl.load({self._pointer(permutation, 'int32')} + position)")
                 words = self.out.let(f"tl.load({self._pointer(slot)}{'' if access.form is Form.SCALAR else offset})")
                 if access.bits:
                     words = self.out.let(f"{words} >> {access.bits[0]} & {(1 << access.bits[1]) - 1}")
-                return Value(words, _BOUNDS[access.form])
+                return Variable(words, _BOUNDS[access.form])
 
-    def _sum(self, operation: Sum) -> Value:
+    def _sum(self, operation: Sum) -> Variable:
         out = self.out
         terms = [(negative, [self._value(x) for x in factors]) for negative, factors in operation.terms]
         products = [(negative, xs[0], xs[1]) for negative, xs in terms if len(xs) == 2]
@@ -102,19 +102,21 @@ class _Renderer:
         assert total is not None
         total = out.below(total, _BOUNDS[operation.result])
         # A sum of scalars is one word so far.
-        return Value(out.let(f"tl.broadcast_to({total.name}, {(*self.jobs, 1 << self.kernel.log_tile)})"), total.bound)
+        return Variable(
+            out.let(f"tl.broadcast_to({total.name}, {(*self.jobs, 1 << self.kernel.log_tile)})"), total.bound
+        )
 
-    def _quotient(self, operation: Quotient) -> Value:
+    def _quotient(self, operation: RoundedSum) -> Variable:
         """The compiler must not contract these products and sums: each is rounded, as on the CPU."""
         pairs = [(self._value(word).name, self._value(by).name) for word, by in operation.pairs]
         products = [self.out.let(f"{word}.to(tl.float64) * {by}.to(tl.float64, bitcast=True)") for word, by in pairs]
         total = reduce(lambda a, b: self.out.let(f"{a} + {b}"), products)
         # Adding 2^52 leaves the nearest integer in the low bits.
         rounded = self.out.let(f"({total} + {2.0**52}).to(tl.uint64, bitcast=True) & {(1 << 52) - 1}")
-        return Value(rounded, math.inf)
+        return Variable(rounded, math.inf)
 
-    def _butterflies(self, operation: Butterflies) -> Value:
+    def _butterflies(self, operation: Butterflies) -> Variable:
         x, geometry = self._value(operation.value), operation.geometry
         if not geometry.inverse:
-            x = Value(x.name, INPUT_BOUND + 2 * geometry.levels.start)
+            x = Variable(x.name, INPUT_BOUND + 2 * geometry.layers.start)
         return ntt.PassRenderer(self.out, self.kernel, geometry, self._pointer(operation.twiddles), self.jobs).render(x)

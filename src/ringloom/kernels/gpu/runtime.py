@@ -18,7 +18,7 @@ from ringloom.errors import DeviceError
 from ringloom.kernels import tables
 from ringloom.kernels.gpu import graphs, linker, recording
 from ringloom.kernels.gpu.kernel import INTERPRETER_TILING, Kernel, Tiling
-from ringloom.kernels.gpu.linker import WORKSPACE, GridLaunch, Tables
+from ringloom.kernels.gpu.linker import WORKSPACE, GridLaunch, LaunchTables
 from ringloom.kernels.plan import Plan
 
 # A batch runs in pieces whose workspace and table stay within this many words: 1 GiB.
@@ -74,7 +74,7 @@ class TritonDevice(ABC):
 
         return results, replay
 
-    def issue(self, linked: Tables, bases: torch.Tensor, table: torch.Tensor) -> None:
+    def issue(self, linked: LaunchTables, bases: torch.Tensor, table: torch.Tensor) -> None:
         """Fills `table` from each entry's `bases`, and starts every kernel. It allocates nothing."""
         torch.index_select(bases, 1, linked.homes, out=table)
         table += linked.offsets
@@ -92,7 +92,7 @@ class TritonDevice(ABC):
 
 
 class _LinkedPlan:
-    def __init__(self, device: TritonDevice, linked: Tables) -> None:
+    def __init__(self, device: TritonDevice, linked: LaunchTables) -> None:
         self.device, self.tables = device, linked
         self.graphs = graphs.PlanGraphs(lambda bases, table: device.issue(linked, bases, table), len(linked.offsets))
         self._piece = max(1, _PIECE_WORDS // max(1, linked.workspace_words + len(linked.offsets)))

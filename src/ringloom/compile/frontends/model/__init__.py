@@ -1,1 +1,1 @@
-"""Captures a PyTorch model through `torch.export`, as a program of tensor-level operations."""
+"""Captures a PyTorch model through `torch.export`, as a program of whole-tensor operations."""

@@ -11,7 +11,7 @@ from torch import fx
 from xdsl.ir import Block, SSAValue
 
 from ringloom.backend.running.interface import ONE_SLOT, hint_for
-from ringloom.compile.frontends.slots.tracer import Trace, signature_of, trace_function
+from ringloom.compile.frontends.slots.tracer import SlotTrace, signature_of, trace_function
 from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program, value_role
 from ringloom.ir.descriptors import dump_json, encode_structure
@@ -115,7 +115,7 @@ def _history(value: SSAValue, known: set[SSAValue]) -> set[SSAValue]:
 class _Lowering:
     """Emits one graph. It tracks the length of each encrypted value's last axis, and whether there may be more."""
 
-    def __init__(self, trace: Trace, inputs: Mapping[str, InputSpec]) -> None:
+    def __init__(self, trace: SlotTrace, inputs: Mapping[str, InputSpec]) -> None:
         self.builder = Builder(Block(arg_types=[spec.argument_type() for spec in inputs.values()]))
         self.materials: dict[str, Any] = {}
         self._trace = trace

@@ -28,7 +28,7 @@ _LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package i
 
 
 @dataclass
-class Trace:
+class SlotTrace:
     """A graph, the tensors that its `get_attr` nodes name, and the source of each node."""
 
     graph: fx.Graph = field(default_factory=fx.Graph)
@@ -71,8 +71,8 @@ def call_with(function: Callable[..., Any], values: Mapping[str, object]) -> Any
     return function(*bound.args, **bound.kwargs)
 
 
-def _augmented(operation: Callable[[Any, Any], Any]) -> Callable[["Traced", object], Any]:
-    def assign(self: "Traced", other: object) -> Any:
+def _augmented(operation: Callable[[Any, Any], Any]) -> Callable[["SlotProxy", object], Any]:
+    def assign(self: "SlotProxy", other: object) -> Any:
         result = operation(self, other)
         self.tracer.overwritten[self.node] = _here()
         return result
@@ -80,7 +80,7 @@ def _augmented(operation: Callable[[Any, Any], Any]) -> Callable[["Traced", obje
     return assign
 
 
-class Traced(fx.Proxy):
+class SlotProxy(fx.Proxy):
     """What the function sees of a value. torch.fx takes `a += b` for `a = a + b`, where PyTorch changes a itself."""
 
     tracer: "_Tracer"
@@ -94,13 +94,15 @@ class Traced(fx.Proxy):
 class _Tracer(fx.Tracer):
     def __init__(self, function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> None:
         super().__init__()
-        self.found = Trace(tensors=dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {})
+        self.found = SlotTrace(
+            tensors=dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {}
+        )
         self._function, self._specs = function, specs
         self._constants: dict[int, fx.Node] = {}
         self.overwritten: dict[fx.Node, Source] = {}
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return Traced(node, self)
+        return SlotProxy(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> tuple[Any, list[Any]]:
         values = {
@@ -117,7 +119,7 @@ class _Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         """A tensor is kept here, where fx would store it on the user's module."""
-        if isinstance(a, Traced) and a.node in self.overwritten:
+        if isinstance(a, SlotProxy) and a.node in self.overwritten:
             raise CaptureError(
                 f"{self.overwritten[a.node]}: this changes a tensor in place that is read again under another name. "
                 "Write `a = a + b` for `a += b`."
@@ -148,7 +150,7 @@ class _Tracer(fx.Tracer):
         raise CaptureError(f"{_here()}: Python cannot iterate over a value that is known only when the program runs.")
 
 
-def trace_function(function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> Trace:
+def trace_function(function: Callable[..., Any], specs: Mapping[str, InputSpec]) -> SlotTrace:
     """Runs a function once, with the static values and a proxy for each other input."""
     tracer = _Tracer(function, specs)
     root = function if isinstance(function, torch.nn.Module) or inspect.isfunction(function) else lambda: None

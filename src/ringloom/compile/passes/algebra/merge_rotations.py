@@ -6,7 +6,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ringloom.ckks.keys.evaluation import EvaluationKeys
-from ringloom.compile.passes.algebra.levels import Arithmetic, Level
+from ringloom.compile.passes.algebra.arithmetic import ArithmeticFinder, Operators
 from ringloom.ir import Builder
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.dialects import semantic
@@ -24,16 +24,16 @@ class MergeRotationsPass(RewritePass):
     name: ClassVar[str] = "merge-rotations"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, config = Arithmetic(compilation.program), config_in(compilation.workspace)
+        arithmetic, config = ArithmeticFinder(compilation.program), config_in(compilation.workspace)
         keys = compilation.workspace.get("evaluation_keys")
-        for op, level in arithmetic.operations():
+        for op, operators in arithmetic.operations():
             operands = op.operands[:]
-            if isinstance(op, level.add | level.subtract):
-                if (value := _rotate_sum(arithmetic, op, level)) is not None:
+            if isinstance(op, operators.add | operators.subtract):
+                if (value := _rotate_sum(arithmetic, op, operators)) is not None:
                     rewriter.replace(op, value)
-            elif isinstance(op, level.rotate) and len(operands) == 1:
+            elif isinstance(op, operators.rotate) and len(operands) == 1:
                 x, shift = operands[0], op.get("shift")
-                inner = _rotation(arithmetic, x, level)
+                inner = _rotation(arithmetic, x, operators)
                 if joined := inner is not None and x.has_one_use() and _axis(inner) == _axis(op):
                     assert inner is not None
                     x, shift = inner.operands[0], shift + inner.get("shift")
@@ -55,18 +55,18 @@ def _axis(op: Op) -> tuple[object, ...]:
     return op.get("dimension", -1), op.get("slots")
 
 
-def _rotation(arithmetic: Arithmetic, value: SSAValue, level: Level) -> Op | None:
+def _rotation(arithmetic: ArithmeticFinder, value: SSAValue, operators: Operators) -> Op | None:
     """The rotation that gives a value, unless it brings its own key."""
-    op = arithmetic.source(value, level.rotate)
+    op = arithmetic.source(value, operators.rotate)
     return op if op is not None and len(op.operands) == 1 else None
 
 
-def _rotate_sum(arithmetic: Arithmetic, op: Op, level: Level) -> SSAValue | None:
-    a, b = (_rotation(arithmetic, operand, level) for operand in op.operands)
+def _rotate_sum(arithmetic: ArithmeticFinder, op: Op, operators: Operators) -> SSAValue | None:
+    a, b = (_rotation(arithmetic, operand, operators) for operand in op.operands)
     if a is None or b is None or (a.get("shift"), _axis(a)) != (b.get("shift"), _axis(b)):
         return None
     if not all(term.result.has_one_use() and term.parent is op.parent for term in (a, b)):
         return None
     builder = Builder.before(op)
     total = builder.create(type(op), (a.operands[0], b.operands[0]), op.result_types, op.attributes).result
-    return builder.create(level.rotate, [total], op.result_types, a.attributes).result
+    return builder.create(operators.rotate, [total], op.result_types, a.attributes).result

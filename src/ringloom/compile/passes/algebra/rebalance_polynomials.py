@@ -8,7 +8,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ringloom.bits import floor_log2
-from ringloom.compile.passes.algebra.levels import Arithmetic, Level, can_fold
+from ringloom.compile.passes.algebra.arithmetic import ArithmeticFinder, Operators, can_fold
 from ringloom.compile.passes.algebra.powers import Products
 from ringloom.ir import Builder
 from ringloom.ir.analysis.constants import literal
@@ -41,11 +41,11 @@ class RebalancePolynomialsPass(RewritePass):
     name: ClassVar[str] = "rebalance-polynomials"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, products = Arithmetic(compilation.program), Products(compilation.program)
-        operations = [(op, level) for op, level in arithmetic.operations() if level.multiply is not None]
+        arithmetic, products = ArithmeticFinder(compilation.program), Products(compilation.program)
+        operations = [(op, operators) for op, operators in arithmetic.operations() if operators.multiply is not None]
         known: dict[SSAValue, _Polynomial] = {}
-        for op, level in operations:
-            if (polynomial := _polynomial(op, level, known)) is not None:
+        for op, operators in operations:
+            if (polynomial := _polynomial(op, operators, known)) is not None:
                 known[op.result] = polynomial
         # A value ends a polynomial where some user sees it as a whole.
         ends = {
@@ -54,7 +54,7 @@ class RebalancePolynomialsPass(RewritePass):
             if op.result in known and not all(_continues(user, op, known) for user in users(op.result))
         }
         renamed: dict[SSAValue, SSAValue] = {}
-        for op, level in operations:
+        for op, operators in operations:
             if op not in ends or len(terms := known[op.result].terms) < 2 or max(terms) < 2:
                 continue
             x = known[op.result].x
@@ -63,7 +63,7 @@ class RebalancePolynomialsPass(RewritePass):
             if max(terms).bit_length() >= products.depth(op.result) - products.depth(known[op.result].x or x):
                 rewriter.kept()
                 continue
-            value = _Estrin(Builder.before(op), level, products, x, op).evaluate(terms)
+            value = _Estrin(Builder.before(op), operators, products, x, op).evaluate(terms)
             assert isinstance(value, SSAValue)
             operands, renamed[op.result] = op.operands[:], value
             rewriter.replace(op, value)
@@ -75,8 +75,8 @@ def _continues(user: object, op: Op, known: dict[SSAValue, _Polynomial]) -> bool
     return whole is not None and whole.x is known[op.result].x
 
 
-def _polynomial(op: Op, level: Level, known: dict[SSAValue, _Polynomial]) -> _Polynomial | None:
-    if isinstance(op, level.rotate):
+def _polynomial(op: Op, operators: Operators, known: dict[SSAValue, _Polynomial]) -> _Polynomial | None:
+    if isinstance(op, operators.rotate):
         return None
     parts = []
     for operand in op.operands:
@@ -86,17 +86,19 @@ def _polynomial(op: Op, level: Level, known: dict[SSAValue, _Polynomial]) -> _Po
             return None
         else:
             inside = (
-                operand in known and type(operand.owner) in vars(level).values() and operand.owner.parent is op.parent
+                operand in known
+                and type(operand.owner) in vars(operators).values()
+                and operand.owner.parent is op.parent
             )
             parts.append(known[operand] if inside else _Polynomial(operand, {1: 1}))
     variables = {part.x for part in parts} - {None}
     if len(variables) > 1:
         return None
     a, b = parts[0].terms, parts[-1].terms
-    if isinstance(op, level.negate):
+    if isinstance(op, operators.negate):
         terms = {k: -c for k, c in a.items()}
-    elif type(op) is not level.multiply:
-        sign = 1 if isinstance(op, level.add) else -1
+    elif type(op) is not operators.multiply:
+        sign = 1 if isinstance(op, operators.add) else -1
         terms = {k: a.get(k, 0) + sign * b.get(k, 0) for k in a.keys() | b.keys()}
     elif min(len(a), len(b)) == 1 and all(can_fold(c, d) for c in a.values() for d in b.values()):
         terms = {j + k: c * d for j, c in a.items() for k, d in b.items()}
@@ -112,7 +114,7 @@ def _polynomial(op: Op, level: Level, known: dict[SSAValue, _Polynomial]) -> _Po
 @dataclass(frozen=True)
 class _Estrin:
     builder: Builder
-    level: Level
+    operators: Operators
     products: Products
     x: SSAValue
     root: Op
@@ -121,14 +123,14 @@ class _Estrin:
         """low + x^half · high, where half is the greatest power of two within the degree."""
         if max(terms, default=0) == 0:
             return terms.get(0, 0)
-        multiply, kind = self.level.multiply, self.root.result.type
+        multiply, kind = self.operators.multiply, self.root.result.type
         assert multiply is not None
         half = 1 << floor_log2(max(terms))
         power = self.products.build(self.builder, multiply, Counter({self.x: half}), kind)
         high = self.evaluate({k - half: c for k, c in terms.items() if k >= half})
         upper = power if high == 1 else self.products.multiply(self.builder, multiply, power, self._value(high), kind)
         low = self.evaluate({k: c for k, c in terms.items() if k < half})
-        return upper if low == 0 else self.builder.emit(self.level.add, upper, self._value(low), type=kind)
+        return upper if low == 0 else self.builder.emit(self.operators.add, upper, self._value(low), type=kind)
 
     def _value(self, part: SSAValue | complex) -> SSAValue:
         return part if isinstance(part, SSAValue) else self.builder.constant(part)

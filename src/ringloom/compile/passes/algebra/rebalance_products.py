@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.compile.passes.algebra.levels import Arithmetic
+from ringloom.compile.passes.algebra.arithmetic import ArithmeticFinder
 from ringloom.compile.passes.algebra.powers import Products
 from ringloom.ir import Builder
 from ringloom.ir.operations import Op
@@ -24,8 +24,8 @@ class RebalanceProductsPass(RewritePass):
     name: ClassVar[str] = "rebalance-products"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, products = Arithmetic(compilation.program), Products(compilation.program)
-        operations = [op for op, level in arithmetic.operations() if type(op) is level.multiply]
+        arithmetic, products = ArithmeticFinder(compilation.program), Products(compilation.program)
+        operations = [op for op, operators in arithmetic.operations() if type(op) is operators.multiply]
         inner = {op for op in operations if _is_inner(arithmetic, op)}
         shared: dict[SSAValue, Counter[SSAValue]] = {}
         for op in operations:
@@ -52,10 +52,12 @@ class RebalanceProductsPass(RewritePass):
                 shared[result] = factors
 
 
-def _is_inner(arithmetic: Arithmetic, op: Op) -> bool:
+def _is_inner(arithmetic: ArithmeticFinder, op: Op) -> bool:
     """Whether a product only serves a like one in its block."""
     user = op.result.get_user_of_unique_use()
-    return user is not None and type(user) is type(op) and user.parent is op.parent and bool(arithmetic.level_of(user))
+    return (
+        user is not None and type(user) is type(op) and user.parent is op.parent and bool(arithmetic.operators_of(user))
+    )
 
 
 def _factors(root: Op, inner: set[Op], shared: dict[SSAValue, Counter[SSAValue]]) -> Counter[SSAValue]:

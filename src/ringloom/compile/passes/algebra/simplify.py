@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.compile.passes.algebra.levels import Arithmetic, Level, can_fold
+from ringloom.compile.passes.algebra.arithmetic import ArithmeticFinder, Operators, can_fold
 from ringloom.ir import Builder
 from ringloom.ir.analysis.constants import literal
 from ringloom.ir.operations import Op
@@ -26,16 +26,18 @@ class SimplifyArithmeticPass(RewritePass):
     name: ClassVar[str] = "simplify-arithmetic"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic = Arithmetic(compilation.program)
-        for op, level in arithmetic.operations():
+        arithmetic = ArithmeticFinder(compilation.program)
+        for op, operators in arithmetic.operations():
             if op.parent is None:
                 continue
             original = op
-            while (value := _Rules(arithmetic, op, level).first()) is not None:
+            while (value := _Rules(arithmetic, op, operators).first()) is not None:
                 operands = op.operands[:]
                 (rewriter.replace if op is original else _substitute)(op, value)
                 arithmetic.erase_unused(operands)
-                if not (value.uses and isinstance(value.owner, Op) and arithmetic.level_of(value.owner) is level):
+                if not (
+                    value.uses and isinstance(value.owner, Op) and arithmetic.operators_of(value.owner) is operators
+                ):
                     break
                 op = value.owner
             if original.parent is not None:
@@ -57,18 +59,18 @@ def _with_number(op: Op) -> tuple[SSAValue, Any] | None:
 class _Rules:
     """Each rule gives a value equal to the result of one operation, and builds nothing unless it applies."""
 
-    def __init__(self, arithmetic: Arithmetic, op: Op, level: Level) -> None:
-        self._arithmetic, self._op, self._level = arithmetic, op, level
+    def __init__(self, arithmetic: ArithmeticFinder, op: Op, operators: Operators) -> None:
+        self._arithmetic, self._op, self._operators = arithmetic, op, operators
         self._builder = Builder.before(op)
 
     def first(self) -> SSAValue | None:
-        op, level = self._op, self._level
-        if isinstance(op, level.negate):
-            inner = self._arithmetic.source(op.operands[0], level.negate)
+        op, operators = self._op, self._operators
+        if isinstance(op, operators.negate):
+            inner = self._arithmetic.source(op.operands[0], operators.negate)
             return None if inner is None else self._existing(inner.operands[0])
-        if isinstance(op, level.rotate):
+        if isinstance(op, operators.rotate):
             return None
-        rules = self._product_rules() if type(op) is level.multiply else self._sum_rules()
+        rules = self._product_rules() if type(op) is operators.multiply else self._sum_rules()
         return next((value for value in rules if value is not None), None)
 
     def _existing(self, value: SSAValue) -> SSAValue | None:
@@ -82,7 +84,7 @@ class _Rules:
         inner = self._arithmetic.source(x, type(self._op))
         if inner is None or not x.has_one_use() or (pair := _with_number(inner)) is None:
             return None
-        multiplies = type(inner) is self._level.multiply
+        multiplies = type(inner) is self._operators.multiply
         total = pair[1] * number if multiplies else pair[1] + number
         fits = can_fold(pair[1], number) if multiplies else cmath.isfinite(total)
         return self._emit(type(inner), pair[0], self._builder.constant(total)) if fits else None
@@ -93,28 +95,28 @@ class _Rules:
         x, number = pair
         yield self._existing(x) if number == 1 else None
         yield self._chain(x, number)
-        yield self._emit(self._level.negate, x) if number == -1 else None
-        yield self._emit(self._level.add, x, x) if number == 2 else None
-        if negation := self._arithmetic.source(x, self._level.negate):
+        yield self._emit(self._operators.negate, x) if number == -1 else None
+        yield self._emit(self._operators.add, x, x) if number == 2 else None
+        if negation := self._arithmetic.source(x, self._operators.negate):
             yield self._emit(type(self._op), negation.operands[0], self._builder.constant(-number))
 
     def _sum_rules(self) -> Iterator[SSAValue | None]:
-        op, level, source = self._op, self._level, self._arithmetic.source
-        (a, b), adds = op.operands, isinstance(op, level.add)
+        op, operators, source = self._op, self._operators, self._arithmetic.source
+        (a, b), adds = op.operands, isinstance(op, operators.add)
         if (pair := _with_number(op)) is not None:
             x, number = pair
             if number == 0:
-                yield self._existing(x) if adds or x is a else self._emit(level.negate, x)
+                yield self._existing(x) if adds or x is a else self._emit(operators.negate, x)
             if adds:
                 yield self._chain(x, number)
             elif x is a:
-                yield self._emit(level.add, x, self._builder.constant(-number))
+                yield self._emit(operators.add, x, self._builder.constant(-number))
         if is_encrypted(a) and is_encrypted(b):
-            if negation := source(b, level.negate):
-                yield self._emit(level.subtract if adds else level.add, a, negation.operands[0])
-            if adds and (negation := source(a, level.negate)):
-                yield self._emit(level.subtract, b, negation.operands[0])
-            yield self._factor(source(a, level.multiply), source(b, level.multiply))
+            if negation := source(b, operators.negate):
+                yield self._emit(operators.subtract if adds else operators.add, a, negation.operands[0])
+            if adds and (negation := source(a, operators.negate)):
+                yield self._emit(operators.subtract, b, negation.operands[0])
+            yield self._factor(source(a, operators.multiply), source(b, operators.multiply))
 
     def _factor(self, left: Op | None, right: Op | None) -> SSAValue | None:
         """x·a ± y·a = (x ± y)·a, where nothing else uses the products."""

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ir import Builder, Program, get_attribute, set_attribute
 from ringloom.ir.analysis.control import STRUCTURED, blocks_of, is_private
 from ringloom.ir.analysis.dataflow import BackwardAnalysis
-from ringloom.ir.attributes import Value
+from ringloom.ir.attributes import PlainData
 from ringloom.ir.ckks_state import FACTS, STORAGE_FACTS
 from ringloom.ir.dialects import ckks
 from ringloom.ir.dialects.core import OBLIGATIONS
@@ -57,7 +57,7 @@ def debtors(
     return found
 
 
-def follow(value: SSAValue, cls: type[Op], name: str, *operands: SSAValue, **attributes: Value) -> None:
+def follow(value: SSAValue, cls: type[Op], name: str, *operands: SSAValue, **attributes: PlainData) -> None:
     """Applies an operation to a value as soon as it is defined, and moves the value's uses to the result."""
     uses = list(value.uses)
     successor = Builder.after(value).emit(cls, value, *operands, type=value.type, name=name, **attributes)

@@ -89,7 +89,7 @@ class RecordingEvaluator:
         return self.emit(rns.Keep, x)
 
 
-class Symbolic(Residues):
+class SymbolicResidues(Residues):
     """Stands for residues that the program will compute."""
 
     parts: tuple[Handle, ...]
@@ -123,10 +123,10 @@ class _RecordingRunner(Runner):
         if not _is_symbolic(arguments):
             return super().run(function, *arguments)
         result: Any = function(self.recorder, *map(self._stand_in, arguments))
-        return [Symbolic(parts) for parts in result] if isinstance(result, list) else Symbolic(result)
+        return [SymbolicResidues(parts) for parts in result] if isinstance(result, list) else SymbolicResidues(result)
 
     def _stand_in(self, argument: Any) -> Any:
-        if isinstance(argument, Symbolic):
+        if isinstance(argument, SymbolicResidues):
             return argument.parts
         if isinstance(argument, _Integer):
             return (self.recorder.emit(rns.Constant, basis=argument.basis, value=argument.value),)
@@ -141,7 +141,9 @@ class _RecordingRunner(Runner):
 
 
 def _is_symbolic(argument: Any) -> bool:
-    return any(map(_is_symbolic, argument)) if type(argument) in (list, tuple) else isinstance(argument, Symbolic)
+    return (
+        any(map(_is_symbolic, argument)) if type(argument) in (list, tuple) else isinstance(argument, SymbolicResidues)
+    )
 
 
 class LoweringEvaluator(KernelEvaluator):
@@ -166,7 +168,7 @@ class LoweringEvaluator(KernelEvaluator):
         switching = self.config.switching(depth)
         digits = len(switching.digits)
         parts = self.runner.unpack(self._references[name], 2 * digits, switching.basis)
-        return Symbolic(parts[:digits]), Symbolic(parts[digits:])
+        return SymbolicResidues(parts[:digits]), SymbolicResidues(parts[digits:])
 
     def conceal(self, x: Ciphertext) -> Ciphertext:
         """Only data can tell whether that is needed, so it is done when a region runs."""
@@ -175,7 +177,7 @@ class LoweringEvaluator(KernelEvaluator):
     def unpack(self, value: SSAValue, state: State) -> Value:
         """A ciphertext or a plaintext of the program, as this evaluator takes it."""
         basis, domain = self.config.basis(state.depth), NTT if state.ntt else COEFFICIENT
-        residues = Symbolic(self.runner.unpack(value, state.components, basis, domain))
+        residues = SymbolicResidues(self.runner.unpack(value, state.components, basis, domain))
         return (
             Plaintext(self.config, state, residues)
             if state.components == 1

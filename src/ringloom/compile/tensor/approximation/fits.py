@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ringloom.bits import ceil_log2
 from ringloom.compile.tensor import chebyshev
-from ringloom.compile.tensor.approximation.sign import Stage, step_stages
+from ringloom.compile.tensor.approximation.sign import SignStage, step_stages
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.formula import Formula
@@ -34,7 +34,7 @@ class Break(NamedTuple):
     jump: float
     slope: float
     gap: float
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[SignStage, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ _LONGEST = 64
 _HIGHEST_DEGREE = 31
 
 
-class Chain(NamedTuple):
+class Composite(NamedTuple):
     """A value as a formula of `root`, and the operations between the two."""
 
     root: SSAValue
@@ -81,13 +81,13 @@ def _joins(op: Operation, materials: Materials) -> bool:
     return type(op) in _NAMES and _number(op.operands[1], materials) is None
 
 
-def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) -> dict[SSAValue, Chain]:
-    chains: dict[SSAValue, Chain] = {}
+def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) -> dict[SSAValue, Composite]:
+    chains: dict[SSAValue, Composite] = {}
 
-    def chain_of(value: SSAValue, op: Operation) -> Chain:
+    def chain_of(value: SSAValue, op: Operation) -> Composite:
         known = None if value in roots else chains.get(value)
         usable = known is not None and known.ops[-1].parent is op.parent and len(known.ops) < _LONGEST
-        return known if known is not None and usable else Chain(value, Formula(), ())
+        return known if known is not None and usable else Composite(value, Formula(), ())
 
     for op in ops:
         if not (isinstance(op, FunctionOp) or type(op) in _NAMES):
@@ -101,11 +101,11 @@ def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) ->
             formula, before = formula.combine(_NAMES[type(op)], other.formula), tuple(dict.fromkeys(before + other.ops))
         else:
             continue
-        chains[op.results[0]] = Chain(root, formula, (*before, op))
+        chains[op.results[0]] = Composite(root, formula, (*before, op))
     return chains
 
 
-def _ends(chains: dict[SSAValue, Chain]) -> list[SSAValue]:
+def _ends(chains: dict[SSAValue, Composite]) -> list[SSAValue]:
     """The values that something outside their chain uses."""
 
     def continues(user: Operation, value: SSAValue) -> bool:
@@ -114,7 +114,7 @@ def _ends(chains: dict[SSAValue, Chain]) -> list[SSAValue]:
     return [value for value in chains if not all(continues(user, value) for user in users(value))]
 
 
-def _shortened(chain: Chain, materials: Materials) -> Chain:
+def _shortened(chain: Composite, materials: Materials) -> Composite:
     """Leaves out leading scalings and shifts, so that the ranges of the function are those of its own operand."""
     while len(chain.ops) > 1:
         first, *rest = chain.ops
@@ -127,7 +127,7 @@ def _shortened(chain: Chain, materials: Materials) -> Chain:
     return chain
 
 
-def _is_deep_polynomial(chain: Chain, materials: Materials) -> bool:
+def _is_deep_polynomial(chain: Composite, materials: Materials) -> bool:
     """Whether a series, with its scaling, takes fewer levels than the products, as for Horner's rule."""
     depths: dict[Operation | None, int] = {}
     for op in chain.ops:
@@ -137,7 +137,7 @@ def _is_deep_polynomial(chain: Chain, materials: Materials) -> bool:
     return degree <= _HIGHEST_DEGREE and degree.bit_length() + 1 < depths[chain.ops[-1]]
 
 
-def _pays(chain: Chain, ranges: Ranges, materials: Materials) -> bool:
+def _pays(chain: Composite, ranges: Ranges, materials: Materials) -> bool:
     accuracy = ranges.runs.request.tolerance / 4
 
     def depth(formula: Formula, value: SSAValue, op: Operation) -> float:

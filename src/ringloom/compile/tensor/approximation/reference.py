@@ -31,7 +31,7 @@ class LayerError:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A tensor-level program with exact functions, its materials, and the fit of each function in order."""
+    """A whole-tensor program with exact functions, its materials, and the fit of each function in order."""
 
     text: str
     materials: dict[str, Tensor | LinearMap]

@@ -16,7 +16,7 @@ _WIDENING_DEGREE = 15
 _CLOSING_DEGREES = (3, 7, 15, 31)
 
 
-class Stage(NamedTuple):
+class SignStage(NamedTuple):
     """A Chebyshev series, and the error that its input may have."""
 
     coefficients: Tensor
@@ -24,12 +24,12 @@ class Stage(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def step_stages(gap: float, error: float) -> tuple[Stage, ...]:
+def step_stages(gap: float, error: float) -> tuple[SignStage, ...]:
     """Stages that together are within `error` of 1 on [gap, 1] and of 0 on [−1, −gap], and in between inside.
 
     Each stage is fitted on a smaller gap than it is given, and the difference is its margin.
     """
-    stages: list[Stage] = []
+    stages: list[SignStage] = []
     while True:
         margin = min(gap / (4 if stages else 2), (1 - _HEADROOM) / 2)
         for degree in _CLOSING_DEGREES:
@@ -40,17 +40,17 @@ def step_stages(gap: float, error: float) -> tuple[Stage, ...]:
             if deviation <= 2 * error:
                 series = series / 2
                 series[0] = 0.5
-                return (*stages, Stage(torch.from_numpy(series), margin))
+                return (*stages, SignStage(torch.from_numpy(series), margin))
             if deviation < 1e-3:
                 break
         series, deviation = _closest_to_one(gap - margin, _WIDENING_DEGREE if gap < 0.3 else 7)
-        stages.append(Stage(torch.from_numpy(series * _HEADROOM / (1 + deviation)), margin))
+        stages.append(SignStage(torch.from_numpy(series * _HEADROOM / (1 + deviation)), margin))
         gap = _HEADROOM * (1 - deviation) / (1 + deviation)
         if gap > 0.97:
             # Past this the margins undo what a stage gains, so the best closing stage has to do.
             series = _closest_to_one(0.9, 15)[0] / 2
             series[0] = 0.5
-            return (*stages, Stage(torch.from_numpy(series), (1 - _HEADROOM) / 2))
+            return (*stages, SignStage(torch.from_numpy(series), (1 - _HEADROOM) / 2))
 
 
 def _closest_to_one(gap: float, degree: int) -> tuple[np.ndarray, float]:

@@ -22,8 +22,8 @@ _REPEATS = 4
 # One sample, however large, shows how much a function matters at one operand only.
 _FEWEST = 3
 # Results share at most this many backward passes, so that a program of many results takes no longer.
-_GROUPS = 6
-# Values move by this share of their size, since a gradient can vanish at an exact value such as zero.
+_BACKWARD_PASSES = 6
+# A second run moves each value by this share of its size, to find the element of a result that noise moves most.
 _NUDGE = 1e-9
 # A polynomial bears this share of its interval beyond the ends.
 _LEAST_ROOM = 1e-4
@@ -59,7 +59,7 @@ class Sensitivities:
 
 def group_of(result: int) -> int:
     """Results are probed in a few groups. The last group is that of the guarded values."""
-    return result % _GROUPS
+    return result % _BACKWARD_PASSES
 
 
 def probe(
@@ -124,7 +124,7 @@ def _probe_piece(
     def targets(nudged: bool) -> list[Tensor]:
         guards.clear()
         results = runs.run(numbers, partial(watch, nudged=nudged))
-        groups: list[list[Tensor]] = [[] for _ in range(min(len(results), _GROUPS))]
+        groups: list[list[Tensor]] = [[] for _ in range(min(len(results), _BACKWARD_PASSES))]
         for position, (result, bound) in enumerate(zip(results, allowed, strict=True)):
             groups[group_of(position)].append((result / bound).reshape(count, -1))
         return [torch.cat(group, 1) for group in (*groups, guards or [torch.zeros(count, 1)])]

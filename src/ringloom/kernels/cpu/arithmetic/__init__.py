@@ -1,11 +1,11 @@
 """Modular arithmetic on vectors, in 52-bit integers or in doubles."""
 
-from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Factor, Value, envelope
+from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Multiplicand, Register, envelope
 from ringloom.kernels.cpu.arithmetic.doubles import FloatArithmetic, bits_of, to_double, to_word
 from ringloom.kernels.cpu.arithmetic.integers import IntegerArithmetic
 from ringloom.kernels.cpu.targets import Target
 
-__all__ = ["Arithmetic", "Factor", "Value", "arithmetic_of", "bits_of", "envelope", "to_double", "to_word"]
+__all__ = ["Arithmetic", "Multiplicand", "Register", "arithmetic_of", "bits_of", "envelope", "to_double", "to_word"]
 
 
 def arithmetic_of(target: Target) -> type[IntegerArithmetic] | type[FloatArithmetic]:

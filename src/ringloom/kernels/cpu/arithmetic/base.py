@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ringloom.kernels import tables
-from ringloom.kernels.cpu.emitter import Emitter
+from ringloom.kernels.cpu.emitter import LlvmEmitter
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Form
 
 
 @dataclass(frozen=True)
-class Value:
+class Register:
     """A register whose magnitude is below `bound`·q, and which is at least `floor`·q when unsigned.
 
     A `dirty` one has garbage above bit 52, which products ignore. A `biased` one has a large multiple of q added,
@@ -28,21 +28,23 @@ class Value:
     biased: bool = False
 
 
-def envelope(values: Sequence[Value]) -> Value:
+def envelope(values: Sequence[Register]) -> Register:
     """What is known of a register that may hold any of `values`."""
     (biased,) = {x.biased for x in values}
-    return Value("", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values), biased)
+    return Register(
+        "", max(x.bound for x in values), any(x.dirty for x in values), min(x.floor for x in values), biased
+    )
 
 
 @dataclass(frozen=True)
-class Factor:
+class Multiplicand:
     """An operand of a sum of products. `fetch` emits its load; a scalar's is called before the loop."""
 
     form: Form
     fetch: Callable[[], str]
 
 
-Term = tuple[bool, Sequence[Factor]]
+Term = tuple[bool, Sequence[Multiplicand]]
 # Loads the twiddles of one butterfly from the given plane of the twiddle table.
 TwiddleLoader = Callable[[int], str]
 
@@ -56,7 +58,7 @@ class Arithmetic(ABC):
     reduced_bound: float
     input_bounds: tuple[float, float]  # what the forward and the inverse transform accept
 
-    def __init__(self, out: Emitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
+    def __init__(self, out: LlvmEmitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
         self.out, self.record, self.bits = out, record, bits
         self.headroom = 2.0 ** (52 - bits)
         self.q = self._constant(0)
@@ -77,40 +79,40 @@ class Arithmetic(ABC):
         """The registers that `times_twiddle` takes. A `shared` twiddle is the same in every lane."""
 
     @abstractmethod
-    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value: ...
+    def times_twiddle(self, x: Register, twiddle: tuple[str, ...]) -> Register: ...
 
     @abstractmethod
-    def add(self, x: Value, y: Value) -> Value: ...
+    def add(self, x: Register, y: Register) -> Register: ...
 
     @abstractmethod
-    def subtract(self, x: Value, y: Value) -> Value: ...
+    def subtract(self, x: Register, y: Register) -> Register: ...
 
     @abstractmethod
-    def shrink(self, x: Value) -> Value:
+    def shrink(self, x: Register) -> Register:
         """The same residue within `reduced_bound`."""
 
     @abstractmethod
-    def raised(self, values: list[Value], levels: int) -> list[Value]:
-        """The same residues, readied for `levels` forward butterflies. The first takes an operand from each half."""
+    def raised(self, values: list[Register], layers: int) -> list[Register]:
+        """The same residues, readied for `layers` forward butterflies. The first takes an operand from each half."""
 
-    def fit(self, x: Value, y: Value) -> tuple[Value, Value]:
+    def fit(self, x: Register, y: Register) -> tuple[Register, Register]:
         """The same residues, small enough to add and subtract."""
         while x.bound + y.bound > self.headroom:
             x, y = (self.shrink(x), y) if x.bound >= y.bound else (x, self.shrink(y))
         return x, y
 
-    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+    def butterfly(self, x: Register, y: Register, twiddle: tuple[str, ...]) -> tuple[Register, Register]:
         """(x + w·y, x - w·y)."""
         x, y = self.fit(x, self.times_twiddle(y, twiddle))
         return self.add(x, y), self.subtract(x, y)
 
-    def inverse_butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+    def inverse_butterfly(self, x: Register, y: Register, twiddle: tuple[str, ...]) -> tuple[Register, Register]:
         """(x + y, w·(x - y))."""
         x, y = self.fit(x, y)
         return self.add(x, y), self.times_twiddle(self.subtract(x, y), twiddle)
 
     @abstractmethod
-    def transformed(self, x: Value) -> str:
+    def transformed(self, x: Register) -> str:
         """The same residue as small as a factor of `dot` needs to be."""
 
     @abstractmethod

@@ -9,8 +9,8 @@ from functools import reduce
 import numpy as np
 
 from ringloom.kernels import tables
-from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Factor, Term, TwiddleLoader, Value
-from ringloom.kernels.cpu.emitter import Emitter
+from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Multiplicand, Register, Term, TwiddleLoader
+from ringloom.kernels.cpu.emitter import LlvmEmitter
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Form
 
@@ -20,8 +20,8 @@ def bits_of(number: float) -> int:
 
 
 # Adding 2^52 to a whole double in [0, 2^52) leaves it in the low bits; adding 1.5·2^52 rounds one within ±2^51.
-_TWO_52 = Emitter.splat(bits_of(2.0**52))
-_ROUNDER = Emitter.splat(bits_of(1.5 * 2.0**52))
+_TWO_52 = LlvmEmitter.splat(bits_of(2.0**52))
+_ROUNDER = LlvmEmitter.splat(bits_of(1.5 * 2.0**52))
 # Covers the rounding errors that a bound on exact values leaves out.
 _SLACK = 1.001
 # For primes of up to this many bits, the forward transform works on values that are biased by 1.5·2^52.
@@ -30,11 +30,11 @@ _BIASED_BITS = 44
 _BIASED_BOUND = 128
 
 
-def to_double(out: Emitter, words: str) -> str:
+def to_double(out: LlvmEmitter, words: str) -> str:
     return out.floating("fsub", out.integer("or", words, _TWO_52), _TWO_52)
 
 
-def to_word(out: Emitter, doubles: str) -> str:
+def to_word(out: LlvmEmitter, doubles: str) -> str:
     """The nearest integer to doubles in [0, 2^52)."""
     return out.integer("xor", out.floating("fadd", doubles, _TWO_52), _TWO_52)
 
@@ -47,8 +47,8 @@ class _Operand:
     bound: float
     size: float
 
-    def value(self) -> Value:
-        return Value(self.fetch(), self.bound)
+    def value(self) -> Register:
+        return Register(self.fetch(), self.bound)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class FloatArithmetic(Arithmetic):
     reduced_bound = 0.51
     input_bounds = (1.0, 1.0)
 
-    def __init__(self, out: Emitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
+    def __init__(self, out: LlvmEmitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
         super().__init__(out, record, bits)
         self.reciprocal, self.bias = self._constant(1), self._constant(2)
         self.transformed_bound = _BIASED_BOUND if bits <= _BIASED_BITS else self.headroom / 4
@@ -99,23 +99,23 @@ class FloatArithmetic(Arithmetic):
         rounded = self.out.floating("fmul", a, b)
         return rounded, self.out.floating("fma", a, b, self.out.floating("fneg", rounded))
 
-    def _product(self, a: str, b: str, quotient_bits: float) -> Value:
+    def _product(self, a: str, b: str, quotient_bits: float) -> Register:
         """a·b for |a·b / q| ≤ 2^quotient_bits ≤ 2^51. Two roundings put the quotient off by 2^-52 of its size."""
         rounded, error = self._exact_product(a, b)
-        return Value(self.out.floating("fadd", self._remainder(rounded), error), 0.51 + 2.0 ** (quotient_bits - 52))
+        return Register(self.out.floating("fadd", self._remainder(rounded), error), 0.51 + 2.0 ** (quotient_bits - 52))
 
     def twiddle(self, load: TwiddleLoader, *, shared: bool) -> tuple[str, ...]:
         return (load(0),)
 
-    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value:
+    def times_twiddle(self, x: Register, twiddle: tuple[str, ...]) -> Register:
         return self._product(x.register, twiddle[0], math.log2(x.bound) + self.bits - 1)
 
-    def raised(self, values: list[Value], levels: int) -> list[Value]:
+    def raised(self, values: list[Register], layers: int) -> list[Register]:
         if self.bits > _BIASED_BITS:
             return values
-        return [Value(self.out.floating("fadd", x.register, self.bias), x.bound, biased=True) for x in values]
+        return [Register(self.out.floating("fadd", x.register, self.bias), x.bound, biased=True) for x in values]
 
-    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+    def butterfly(self, x: Register, y: Register, twiddle: tuple[str, ...]) -> tuple[Register, Register]:
         """A biased y lies in [2^52, 2^53) and its twiddle in [q, 2q). Their quotient by q is then too large to have a
         fraction, which saves its rounding. It is below 2^54, and three roundings put it off by 6 at most."""
         if not x.biased:
@@ -123,27 +123,27 @@ class FloatArithmetic(Arithmetic):
         out = self.out
         rounded, error = self._exact_product(y.register, twiddle[0])
         remainder = self._less(rounded, out.floating("fmul", rounded, self.reciprocal))
-        product = Value(out.floating("fadd", remainder, error), 6)
+        product = Register(out.floating("fadd", remainder, error), 6)
         assert x.bound + product.bound < _BIASED_BOUND
         return replace(self.add(x, product), biased=True), replace(self.subtract(x, product), biased=True)
 
-    def add(self, x: Value, y: Value) -> Value:
-        return Value(self.out.floating("fadd", x.register, y.register), x.bound + y.bound)
+    def add(self, x: Register, y: Register) -> Register:
+        return Register(self.out.floating("fadd", x.register, y.register), x.bound + y.bound)
 
-    def subtract(self, x: Value, y: Value) -> Value:
-        return Value(self.out.floating("fsub", x.register, y.register), x.bound + y.bound)
+    def subtract(self, x: Register, y: Register) -> Register:
+        return Register(self.out.floating("fsub", x.register, y.register), x.bound + y.bound)
 
-    def shrink(self, x: Value) -> Value:
-        return Value(self._remainder(x.register), self.reduced_bound)
+    def shrink(self, x: Register) -> Register:
+        return Register(self._remainder(x.register), self.reduced_bound)
 
-    def transformed(self, x: Value) -> str:
+    def transformed(self, x: Register) -> str:
         if x.biased:
-            x = Value(self.out.floating("fsub", x.register, self.bias), x.bound)
+            x = Register(self.out.floating("fsub", x.register, self.bias), x.bound)
         return (x if x.bound <= self.transformed_bound else self.shrink(x)).register
 
-    def _operand(self, factor: Factor) -> _Operand:
+    def _operand(self, factor: Multiplicand) -> _Operand:
         if factor.form is Form.SCALAR:
-            scalar = self.shrink(Value(to_double(self.out, factor.fetch()), 1))
+            scalar = self.shrink(Register(to_double(self.out, factor.fetch()), 1))
             return _Operand(lambda: scalar.register, scalar.bound, scalar.bound * 2.0**self.bits)
         if factor.form is Form.TRANSFORMED:
             return _Operand(factor.fetch, self.transformed_bound, self.transformed_bound * 2.0**self.bits)
@@ -157,7 +157,7 @@ class FloatArithmetic(Arithmetic):
             return x
         return _Operand(lambda: self._remainder(x.fetch()), self.reduced_bound, self.reduced_bound * 2.0**self.bits)
 
-    def _signed(self, negative: bool, factors: Sequence[Factor]) -> list[_Operand]:
+    def _signed(self, negative: bool, factors: Sequence[Multiplicand]) -> list[_Operand]:
         """A term's factors, of which the first is below q and carries the sign."""
         smallest, *others = sorted(map(self._operand, factors), key=lambda x: x.bound)
         first = self._reduced(smallest)
@@ -171,7 +171,7 @@ class FloatArithmetic(Arithmetic):
         remainder = self.reduced_bound + 3 * total * 2.0**-53
         return remainder, remainder + errors
 
-    def _sum(self, products: Sequence[_Product]) -> Callable[[], Value]:
+    def _sum(self, products: Sequence[_Product]) -> Callable[[], Register]:
         """A sum of products with one reduction.
 
         The rounded sum starts at twice the most that it can move. Any two of its values then differ by an exact double
@@ -182,7 +182,7 @@ class FloatArithmetic(Arithmetic):
             return lambda: self._product(*products[0].fetch(), math.log2(products[0].bound))
         start = out.floating("fmul", self.q, out.splat(bits_of(2.0 * math.ceil(total))))
 
-        def body() -> Value:
+        def body() -> Register:
             rounded, lost = start, None
             for a, b in (product.fetch() for product in products):
                 before, rounded = rounded, out.floating("fma", a, b, rounded)
@@ -192,7 +192,7 @@ class FloatArithmetic(Arithmetic):
             rounded = out.floating("fsub", rounded, start)
             quotient = out.floating("fmul", out.floating("fadd", rounded, lost), self.reciprocal)
             remainder = self._less(rounded, out.floating("roundeven", quotient))
-            return Value(out.floating("fadd", remainder, lost), self._sum_bound(products)[0])
+            return Register(out.floating("fadd", remainder, lost), self._sum_bound(products)[0])
 
         return body
 
@@ -211,7 +211,7 @@ class FloatArithmetic(Arithmetic):
         parts = [*map(self._sum, runs), *(single[0].value for single in operands if len(single) == 1)]
         q_word = to_word(out, self.q)
 
-        def accumulate(total: Value, value: Value) -> Value:
+        def accumulate(total: Register, value: Register) -> Register:
             return self.add(self.shrink(total) if total.bound + value.bound > 2 * self.headroom else total, value)
 
         def body() -> str:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from ringloom.kernels import tables
-from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Factor, Term, TwiddleLoader, Value
-from ringloom.kernels.cpu.emitter import Emitter
+from ringloom.kernels.cpu.arithmetic.base import Arithmetic, Multiplicand, Register, Term, TwiddleLoader
+from ringloom.kernels.cpu.emitter import LlvmEmitter
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Form
 
@@ -20,7 +20,7 @@ class IntegerArithmetic(Arithmetic):
     reduced_bound = 2.0
     input_bounds = (4.0, 2.0)
 
-    def __init__(self, out: Emitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
+    def __init__(self, out: LlvmEmitter, record: str, bits: int = MAX_PRIME_BITS) -> None:
         super().__init__(out, record, bits)
         self.minus_q, self.barrett, self.q_inverse = (self._constant(index) for index in (1, 2, 3))
         self.radix = (self._constant(4), self._constant(5))
@@ -57,65 +57,67 @@ class IntegerArithmetic(Arithmetic):
         # Most twiddles serve one butterfly. Deriving those from their quotient halves what a transform reads.
         return load(1) if shared else self._madd("h", self.out.splat(1), quotient, self.q), quotient
 
-    def _add_product(self, total: str, x: Value, twiddle: tuple[str, ...]) -> str:
+    def _add_product(self, total: str, x: Register, twiddle: tuple[str, ...]) -> str:
         quotient = self._madd("h", _ZERO, x.register, twiddle[1])
         return self._madd("l", self._madd("l", total, x.register, twiddle[0]), quotient, self.minus_q)
 
-    def times_twiddle(self, x: Value, twiddle: tuple[str, ...]) -> Value:
-        return Value(self._add_product(_ZERO, x, twiddle), 2, dirty=True)
+    def times_twiddle(self, x: Register, twiddle: tuple[str, ...]) -> Register:
+        return Register(self._add_product(_ZERO, x, twiddle), 2, dirty=True)
 
-    def raised(self, values: list[Value], levels: int) -> list[Value]:
+    def raised(self, values: list[Register], layers: int) -> list[Register]:
         half = len(values) // 2
-        return [self._raised(x, levels) for x in values[:half]] + values[half:]
+        return [self._raised(x, layers) for x in values[:half]] + values[half:]
 
-    def _raised(self, x: Value, levels: int) -> Value:
+    def _raised(self, x: Register, layers: int) -> Register:
         # A butterfly's results inherit its first operand's floor, so one addition keeps later differences positive.
-        room = min(2 * levels, self.headroom / 4 - x.bound - 2 * levels)
+        room = min(2 * layers, self.headroom / 4 - x.bound - 2 * layers)
         if room < 4:
             return x
-        return Value(self.out.integer("add", x.register, self._multiple(room)), x.bound + room, x.dirty, x.floor + room)
+        return Register(
+            self.out.integer("add", x.register, self._multiple(room)), x.bound + room, x.dirty, x.floor + room
+        )
 
-    def butterfly(self, x: Value, y: Value, twiddle: tuple[str, ...]) -> tuple[Value, Value]:
+    def butterfly(self, x: Register, y: Register, twiddle: tuple[str, ...]) -> tuple[Register, Register]:
         if x.floor < 2:
             return super().butterfly(x, y, twiddle)
         doubled = self.out.integer("add", x.register, x.register)
         total = self._add_product(x.register, y, twiddle)
         difference = self.out.integer("sub", doubled, total)
-        return Value(total, x.bound + 2, True, x.floor), Value(difference, x.bound, True, x.floor - 2)
+        return Register(total, x.bound + 2, True, x.floor), Register(difference, x.bound, True, x.floor - 2)
 
-    def add(self, x: Value, y: Value) -> Value:
-        return Value(self.out.integer("add", x.register, y.register), x.bound + y.bound, x.dirty or y.dirty)
+    def add(self, x: Register, y: Register) -> Register:
+        return Register(self.out.integer("add", x.register, y.register), x.bound + y.bound, x.dirty or y.dirty)
 
-    def subtract(self, x: Value, y: Value) -> Value:
+    def subtract(self, x: Register, y: Register) -> Register:
         raised = self.out.integer("add", x.register, self._multiple(y.bound))
-        return Value(self.out.integer("sub", raised, y.register), x.bound + math.ceil(y.bound), x.dirty or y.dirty)
+        return Register(self.out.integer("sub", raised, y.register), x.bound + math.ceil(y.bound), x.dirty or y.dirty)
 
-    def shrink(self, x: Value) -> Value:
+    def shrink(self, x: Register) -> Register:
         if x.bound <= 4:
             return self._below(x, 2)
-        return Value(
+        return Register(
             self._madd("l", x.register, self._madd("h", _ZERO, x.register, self.barrett), self.minus_q), 2, True
         )
 
-    def _below(self, x: Value, bound: float) -> Value:
+    def _below(self, x: Register, bound: float) -> Register:
         """Conditional subtractions, each halving the bound."""
         out = self.out
-        x = Value(self._mask(x.register) if x.dirty else x.register, x.bound)
+        x = Register(self._mask(x.register) if x.dirty else x.register, x.bound)
         while x.bound > bound:
             half = 2.0 ** (math.ceil(math.log2(x.bound)) - 1)
             lowered = out.integer("sub", x.register, self._multiple(half))
-            x = Value(out.call(f"umin.v{out.lanes}i64", x.register, lowered), half)
+            x = Register(out.call(f"umin.v{out.lanes}i64", x.register, lowered), half)
         return x
 
-    def transformed(self, x: Value) -> str:
+    def transformed(self, x: Register) -> str:
         if x.bound <= self.headroom / 4:
             return self._mask(x.register)
         return self._below(self.shrink(x), 1).register
 
-    def _residue(self, factor: Factor) -> str:
+    def _residue(self, factor: Multiplicand) -> str:
         if factor.form in (Form.RESIDUE, Form.SCALAR):
             return factor.fetch()
-        return self._below(self.shrink(Value(factor.fetch(), math.inf)), 1).register
+        return self._below(self.shrink(Register(factor.fetch(), math.inf)), 1).register
 
     def dot(self, terms: Sequence[Term], result: Form) -> Callable[[], str]:
         out = self.out
@@ -126,7 +128,7 @@ class IntegerArithmetic(Arithmetic):
         # Montgomery reduction divides by 2^52. Scalars can be multiplied by that beforehand; a sum is afterwards.
         prescaled = all(b.form is Form.SCALAR for _, (_, b) in products)
 
-        def multiplier(negative: bool, factor: Factor) -> Callable[[], str]:
+        def multiplier(negative: bool, factor: Multiplicand) -> Callable[[], str]:
             def signed() -> str:
                 return out.integer("sub", self.q, self._residue(factor)) if negative else self._residue(factor)
 
@@ -134,7 +136,7 @@ class IntegerArithmetic(Arithmetic):
                 return signed
             scalar = signed()
             if prescaled:
-                scalar = self._below(self.times_twiddle(Value(scalar, 2), self.radix), 1).register
+                scalar = self._below(self.times_twiddle(Register(scalar, 2), self.radix), 1).register
             return lambda: scalar
 
         pairs = [(a.fetch, multiplier(negative, b)) for negative, (a, b) in products]
@@ -148,13 +150,13 @@ class IntegerArithmetic(Arithmetic):
                     low, high = self._madd("l", low, a, b), self._madd("h", high, a, b)
                 excess = self._madd("h", _ZERO, self._madd("l", _ZERO, low, self.q_inverse), self.q)
                 high = out.integer("add", high, out.integer("lshr", low, 52))
-                total = Value(out.integer("sub", high, excess), 1 + len(pairs) / 4)
+                total = Register(out.integer("sub", high, excess), 1 + len(pairs) / 4)
                 if not prescaled:
                     total = self._below(self.times_twiddle(self._below(total, self.headroom), self.radix), 2)
             for negative, factor in singles:
-                value = Value(self._residue(factor), 1)
+                value = Register(self._residue(factor), 1)
                 if negative:
-                    total = self.subtract(total or Value(_ZERO, 1), value)
+                    total = self.subtract(total or Register(_ZERO, 1), value)
                 else:
                     total = self.add(total, value) if total else value
             assert total is not None

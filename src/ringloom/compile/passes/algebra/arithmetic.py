@@ -1,4 +1,4 @@
-"""The same arithmetic at each level of the IR, so that one rule serves them all."""
+"""The same arithmetic in each dialect of the IR, so that one rule serves them all."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ringloom.ir.types import is_encrypted
 
 
 @dataclass(frozen=True)
-class Level:
+class Operators:
     """The operation classes of one dialect. Only where scales are not yet explicit may a product be rewritten."""
 
     add: type[Op]
@@ -25,12 +25,12 @@ class Level:
     multiply: type[Op] | None
 
 
-_LEVELS = (
-    Level(semantic.Add, semantic.Subtract, semantic.Negate, semantic.Roll, semantic.Multiply),
-    Level(logical.Add, logical.Subtract, logical.Negate, logical.Rotate, logical.Multiply),
-    Level(ckks.Add, ckks.Subtract, ckks.Negate, ckks.Rotate, None),
+_DIALECTS = (
+    Operators(semantic.Add, semantic.Subtract, semantic.Negate, semantic.Roll, semantic.Multiply),
+    Operators(logical.Add, logical.Subtract, logical.Negate, logical.Rotate, logical.Multiply),
+    Operators(ckks.Add, ckks.Subtract, ckks.Negate, ckks.Rotate, None),
 )
-_LEVEL_OF = {cls: level for level in _LEVELS for cls in vars(level).values() if cls is not None}
+_OPERATORS_OF = {cls: operators for operators in _DIALECTS for cls in vars(operators).values() if cls is not None}
 
 
 def can_fold(a: complex, b: complex) -> bool:
@@ -40,29 +40,31 @@ def can_fold(a: complex, b: complex) -> bool:
     return size == 0 or min(abs(a), abs(b), 2**-10) <= size <= max(abs(a), abs(b), 2**20)
 
 
-class Arithmetic:
+class ArithmeticFinder:
     """Finds the arithmetic on encrypted values that is well formed and free to be rewritten."""
 
     def __init__(self, program: Program) -> None:
         self.effects = Effects(program)
         self._program = program
 
-    def level_of(self, op: object) -> Level | None:
-        """The level of such an operation, and `None` for anything else."""
-        if not isinstance(op, Op) or type(op) not in _LEVEL_OF or op.spec.problems(op) or owes(op) or is_fixed(op):
+    def operators_of(self, op: object) -> Operators | None:
+        """The operators of the dialect of such an operation, and `None` for anything else."""
+        if not isinstance(op, Op) or type(op) not in _OPERATORS_OF or op.spec.problems(op) or owes(op) or is_fixed(op):
             return None
         fits = is_encrypted(op.result) and any(map(is_encrypted, op.operands)) and self.effects.is_movable(op)
-        return _LEVEL_OF[type(op)] if fits else None
+        return _OPERATORS_OF[type(op)] if fits else None
 
-    def operations(self) -> list[tuple[Op, Level]]:
+    def operations(self) -> list[tuple[Op, Operators]]:
         """All of them, in order."""
         leaves = leaf_operations(self._program)
-        return [(op, level) for op in leaves if isinstance(op, Op) and (level := self.level_of(op)) is not None]
+        return [
+            (op, operators) for op in leaves if isinstance(op, Op) and (operators := self.operators_of(op)) is not None
+        ]
 
     def source(self, value: SSAValue, cls: type[Op] | None) -> Op | None:
         """The operation that gives a value, if it is such an operation of that class."""
         op = value.owner
-        return op if isinstance(op, Op) and type(op) is cls and self.level_of(op) else None
+        return op if isinstance(op, Op) and type(op) is cls and self.operators_of(op) else None
 
     def erase_unused(self, values: Iterable[SSAValue]) -> None:
         """Removes the arithmetic that only fed values which a rewrite no longer uses."""
@@ -70,6 +72,6 @@ class Arithmetic:
         while waiting:
             value = waiting.pop()
             op = value.owner
-            if isinstance(op, Operation) and op.parent is not None and not value.uses and self.level_of(op):
+            if isinstance(op, Operation) and op.parent is not None and not value.uses and self.operators_of(op):
                 waiting += op.operands
                 erase(op)
