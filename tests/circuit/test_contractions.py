@@ -30,6 +30,7 @@ CASES = {
     "lone sum": (lambda x, y: torch.einsum("ika,jk->ji", x, y), (16, 16, 2), (16, 16)),
     "two summed axes": (lambda x, y: torch.einsum("iab,baj->ij", x, y), (16, 4, 5), (5, 4, 16)),
     "scaled columns": (lambda x, y: (x * COLUMNS) @ (y * -COLUMNS.flip(0)), (16, 16), (16, 16)),
+    "attention": (F.scaled_dot_product_attention, (2, 16, 16), (2, 16, 16), (2, 16, 16)),
     "loop": (lambda x, y: rl.repeat(3, lambda z: z @ y / 2, x), (16, 16), (16, 16)),
 }
 
@@ -39,7 +40,7 @@ def test_a_product_of_encrypted_matrices(name):
     function, *shapes = CASES[name]
     x, samples = draw(*shapes), [draw(*shapes) for _ in range(16)]
     options = {"calibration": samples, "ranges": (-1, 1), "security": None}
-    assert names(fc.capture_model(function, x, **options).program)["contract"] == 1
+    assert names(fc.capture_model(function, x, **options).program)["contract"] == max(1, len(shapes) - 1)
     assert_within(run(rl.build(function, x, **options), *x), function(*x))
 
 

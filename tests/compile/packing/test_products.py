@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import products
+from ringloom.compile.packing.graph import PackingRequest
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.maps.constructors import matrix_block
 from ringloom.ir.dialects import logical
@@ -47,6 +49,19 @@ def test_each_algorithm_agrees_with_einsum(equation, sizes, slots, algorithm, mo
     np.testing.assert_allclose(result.results[0], np.einsum(equation, x * x, y * y + y), atol=1e-12)
     (op,) = packed_contractions(result)
     assert (Contraction.of(op).skew is None) == (algorithm == "broadcast")
+
+
+@pytest.mark.parametrize("port", [0, 1])
+@pytest.mark.parametrize("text", ["5x3[b1:0 gap*2 a2:0]", "5x3[a1:0 copy*4 b1:0]", "5x3[a2 copy*2 b1 gap*2 a0]"])
+def test_a_broadcast_leaves_an_operand_with_gaps_or_copies_in_place(text, port, monkeypatch):
+    layout = Layout.parse(text, (5, 3))
+    monkeypatch.setattr(products.Schemes, "beside", lambda self, *a, **k: [self._around(port, layout)])
+    function, *shapes = contraction("ik,jk->ij", {"i": 5, "k": 3, "j": 5})
+    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 5, 3))
+    result = run(trace(function, *shapes), 128, x, y, request=PackingRequest({port: layout}))
+    np.testing.assert_allclose(result.results[0], x @ y.T, atol=1e-12)
+    (op,) = packed_contractions(result)
+    assert op.operands[port].owner is op.parent
 
 
 def test_the_client_broadcasts_small_inputs():

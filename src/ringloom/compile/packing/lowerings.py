@@ -6,7 +6,8 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebval
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.packing.products import multiply
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing.products import by_broadcast, by_diagonals, sum_map
 from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.steps import Keys
@@ -14,6 +15,7 @@ from ringloom.compile.packing.vectors import follow_route
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
 from ringloom.compile.tensor.evaluate import PACKED_FORMS, coefficients_of
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import layout_of
 from ringloom.errors import PlanningError
 from ringloom.ir import Program, get_attribute
@@ -40,7 +42,7 @@ class Recipes(dict[Operation, Recipe]):
             logical.Negate: lambda op, recipe, xs: list(map(recipe.negate, xs)),
             logical.Polynomial: self._polynomial,
             logical.Linear: self._linear,
-            logical.Contract: lambda op, *rest: multiply(Contraction.of(op), list(map(layout_of, op.operands)), *rest),
+            logical.Contract: self._contract,
             logical.Bootstrap: lambda op, recipe, xs: xs,
             core.Cast: lambda op, recipe, xs: xs,
         }
@@ -86,9 +88,21 @@ class Recipes(dict[Operation, Recipe]):
         unused = (1 - recipe.used(number) for number in range(len(ys)))
         return [recipe.add(y, -at_zero * slots) if slots.any() else y for y, slots in zip(ys, unused, strict=True)]
 
+    def _contract(self, op: Operation, recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]) -> list[Part]:
+        contraction, layouts = Contraction.of(op), list(map(layout_of, op.operands))
+        if contraction.skew:
+            return by_diagonals(contraction, layouts, recipe, xs, ys)
+        layout = Layout.parse(
+            get_attribute(op, "products"), contraction.lengths(contraction.output + contraction.summed)
+        )
+        products = by_broadcast(contraction, [*layouts, layout], recipe, xs, ys)
+        return self._map(op, recipe, products, sum_map(layout.shape, contraction.shape), layout)
+
     def _linear(self, op: Operation, recipe: Recipe, xs: Sequence[Part]) -> list[Part]:
-        ends = layout_of(op.operands[0]), recipe.layout
-        route = self._router.route(material_of(op, self.materials), *ends, get_attribute(op, "spread", True))
+        return self._map(op, recipe, xs, material_of(op, self.materials), layout_of(op.operands[0]))
+
+    def _map(self, op: Operation, recipe: Recipe, xs: Sequence[Part], linear: LinearMap, source: Layout) -> list[Part]:
+        route = self._router.route(linear, source, recipe.layout, get_attribute(op, "spread", True))
         recipe.energy = route.reduction.core.energy / 2 ** len(route.reduction.folds)
         outputs, masks = (
             follow_route(route, xs, recipe),

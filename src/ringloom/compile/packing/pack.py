@@ -129,8 +129,10 @@ def _adopt(op: Operation, scheme: Scheme, compilation: Compilation) -> None:
     op.operands = operands[::-1] if scheme.swapped else operands
     set_attribute(op, "equation", scheme.contraction.equation)
     set_attribute(op, "diagonals", scheme.contraction.skew and tuple(scheme.contraction.skew))
-    if layout_of(op.results[0]) != scheme.layouts[2]:
-        _lay_out_anew(op.results[0], scheme.layouts[2], compilation)
+    if not scheme.contraction.skew:
+        set_attribute(op, "products", str(scheme.layouts[2]))
+    elif layout_of(op.results[0]) != scheme.result:
+        _lay_out_anew(op.results[0], scheme.result, compilation)
 
 
 def _lay_out_anew(x: SSAValue, layout: Layout, compilation: Compilation) -> None:

@@ -2,7 +2,7 @@
 
 In both, an operand is copied across the slot bits of the axes that it lacks, and batch axes lie alike in all layouts.
 
-- *Broadcast*: multiply, and sum across ciphertexts and then over the top slot bits.
+- *Broadcast*: multiply, and sum by a linear map from the layout of the products to any other.
 - *Diagonals*: the top slot bits, along which a rotation is cyclic, hold a summed axis of the left operand and a free
   axis of the result. The right operand comes as diagonals, which multiply rotations of the left one in baby and giant
   steps (Halevi and Shoup 2018; for encrypted matrices, Jiang et al. 2018 and THOR, Moon et al. 2024).
@@ -17,28 +17,31 @@ from functools import cache, lru_cache, reduce
 import numpy as np
 import torch
 
-from ringloom.ckks.layout import IndexBit, Integers, Layout, width
+from ringloom.ckks.layout import Bit, IndexBit, Integers, Layout, width
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.axes import split_view, trimmed
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.contraction import Contraction, Skew, labelled_axes
-from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map, reshape_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 
 Bits = tuple[tuple[str, int], ...]
-"""For each slot bit from the lowest, the letter of an axis and a place in its index."""
+"""For each slot bit from the lowest, the letter of an axis and a place in its index, or "gap" or "copy" and 0."""
 
 # Pricing a scheme's conversions is slow, so it is done only within this factor of the best rough cost.
 _WORTH_PRICING = 1.7
+# One that leaves an operand in place gets more room, as rough costs flatter the conversions that it saves.
+_IN_PLACE = 2.0
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """One way to do a contraction, at the cost `work`. `layouts` are those of its operands and then of its result.
+    """One way to do a contraction, at the cost `work`. `layouts` are those of its operands and of what it makes.
 
-    `maps` bring the operands there. If `swapped`, `contraction` takes them in the other order.
+    `maps` bring the operands there, and the last gives the result: a broadcast makes products, which that map sums.
+    If `swapped`, `contraction` takes the operands in the other order.
     """
 
     layouts: tuple[Layout, ...]
@@ -46,6 +49,8 @@ class Scheme:
     contraction: Contraction = field(compare=False)
     maps: tuple[LinearMap, ...] = field(compare=False)
     work: float = field(compare=False)
+    result: Layout = field(compare=False)
+    """That which is easiest to reach."""
 
     def __str__(self) -> str:
         skew = self.contraction.skew
@@ -61,7 +66,8 @@ class Schemes:
         self._terms, self._sizes = (contraction.left, contraction.right, contraction.output), contraction.sizes
         batch = [label for label in contraction.output if label in contraction.left and label in contraction.right]
         left, right = (self._bits(self._free(order)) for order in self._orders[::-1])
-        tiles = [self._broadcast(low) for low in self._tiles(right, left, self._bits(batch))]
+        summed = self._bits(contraction.summed)
+        tiles = [self._broadcast(low + summed) for low in self._tiles(right, left, self._bits(batch))]
         self._for_inputs, found = min(tiles, key=_as_inputs), [min(tiles, key=_with_copying)]
         for swapped, own in enumerate((left, right)):
             tried = (self._diagonals(low, bool(swapped)) for low in self._tiles(own, self._bits(batch)))
@@ -76,11 +82,19 @@ class Schemes:
         for port, layout in known:
             if not layout.gather and (layout := split_view(layout).layout).view == self._lengths(port):
                 kept = tuple(bit for bit in self._labelled(port, layout) if bit[0] in self._terms[2])
-                found: list[Scheme | None] = [self._broadcast(kept)]
+                found: list[Scheme | None] = [self._broadcast(kept + self._bits(self._orders[0].summed))]
                 for swapped, order in enumerate(self._orders):
                     low = tuple(bit for bit in kept if bit[0] != self._longest(self._free(order)))
                     found.append(self._diagonals(low, bool(swapped)))
                 yield from (scheme for scheme in found if scheme and _with_copying(scheme) <= self._limit)
+                if port < 2 and _with_copying(scheme := self._around(port, layout)) <= _IN_PLACE * self._limit:
+                    yield scheme
+
+    def _around(self, port: int, layout: Layout) -> Scheme:
+        """The broadcast that leaves an operand in place: the other's free axes go where it has copies."""
+        term, new = self._terms[port], iter(self._bits(self._free(self._orders[port])))
+        own = [(term[bit.axis], bit.place) if isinstance(bit, IndexBit) else (bit, 0) for bit in layout.bits]
+        return self._broadcast((*[next(new, bit) if bit[0] == "copy" else bit for bit in own], *new))
 
     def dense_layouts(self, port: int) -> Iterator[Layout]:
         """Layouts without copies for an operand or the result, a cheap conversion away from the likely schemes.
@@ -90,7 +104,7 @@ class Schemes:
         term = self._terms[port]
         matrix = [label for label in term if not all(label in each for each in self._terms)]
         for scheme, top in itertools.product(self.likely, matrix):
-            result = enumerate(self._labelled(2, scheme.layouts[2]))
+            result = enumerate(self._labelled(2, scheme.result))
             batch = {number: bit for number, bit in result if bit[0] in term and bit[0] not in matrix}
             below = min(batch, default=self._room - min(len(self._bits(top)), self._room))
             low = self._bits([label for label in matrix if label != top])[:below]
@@ -118,15 +132,23 @@ class Schemes:
                 yield tuple(bit for group, count in zip(groups, counts, strict=True) for bit in group[:count])
 
     def _layout(self, term: str, shape: Shape, bits: Bits) -> Layout:
-        own = (IndexBit(term.index(label), place) if label in term else "copy" for label, place in bits)
-        return Layout(shape, self._orders[0].lengths(term), trimmed(own))  # type: ignore[arg-type]
+        own: list[Bit] = [
+            IndexBit(term.index(label), place) if label in [*term] else "gap" if label == "gap" else "copy"
+            for label, place in bits
+        ]
+        return Layout(shape, self._orders[0].lengths(term), trimmed(own))
 
-    def _broadcast(self, low: Bits) -> Scheme:
-        order = self._orders[0]
-        bits = (low + self._bits(order.summed))[: self._room]
-        layouts = tuple(map(self._layout, self._terms, self._shapes, (bits, bits, low)))
-        work = self._work(order, layouts[0], layouts[2], len(bits))
-        return Scheme(layouts, False, order, tuple(map(identity_map, self._shapes[:2])), work)
+    def _broadcast(self, bits: Bits) -> Scheme:
+        order, bits = self._orders[0], bits[: self._room]
+        every = order.output + order.summed
+        shapes = (*self._shapes[:2], order.lengths(every))
+        layouts = tuple(
+            self._layout(*each, bits) for each in zip((order.left, order.right, every), shapes, strict=True)
+        )
+        result = self._layout(order.output, order.shape, tuple(bit for bit in bits if bit[0] not in [*order.summed]))
+        maps = (*map(identity_map, shapes[:2]), sum_map(shapes[2], order.shape))
+        work = layouts[2].count * (self._keys.ratios.multiplication - 1) + result.count
+        return Scheme(layouts, False, order, maps, work, result)
 
     def _diagonals(self, low: Bits, swapped: bool) -> Scheme | None:
         order, shapes = self._orders[swapped], self._shapes[1::-1] if swapped else self._shapes[:2]
@@ -144,11 +166,12 @@ class Schemes:
         skewed = _skew_map(shapes[1], order.right, order.skew)
         right = replace(self._layout(order.right, skewed.output_shape, top), view=skewed.output_shape)
         step = -1 if swapped else 1
-        return Scheme((*(left, right)[::step], result), swapped, order, (identity_map(shapes[0]), skewed)[::step], work)
+        maps = (*(identity_map(shapes[0]), skewed)[::step], identity_map(order.shape))
+        return Scheme((*(left, right)[::step], result), swapped, order, maps, work, result)
 
     def _work(self, order: Contraction, left: Layout, result: Layout, bits: int) -> float:
-        """Of `multiply`, with `bits` slot bits in its products."""
-        babies, giants, unit = _steps(order.skew, 1 << bits)
+        """Of `by_diagonals`, with `bits` slot bits in its products."""
+        babies, giants, unit = _steps(order, 1 << bits)
         blocks = math.prod(left.grid[order.left.index(label)] for label in order.summed)
         folds = _folds(result, 1 << bits)
         shifts = {*(-unit * step for step in range(1, babies)), *folds, *([-unit * babies] if giants > 1 else [])}
@@ -159,21 +182,38 @@ class Schemes:
         return result.count * each + rotations + self._keys.cost(np.array(sorted(shifts), np.int64))
 
 
+def _with_sums(scheme: Scheme) -> float:
+    summed = [
+        bit for bit in scheme.layouts[2].bits if isinstance(bit, IndexBit) and bit.axis >= len(scheme.result.view)
+    ]
+    return scheme.work + scheme.result.count * len(summed)
+
+
 def _as_inputs(scheme: Scheme) -> float:
     """The cost if the client packs the operands and takes the result as it is."""
-    *operands, result = scheme.layouts
-    return scheme.work + costs.INPUT * sum(layout.count for layout in operands) + costs.RESULT * result.count
+    inputs = sum(layout.count for layout in scheme.layouts[:2])
+    return _with_sums(scheme) + costs.INPUT * inputs + costs.RESULT * scheme.result.count
 
 
 def _with_copying(scheme: Scheme) -> float:
     """Roughly the cost if the server takes dense operands apart and copies them, and gathers a dense result."""
-    return scheme.work + sum(each.count * (1 + each.copies.bit_count()) for each in scheme.layouts)
+    layouts = (*scheme.layouts[:2], scheme.result)
+    return _with_sums(scheme) + sum(layout.count * (1 + layout.copies.bit_count()) for layout in layouts)
 
 
 @lru_cache(maxsize=256)
 def identity_map(shape: Shape) -> LinearMap:
     """The same object for the same shape, since routes are remembered by their map."""
     return reshape_map(shape, shape)
+
+
+@lru_cache(maxsize=64)
+def sum_map(products: Shape, result: Shape) -> LinearMap:
+    """Sums the last axes of the products. The first are those of the result that are longer than 1."""
+    kept = [axis for axis, size in enumerate(result) if size > 1]
+    factors = [Factor((at,), (axis,), Identity(result[axis])) for at, axis in enumerate(kept)]
+    summed = tuple(range(len(kept), len(products)))
+    return make_map(products, result, [*factors, Factor(summed, (), Ones(1, math.prod(products[len(kept) :])))])
 
 
 @lru_cache(maxsize=64)
@@ -190,32 +230,45 @@ def _skew_map(shape: Shape, term: str, skew: Skew) -> LinearMap:
     return replace(make_map(shape, [sizes[label] for label in term], factors), strides=())
 
 
-def _steps(skew: Skew | None, period: int) -> tuple[int, int, int]:
+def _steps(contraction: Contraction, period: int) -> tuple[int, int, int]:
     """The numbers of baby and of giant steps, and the shift from one diagonal to the next."""
-    return (skew.babies, skew.diagonals // skew.babies, period // skew.length) if skew else (1, 1, 0)
+    skew = contraction.skew
+    assert skew is not None
+    return skew.babies, skew.diagonals // skew.babies, period // skew.length
 
 
 def _folds(result: Layout, period: int) -> list[int]:
     return [-(1 << number) for number in range(len(result.bits), width(period))]
 
 
-def multiply(
+def _numbers(term: str, layout: Layout, output: str, grid: Shape, summed: str = "") -> Integers:
+    """For each ciphertext of a `grid` along `output`, the numbers of an operand's ciphertexts along `summed`."""
+    sizes, order = dict(zip(term, layout.grid, strict=True)), [term.index(x) for x in output + summed if x in term]
+    own = np.arange(layout.count).reshape(layout.grid).transpose(order)
+    own = own.reshape([sizes.get(label, 1) for label in output] + [-1])
+    return np.broadcast_to(own, (*grid, own.shape[-1])).reshape(math.prod(grid), -1)
+
+
+def by_broadcast(
     contraction: Contraction, layouts: Sequence[Layout], recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]
 ) -> list[Part]:
-    """The steps of a scheme. The products of one giant step are added before they are relinearized and rescaled."""
-    skew, period = contraction.skew, max(layout.period for layout in layouts)
-    babies, giants, unit = _steps(skew, period)
-    summed = contraction.summed
+    """The products, in the last of the `layouts`. The others are those of the operands."""
+    every, terms = contraction.output + contraction.summed, (contraction.left, contraction.right)
+    left, right = (_numbers(*each, every, layouts[2].grid).ravel() for each in zip(terms, layouts, strict=False))
+    return [recipe.multiply(xs[x], ys[y]) for x, y in zip(left, right, strict=True)]
 
-    def numbers(term: str, layout: Layout) -> Integers:
-        """[the result's ciphertexts, the terms of its sum]: an operand's ciphertexts, with its diagonals last."""
-        order = contraction.output + "".join(sorted(summed, key=lambda label: bool(skew and label == skew.summed)))
-        sizes = dict(zip(term, layout.grid, strict=True))
-        own = (
-            np.arange(layout.count).reshape(layout.grid).transpose([term.index(each) for each in order if each in term])
-        )
-        own = own.reshape([sizes.get(label, 1) for label in contraction.output] + [-1])
-        return np.broadcast_to(own, (*recipe.layout.grid, own.shape[-1])).reshape(recipe.layout.count, -1)
+
+def by_diagonals(
+    contraction: Contraction, layouts: Sequence[Layout], recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]
+) -> list[Part]:
+    """The products of one giant step are added before they are relinearized and rescaled."""
+    assert contraction.skew is not None
+    period, along = max(layout.period for layout in layouts), contraction.skew.summed
+    babies, giants, unit = _steps(contraction, period)
+    numbers = (
+        _numbers(term, layout, contraction.output, recipe.layout.grid, contraction.summed.replace(along, "") + along)
+        for term, layout in zip((contraction.left, contraction.right), layouts, strict=True)
+    )
 
     @cache
     def rotated(x: Part, baby: int) -> Part:
@@ -226,7 +279,7 @@ def multiply(
         return reduce(recipe.add, (recipe.multiply(rotated(xs[x], baby), ys[y]) for x, baby, y in terms))
 
     outputs = []
-    for left, right in zip(*map(numbers, (contraction.left, contraction.right), layouts), strict=True):
+    for left, right in zip(*numbers, strict=True):
         last, *others = right.reshape(-1, giants, babies).swapaxes(0, 1)[::-1].tolist()
         total = giant_step(left.tolist(), last)
         for diagonals in others:

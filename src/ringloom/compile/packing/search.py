@@ -54,13 +54,9 @@ class Edge:
     def other(self, node: int) -> int:
         return self.source if node == self.target else self.target
 
-    def start(self, source: "_Choice") -> Layout:
-        return source.layouts[self.port] if isinstance(source, Scheme) else source
-
-    def end(self, target: "_Choice") -> tuple[LinearMap, Layout]:
-        return (
-            (target.maps[self.port], target.layouts[self.port]) if isinstance(target, Scheme) else (self.linear, target)
-        )
+    def at(self, end: "_Choice") -> tuple[LinearMap, Layout]:
+        """The map, and the layout at one of its ends."""
+        return (end.maps[self.port], end.layouts[self.port]) if isinstance(end, Scheme) else (self.linear, end)
 
 
 _Choice = Layout | Scheme
@@ -82,7 +78,7 @@ class _Search:
             for node in {edge.source, edge.target}:
                 self._edges[node].append(edge)
         self._gather = cache(useful_gather)
-        self._outlooks: dict[tuple[Edge, Layout], float] = {}
+        self._outlooks: dict[tuple[Edge, _Choice], float] = {}
 
     def sweep(self) -> dict[int, _Choice]:
         """What the client packs freely is laid out after its first user, to suit each layout of that."""
@@ -125,14 +121,14 @@ class _Search:
     def _outlook(self, nodes: Iterable[int], layouts: Mapping[int, _Choice]) -> float:
         """About the least that the maps out of `nodes` will cost, with the tensors that they make."""
         edges = (edge for node in nodes for edge in self._edges[node] if edge.target not in layouts)
-        return sum(self._cheapest(edge, edge.start(layouts[edge.source])) for edge in edges)
+        return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
 
-    def _cheapest(self, edge: Edge, source: Layout) -> float:
+    def _cheapest(self, edge: Edge, source: _Choice) -> float:
         if (edge, source) not in self._outlooks:
-            plain, fixed = self._router.without_gather(edge.linear, source), self._nodes[edge.target].fixed
+            plain, fixed = self._router.without_gather(*edge.at(source)), self._nodes[edge.target].fixed
             options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
             if schemes := self._nodes[edge.target].schemes:
-                options = set(schemes.beside([(edge.port, source)], has_inputs=False))
+                options = set(schemes.beside([(edge.port, edge.at(source)[1])], has_inputs=False))
             totals = (self._cost(edge.target, option, {edge.source: source}) for option in options)
             self._outlooks[edge, source] = min(totals, default=math.inf)
         return self._outlooks[edge, source]
@@ -157,8 +153,9 @@ class _Search:
         for edge in self._edges[node]:
             source, target = (layout if end == node else layouts.get(end) for end in (edge.source, edge.target))
             if source and target:
-                linear, end = edge.end(target)
-                cost += edge.rounds * self._router.cost(linear, edge.start(source), end, edge.may_overflow)
+                (first, start), (second, end) = edge.at(source), edge.at(target)
+                linear = first if isinstance(source, Scheme) else second
+                cost += edge.rounds * self._router.cost(linear, start, end, edge.may_overflow)
         return cost
 
     def _candidates(self, node: int, layouts: Mapping[int, _Choice]) -> Iterator[_Choice]:
@@ -182,13 +179,13 @@ class _Search:
             if edge.source == edge.target:
                 continue
             if edge.target == node and edge.source in layouts:
-                if ungathered := self._router.without_gather(edge.linear, edge.start(layouts[edge.source])):
+                if ungathered := self._router.without_gather(*edge.at(layouts[edge.source])):
                     yield from layouts_after(*ungathered, self._slots)
             elif edge.target == node and self._is_free_input(edge.source):
                 for source in plain_layouts(edge.linear.input_shape, self._slots):
                     yield next(layouts_after(edge.linear, source, self._slots))
             elif edge.source == node and edge.target in layouts:
-                linear, target = edge.end(layouts[edge.target])
+                linear, target = edge.at(layouts[edge.target])
                 yield from layouts_before(linear, target, self._slots)
                 yield from self._gathered(node, edge, target)
 

@@ -39,8 +39,9 @@ Linear = define_operation(
 Contract = define_operation(
     "ringloom.logical.contract",
     "encrypted, encrypted -> encrypted",
-    "einsum(equation, x, y) on layouts that suit it. With `diagonals`, y comes rearranged into those",
-    attributes={"equation": str, "diagonals?": tuple},
+    "einsum(equation, x, y) on layouts that suit it. With `diagonals`, y comes rearranged into those. Otherwise "
+    "`products` is the layout of the terms before their sum",
+    attributes={"equation": str, "diagonals?": tuple, "products?": str},
 )
 Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
 
