@@ -106,9 +106,12 @@ def _stacked(results: Sequence[Ciphertext]) -> Ciphertext | None:
 def _digest(parts: Iterable[object]) -> str:
     """It tells mistakes apart. Ranks trust each other, so for a ciphertext the sum of its random words will do."""
     digest = hashlib.sha256()
+    formulas: dict[object, str] = {}
     for part in parts:
         if isinstance(part, BlockMatrix):
-            part = _digest(part.to_tensors().values())
+            if part.formula and part.formula not in formulas:
+                formulas[part.formula] = _digest(part.formula.to_tensors().values())
+            part = _digest([*part.to_tensors().values(), formulas.get(part.formula)])
         elif isinstance(part, Ciphertext):
             part = part.data.sum().item()
         elif isinstance(part, torch.Tensor | np.ndarray):

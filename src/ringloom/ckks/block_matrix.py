@@ -1,9 +1,9 @@
 """A linear map from some ciphertexts to others, as diagonals grouped into baby and giant steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,11 @@ class Counts(NamedTuple):
     products: int
 
 
+def count_rotations(ciphertexts: NDArray[np.int64], shifts: NDArray[np.int64]) -> int:
+    """The distinct pairs of a ciphertext and a shift other than zero."""
+    return len(np.unique(((ciphertexts << 32) + shifts)[shifts != 0]))
+
+
 def chain_steps(giants: Iterable[int]) -> list[tuple[int, int]]:
     """Horner's rule for Σ roll(sum_g, g): each g, largest first, with the shift that follows the addition of its sum.
 
@@ -29,6 +34,21 @@ def chain_steps(giants: Iterable[int]) -> list[tuple[int, int]]:
     return [(giant, giant - following) for giant, following in zip(ordered, [*ordered[1:], 0], strict=True)]
 
 
+class Formula(Protocol):
+    """Makes diagonals when they are asked for. Each is constant over runs of `grain` slots."""
+
+    @property
+    def period(self) -> int: ...
+
+    @property
+    def grain(self) -> int: ...
+
+    def diagonals(self, arguments: NDArray[np.int64]) -> Floats:
+        """[len(arguments), period / grain]: a value for each run."""
+
+    def to_tensors(self) -> dict[str, torch.Tensor]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class BlockMatrix:
     """y[output] = Σ_giant roll(Σ diagonal(number) · roll(x[input], baby), giant), as `torch.roll` shifts.
@@ -36,8 +56,8 @@ class BlockMatrix:
     `terms` has a row (output, giant, input, baby, number) for each product, sorted. Shifts are signed, every output
     has a term, and terms may share a diagonal. A diagonal repeats in the slots, and is stored for one period.
 
-    `values` is float64 [diagonals, period]. With `codes`, it has a few values for each diagonal, and
-    diagonal(n) = values[n, codes[n]]: the weights of a convolution or a batch recur in many slots.
+    `values` has a row for each diagonal. That is the diagonal itself; or with `formula`, the integers from which that
+    makes it; or with `codes`, as earlier files have them, a few values: diagonal(n) = values[n, codes[n]].
 
     If `chained`, no giant step is negative, and they follow one another as `chain_steps` says.
     """
@@ -45,20 +65,37 @@ class BlockMatrix:
     inputs: int
     outputs: int
     terms: NDArray[np.int64]
-    values: Floats
+    values: NDArray[Any]
     codes: NDArray[np.uint8] | None = None
     chained: bool = False
+    formula: Formula | None = None
 
     @property
     def period(self) -> int:
-        return (self.values if self.codes is None else self.codes).shape[1]
+        return self.formula.period if self.formula else (self.values if self.codes is None else self.codes).shape[1]
+
+    @property
+    def grain(self) -> int:
+        """Every diagonal is constant over aligned runs of so many slots."""
+        return self.formula.grain if self.formula else 1
 
     @property
     def diagonal_count(self) -> int:
         return len(self.values)
 
+    def runs(self, numbers: Sequence[int]) -> Floats:
+        """[len(numbers), period / grain]: the diagonals, with one value for each run."""
+        rows = self.values.take(numbers, 0)
+        if self.codes is not None:
+            return np.stack([row[self.codes[number]] for row, number in zip(rows, numbers, strict=True)])
+        return self.formula.diagonals(rows) if self.formula else rows
+
+    def diagonals(self, numbers: Sequence[int]) -> Floats:
+        """[len(numbers), period]."""
+        return self.runs(numbers) if self.grain == 1 else self.runs(numbers).repeat(self.grain, 1)
+
     def diagonal(self, number: int) -> Floats:
-        return self.values[number] if self.codes is None else self.values[number][self.codes[number]]
+        return self.diagonals([number])[0]
 
     @cached_property
     def shifts(self) -> frozenset[int]:
@@ -71,8 +108,8 @@ class BlockMatrix:
 
     @cached_property
     def counts(self) -> Counts:
-        giants, babies = (np.unique(self.terms[:, column : column + 2], axis=0)[:, 1] for column in (0, 2))
-        return Counts(int(np.count_nonzero(babies)), int(np.count_nonzero(giants)), len(self.terms))
+        babies, giants = (count_rotations(*self.terms[:, column : column + 2].T) for column in (2, 0))
+        return Counts(babies, giants, len(self.terms))
 
     def apply(self, x: Floats) -> Floats:
         """In the clear: [*leading, inputs, slots] to [*leading, outputs, slots]."""
@@ -83,7 +120,7 @@ class BlockMatrix:
         return y
 
     def to_tensors(self) -> dict[str, torch.Tensor]:
-        """The matrix as named plain tensors, which `from_tensors` reads."""
+        """The matrix as named plain tensors, which `from_tensors` reads. Those of a formula are the caller's to add."""
         arrays = {
             "size": np.array([self.inputs, self.outputs, self.chained]),
             "terms": self.terms,
@@ -94,7 +131,7 @@ class BlockMatrix:
         return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, torch.Tensor]) -> "BlockMatrix":
+    def from_tensors(cls, tensors: Mapping[str, torch.Tensor], formula: Formula | None = None) -> "BlockMatrix":
         inputs, outputs, chained = tensors["size"].tolist()
         codes = tensors["codes"].numpy() if "codes" in tensors else None
-        return cls(inputs, outputs, tensors["terms"].numpy(), tensors["values"].numpy(), codes, bool(chained))
+        return cls(inputs, outputs, tensors["terms"].numpy(), tensors["values"].numpy(), codes, bool(chained), formula)

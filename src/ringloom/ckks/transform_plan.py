@@ -86,14 +86,19 @@ def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
     plans = _plans.setdefault(matrix, {})
     if slots not in plans:
         sums = _sums(matrix, slots)
-        groups: list[list[_Sum]] = [[]]
+        groups: list[list[_Sum]] = []
+        room = 0
         for entry in sums:
-            if sum(len(terms) for terms, _ in (*groups[-1], entry)) > _TERMS_PER_KERNEL:
+            if len(entry[0]) > room:
                 groups.append([])
+                room = _TERMS_PER_KERNEL
             groups[-1].append(entry)
-        steps = sorted({baby for terms, _ in sums for baby, _ in terms})
+            room -= len(entry[0])
+        shifts: list[list[int]] = [[] for _ in range(matrix.inputs)]
+        for source, shift in sorted({baby for terms, _ in sums for baby, _ in terms if baby[1]}):
+            shifts[source].append(shift)
         plans[slots] = TransformPlan(
-            tuple(tuple(shift for source, shift in steps if shift and source == x) for x in range(matrix.inputs)),
+            tuple(map(tuple, shifts)),
             tuple(map(_batch, groups)),
             matrix.chained,
             tuple(shift for _, (_, shift) in sums if shift),

@@ -19,6 +19,11 @@ from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import plan_transform
 
+# NumPy multiplies by a value for each run of slots faster than by a whole diagonal only if the runs are this long.
+_LEAST_GRAIN = 32
+# Diagonals are made in batches that stay in the processor's cache.
+_VALUES_AT_ONCE = 1 << 16
+
 
 @dataclass(frozen=True, eq=False)
 class ClearValue:
@@ -114,29 +119,35 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
         config, state, period = self.config, inputs[0].state, matrix.period
         plan, depth = plan_transform(matrix, config.slots), state.depth
         raised = plan.stays_raised(config.switching(depth))
+        grain = matrix.grain if matrix.grain >= _LEAST_GRAIN else 1
         deviation = (noise.key_error if raised else noise.key_switch)(config, depth) / state.scale
         babies = {}
         for index, (x, shifts) in enumerate(zip(inputs, plan.babies, strict=True)):
             for shift in (0, *shifts):
                 rotated = self._perturbed(np.roll(x.slots, shift, -1), deviation) if shift else x.slots
-                babies[index, shift] = rotated.reshape(*rotated.shape[:-1], -1, period)
+                babies[index, shift] = rotated.reshape(*rotated.shape[:-1], -1, period // grain, grain)
 
         shape = np.broadcast_shapes(*(baby.shape for baby in babies.values()))
         dtype = np.result_type(matrix.values, *(x.slots for x in inputs))
         totals, inner, product = (np.zeros(shape, dtype) for shape in ((matrix.outputs, *shape), shape, shape))
         rows: list[list[int]] = matrix.terms.tolist()
-        for (output, giant, source, baby, number), following in zip(rows, [*rows[1:], [-1]], strict=True):
-            inner += np.multiply(babies[source, baby % config.slots], matrix.diagonal(number), out=product)
+        numbers, step = matrix.terms[:, 4].tolist(), max(1, _VALUES_AT_ONCE * grain // period)
+        make = matrix.runs if grain > 1 else matrix.diagonals
+        diagonals = (row for start in range(0, len(numbers), step) for row in make(numbers[start : start + step]))
+        for (output, giant, source, baby, _), following, row in zip(rows, [*rows[1:], [-1]], diagonals, strict=True):
+            inner += np.multiply(babies[source, baby % config.slots], row[:, None], out=product)
             if following[:2] != [output, giant]:
-                totals[output] += np.roll(inner.reshape(*shape[:-2], -1), giant, -1).reshape(shape)
+                totals[output] += np.roll(inner.reshape(*shape[:-3], -1), giant, -1).reshape(shape)
                 inner[...] = 0
 
         results = []
-        for output, total in enumerate(totals.reshape(matrix.outputs, *shape[:-2], -1)):
+        counts = np.bincount(matrix.terms[:, 0] * len(inputs) + matrix.terms[:, 2], minlength=len(totals) * len(inputs))
+        squares = np.stack(np.broadcast_arrays(*(np.mean(np.abs(x.slots) ** 2, -1, keepdims=True) for x in inputs)), -1)
+        for total, uses in zip(
+            totals.reshape(len(totals), *shape[:-3], -1), counts.reshape(len(totals), -1), strict=True
+        ):
             # Each diagonal's rounding meets another slot of its input, so together they meet the input's mean square.
-            counts = np.bincount(matrix.terms[matrix.terms[:, 0] == output, 2], minlength=len(inputs))
-            squares = (np.mean(np.abs(x.slots) ** 2, axis=-1, keepdims=True) for x in inputs)
-            energy = sum(count * square for count, square in zip(counts, squares, strict=True))
+            energy = squares @ uses
             total = self._perturbed(total, np.sqrt(energy) * noise.encoding(period) / diagonal_scale, laplace=False)
             results.append(self._rounded(total, result))
         return results

@@ -147,7 +147,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         def encode(numbers: Sequence[int]) -> list[Residues]:
             encoded = []
             for start in range(0, len(numbers), _DIAGONALS_PER_ENCODING):
-                rows = np.stack([matrix.diagonal(n) for n in numbers[start : start + _DIAGONALS_PER_ENCODING]])
+                rows = matrix.diagonals(numbers[start : start + _DIAGONALS_PER_ENCODING])
                 encoded += [Residues(row, basis) for row in encode_rows(self.runner, rows, scale, basis).data.split(1)]
             return encoded
 

@@ -39,7 +39,7 @@ class Share:
         return replace(self.whole, inputs=len(self.inputs), outputs=len(self.outputs), terms=terms)
 
     def matrix(self) -> BlockMatrix:
-        """The same, with a copy of its own diagonals and no others."""
+        """The same, with its own diagonals and no others. A formula for them stays shared."""
         numbers, whole = np.unique(self.terms[:, _DIAGONAL]), self.whole
         terms = self._renumbered(_OUTPUT, _INPUT, _DIAGONAL)
         codes = None if whole.codes is None else whole.codes[numbers]

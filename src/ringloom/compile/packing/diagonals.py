@@ -1,13 +1,14 @@
-"""Sorts the entries of a map's core into diagonals.
+"""Finds which diagonals a map's core has, from its structure. `formula.py` gives their values.
 
 The entry from slot s to slot t lies on the diagonal t - s. Shifts count modulo the smaller of the two periods: a
 repeated input offers each element many times, and a repeated output collects partial sums by folding. That is the
 hybrid method of Gazelle (Juvekar et al. 2018), and on strided layouts the multiplexed convolution of Orion.
 """
 
-import hashlib
-from collections.abc import Iterator
-from functools import cached_property
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,20 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.layout import Floats, Integers, width
-from ringloom.compile.packing.entries import Entries, all_entries, count_entries, has_only_ones
+from ringloom.ckks.layout import Integers, Layout
+from ringloom.compile.packing.entries import Pattern, Places, count_entries, has_only_ones, patterns
+from ringloom.compile.packing.formula import MAX_SLOTS, MapFormula, number_rows
 from ringloom.compile.packing.reduction import Reduction
 from ringloom.compile.packing.steps import Keys, split_shifts
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense
+from ringloom.errors import PlanningError
 
-# Diagonals with more values than this in all are stored as codes where they can be.
-_COMPACT_ABOVE = 1 << 18
 _CHAINED_BELOW = 1 << 22
+# Past these, a build takes many minutes: diagonals, the values that they hold, and entries that have to be listed.
+_MAX_DIAGONALS, _MAX_VALUES, _MAX_LISTED = 1 << 22, 1 << 33, 1 << 31
+_PIECE_SIZE = 1 << 18
+# Masks often come out equal. Those of a map are compared by value, if they have no more values than this in all.
+_COMPARED_BELOW = 1 << 24
 
 
 class Terms(NamedTuple):
@@ -49,24 +56,87 @@ class Diagonals:
         self._reduction = reduction
         self._source, self._target = reduction.source, reduction.target
         self._modulus = min(self._source.period, self._target.period)
-        self._columns, self._rows = self._source.positions(), self._target.positions()
 
-    def locate(self, entries: Entries) -> tuple[Integers, Integers]:
-        """Each entry's label, and its slot in the layout of the longer period."""
-        source, target = self._source, self._target
-        start, end = self._columns[entries.columns], self._rows[entries.rows]
-        if source.copies:
-            start |= end & (source.copies & self._modulus - 1)
-        labels = end - start & self._modulus - 1
-        if source.count > 1 or target.count > 1:
-            labels += ((end >> len(target.bits)) * source.count + (start >> len(source.bits))) * self._modulus
-        return labels, start if source.period > target.period else end
+    def locate(self, entries: Places) -> Integers:
+        """Each entry's label."""
+        ends, starts = _positions(self._target, entries.rows), _positions(self._source, entries.columns)
+        return self._label(self._add(self._of_rows(ends), self._of_columns(starts)))
 
-    @cached_property
+    def _of_rows(self, positions: Integers) -> Integers:
+        """A row's share of a code, which is a label with a spare bit above its shift, so that codes can be added."""
+        pairs = (positions >> len(self._target.bits)) * self._source.count
+        return 2 * self._modulus * pairs + (positions & ~self._source.copies & self._modulus - 1)
+
+    def _of_columns(self, positions: Integers) -> Integers:
+        return 2 * self._modulus * (positions >> len(self._source.bits)) + (-positions & self._modulus - 1)
+
+    def _add(self, first: Integers, second: Integers) -> Integers:
+        return first + second & ~self._modulus
+
+    def _label(self, codes: Integers) -> Integers:
+        return (codes >> 1 & -self._modulus) + (codes & self._modulus - 1)
+
     def labels(self) -> Integers:
-        """All of them, in order."""
-        pieces = [np.unique(self.locate(entries)[0]) for entries in all_entries(self._reduction.core)]
-        return np.unique(np.concatenate([np.zeros(0, np.int64), *pieces]))
+        """All of them, in order.
+
+        An entry takes one place from each pattern of the core. Where the layouts keep the patterns apart, its code is
+        the sum of those places' codes, so the distinct codes follow one pattern at a time. Patterns that a layout
+        mixes, as a flat one can across ciphertexts, go through their places together.
+        """
+        core, source, target = self._reduction.core, self._source, self._target
+        self._limit(max(source.count * source.period, target.count * target.period) <= MAX_SLOTS)
+        found = [pattern for factor in core.factors for pattern in patterns(factor.block)]
+        rows = _by_pattern(self._of_rows(target.positions()), target.shape, [f.outputs for f in core.factors])
+        columns = _by_pattern(self._of_columns(source.positions()), source.shape, [f.inputs for f in core.factors])
+        apart = [
+            self._stands_apart(rows, found, at, 0) and self._stands_apart(columns, found, at, 1)
+            for at in range(len(found))
+        ]
+        groups = [[at] for at in range(len(found)) if apart[at]] + [[at for at in range(len(found)) if not apart[at]]]
+        codes = np.zeros(1, np.int64)
+        own = (self._distinct(self._listed(found, group, rows, columns)) for group in groups)
+        for more in sorted(own, key=len, reverse=True):
+            step = max(1, _PIECE_SIZE // max(1, len(codes)))
+            codes = self._distinct(self._add(codes[:, None], more[at : at + step]) for at in range(0, len(more), step))
+        return self._label(codes)
+
+    def _stands_apart(self, codes: Integers, found: Sequence[Pattern], at: int, side: int) -> bool:
+        """Whether a pattern's row or column adds the same to a code, whatever those of the others are."""
+        if (size := found[at].shape[side]) == 1:
+            return True
+        codes = codes.reshape(math.prod(pattern.shape[side] for pattern in found[:at]), size, -1)
+        return np.array_equal(codes, self._add(codes[:, :1], codes[:1, :, :1]))
+
+    def _listed(
+        self, found: Sequence[Pattern], group: list[int], rows: Integers, columns: Integers
+    ) -> Iterator[Integers]:
+        """The codes of the product of some patterns, the others being at their first row and column."""
+        count = math.prod(len(found[at].rows) for at in group)
+        self._limit(count <= _MAX_LISTED)
+        for start in range(0, count, _PIECE_SIZE):
+            rest = np.arange(start, min(count, start + _PIECE_SIZE))
+            row = column = np.zeros_like(rest)
+            for at in group:
+                rest, index = np.divmod(rest, len(found[at].rows))
+                down, across = (math.prod(pattern.shape[side] for pattern in found[at + 1 :]) for side in range(2))
+                row, column = row + down * found[at].rows[index], column + across * found[at].columns[index]
+            yield self._add(rows[row], columns[column])
+
+    def _distinct(self, pieces: Iterator[Integers]) -> Integers:
+        codes = np.zeros(0, np.int64)
+        for piece in pieces:
+            codes = np.sort(np.concatenate([codes, piece.ravel()]))
+            codes = codes[np.diff(codes, prepend=-1) != 0]
+            self._limit(len(codes) <= _MAX_DIAGONALS)
+        return codes
+
+    def _limit(self, holds: bool) -> None:
+        if not holds:
+            core = self._reduction.core
+            raise PlanningError(
+                f"A linear map from shape {core.input_shape} to {core.output_shape} needs too many diagonals. "
+                "Use a smaller example batch or a smaller layer."
+            )
 
     @property
     def is_chained(self) -> bool:
@@ -91,74 +161,55 @@ class Diagonals:
         core = self._reduction.core
         if self._reduction.needs_mask or not has_only_ones(core):
             return False
-        sizes = np.bincount(self._columns >> len(self._source.bits))
+        source = self._source
+        along = (np.bincount(offset // source.period) for offset in source.offsets)
+        sizes = reduce(np.multiply.outer, (counts[counts > 0] for counts in along), np.ones(1, np.int64)).ravel()
         return int(sizes[terms.inputs].sum()) == count_entries(core)
 
     def parts(self, terms: Terms) -> Iterator[Part]:
         """The matrices for the terms of all `labels`, one for each set of ciphertexts that depend on each other."""
-        values = self._fill(terms)
-        if not len(values):
+        if not len(terms.outputs):
             return
+        formula, arguments = self._formula(), np.stack(terms, 1)
+        size = len(arguments) * formula.period // formula.grain
+        self._limit(size <= _MAX_VALUES)
+        if size > _COMPARED_BELOW or any(isinstance(f.block, Dense | Convolution) for f in formula.core.factors):
+            kinds = formula.kinds(arguments)
+        else:
+            values = formula.diagonals(arguments) + 0.0
+            while (half := values.shape[1] // 2) and np.array_equal(values[:, :half], values[:, half:]):
+                values = values[:, :half]
+            formula, kinds = replace(formula, period=values.shape[1] * formula.grain), number_rows(values)
         size = self._source.count + self._target.count
-        links = (np.ones(len(values)), (terms.inputs, self._source.count + terms.outputs))
+        links = (np.ones(len(arguments)), (terms.inputs, self._source.count + terms.outputs))
         _, component = connected_components(coo_array(links, (size, size)), directed=False)
         order = np.argsort(component[terms.inputs], kind="stable")
         for members in np.split(order, np.flatnonzero(np.diff(component[terms.inputs[order]])) + 1):
             inputs, local_inputs = np.unique(terms.inputs[members], return_inverse=True)
             outputs, local_outputs = np.unique(terms.outputs[members], return_inverse=True)
-            kept, numbers = _distinct_rows(values, members)
+            _, first, numbers = np.unique(kinds[members], return_index=True, return_inverse=True)
             table = np.stack([local_outputs, terms.giants[members], local_inputs, terms.babies[members], numbers], 1)
-            own = values if len(kept) == len(values) else values[kept]
-            matrix = BlockMatrix(len(inputs), len(outputs), np.unique(table, axis=0), *_compact(own), self.is_chained)
+            table, own = table[np.lexsort(table.T[::-1])], arguments[members[first]]
+            matrix = BlockMatrix(len(inputs), len(outputs), table, own, None, self.is_chained, formula)
             yield Part(inputs.tolist(), outputs.tolist(), matrix)
 
-    def _fill(self, terms: Terms) -> Floats:
-        """[terms, period]: each diagonal, rotated back by its giant step."""
-        reduction = self._reduction
-        period = reduction.diagonal_period
-        offsets = terms.babies if self._source.period > self._target.period else -terms.giants
-        values = np.zeros((len(self.labels), period))
-        # A table is faster than a search, where the labels are dense enough for one.
-        table = None
-        if (size := self.labels.max(initial=0) + 1) <= values.size:
-            table = np.zeros(size, np.int64)
-            table[self.labels] = np.arange(len(values))
-        for entries in all_entries(reduction.core):
-            labels, slots = self.locate(entries)
-            numbers = self.labels.searchsorted(labels) if table is None else table[labels]
-            values.ravel()[numbers * period + (slots + offsets[numbers] & period - 1)] = entries.values
-        steps = [1 << number for number in range(width(period)) if reduction.repeats >> number & 1]
-        for row in values if steps else ():
-            for step in steps:
-                row += np.roll(row, step)
-        return values
+    def _formula(self) -> MapFormula:
+        period, repeats = self._reduction.diagonal_period, self._reduction.repeats
+        grain = min(period, ~repeats & repeats + 1)
+        return MapFormula(self._reduction.core, self._source, self._target, period, grain)
 
 
-def _distinct_rows(values: Floats, members: Integers) -> tuple[list[int], list[int]]:
-    """The first of each set of equal rows among `members`, and for each member the number of its set."""
-    seen: dict[bytes, int] = {}
-    kept: list[int] = []
-    numbers = []
-    for member in members.tolist():
-        number = seen.setdefault(hashlib.sha256(values[member]).digest(), len(seen))
-        if number == len(kept):
-            kept.append(member)
-        numbers.append(number)
-    return kept, numbers
+def _positions(layout: Layout, elements: Integers) -> Integers:
+    """`layout.positions()[elements]`, in time that does not grow with the tensor."""
+    positions = np.zeros_like(elements)
+    for size, offset in zip(reversed(layout.view), reversed(layout.offsets), strict=True):
+        if size > 1:
+            rest = elements // size
+            positions, elements = positions + offset[elements - rest * size], rest
+    return positions
 
 
-def _compact(values: Floats) -> tuple[Floats, np.ndarray | None]:
-    """The `values` and `codes` of a `BlockMatrix`."""
-    while (half := values.shape[1] // 2) and all(np.array_equal(row[:half], row[half:]) for row in values):
-        values = values[:, :half].copy()
-    if values.size <= _COMPACT_ABOVE or values.shape[1] < 1024:
-        return values, None
-    palette, codes = np.zeros((len(values), 256)), np.empty(values.shape, np.uint8)
-    longest = 0
-    for number, row in enumerate(values):
-        distinct = np.unique(row)
-        if len(distinct) > 256:
-            return values, None
-        palette[number, : len(distinct)], codes[number] = distinct, distinct.searchsorted(row)
-        longest = max(longest, len(distinct))
-    return palette[:, :longest].copy(), codes
+def _by_pattern(codes: Integers, shape: tuple[int, ...], groups: Sequence[tuple[int, ...]]) -> Integers:
+    """From the row-major order of a tensor to that of the Kronecker product over these groups of its axes."""
+    axes = [axis for group in groups for axis in group]
+    return codes.reshape(shape).transpose(axes + [axis for axis in range(len(shape)) if axis not in axes]).ravel()

@@ -1,4 +1,4 @@
-"""The entries of a linear map: all of them in pieces of bounded size, or a fixed sample.
+"""Where the entries of a linear map lie: as a Kronecker product of small patterns, or as a fixed sample.
 
 A few weights that happen to be zero count as entries. So layouts and rotation keys follow from a model's structure,
 and a retrained model gets the same ones.
@@ -6,8 +6,8 @@ and a retrained model gets the same ones.
 
 import hashlib
 import math
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from ringloom.ckks.layout import Floats, Integers
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones
-from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, positions
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse, weights_of
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 
 SAMPLE_SIZE = 8192
-_PIECE_SIZE = 1 << 17
 
 
 class Entries(NamedTuple):
@@ -27,8 +26,21 @@ class Entries(NamedTuple):
     columns: Integers
     values: Floats
 
-    def take(self, index: Integers | slice) -> "Entries":
-        return Entries(self.rows[index], self.columns[index], self.values[index])
+
+class Places(NamedTuple):
+    rows: Integers
+    columns: Integers
+
+    def take(self, index: Integers) -> "Places":
+        return Places(self.rows[index], self.columns[index])
+
+
+class Pattern(NamedTuple):
+    """The places of the entries in a matrix of `shape`."""
+
+    shape: tuple[int, int]
+    rows: Integers
+    columns: Integers
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class _Summary:
     key: Hashable
     count: int
     all_ones: bool
-    sample: Entries
+    sample: Places
 
 
 _SUMMARIES: WeakKeyDictionary[Block, _Summary] = WeakKeyDictionary()
@@ -59,53 +71,67 @@ def has_only_ones(linear: LinearMap) -> bool:
     return all(_summarize(factor.block).all_ones for factor in linear.factors)
 
 
+def kernel_taps(block: Convolution, side: int) -> tuple[Integers, Integers, Integers]:
+    """`block.taps`, less those that a sparse kernel has no weight for."""
+    outputs, taps, inputs = (index.numpy() for index in block.taps(side))
+    kept = _counted(block.weight).any((0, 1, 3 - side))[taps]
+    return outputs[kept], taps[kept], inputs[kept]
+
+
+def patterns(block: Block) -> list[Pattern]:
+    """Patterns whose Kronecker product holds the block's entries. None is much larger than what the block stores."""
+    rows, columns = block.shape
+    if _is_full(block):
+        column_of = [Pattern((size, 1), np.arange(size), np.zeros(size, np.int64)) for size in _digits(rows)]
+        return column_of + [Pattern((1, size), np.zeros(size, np.int64), np.arange(size)) for size in _digits(columns)]
+    if isinstance(block, Convolution):
+        shapes, (to, source) = (
+            list(zip(block.output_shape, block.input_shape, strict=True)),
+            _counted(block.weight).any((2, 3)).nonzero(),
+        )
+        channels = Pattern(shapes[0], to, block.sources().numpy()[to, source])
+        return [channels, *(Pattern(shapes[1 + side], *kernel_taps(block, side)[::2]) for side in range(2))]
+    if isinstance(block, Identity):
+        return [Pattern(block.shape, np.arange(rows), np.arange(rows))]
+    entries = block.entries()
+    return [Pattern(block.shape, entries.rows.numpy(), entries.columns.numpy())]
+
+
 def block_entries(block: Block) -> Entries:
-    # NaN marks the zeros that count as entries, as a block lists only what differs from zero.
-    if isinstance(block, Dense) and _is_mostly_nonzero(block.matrix):
-        block = Dense(block.matrix.where(block.matrix != 0, math.nan))
-    elif isinstance(block, Convolution) and _is_mostly_nonzero(block.weight):
-        block = replace(block, weight=block.weight.where(block.weight != 0, math.nan))
-    rows, columns, values = block.entries()
-    return Entries(rows.numpy(), columns.numpy(), values.nan_to_num().numpy())
+    """Lists them all, which takes long for a large convolution."""
+    if isinstance(block, Sparse):
+        return Entries(block.rows.numpy(), block.columns.numpy(), block.values.numpy())
+    found = patterns(block)
+    rows, columns = _product(found, np.arange(math.prod(len(pattern.rows) for pattern in found)))
+    known, values = block.entries(), np.zeros(len(rows))
+    keys, wanted = rows * block.shape[1] + columns, (known.rows * block.shape[1] + known.columns).numpy()
+    order = np.argsort(keys)
+    values[order[keys[order].searchsorted(wanted)]] = known.values.numpy()
+    return Entries(rows, columns, values)
 
 
-def all_entries(linear: LinearMap) -> Iterator[Entries]:
-    """Every entry once, with rows and columns as row-major positions in the whole output and input."""
-    parts = [_place(linear, factor, block_entries(factor.block)) for factor in linear.factors]
-    parts.sort(key=lambda part: len(part.rows))
-    rest = Entries(np.zeros(1, np.int64), np.zeros(1, np.int64), np.full(1, float(linear.gain)))
-    if not parts:
-        yield rest
-        return
-    for part in parts[:-1]:
-        rest = _product(rest, part)
-    step = max(1, _PIECE_SIZE // max(1, len(rest.rows)))
-    for start in range(0, len(parts[-1].rows), step):
-        yield _product(rest, parts[-1].take(slice(start, start + step)))
+def sample_entries(linear: LinearMap) -> Places:
+    """All the entries of a small map, and of a large one `SAMPLE_SIZE`, drawn with replacement and a fixed seed.
 
-
-def sample_entries(linear: LinearMap) -> Entries:
-    """All the entries of a small map, and of a large one `SAMPLE_SIZE`, drawn with replacement and a fixed seed."""
+    Rows and columns are row-major positions in the whole output and input.
+    """
     count = count_entries(linear)
-    size = 1 if count <= SAMPLE_SIZE else SAMPLE_SIZE
-    whole = Entries(np.zeros(size, np.int64), np.zeros(size, np.int64), np.full(size, float(linear.gain)))
+    rows = columns = np.zeros(1, np.int64)
     for seed, factor in enumerate(linear.factors):
         part = _place(linear, factor, _summarize(factor.block).sample)
         if count <= SAMPLE_SIZE:
-            whole = _product(whole, part)
+            rows, columns = np.add.outer(rows, part.rows).ravel(), np.add.outer(columns, part.columns).ravel()
             continue
-        generator, known = np.random.default_rng(seed), len(part.rows)
+        generator, known, size = np.random.default_rng(seed), len(part.rows), SAMPLE_SIZE
         part = part.take(generator.permutation(size) if known == size else generator.integers(known, size=size))
-        whole = Entries(whole.rows + part.rows, whole.columns + part.columns, whole.values * part.values)
-    return whole
+        rows, columns = rows + part.rows, columns + part.columns
+    return Places(rows, columns)
 
 
 def _summarize(block: Block) -> _Summary:
     if block not in _SUMMARIES:
         count, sample = _sample_block(block)
-        all_ones = isinstance(block, Identity | Ones) or (
-            bool((sample.values == 1).all()) and bool((block_entries(block).values == 1).all())
-        )
+        all_ones = _has_only_ones(block)
         digest = hashlib.blake2b(sample.rows.tobytes() + sample.columns.tobytes()).digest()
         _SUMMARIES[block] = _Summary(
             (type(block).__name__, block.shape, count, all_ones, digest), count, all_ones, sample
@@ -113,31 +139,60 @@ def _summarize(block: Block) -> _Summary:
     return _SUMMARIES[block]
 
 
-def _sample_block(block: Block) -> tuple[int, Entries]:
-    generator = np.random.default_rng(0)
-    is_full = isinstance(block, Ones) or (isinstance(block, Dense) and _is_mostly_nonzero(block.matrix))
+def _has_only_ones(block: Block) -> bool:
+    if isinstance(block, Identity | Ones):
+        return True
+    return bool(((block.values if isinstance(block, Sparse) else block.scaled()) == 1).all())
+
+
+def _sample_block(block: Block) -> tuple[int, Places]:
+    generator, is_full = np.random.default_rng(0), _is_full(block)
     if block.count > SAMPLE_SIZE and (is_full or isinstance(block, Identity)):
         rows = generator.integers(block.shape[0], size=SAMPLE_SIZE)
-        columns = generator.integers(block.shape[1], size=SAMPLE_SIZE) if is_full else rows
-        values = block.matrix.numpy()[rows, columns] if isinstance(block, Dense) else np.ones(SAMPLE_SIZE)
-        return block.count, Entries(rows, columns, values)
-    entries = block_entries(block)
-    count = len(entries.rows)
-    return count, entries if count <= SAMPLE_SIZE else entries.take(generator.integers(count, size=SAMPLE_SIZE))
+        return block.count, Places(rows, generator.integers(block.shape[1], size=SAMPLE_SIZE) if is_full else rows)
+    found = patterns(block)
+    count = math.prod(len(pattern.rows) for pattern in found)
+    numbers = np.arange(count) if count <= SAMPLE_SIZE else generator.integers(count, size=SAMPLE_SIZE)
+    return count, _product(found, numbers)
+
+
+def _product(found: Sequence[Pattern], numbers: Integers) -> Places:
+    """Some places of a Kronecker product, by their numbers in row-major order over the patterns."""
+    rows, columns, down, across = np.zeros_like(numbers), np.zeros_like(numbers), 1, 1
+    for pattern in reversed(found) if len(numbers) else ():
+        numbers, index = np.divmod(numbers, len(pattern.rows))
+        rows, columns = rows + down * pattern.rows[index], columns + across * pattern.columns[index]
+        down, across = down * pattern.shape[0], across * pattern.shape[1]
+    return Places(rows, columns)
+
+
+def _digits(size: int) -> list[int]:
+    """The odd part of a size, and a 2 for each bit below it."""
+    twos = (size & -size).bit_length() - 1
+    return [size >> twos] + [2] * twos
+
+
+def _is_full(block: Block) -> bool:
+    return isinstance(block, Ones) or (isinstance(block, Dense) and _is_mostly_nonzero(weights_of(block)))
 
 
 def _is_mostly_nonzero(weights: torch.Tensor) -> bool:
     return 2 * int(weights.count_nonzero()) > weights.numel()
 
 
-def _place(linear: LinearMap, factor: Factor, part: Entries) -> Entries:
-    rows, columns = positions(linear.output_shape, factor.outputs), positions(linear.input_shape, factor.inputs)
-    return Entries(rows.numpy()[part.rows], columns.numpy()[part.columns], part.values)
+def _counted(weights: torch.Tensor) -> np.ndarray:
+    """Marks the weights that count as entries."""
+    return (weights != 0).numpy() | _is_mostly_nonzero(weights)
 
 
-def _product(first: Entries, second: Entries) -> Entries:
-    return Entries(
-        np.add.outer(first.rows, second.rows).ravel(),
-        np.add.outer(first.columns, second.columns).ravel(),
-        np.multiply.outer(first.values, second.values).ravel(),
+def _place(linear: LinearMap, factor: Factor, part: Places) -> Places:
+    def spread(index: Integers, shape: Shape, axes: Sequence[int]) -> Integers:
+        positions = np.zeros_like(index)
+        for axis in reversed(axes):
+            rest = index // shape[axis]
+            positions, index = positions + (index - rest * shape[axis]) * math.prod(shape[axis + 1 :]), rest
+        return positions
+
+    return Places(
+        spread(part.rows, linear.output_shape, factor.outputs), spread(part.columns, linear.input_shape, factor.inputs)
     )

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ringloom.ckks.block_matrix import count_rotations
 from ringloom.ckks.layout import Integers, Layout
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.diagonals import Diagonals, Part
@@ -17,9 +18,6 @@ from ringloom.compile.packing.reduction import Reduction, reduce_map
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.errors import PlanningError
-
-_MAX_ENTRIES = 1 << 31
-_MAX_DIAGONAL_BYTES = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,15 +76,7 @@ class Router:
 
     def _assemble(self, reduction: Reduction) -> Route:
         diagonals = Diagonals(reduction)
-        if (
-            count_entries(reduction.core) > _MAX_ENTRIES
-            or 8 * len(diagonals.labels) * reduction.diagonal_period > _MAX_DIAGONAL_BYTES
-        ):
-            raise PlanningError(
-                f"A linear map from shape {reduction.core.input_shape} to {reduction.core.output_shape} needs more "
-                f"than {_MAX_DIAGONAL_BYTES >> 30} GB of diagonals. Use a smaller example batch or a smaller layer."
-            )
-        terms = diagonals.terms(diagonals.labels, self.keys)
+        terms = diagonals.terms(diagonals.labels(), self.keys)
         if not diagonals.moves_whole_ciphertexts(terms):
             return Route(reduction, tuple(diagonals.parts(terms)), ())
         columns = (terms.outputs.tolist(), terms.inputs.tolist(), diagonals.whole_shifts(terms).tolist())
@@ -113,7 +103,7 @@ class Router:
         core, diagonals, ratios = reduction.core, Diagonals(reduction), self.keys.ratios
         groups, inputs, merged = reduction.inputs.shape
         outputs = reduction.outputs.shape[1]
-        labels, hits = np.unique(diagonals.locate(sample_entries(core))[0], return_counts=True)
+        labels, hits = np.unique(diagonals.locate(sample_entries(core)), return_counts=True)
         terms, entries = diagonals.terms(labels, self.keys), count_entries(core)
         products = len(labels) if entries <= SAMPLE_SIZE else min(entries, _estimate_distinct(hits))
 
@@ -121,14 +111,14 @@ class Router:
         work += outputs * (len(reduction.folds) + len(reduction.spreads))
         if diagonals.moves_whole_ciphertexts(terms):
             shifts = diagonals.whole_shifts(terms)
-            work += _count_pairs(terms.inputs, shifts) + ratios.addition * (products - outputs)
+            work += count_rotations(terms.inputs, shifts) + ratios.addition * (products - outputs)
             levels = int(needs_mask or not float(core.gain).is_integer())
         else:
             giants = np.unique(terms.giants)
             shifts = np.concatenate([terms.babies, np.diff(giants, prepend=0) if diagonals.is_chained else giants])
-            work += ratios.baby_step * _count_pairs(terms.inputs, terms.babies)
+            work += ratios.baby_step * count_rotations(terms.inputs, terms.babies)
             work += ratios.decomposition * len(np.unique(terms.inputs[terms.babies != 0]))
-            work += _count_pairs(terms.outputs, terms.giants) + ratios.division * outputs
+            work += count_rotations(terms.outputs, terms.giants) + ratios.division * outputs
             diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
             work += products * (ratios.product + diagonal * reduction.diagonal_period / self.keys.slots)
             levels = 1 + needs_mask
@@ -138,10 +128,6 @@ class Router:
         work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs / copies, outputs)
         once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
         return groups * work + once
-
-
-def _count_pairs(ciphertexts: Integers, shifts: Integers) -> int:
-    return len(np.unique(((ciphertexts << 20) + shifts)[shifts != 0]))
 
 
 def _estimate_distinct(hits: Integers) -> float:

@@ -1,12 +1,16 @@
 """The saved forms of a circuit's compiled parts: program text, materials, and the source that `check` compares with."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.compile.packing.formula import MapFormula
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.tensor.approximation.fits import Fit
 from ringloom.compile.tensor.approximation.reference import Reference
@@ -18,6 +22,9 @@ from ringloom.storage.records import Records
 Parts = Mapping[str, torch.Tensor]
 
 _RECORDS = Records({})
+_KINDS = ("tensor", "diagonals", "linear map", "diagonals by formula")
+# The tensors of maps that a file's materials share, by name, and its formulas, by the names of their tensors.
+_SHARED: WeakKeyDictionary[Reader, dict[object, Any]] = WeakKeyDictionary()
 
 
 def write_text(text: str, tensors: Tensors) -> str:
@@ -33,11 +40,12 @@ def read_text(fields: Fields, reader: Reader) -> str:
         raise FormatError("its program is not UTF-8") from None
 
 
-def _read_matrix(parts: Parts) -> BlockMatrix:
-    matrix = BlockMatrix.from_tensors(parts)
+def _read_matrix(parts: Parts, formula: MapFormula | None) -> BlockMatrix:
+    matrix = BlockMatrix.from_tensors(parts, formula)
     terms, values, codes = matrix.terms, matrix.values, matrix.codes
     sound = (
-        (terms.dtype, terms.shape[1:], values.dtype, values.ndim) == (np.int64, (5,), np.float64, 2)
+        (terms.dtype, terms.shape[1:], values.ndim) == (np.int64, (5,), 2)
+        and (codes is None and formula.takes(values) if formula else values.dtype == np.float64)
         and (codes is None or (codes.dtype, codes.shape[:-1]) == (np.uint8, values.shape[:1]))
         and (codes is None or codes.max() < values.shape[1])
         and matrix.period.bit_count() == 1
@@ -51,32 +59,70 @@ def _read_matrix(parts: Parts) -> BlockMatrix:
     return matrix
 
 
-_MATERIALS: dict[str, tuple[type, Callable[[Any], Parts], Callable[[Parts], object]]] = {
-    "tensor": (torch.Tensor, lambda tensor: {"values": tensor}, lambda parts: parts["values"]),
-    "diagonals": (BlockMatrix, BlockMatrix.to_tensors, _read_matrix),
-    "linear map": (LinearMap, LinearMap.to_tensors, LinearMap.from_tensors),
-}
+def _write_own(parts: Parts, tensors: Tensors) -> dict[str, str]:
+    return {name: _RECORDS.write(torch.Tensor, part, tensors) for name, part in parts.items()}
+
+
+def _write_shared(parts: Parts, tensors: Tensors) -> dict[str, str]:
+    """Names each tensor by its content, so that a program, its plan and its reference hold their weights once."""
+    names = {}
+    for name, part in parts.items():
+        array = part.detach().contiguous().numpy()
+        digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
+        digest.update(array.data)
+        names[name] = f"w{digest.hexdigest()[:32]}"
+        tensors.setdefault(names[name], Stream.of_array(array))
+    return names
 
 
 def write_materials(materials: Mapping[str, object], tensors: Tensors) -> dict[str, object]:
     written: dict[str, object] = {}
+    write_formula = cache(lambda formula: _write_shared(formula.to_tensors(), tensors))
     for symbol, material in materials.items():
-        kind = next((kind for kind, (known, _, _) in _MATERIALS.items() if isinstance(material, known)), None)
-        if kind is None:
+        if isinstance(material, torch.Tensor):
+            written[symbol] = ["tensor", _write_own({"values": material}, tensors)]
+        elif isinstance(material, LinearMap):
+            written[symbol] = ["linear map", _write_shared(material.to_tensors(), tensors)]
+        elif not isinstance(material, BlockMatrix):
             raise FormatError(f"The material {symbol!r} is a {type(material).__name__}. Bind a tensor, to save it.")
-        parts = _MATERIALS[kind][1](material).items()
-        written[symbol] = [kind, {name: _RECORDS.write(torch.Tensor, part, tensors) for name, part in parts}]
+        elif material.formula is None:
+            written[symbol] = ["diagonals", _write_own(material.to_tensors(), tensors)]
+        else:
+            own = _write_own(material.to_tensors(), tensors)
+            written[symbol] = ["diagonals by formula", own, write_formula(material.formula)]
     return written
+
+
+def _read_material(fields: Fields, reader: Reader) -> object:
+    known = _SHARED.setdefault(reader, {})
+
+    def shared(names: Fields) -> Parts:
+        for part in names.members().values():
+            if part.text() not in known:
+                known[part.text()] = _RECORDS.read(torch.Tensor, part, reader)
+        return {name: known[part.text()] for name, part in names.members().items()}
+
+    kind = fields.entries(2, 3)[0].choice(_KINDS)
+    count = 3 if kind == "diagonals by formula" else 2
+    _, names, *rest = fields.entries(count, count)
+    if kind == "linear map":
+        return LinearMap.from_tensors(shared(names))
+    parts = {name: _RECORDS.read(torch.Tensor, part, reader) for name, part in names.members().items()}
+    if not rest:
+        return parts["values"] if kind == "tensor" else _read_matrix(parts, None)
+    if (key := tuple((name, part.text()) for name, part in rest[0].members().items())) not in known:
+        known[key] = MapFormula.from_tensors(shared(rest[0]))
+    return _read_matrix(parts, known[key])
 
 
 def read_materials(fields: Fields, reader: Reader) -> dict[str, Any]:
     materials = {}
     for symbol, material in fields.members().items():
-        kind, names = material.entries(2, 2)
-        parts = {name: _RECORDS.read(torch.Tensor, part, reader) for name, part in names.members().items()}
         try:
-            materials[symbol] = _MATERIALS[kind.choice(_MATERIALS)][2](parts)
-        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            materials[symbol] = _read_material(material, reader)
+        except FormatError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
             raise FormatError(f"its material {symbol[:80]!r} is invalid: {error}") from None
     return materials
 

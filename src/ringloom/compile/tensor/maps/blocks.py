@@ -1,7 +1,7 @@
 """The matrices that a `LinearMap` is a Kronecker product of. Each kind keeps its structure and can list its entries."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -64,9 +64,14 @@ class Ones:
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """A float64 matrix of shape [rows, columns]."""
+    """A matrix of shape [rows, columns] in any floating type, times a float64 factor for each row and each column.
+
+    The factors stand apart, so that scaling neither rounds the weights nor copies them.
+    """
 
     matrix: Tensor
+    row_scale: Tensor | None = None
+    column_scale: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,12 +81,17 @@ class Dense:
     def count(self) -> int:
         return self.matrix.numel()
 
+    def scaled(self) -> Tensor:
+        """The whole matrix, in float64."""
+        return _times(_times(self.matrix.double(), self.row_scale, 0), self.column_scale, 1)
+
     def entries(self) -> Entries:
-        rows, columns = self.matrix.nonzero(as_tuple=True)
-        return Entries(rows, columns, self.matrix[rows, columns])
+        matrix = self.scaled()
+        rows, columns = matrix.nonzero(as_tuple=True)
+        return Entries(rows, columns, matrix[rows, columns])
 
     def apply(self, x: Tensor) -> Tensor:
-        return x @ self.matrix.to(x.dtype).T
+        return _times(_times(x, self.column_scale, 1) @ self.matrix.to(x.dtype).T, self.row_scale, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +124,10 @@ class Sparse:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """`torch.conv2d` with zero padding, from (channels, *size) to `output_shape`. A 1-D convolution has height 1."""
+    """`torch.conv2d` with zero padding, from (channels, *size) to `output_shape`. A 1-D convolution has height 1.
+
+    As in `Dense`, factors stand apart from the weights: one for each output channel and each input channel.
+    """
 
     weight: Tensor
     size: tuple[int, int]
@@ -122,6 +135,8 @@ class Convolution:
     padding: tuple[int, int]
     dilation: tuple[int, int]
     groups: int
+    row_scale: Tensor | None = None
+    column_scale: Tensor | None = None
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -145,7 +160,17 @@ class Convolution:
     def count(self) -> int:
         return self.shape[0] * self.weight[0].numel()
 
-    def _taps(self, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    def scaled(self) -> Tensor:
+        """The whole kernel, in float64."""
+        weight = _times(self.weight.double(), self.row_scale, 0)
+        return weight if self.column_scale is None else weight * self.column_scale[self.sources()][:, :, None, None]
+
+    def sources(self) -> Tensor:
+        """[output channels, channels of a group]: the input channels that each output channel reads."""
+        channels, per_group = self.weight.shape[:2]
+        return torch.arange(channels)[:, None] // (channels // self.groups) * per_group + torch.arange(per_group)
+
+    def taps(self, axis: int) -> tuple[Tensor, Tensor, Tensor]:
         """Every (output, tap, input) along a spatial axis whose input lies inside the image."""
         outputs = torch.arange(self.output_shape[1 + axis])[:, None] * self.stride[axis]
         inputs = outputs + torch.arange(self.weight.shape[2 + axis]) * self.dilation[axis] - self.padding[axis]
@@ -154,11 +179,9 @@ class Convolution:
 
     def entries(self) -> Entries:
         channels, height, width = self.output_shape
-        (row_y, tap_y, column_y), (row_x, tap_x, column_x) = self._taps(0), self._taps(1)
-        per_group = self.weight.shape[1]
-        to = torch.arange(channels)[:, None, None]
-        source = to // (channels // self.groups) * per_group + torch.arange(per_group)[:, None]
-        values = self.weight.flatten(2)[:, :, (tap_y[:, None] * self.weight.shape[3] + tap_x).flatten()]
+        (row_y, tap_y, column_y), (row_x, tap_x, column_x) = self.taps(0), self.taps(1)
+        to, source = torch.arange(channels)[:, None, None], self.sources()[:, :, None]
+        values = self.scaled().flatten(2)[:, :, (tap_y[:, None] * self.weight.shape[3] + tap_x).flatten()]
         rows = (to * height * width + (row_y[:, None] * width + row_x).flatten()).expand_as(values).flatten()
         columns = (source * math.prod(self.size) + (column_y[:, None] * self.size[1] + column_x).flatten()).flatten()
         values = values.flatten()
@@ -166,8 +189,21 @@ class Convolution:
         return Entries(rows, columns, values) if kept.all() else Entries(rows[kept], columns[kept], values[kept])
 
     def apply(self, x: Tensor) -> Tensor:
-        images, weight = x.reshape(-1, *self.input_shape), self.weight.to(x.dtype)
+        images, weight = x.reshape(-1, *self.input_shape), self.scaled().to(x.dtype)
         return torch.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups).flatten(1)
+
+
+def _times(x: Tensor, scale: Tensor | None, axis: int) -> Tensor:
+    return x if scale is None else x * scale.to(x.dtype).reshape(-1, *[1] * (x.dim() - axis - 1))
+
+
+def weights_of(block: Dense | Convolution) -> Tensor:
+    """Without the factors of rows and columns, which are never zero."""
+    return block.matrix if isinstance(block, Dense) else block.weight
+
+
+def with_weights(block: Dense | Convolution, weights: Tensor) -> Dense | Convolution:
+    return replace(block, matrix=weights) if isinstance(block, Dense) else replace(block, weight=weights)
 
 
 # Each has `shape`, `count` (at least the number of entries), `entries()`, and `apply` from [n, columns] to [n, rows].

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Entries, Identity, Sparse
+from ringloom.compile.tensor.maps.blocks import (
+    Block,
+    Convolution,
+    Dense,
+    Entries,
+    Identity,
+    Sparse,
+    weights_of,
+    with_weights,
+)
 from ringloom.compile.tensor.maps.constructors import compact, diagonal_map, make_map, matrix_block
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape, Stride
 
@@ -125,6 +134,16 @@ def scales_in_place(linear: LinearMap, scale: Tensor, outputs: bool) -> bool:
     return _scale_within(linear, scale, outputs) is not None
 
 
+def _scale_block(block: Dense | Convolution, scale: Tensor, outputs: bool) -> Dense | Convolution:
+    """A factor of zero goes into the weights, where packing looks for zeros."""
+    if not (kept := scale != 0).all():
+        mask = kept[:, None] if outputs else kept[block.sources()] if isinstance(block, Convolution) else kept
+        block = with_weights(block, weights_of(block) * (mask if isinstance(block, Dense) else mask[..., None, None]))
+    known, scale = block.row_scale if outputs else block.column_scale, scale.where(kept, 1.0)
+    scale = scale if known is None else known * scale
+    return replace(block, row_scale=scale) if outputs else replace(block, column_scale=scale)
+
+
 def _scale_within(linear: LinearMap, scale: Tensor, outputs: bool) -> LinearMap | None:
     """Scales the weights of one dense block or convolution, if the scale varies along nothing else."""
     if scale.numel() == 1:
@@ -137,17 +156,13 @@ def _scale_within(linear: LinearMap, scale: Tensor, outputs: bool) -> LinearMap 
         if not isinstance(block, Dense | Convolution) or any(scale.shape[axis] > 1 for axis in others):
             continue
         vector = scale.permute(*others, *axes).expand(*[1] * len(others), *(shape[a] for a in axes)).flatten()
-        if isinstance(block, Dense):
-            block = Dense(block.matrix * (vector[:, None] if outputs else vector))
-        else:
+        if isinstance(block, Convolution):
             count = (block.output_shape if outputs else block.input_shape)[0]
             channels = compact(vector.reshape(count, -1))
             if channels.dim() and channels.shape[-1] > 1:
                 return None
-            channels = channels.expand(count, 1)
-            if not outputs:
-                channels = channels.reshape(block.groups, -1).repeat_interleave(len(block.weight) // block.groups, 0)
-            block = replace(block, weight=block.weight * channels[:, :, None, None])
+            vector = channels.expand(count, 1).flatten()
+        block = _scale_block(block, vector.double(), outputs)
         return replace(
             linear, factors=(*linear.factors[:index], factor._replace(block=block), *linear.factors[index + 1 :])
         )

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.blocks import (
+    Block,
+    Convolution,
+    Dense,
+    Identity,
+    Ones,
+    Sparse,
+    weights_of,
+    with_weights,
+)
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape, Stride
 
 
@@ -30,7 +39,7 @@ def make_map(
             normal += [Factor((axis,), (), Ones(1, before[axis])) for axis in inputs]
             normal += [Factor((), (axis,), Ones(after[axis], 1)) for axis in outputs]
         else:
-            normal.append(Factor(inputs, outputs, block))
+            normal.append(Factor(inputs, outputs, block if isinstance(block, Sparse) else _narrowest(block)))
     known = {stride.output: stride for stride in strides if after[stride.output] > 1 and before[stride.input] > 1}
     for inputs, outputs, block in normal:
         if isinstance(block, Sparse) and len(inputs) == len(outputs) == 1 and (step := _step(block)):
@@ -42,9 +51,9 @@ def _simplest(block: Block) -> tuple[Block, float]:
     """The block as a multiple of one with more structure, where it is one."""
     if isinstance(block, Convolution) and block.shape == (1, 1):
         return Ones(1, 1), block.entries().values.sum().item()
-    if not isinstance(block, Dense | Sparse):
+    if not isinstance(block, Dense | Sparse) or (isinstance(block, Dense) and min(block.shape) > 1):
         return block, 1.0
-    values = block.matrix.flatten() if isinstance(block, Dense) else block.values
+    values = block.scaled().flatten() if isinstance(block, Dense) else block.values
     if block.count == 0:
         return (Ones(1, 1), 0.0) if block.shape == (1, 1) else (block, 1.0)
     value, (rows, columns) = values[0].item(), block.shape
@@ -56,6 +65,15 @@ def _simplest(block: Block) -> tuple[Block, float]:
         if isinstance(block, Sparse):
             return Sparse(block.shape, block.rows, block.columns, torch.ones_like(values)), value
     return block, 1.0
+
+
+def _narrowest(block: Dense | Convolution) -> Dense | Convolution:
+    """With its weights in the narrowest type that holds them exactly. Capture widens every constant to float64."""
+    for dtype in (torch.float32, torch.float16):
+        weights = weights_of(block)
+        if weights.itemsize > dtype.itemsize and torch.equal((narrow := weights.to(dtype)).to(weights.dtype), weights):
+            block = with_weights(block, narrow)
+    return block
 
 
 def _split_identity(inputs: Shape, outputs: Shape, before: Shape, after: Shape) -> Iterator[Factor]:

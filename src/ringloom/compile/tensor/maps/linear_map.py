@@ -9,7 +9,17 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Entries, Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.blocks import (
+    Block,
+    Convolution,
+    Dense,
+    Entries,
+    Identity,
+    Ones,
+    Sparse,
+    weights_of,
+    with_weights,
+)
 
 Shape = tuple[int, ...]
 
@@ -126,22 +136,40 @@ class LinearMap:
         for index, (inputs, outputs, block) in enumerate(self.factors):
             parts = {field.name: getattr(block, field.name) for field in fields(block)}
             parts |= {"inputs": inputs, "outputs": outputs}
-            tensors |= {f"{index}.{name}": _to_tensor(part) for name, part in parts.items()}
+            tensors |= {f"{index}.{name}": _to_tensor(part) for name, part in parts.items() if part is not None}
         return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "LinearMap":
+        """Raises `ValueError`, or another error of Python's own, unless the tensors make a map."""
+
         def read(name: str, as_tensor: bool = False) -> Any:
             tensor = tensors[name]
+            if not as_tensor and tensor.dtype != (torch.float64 if name == "gain" else torch.int64):
+                raise ValueError(f"its {name} has the wrong type")
             return tensor if as_tensor else tuple(tensor.tolist()) if tensor.dim() else tensor.item()
 
         factors = []
         for index, number in enumerate(read("kinds")):
             kind = get_args(Block)[number]
-            block = kind(*(read(f"{index}.{field.name}", field.type is Tensor) for field in fields(kind)))
+            given = [field for field in fields(kind) if f"{index}.{field.name}" in tensors]
+            block = kind(**{f.name: read(f"{index}.{f.name}", f.type in (Tensor, Tensor | None)) for f in given})
             factors.append(Factor(read(f"{index}.inputs"), read(f"{index}.outputs"), block))
         strides = tuple(Stride(*stride) for stride in read("strides"))
-        return cls(read("input_shape"), read("output_shape"), tuple(factors), read("gain"), strides)
+        linear = cls(read("input_shape"), read("output_shape"), tuple(factors), read("gain"), strides)
+        if not linear._is_sound():
+            raise ValueError("the parts of its linear map do not fit together")
+        return linear
+
+    def _is_sound(self) -> bool:
+        for side, shape in enumerate((self.output_shape, self.input_shape)):
+            groups = [factor.inputs if side else factor.outputs for factor in self.factors]
+            if min(shape, default=1) < 1 or sorted(_all_axes(groups, shape)) != list(range(len(shape))):
+                return False
+            sizes = [math.prod(shape[axis] for axis in axes) for axes in groups]
+            if sizes != [factor.block.shape[side] for factor in self.factors]:
+                return False
+        return math.isfinite(self.gain) and all(_is_sound(factor.block) for factor in self.factors)
 
 
 def positions(shape: Shape, axes: Sequence[int]) -> Tensor:
@@ -157,7 +185,7 @@ def _all_axes(groups: Sequence[tuple[int, ...]], shape: Shape) -> list[int]:
 
 
 def _to_tensor(part: object) -> Tensor:
-    return part.contiguous().clone() if isinstance(part, Tensor) else torch.tensor(part, dtype=torch.int64)
+    return part.contiguous() if isinstance(part, Tensor) else torch.tensor(part, dtype=torch.int64)
 
 
 def _is_gather(block: Block) -> bool:
@@ -166,12 +194,39 @@ def _is_gather(block: Block) -> bool:
     return isinstance(block, Identity) or (isinstance(block, Ones) and block.columns == 1)
 
 
+def _is_sound(block: Block) -> bool:
+    def is_real(tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and bool(tensor.isfinite().all())
+
+    if isinstance(block, Identity | Ones):
+        return True
+    if isinstance(block, Sparse):
+        return is_real(block.values) and all(
+            (index.dtype, index.shape, block.values.dtype) == (torch.int64, (block.values.numel(),), torch.float64)
+            and index.shape == block.values.shape
+            and bool(((index >= 0) & (index < size)).all())
+            for index, size in zip((block.rows, block.columns), block.shape, strict=True)
+        )
+    weights, sizes = weights_of(block), block.shape
+    if isinstance(block, Convolution):
+        settings, sizes = (*block.size, *block.stride, *block.dilation), (len(weights), block.input_shape[0])
+        if (
+            (len(block.size), len(block.stride), len(block.dilation), len(block.padding)) != (2, 2, 2, 2)
+            or min(*settings, *block.output_shape, *weights.shape, block.groups, 1 + min(block.padding)) < 1
+            or max(*settings, *block.padding) >= 2**31
+            or len(weights) % block.groups
+        ):
+            return False
+    scales = zip((block.row_scale, block.column_scale), sizes, strict=True)
+    return (
+        weights.dim() == (2 if isinstance(block, Dense) else 4)
+        and is_real(weights)
+        and all(scale is None or (scale.shape == (size,) and is_real(scale)) for scale, size in scales)
+    )
+
+
 def _map_values(block: Block, function: Callable[[Tensor], Tensor]) -> Block:
-    match block:
-        case Dense():
-            return Dense(function(block.matrix))
-        case Sparse():
-            return replace(block, values=function(block.values))
-        case Convolution():
-            return replace(block, weight=function(block.weight))
-    return block
+    if isinstance(block, Dense | Convolution):
+        rows, columns = (None if scale is None else function(scale) for scale in (block.row_scale, block.column_scale))
+        return replace(with_weights(block, function(weights_of(block).double())), row_scale=rows, column_scale=columns)
+    return replace(block, values=function(block.values)) if isinstance(block, Sparse) else block
