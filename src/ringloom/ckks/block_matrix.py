@@ -22,7 +22,8 @@ class Counts(NamedTuple):
 
 def count_rotations(ciphertexts: NDArray[np.int64], shifts: NDArray[np.int64]) -> int:
     """The distinct pairs of a ciphertext and a shift other than zero."""
-    return len(np.unique(((ciphertexts << 32) + shifts)[shifts != 0]))
+    pairs = np.sort(((ciphertexts << 32) + shifts)[shifts != 0])
+    return int(np.count_nonzero(pairs[1:] != pairs[:-1])) + (len(pairs) > 0)
 
 
 def chain_steps(giants: Iterable[int]) -> list[tuple[int, int]]:

@@ -1,12 +1,14 @@
 """The evaluator on clear vectors, with the noise that encryption would add."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ringloom.ckks import noise
 from ringloom.ckks import state as equations
@@ -19,10 +21,11 @@ from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import plan_transform
 
-# NumPy multiplies by a value for each run of slots faster than by a whole diagonal only if the runs are this long.
-_LEAST_GRAIN = 32
-# Diagonals are made in batches that stay in the processor's cache.
-_VALUES_AT_ONCE = 1 << 16
+# A transform goes by matrix products if each value of a diagonal meets this many slots, and at least this share of the
+# pairs of a baby step and an inner sum have a diagonal.
+_LEAST_REUSE, _LEAST_FILLED = 16, 1 / 8
+# Diagonals are made in batches of so many values: few enough for the processor's cache, or enough for a matrix product.
+_VALUES_AT_ONCE, _VALUES_IN_A_PRODUCT = 1 << 16, 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,33 +122,25 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
         config, state, period = self.config, inputs[0].state, matrix.period
         plan, depth = plan_transform(matrix, config.slots), state.depth
         raised = plan.stays_raised(config.switching(depth))
-        grain = matrix.grain if matrix.grain >= _LEAST_GRAIN else 1
         deviation = (noise.key_error if raised else noise.key_switch)(config, depth) / state.scale
-        babies = {}
-        for index, (x, shifts) in enumerate(zip(inputs, plan.babies, strict=True)):
-            for shift in (0, *shifts):
-                rotated = self._perturbed(np.roll(x.slots, shift, -1), deviation) if shift else x.slots
-                babies[index, shift] = rotated.reshape(*rotated.shape[:-1], -1, period // grain, grain)
-
-        shape = np.broadcast_shapes(*(baby.shape for baby in babies.values()))
+        steps, columns = np.unique(
+            matrix.terms[:, 2] * config.slots + matrix.terms[:, 3] % config.slots, return_inverse=True
+        )
+        shape = np.broadcast_shapes(*(x.slots.shape for x in inputs))
         dtype = np.result_type(matrix.values, *(x.slots for x in inputs))
-        totals, inner, product = (np.zeros(shape, dtype) for shape in ((matrix.outputs, *shape), shape, shape))
-        rows: list[list[int]] = matrix.terms.tolist()
-        numbers, step = matrix.terms[:, 4].tolist(), max(1, _VALUES_AT_ONCE * grain // period)
-        make = matrix.runs if grain > 1 else matrix.diagonals
-        diagonals = (row for start in range(0, len(numbers), step) for row in make(numbers[start : start + step]))
-        for (output, giant, source, baby, _), following, row in zip(rows, [*rows[1:], [-1]], diagonals, strict=True):
-            inner += np.multiply(babies[source, baby % config.slots], row[:, None], out=product)
-            if following[:2] != [output, giant]:
-                totals[output] += np.roll(inner.reshape(*shape[:-3], -1), giant, -1).reshape(shape)
-                inner[...] = 0
+        babies, totals = np.empty((len(steps), *shape), dtype), np.zeros((matrix.outputs, *shape), dtype)
+        for baby, step in zip(babies, steps.tolist(), strict=True):
+            x, shift = inputs[step // config.slots].slots, step % config.slots
+            baby[...] = self._perturbed(np.roll(x, shift, -1), deviation) if shift else x
+        starts = np.flatnonzero(np.diff(matrix.terms[:, :2], axis=0, prepend=-1).any(1))
+        sums = _inner_sums(matrix, babies, columns, np.append(starts, len(columns)))
+        for (output, giant), inner in zip(matrix.terms[starts, :2].tolist(), sums, strict=True):
+            totals[output] += np.roll(inner.reshape(shape), giant, -1)
 
         results = []
         counts = np.bincount(matrix.terms[:, 0] * len(inputs) + matrix.terms[:, 2], minlength=len(totals) * len(inputs))
         squares = np.stack(np.broadcast_arrays(*(np.mean(np.abs(x.slots) ** 2, -1, keepdims=True) for x in inputs)), -1)
-        for total, uses in zip(
-            totals.reshape(len(totals), *shape[:-3], -1), counts.reshape(len(totals), -1), strict=True
-        ):
+        for total, uses in zip(totals, counts.reshape(len(totals), -1), strict=True):
             # Each diagonal's rounding meets another slot of its input, so together they meet the input's mean square.
             energy = squares @ uses
             total = self._perturbed(total, np.sqrt(energy) * noise.encoding(period) / diagonal_scale, laplace=False)
@@ -167,3 +162,36 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
         deviation = noise.bootstrap(config, request.levels) * request.bound
         sines = (np.sin(angle * part.reshape(x.slots.shape)) / angle for part in (kept.real, kept.imag)[:parts])
         return [self._rounded(self._perturbed(sine, deviation), request.result) for sine in sines]
+
+
+def _inner_sums(
+    matrix: BlockMatrix, babies: Slots, columns: NDArray[np.intp], bounds: NDArray[np.intp]
+) -> Iterator[Slots]:
+    """Σ diagonal · baby step, over the terms between each two of `bounds`. Term t takes `babies[columns[t]]`."""
+    numbers, runs, count = matrix.terms[:, 4].tolist(), matrix.period // matrix.grain, len(bounds) - 1
+    if babies[0].size < _LEAST_REUSE * runs or len(numbers) < _LEAST_FILLED * count * len(babies):
+        step, babies = max(1, _VALUES_AT_ONCE // matrix.period), babies.reshape(len(babies), -1, matrix.period)
+        rows = (
+            row for start in range(0, len(numbers), step) for row in matrix.diagonals(numbers[start : start + step])
+        )
+        product = np.empty_like(babies[0])
+        for start, stop in pairwise(bounds):
+            inner = np.zeros_like(product)
+            for column in columns[start:stop]:
+                inner += np.multiply(babies[column], next(rows), out=product)
+            yield inner
+        return
+    # For each run of slots, one product of [sums, baby steps] and [baby steps, the slots that share its values].
+    right = babies.reshape(len(babies), -1, runs, matrix.grain).transpose(2, 0, 1, 3).reshape(runs, len(babies), -1)
+    step = max(1, _VALUES_IN_A_PRODUCT // max(runs * len(babies), babies[0].size))
+    for first in range(0, count, step):
+        own = bounds[first : first + step + 1]
+        values, sums = matrix.runs(numbers[own[0] : own[-1]]), len(own) - 1
+        left = np.zeros((sums * len(babies), runs), values.dtype)
+        places = np.arange(sums).repeat(np.diff(own)) * len(babies) + columns[own[0] : own[-1]]
+        if len(np.unique(places)) == len(places):
+            left[places] = values
+        else:
+            np.add.at(left, places, values)
+        products = np.ascontiguousarray(left.T).reshape(runs, sums, -1) @ right
+        yield from products.reshape(runs, sums, -1, matrix.grain).transpose(1, 2, 0, 3)

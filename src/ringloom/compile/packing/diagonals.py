@@ -146,7 +146,8 @@ class Diagonals:
     def terms(self, labels: Integers, keys: Keys) -> Terms:
         pairs, shifts = np.divmod(labels, self._modulus)
         outputs, inputs = np.divmod(pairs, self._source.count)
-        distinct, which = np.unique(shifts, return_inverse=True)
+        is_used = np.bincount(shifts, minlength=self._modulus) > 0
+        distinct, which = np.flatnonzero(is_used), is_used.cumsum()[shifts] - 1
         groups, chained = len(self._reduction.inputs), self.is_chained
         counts = groups * self._source.count, groups * self._target.count
         babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)

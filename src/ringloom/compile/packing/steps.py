@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -43,21 +45,35 @@ def split_shifts(
     One step is the shift's low bits and the other its high bits, so that layers share their keys. A baby step is paid
     for `inputs` times and a giant step `outputs` times. `chained` is that of the `BlockMatrix`.
     """
-    moduli = 1 << np.arange(width(period) + 1)[:, None]
-    lows = [unit * _centre(shifts * pow(unit, -1, period), moduli) for unit in _units(shifts, period)]
-    low = _centre(np.concatenate(lows), period)
-    high = _centre(shifts - low, period)
-    babies, giants = np.concatenate([low, high]), np.concatenate([high, low])
-    if chained:
-        giants %= period
-    sorted_babies, sorted_giants = np.sort(babies), np.sort(giants)
-    baby_count, giant_count = _is_new(sorted_babies).sum(1), _is_new(sorted_giants).sum(1)
+    shifts = shifts.astype(np.int32)
+    baby_count, giant_count, key_costs = _price_splits(shifts.tobytes(), period, keys, chained)
     work = inputs * (keys.ratios.baby_step * baby_count + keys.ratios.decomposition * (baby_count > 0))
-    work += outputs * giant_count
-    steps = np.diff(sorted_giants, prepend=0) if chained else sorted_giants
-    needed = np.sort(np.concatenate([sorted_babies, steps], axis=1))
-    best = np.argmin(work + [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)])
-    return babies[best], giants[best]
+    best = int(np.argmin(work + outputs * giant_count + key_costs))
+    swapped, number = divmod(best, len(key_costs) // 2)
+    unit, bits = divmod(number, width(period) + 1)
+    low, high = (half.astype(np.int64) for half in _halves(shifts, period, _units(shifts, period)[unit], 1 << bits))
+    babies, giants = (high, low) if swapped else (low, high)
+    return babies, giants % period if chained else giants
+
+
+@lru_cache(maxsize=256)
+def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[Integers, Integers, list[float]]:
+    """The baby steps, giant steps and cost of keys of every split. A search asks about the same shifts many times."""
+    shifts, moduli = np.frombuffer(data, np.int32), 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None]
+    lows, highs = zip(*(_halves(shifts, period, unit, moduli) for unit in _units(shifts, period)), strict=True)
+    babies = np.sort(np.concatenate(lows + highs))
+    counts = _is_new(babies).sum(1)
+    giants = np.roll(babies, len(babies) // 2, 0)
+    steps = np.diff(np.sort(giants & period - 1), prepend=np.int32(0)) if chained else giants
+    needed = np.sort(np.concatenate([babies, steps], axis=1))
+    key_costs = [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)]
+    return counts, np.roll(counts, len(counts) // 2), key_costs
+
+
+def _halves(shifts: Integers, period: int, unit: int, modulus: Any) -> tuple[Integers, Integers]:
+    """(low, high), where low is `unit` times a number below `modulus`. Products may wrap: periods divide 2^32."""
+    low = _centre(unit * _centre(shifts * pow(unit, -1, period), modulus), period)
+    return low, _centre(shifts - low, period)
 
 
 def _units(shifts: Integers, period: int) -> list[int]:

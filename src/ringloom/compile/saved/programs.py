@@ -68,10 +68,11 @@ def _write_shared(parts: Parts, tensors: Tensors) -> dict[str, str]:
     names = {}
     for name, part in parts.items():
         array = part.detach().contiguous().numpy()
-        digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
+        digest = hashlib.sha256(array.dtype.str.encode())
         digest.update(array.data)
         names[name] = f"w{digest.hexdigest()[:32]}"
-        tensors.setdefault(names[name], Stream.of_array(array))
+        if tensors.setdefault(names[name], Stream.of_array(array)).shape != array.shape:
+            names[name] += " as " + " ".join(map(str, array.shape))
     return names
 
 
@@ -96,11 +97,15 @@ def write_materials(materials: Mapping[str, object], tensors: Tensors) -> dict[s
 def _read_material(fields: Fields, reader: Reader) -> object:
     known = _SHARED.setdefault(reader, {})
 
+    def view(text: str) -> torch.Tensor:
+        name, reshaped, shape = text.partition(" as ")
+        if name not in known:
+            known[name] = torch.from_numpy(reader.array(name))
+        tensor: torch.Tensor = known[name]
+        return tensor.reshape(list(map(int, shape.split()))) if reshaped else tensor
+
     def shared(names: Fields) -> Parts:
-        for part in names.members().values():
-            if part.text() not in known:
-                known[part.text()] = _RECORDS.read(torch.Tensor, part, reader)
-        return {name: known[part.text()] for name, part in names.members().items()}
+        return {name: view(part.text()) for name, part in names.members().items()}
 
     kind = fields.entries(2, 3)[0].choice(_KINDS)
     count = 3 if kind == "diagonals by formula" else 2
