@@ -74,7 +74,7 @@ def has_only_ones(linear: LinearMap) -> bool:
 def kernel_taps(block: Convolution, side: int) -> tuple[Integers, Integers, Integers]:
     """`block.taps`, less those that a sparse kernel has no weight for."""
     outputs, taps, inputs = (index.numpy() for index in block.taps(side))
-    kept = _counted(block.weight).any((0, 1, 3 - side))[taps]
+    kept = _counted(block.weight).any((0, 1, 3 - side)).numpy()[taps]
     return outputs[kept], taps[kept], inputs[kept]
 
 
@@ -85,10 +85,8 @@ def patterns(block: Block) -> list[Pattern]:
         column_of = [Pattern((size, 1), np.arange(size), np.zeros(size, np.int64)) for size in _digits(rows)]
         return column_of + [Pattern((1, size), np.zeros(size, np.int64), np.arange(size)) for size in _digits(columns)]
     if isinstance(block, Convolution):
-        shapes, (to, source) = (
-            list(zip(block.output_shape, block.input_shape, strict=True)),
-            _counted(block.weight).any((2, 3)).nonzero(),
-        )
+        shapes = list(zip(block.output_shape, block.input_shape, strict=True))
+        to, source = _counted(block.weight).any((2, 3)).numpy().nonzero()
         channels = Pattern(shapes[0], to, block.sources().numpy()[to, source])
         return [channels, *(Pattern(shapes[1 + side], *kernel_taps(block, side)[::2]) for side in range(2))]
     if isinstance(block, Identity):
@@ -180,9 +178,9 @@ def _is_mostly_nonzero(weights: torch.Tensor) -> bool:
     return 2 * int(weights.count_nonzero()) > weights.numel()
 
 
-def _counted(weights: torch.Tensor) -> np.ndarray:
+def _counted(weights: torch.Tensor) -> torch.Tensor:
     """Marks the weights that count as entries."""
-    return (weights != 0).numpy() | _is_mostly_nonzero(weights)
+    return (weights != 0) | _is_mostly_nonzero(weights)
 
 
 def _place(linear: LinearMap, factor: Factor, part: Places) -> Places:
