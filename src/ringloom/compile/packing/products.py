@@ -254,7 +254,9 @@ def by_broadcast(
 ) -> list[Part]:
     """The products, in the last of the `layouts`. The others are those of the operands."""
     every, terms = contraction.output + contraction.summed, (contraction.left, contraction.right)
-    left, right = (_numbers(*each, every, layouts[2].grid).ravel() for each in zip(terms, layouts, strict=False))
+    left, right = (
+        _numbers(*each, every, layouts[2].grid).ravel().tolist() for each in zip(terms, layouts, strict=False)
+    )
     return [recipe.multiply(xs[x], ys[y]) for x, y in zip(left, right, strict=True)]
 
 
