@@ -36,7 +36,7 @@ def layers(count: int) -> Model:
 
 
 def rows(count: int) -> Model:
-    return lambda x: torch.stack([x[i] * x[i - 1] * (i + 1) for i in range(count)]), (count, 8)
+    return lambda x: torch.stack([x[i] ** 2 * (i + 1) for i in range(count)]), (count, 8)
 
 
 def pixels(count: int) -> Model:
