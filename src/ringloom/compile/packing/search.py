@@ -5,10 +5,12 @@ contraction is a node that takes a `Scheme` in place of a layout, with edges tha
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from functools import cache, reduce
+from operator import xor
+from typing import Any, NamedTuple
 
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
@@ -60,7 +62,19 @@ class Edge:
 
 
 _Choice = Layout | Scheme
-_State = tuple[float, dict[int, _Choice]]
+
+
+class _State(NamedTuple):
+    """A point of the beam. `live` has the nodes with a neighbour still to be placed, and `earlier` links to the others.
+
+    `key` is a hash of `live`, and `outlook` about the least that the maps out of it will cost.
+    """
+
+    total: float
+    live: dict[int, _Choice]
+    earlier: tuple[Any, ...] = ()
+    key: int = 0
+    outlook: float = 0.0
 
 
 def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> list[Any]:
@@ -74,39 +88,56 @@ class _Search:
     def __init__(self, nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> None:
         self._nodes, self._router, self._slots = nodes, router, router.keys.slots
         self._edges: list[list[Edge]] = [[] for _ in nodes]
+        self._between: dict[frozenset[int], list[Edge]] = defaultdict(list)
         for edge in edges:
-            for node in {edge.source, edge.target}:
+            self._between[ends := frozenset((edge.source, edge.target))].append(edge)
+            for node in ends:
                 self._edges[node].append(edge)
+        made = {edge.target for edge in edges}
+        self._free_inputs = {edge.source for edge in edges if not (edge.source in made or nodes[edge.source].fixed)}
         self._gather = cache(useful_gather)
-        self._outlooks: dict[tuple[Edge, _Choice], float] = {}
+        self._cheapest, self._cost_after = cache(self._find_cheapest), cache(self._find_cost_after)
 
     def sweep(self) -> dict[int, _Choice]:
         """What the client packs freely is laid out after its first user, to suit each layout of that."""
         order: list[list[int]] = []
         placed: set[int] = set()
         for node in range(len(self._nodes)):
-            if not self._is_free_input(node):
-                sources = dict.fromkeys(edge.source for edge in self._edges[node] if self._is_free_input(edge.source))
+            if node not in self._free_inputs:
+                sources = dict.fromkeys(edge.source for edge in self._edges[node] if edge.source in self._free_inputs)
                 order.append([node, *(source for source in sources if source not in placed)])
                 placed.update(order[-1])
 
-        beam: list[_State] = [(0.0, {})]
+        beam = [_State(0.0, {})]
         done: set[int] = set()
-        live: set[int] = set()
-        for first, *inputs in order:
-            beam = [state for old in beam for state in self._extend(old, first)]
-            for node in inputs:
+        waiting = [{edge.other(node) for edge in edges} | {node} for node, edges in enumerate(self._edges)]
+        for group in order:
+            beam = [state for old in beam for state in self._extend(old, group[0])]
+            for node in group[1:]:
                 keep = 1 if len(self._edges[node]) == 1 else 3
                 beam = [state for old in beam for state in self._extend(old, node)[:keep]]
-                beam = sorted(beam, key=lambda state: state[0])[: 4 * _BEAM]
-            done.update([first, *inputs])
-            live = {node for node in (*live, first, *inputs) if not done.issuperset(self._neighbours(node))}
-            best: dict[tuple[_Choice, ...], _State] = {}
-            for state in sorted(beam, key=lambda state: state[0]):
-                best.setdefault(tuple(state[1][node] for node in live), state)
-            beam = list(best.values())[: 4 * _BEAM]
-            beam = sorted(beam, key=lambda state: state[0] + self._outlook(live, state[1]))[:_BEAM]
-        return beam[0][1]
+                beam = sorted(beam, key=lambda state: state.total)[: 4 * _BEAM]
+            met = [edge for node in group for edge in self._edges[node] if edge.target == node and edge.source in done]
+            done.update(group)
+            ahead = [edge for node in group for edge in self._edges[node] if edge.target not in done]
+            touched = {*group, *(edge.other(node) for node in group for edge in self._edges[node])}
+            for node in touched:
+                waiting[node].difference_update(group)
+            closed = [node for node in touched if not waiting[node]]
+            best: dict[int, _State] = {}
+            for state in sorted(beam, key=lambda state: state.total):
+                key = reduce(xor, (hash((node, state.live[node])) for node in (*group, *closed)), state.key)
+                if key not in best and len(best) < 4 * _BEAM:
+                    change = self._outlook(ahead, state.live) - self._outlook(met, state.live)
+                    outlook = state.outlook if math.isinf(state.outlook) else state.outlook + change
+                    earlier = {node: state.live.pop(node) for node in closed}, state.earlier
+                    best[key] = _State(state.total, state.live, earlier, key, outlook)
+            beam = sorted(best.values(), key=lambda state: state.total + state.outlook)[:_BEAM]
+        layouts, link = beam[0].live, beam[0].earlier
+        while link:
+            layouts |= link[0]
+            link = link[1]
+        return layouts
 
     def improve(self, layouts: dict[int, _Choice]) -> dict[int, _Choice]:
         for _ in range(_ROUNDS):
@@ -118,39 +149,39 @@ class _Search:
                 break
         return layouts
 
-    def _outlook(self, nodes: Iterable[int], layouts: Mapping[int, _Choice]) -> float:
-        """About the least that the maps out of `nodes` will cost, with the tensors that they make."""
-        edges = (edge for node in nodes for edge in self._edges[node] if edge.target not in layouts)
+    def _outlook(self, edges: Iterable[Edge], layouts: Mapping[int, _Choice]) -> float:
+        """About the least that these maps will cost, with the tensors that they make."""
         return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
 
-    def _cheapest(self, edge: Edge, source: _Choice) -> float:
-        if (edge, source) not in self._outlooks:
-            plain, fixed = self._router.without_gather(*edge.at(source)), self._nodes[edge.target].fixed
-            options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
-            if schemes := self._nodes[edge.target].schemes:
-                options = set(schemes.beside([(edge.port, edge.at(source)[1])], has_inputs=False))
-            totals = (self._cost(edge.target, option, {edge.source: source}) for option in options)
-            self._outlooks[edge, source] = min(totals, default=math.inf)
-        return self._outlooks[edge, source]
+    def _find_cheapest(self, edge: Edge, source: _Choice) -> float:
+        plain, fixed = self._router.without_gather(*edge.at(source)), self._nodes[edge.target].fixed
+        options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
+        if schemes := self._nodes[edge.target].schemes:
+            options = set(schemes.beside([(edge.port, edge.at(source)[1])], has_inputs=False))
+        return min((self._cost_after(edge.source, source, edge.target, each) for each in options), default=math.inf)
+
+    def _find_cost_after(self, before: int, source: _Choice, node: int, layout: _Choice) -> float:
+        edges = self._between[frozenset((before, node))] + self._between[frozenset((node,))]
+        return self._cost(node, layout, {before: source}, edges)
 
     def _extend(self, state: _State, node: int) -> list[_State]:
-        total, layouts = state
-        ranked = self._rank(node, dict.fromkeys(self._candidates(node, layouts)), layouts)
-        return [(total + cost, layouts | {node: layout}) for cost, layout in ranked]
+        ranked = self._rank(node, dict.fromkeys(self._candidates(node, state.live)), state.live)
+        return [state._replace(total=state.total + cost, live=state.live | {node: layout}) for cost, layout in ranked]
 
     def _rank(
         self, node: int, options: Iterable[_Choice], layouts: Mapping[int, _Choice]
     ) -> list[tuple[float, _Choice]]:
-        return sorted(((self._cost(node, layout, layouts), layout) for layout in options), key=lambda pair: pair[0])
+        edges = self._edges[node]
+        return sorted(((self._cost(node, each, layouts, edges), each) for each in options), key=lambda pair: pair[0])
 
-    def _cost(self, node: int, layout: _Choice, layouts: Mapping[int, _Choice]) -> float:
-        """Of the node, and of its edges to the nodes that have a layout."""
+    def _cost(self, node: int, layout: _Choice, layouts: Mapping[int, _Choice], edges: Iterable[Edge]) -> float:
+        """Of the node, and of its `edges` to the nodes that have a layout."""
         facts = self._nodes[node]
         if isinstance(layout, Scheme):
             cost = facts.work * layout.work
         else:
             cost = layout.count * (facts.work + costs.PERIOD_BIT * len(layout.bits) * facts.polynomial_work)
-        for edge in self._edges[node]:
+        for edge in edges:
             source, target = (layout if end == node else layouts.get(end) for end in (edge.source, edge.target))
             if source and target:
                 (first, start), (second, end) = edge.at(source), edge.at(target)
@@ -165,7 +196,7 @@ class _Search:
             return
         if facts.schemes:
             ends = ((edge.port, layouts.get(edge.other(node))) for edge in self._edges[node])
-            has_inputs = any(map(self._is_free_input, self._neighbours(node)))
+            has_inputs = any(edge.other(node) in self._free_inputs for edge in self._edges[node])
             yield from facts.schemes.beside(((port, end) for port, end in ends if isinstance(end, Layout)), has_inputs)
             return
         beside = [(each, edge.port) for edge in self._edges[node] if (each := self._nodes[edge.other(node)].schemes)]
@@ -181,7 +212,7 @@ class _Search:
             if edge.target == node and edge.source in layouts:
                 if ungathered := self._router.without_gather(*edge.at(layouts[edge.source])):
                     yield from layouts_after(*ungathered, self._slots)
-            elif edge.target == node and self._is_free_input(edge.source):
+            elif edge.target == node and edge.source in self._free_inputs:
                 for source in plain_layouts(edge.linear.input_shape, self._slots):
                     yield next(layouts_after(edge.linear, source, self._slots))
             elif edge.source == node and edge.target in layouts:
@@ -195,10 +226,3 @@ class _Search:
             gathered = self._router.gathered(edge.linear, gather)
             for layout in layouts_before(gathered, target, self._slots) if gathered else ():
                 yield replace(layout, shape=facts.shape, gather=gather)
-
-    def _is_free_input(self, node: int) -> bool:
-        edges = self._edges[node]
-        return bool(edges) and not self._nodes[node].fixed and all(edge.target != node for edge in edges)
-
-    def _neighbours(self, node: int) -> Iterator[int]:
-        return (end for edge in self._edges[node] for end in (edge.source, edge.target))

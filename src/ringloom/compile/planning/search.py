@@ -152,17 +152,21 @@ class Search:
         return estimate_accuracy(trial.compilation, trial.settle(levels, option.config), option.config, blame)
 
     def _first_options(self) -> Iterator[Option]:
-        security, fastest = self._request.security, math.inf
+        security, fastest, outweighed = self._request.security, math.inf, math.inf
         toy = min(max(ceil_log2(self._forecast.elements) + 1, _TOY_RINGS.start), _TOY_RINGS[-1])
         for log_n in [toy] if security is None else DENSE_LIMITS[security]:
             if option := self._leveled(log_n, self._bits(log_n), _DOUBTFUL_BITS):
                 yield option
                 seconds, earlier = option.levels.placement.seconds, fastest
-                fastest = min(fastest, seconds)
+                fastest, config = min(fastest, seconds), option.config
+                if self._forecast.elements <= config.slots:
+                    # Bootstraps save limbs at most. From this ring on, one limb is as large as all of this plan's.
+                    outweighed = min(outweighed, log_n + math.log2(config.max_depth + 1))
                 if seconds > _WORTH_A_RING * earlier or not self._may_gain_from_a_larger_ring(option):
                     break
         for log_n in [toy] if security is None else SPARSE_LIMITS.get(security, ()):
-            if fastest < least_bootstrap_seconds(log_n, self._request.cost_model(self._source.workspace)):
+            least = least_bootstrap_seconds(log_n, self._request.cost_model(self._source.workspace))
+            if log_n >= outweighed or fastest < least:
                 return
             if option := self._bootstrapped(log_n, self._bits(log_n), _LEAST_PRECISION_BITS):
                 yield option
