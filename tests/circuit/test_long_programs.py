@@ -1,5 +1,6 @@
 """Long sums and tensors of many pieces: depth must not grow with their length, nor work faster than it."""
 
+import random
 import sys
 from functools import partial
 
@@ -189,3 +190,30 @@ def test_terms_that_cancel_exactly(dtype):
 )
 def test_a_public_comparison_may_hold_where_no_sample_had_it(function):
     assert_matches_torch(function, torch.rand(4), torch.full((4,), 0.3), ranges=(-1, 1), public=[1], atol=1e-2)
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
+def test_random_piecework_keeps_its_value(seed):
+    def function(x):
+        draw, pool = random.Random(seed), [x, x * x]
+        for _ in range(8):
+            a, b, i, j = *draw.choices(pool[-3:], k=2), draw.randrange(4), draw.randrange(4)
+            match draw.randrange(6):
+                case 0:
+                    new = torch.cat([a[:i], b[i:] * (j - 1.5) + 1])
+                case 1:
+                    new = a.clone()
+                    new[i] = b[:, j] * torch.arange(4) - j
+                case 2:
+                    new = torch.stack([a[i], b[j], -a[j], torch.ones(4)], 1)
+                case 3:
+                    new = torch.stack([a, b.T, x]).mean(0)
+                case 4:
+                    new = a.tril() + b.triu(1).flip(0).flip(1).T * 0.5
+                case _:
+                    new = a * b[i] / 4
+            pool.append(new)
+        return pool[-1], pool[-2][1], pool[-4].sum(0)
+
+    x = torch.rand(4, 4)
+    assert_close(prepare(function, x, calibration=torch.rand(16, 4, 4)), function, x)
