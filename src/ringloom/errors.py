@@ -40,7 +40,14 @@ class MissingKeyError(RingloomError):
 
 
 class DecryptionError(RingloomError):
-    """A decrypted result lies far outside what its plan allows, and is not returned. Never tell the server."""
+    """A decrypted result lies far outside what its plan allows, and is not returned. Never tell the server.
+
+    `rows` are the rows that are not to be trusted, counted from 0, or None where the rows are not independent.
+    """
+
+    def __init__(self, message: str, rows: Iterable[int] | None = None) -> None:
+        super().__init__(message)
+        self.rows = None if rows is None else tuple(rows)
 
 
 class FormatError(RingloomError):

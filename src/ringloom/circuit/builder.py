@@ -29,6 +29,7 @@ def build(
     config: CkksConfig | None = None,
     pipeline: Pipeline | None = None,
     costs: CostModel | None = None,
+    guard: bool = True,
 ) -> Circuit:
     """Builds a module, a function on tensors or an `ExportedProgram` for encrypted inputs. It is left untouched.
 
@@ -49,6 +50,7 @@ def build(
         config: Parameters of your own. They bring their own security level.
         pipeline: Passes of your own, in place of `ringloom.compile.default_circuit_pipeline()`.
         costs: A machine to plan for, from `ringloom.compile.CostModel.measure()`. The default is a fixed one.
+        guard: Results carry an encrypted check that no fitted range was left, which `decrypt` reads.
 
     Raises:
         CaptureError: The function uses something that cannot run under encryption.
@@ -74,6 +76,7 @@ def build(
             shareable=shareable,
             config=config,
             costs=costs,
+            guard=guard,
         )
         advance()
         return Circuit.from_compilation(pipeline.run(compilation, observer=lambda _: advance()))

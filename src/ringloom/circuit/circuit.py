@@ -13,13 +13,13 @@ from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.costs.model import slowdown
 from ringloom.ckks.evaluators.clear import ClearEvaluator
-from ringloom.ckks.layout import Floats
-from ringloom.client import tensors
+from ringloom.ckks.layout import Floats, Layout
+from ringloom.client import tensors, validity
 from ringloom.client.client import Client
 from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
 from ringloom.errors import FormatError, InputError, RingloomError
-from ringloom.ir import Program
+from ringloom.ir import Program, state_of
 from ringloom.kernels import open_device
 from ringloom.pipeline import Compilation
 from ringloom.progress import track
@@ -49,6 +49,8 @@ class Circuit(Saveable):
     reference: "Reference | None" = None
     plan: "Plan | None" = None
     function: "tuple[UserFunction, tuple[Tensor, ...]] | None" = None
+    guard: Layout | None = None
+    """That of the guard's evidence, which the program returns after the results. None if it has no guard."""
 
     @classmethod
     def from_compilation(cls, compilation: Compilation) -> "Circuit":
@@ -72,7 +74,7 @@ class Circuit(Saveable):
 
     @property
     def program(self) -> Program:
-        """The planned CKKS operations, with one argument and one result for each ciphertext."""
+        """The planned CKKS operations, with one argument and one result for each ciphertext. The guard's come last."""
         return self.compilation.program
 
     def report(self) -> Report:
@@ -100,13 +102,14 @@ class Circuit(Saveable):
             return DistributedServer(self, evaluation_keys, device, group)
         return Server(self, evaluation_keys, device)
 
-    def simulate(self, *inputs: object, noise: bool = True) -> Any:
+    def simulate(self, *inputs: object, noise: bool = True, invalid: validity.Invalid | None = None) -> Any:
         """What encrypting, running and decrypting would give: the planned program in the clear, without keys.
 
         It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
+        `invalid` is that of `Client.decrypt`; without it, every row is returned as it was computed.
         """
         given = self._tensors(inputs)
-        return nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True)))
+        return nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True, invalid=invalid)))
 
     def check(self, *inputs: object) -> Check:
         """Compares the plan with the function on these inputs, layer by layer, and names the ranges that they overrun.
@@ -128,16 +131,35 @@ class Circuit(Saveable):
             raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
         return [tensors.as_tensor(value, position) for position, value in enumerate(inputs)]
 
-    def _simulate(self, inputs: list[Tensor], noisy: bool, check_range: bool) -> list[Tensor]:
+    def _simulate(
+        self, inputs: list[Tensor], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None
+    ) -> list[Tensor]:
         interface, random = self.interface, np.random.default_rng(0)
+        validity.check_option("raise" if invalid is None else invalid)
         rows, calls = tensors.to_calls(interface, inputs, check_range=check_range)
+        computed, shapes = self._run_clear(calls, noisy), [y.shape for y in (*interface.outputs, self.guard) if y]
+        if [values.shape[1:] for values in computed] != shapes:
+            raise FormatError("The circuit's plan does not fit its interface. Build it again.")
         results = []
-        for spec, values in zip(interface.outputs, self._run_clear(calls, noisy), strict=True):
-            if values.shape[1:] != spec.shape:
-                raise FormatError("The circuit's plan does not fit its interface. Build it again.")
+        for spec, values in zip(interface.outputs, computed, strict=False):
             flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
             results.append(tensors.from_chunks(spec, flooded, rows))
-        return results
+        if invalid is None:
+            return results
+        size = tensors.rows_of_chunk(interface)
+        flags = [
+            validity.out_of_bounds(y, y.layout.pack(x), size) for y, x in zip(interface.outputs, computed, strict=False)
+        ]
+        if self.guard is not None:
+            evidence = validity.flagged(self.guard, self._wrapped(self.guard.pack(computed[-1])), size)
+            flags = [each | evidence for each in flags]
+        return validity.screen(results, flags, rows is not None, invalid)
+
+    def _wrapped(self, evidence: Floats) -> Floats:
+        """NaN in each ciphertext that passes its modulus, as its first coefficient is the mean of its slots."""
+        depth = state_of(self.program.function().function_type.outputs.data[-1])["depth"]
+        room = self.config.modulus(depth) / self.config.scale_at(depth) / 2
+        return np.where(np.abs(evidence).mean(-1, keepdims=True) < room, evidence, np.nan)
 
     def _run_clear(self, calls: list[list[Tensor]], noisy: bool) -> list[Floats]:
         """Each result, with a leading axis of calls. A circuit from a file without a plan runs slot by slot."""

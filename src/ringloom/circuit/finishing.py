@@ -48,6 +48,7 @@ def parts_of_circuit(compilation: Compilation) -> tuple[Any, ...]:
         records.attached(compilation, Reference),
         records.attached(compilation, Plan),
         function and (function, tuple(result.rounding for result in signature.results)),
+        signature.guard,
     )
 
 

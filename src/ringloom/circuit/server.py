@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ringloom.circuit.execution import link_circuit
-from ringloom.ckks import Ciphertext, EvaluationKeys, State
+from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client import tensors
-from ringloom.client.encrypted import EncryptedTensor, check_origin
+from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
@@ -55,11 +56,31 @@ class Server:
         results = [tensors.split_results(interface, flat) for flat in self._run_calls(calls)]
 
         shapes = [spec.shape if rows is None else (rows, *spec.shape[1:]) for spec in interface.outputs]
+        *outputs, own = zip(*results, strict=True)
+        evidence = self._evidence(own, [x.evidence for x in encrypted.values() if x.evidence is not None])
         leaves = (
-            EncryptedTensor(shape, parts, interface.identity, "result", position, steps)
-            for position, (shape, parts) in enumerate(zip(shapes, zip(*results, strict=True), strict=True))
+            EncryptedTensor(shape, parts, interface.identity, "result", position, steps, evidence)
+            for position, (shape, parts) in enumerate(zip(shapes, outputs, strict=True))
         )
         return nest(interface.structure, leaves)
+
+    def _evidence(self, own: Chunks, earlier: Sequence[Evidence]) -> Evidence | None:
+        """That of this call, plus that of the results that were fed back. Those of one call share theirs."""
+        total = None if self.circuit.guard is None else Evidence(self.circuit.guard, own)
+        for number, each in enumerate(earlier):
+            if any(torch.equal(each.chunks[0][0].data, other.chunks[0][0].data) for other in earlier[:number]):
+                continue
+            if total is not None and (total.layout != each.layout or len(each.chunks) not in (1, len(own))):
+                raise InputError(
+                    "The result that is fed back comes from another circuit. Decrypt it and encrypt it again."
+                )
+            if total is not None:
+                add = CkksEngine(self._interface.config, keys=self.evaluation_keys, device=self.device).add
+                each = Evidence(
+                    each.layout, tuple(tuple(map(add, *pair)) for pair in zip(total.chunks, cycle(each.chunks)))
+                )
+            total = each
+        return total
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Server, (self.circuit, self.evaluation_keys, self.device)

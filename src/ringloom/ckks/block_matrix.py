@@ -1,6 +1,6 @@
 """A linear map from some ciphertexts to others, as diagonals grouped into baby and giant steps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -35,7 +35,7 @@ def chain_steps(giants: Iterable[int]) -> list[tuple[int, int]]:
     return [(giant, giant - following) for giant, following in zip(ordered, [*ordered[1:], 0], strict=True)]
 
 
-class Formula(Protocol):
+class Formula(Hashable, Protocol):
     """Makes diagonals when they are asked for. Each is constant over runs of `grain` slots."""
 
     @property

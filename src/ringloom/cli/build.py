@@ -40,6 +40,7 @@ def build(
     feedback: Annotated[list[str] | None, typer.Option(metavar="RESULT,INPUT", help="Accept it as that input.")] = None,
     steps: Annotated[int | None, typer.Option(help="How many calls may be chained by feedback.")] = None,
     shareable: Annotated[bool, typer.Option("--shareable", help="Let clients show results to the server.")] = False,
+    guard: Annotated[bool, typer.Option(help="Let results carry a check that no fitted range was left.")] = True,
     decimal: Decimal = None,
     skip_rows: SkipRows = None,
     columns: Columns = None,
@@ -99,6 +100,7 @@ def build(
         feedback=fed or None,
         steps=steps,
         shareable=shareable,
+        guard=guard,
     )
     circuit.save(output, force=force)
     if interface:

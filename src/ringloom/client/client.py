@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,20 +11,16 @@ from torch import Tensor
 
 from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
-from ringloom.client import tensors
-from ringloom.client.encrypted import EncryptedTensor, check_origin
-from ringloom.errors import DecryptionError, InputError, KeyMismatchError, SecurityError
+from ringloom.client import tensors, validity
+from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin
+from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 from ringloom.storage import Saveable
-from ringloom.trees import map_leaves
+from ringloom.trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface, Output
-
-# A calibrated bound is no proof, so only a result this far beyond it counts as broken.
-_OVERRUN = 16
-_NOISE_OVERRUN = 64
 
 
 def _encrypt(interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], only: int | None) -> Any:
@@ -109,26 +104,37 @@ class Client(Saveable):
         return _encrypt(self.interface, self.secret, inputs, input)
 
     @reports_exhaustion
-    def decrypt(self, result: Any) -> Any:
+    def decrypt(self, result: Any, invalid: validity.Invalid = "raise") -> Any:
         """Decrypts what the server returned, whole or in part, into tensors of the same structure.
 
-        Raises `KeyMismatchError` for another client's result, and `DecryptionError` for one far beyond its bounds.
+        Raises `KeyMismatchError` for another client's result, and `DecryptionError` for rows that the guard flags or
+        that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and whole numbers as floats.
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
-        from it: flooding does not cover a result that is out of bounds.
+        and those NaNs from it: flooding does not cover them.
         """
-        return map_leaves(self._decrypt, result)
+        validity.check_option(invalid)
+        pairs = [self._decrypt(leaf) for leaf in leaves(result)]
+        values, flags = [y for y, _ in pairs], [each for _, each in pairs]
+        screened = iter(validity.screen(values, flags, bool(self.interface.row_inputs), invalid))
+        return map_leaves(lambda _: next(screened), result)
 
-    def _decrypt(self, result: object) -> Tensor:
+    def _decrypt(self, result: object) -> tuple[Tensor, validity.Flags]:
         if not isinstance(result, EncryptedTensor):
             raise InputError(f"decrypt takes what a server returned, not a {type(result).__name__}.")
         check_origin(result, self.interface, self.secret.key_id, "This result", "this client")
         if result.role != "result":
             raise InputError(f"This is encrypted input {result.position}, not a result. Give it to the server first.")
-        spec, rows = self._expected(result)
-        decrypt = partial(self.secret.decrypt, complex=True, flooding=spec.flooding)
-        slots = np.array([[decrypt(x).numpy() for x in chunk] for chunk in result.chunks])
-        _check_bounds(spec, result.position, slots)
-        return tensors.from_chunks(spec, spec.layout.unpack(slots.real), rows)
+        (spec, rows), size = self._expected(result), tensors.rows_of_chunk(self.interface)
+        slots = self._slots(result.chunks, spec.flooding)
+        flags = validity.out_of_bounds(spec, slots, size)
+        if result.evidence is not None:
+            flags |= validity.flagged(result.evidence.layout, self._slots(result.evidence.chunks), size)
+        return tensors.from_chunks(spec, spec.layout.unpack(slots.real), rows), flags
+
+    def _slots(self, chunks: Chunks, flooding: float = 0.0) -> NDArray[np.complex128]:
+        return np.array(
+            [[self.secret.decrypt(x, complex=True, flooding=flooding).numpy() for x in each] for each in chunks]
+        )
 
     def _expected(self, result: EncryptedTensor) -> tuple[Output, int | None]:
         interface, damaged = self.interface, "It is damaged: ask the server for it again."
@@ -140,6 +146,11 @@ class Client(Saveable):
             tensors.count_chunks(interface, rows), spec.layout.count
         ):
             raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
+        layout, size = result.evidence and result.evidence.layout, tensors.rows_of_chunk(interface)
+        if layout and (
+            layout.shape != ((size,) if size > 1 else ()) or layout.gather or layout.period > interface.config.slots
+        ):
+            raise InputError(f"The evidence of {result!r} does not fit its rows. {damaged}")
         return spec, rows
 
     def __repr__(self) -> str:
@@ -148,16 +159,4 @@ class Client(Saveable):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise SecurityError(
             "A Client holds a secret key, and is neither pickled nor copied. Use save() and ringloom.load()."
-        )
-
-
-def _check_bounds(spec: Output, position: int, slots: NDArray[np.complex128]) -> None:
-    """A wrapped modulus or a polynomial far outside its interval shows in the real or the imaginary parts."""
-    real, imaginary = np.abs(slots.real).max(), np.abs(slots.imag).max()
-    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding)
-    if not (real <= _OVERRUN * spec.bound + noise and imaginary <= max(spec.bound / _OVERRUN, noise)):
-        raise DecryptionError(
-            f"Result {position} lies far outside the bounds that it was planned for, and is not returned. Most likely "
-            "an unusual input overran a calibrated range: circuit.check(input) names the layer. Build again with such "
-            "inputs in the calibration. Do not tell the server about this failure, even if results are shareable."
         )

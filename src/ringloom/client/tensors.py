@@ -84,6 +84,11 @@ def count_chunks(interface: Interface, rows: int | None) -> int:
     return 1 if rows is None else -(-rows // interface.inputs[interface.row_inputs[0]].shape[0])
 
 
+def rows_of_chunk(interface: Interface) -> int:
+    """A call without independent rows counts as one."""
+    return interface.outputs[0].shape[0] if interface.row_inputs else 1
+
+
 def to_chunks(interface: Interface, position: int, x: Tensor, *, check_range: bool = True) -> Tensor:
     """A checked input in the program's units, as [chunks, *shape]. Copies of the last row fill the last chunk."""
     spec, rows = interface.inputs[position], count_rows(interface, position, tuple(x.shape))
@@ -124,9 +129,9 @@ def from_chunks(spec: Output, values: Floats, rows: int | None) -> Tensor:
 
 
 def split_results(interface: Interface, results: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """The program's flat results, by the tensor that they are part of."""
+    """The program's flat results, by the tensor that they are part of; and last those of the guard, if any."""
     rest = iter(results)
-    return [tuple(next(rest) for _ in range(spec.layout.count)) for spec in interface.outputs]
+    return [*(tuple(next(rest) for _ in range(spec.layout.count)) for spec in interface.outputs), tuple(rest)]
 
 
 def _check_range(spec: Input, position: int, chunks: Tensor, x: Tensor) -> None:

@@ -77,13 +77,14 @@ def capture_model(
     shareable: bool = False,
     config: CkksConfig | None = None,
     costs: CostModel | None = None,
+    guard: bool = True,
 ) -> ModelCompilation:
     """The first step of `ringloom.build`, whose options it takes: a compilation for `default_circuit_pipeline()`.
 
     It runs the function on the samples, and keeps the results for the passes to be held to.
     """
     _check_options(security, interface, config, costs)
-    request = Request(security=security, shareable=bool(shareable), config=config, costs=costs)
+    request = Request(security=security, shareable=bool(shareable), guard=bool(guard), config=config, costs=costs)
     captured = capture_circuit(
         function,
         example,

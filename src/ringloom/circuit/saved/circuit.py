@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ringloom.circuit.report import Report
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.layout import Layout
 from ringloom.client.saved.interface import CODECS, INTERFACE
 from ringloom.errors import FormatError
 from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
@@ -31,6 +32,7 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
         "materials": programs.write_materials(circuit.compilation.material_bindings, tensors),
         "reference": None if reference is None else programs.write_reference(reference, tensors),
         "plan": None if circuit.plan is None else programs.write_plan(circuit.plan, tensors),
+        "guard": circuit.guard and circuit.guard.to_json(),
     }
 
 
@@ -49,14 +51,15 @@ def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
         raise Unsuitable("has a program of a later version than this ringloom runs. Upgrade ringloom")
     materials = programs.read_materials(fields["materials"], reader)
     arguments = sum(spec.layout.count if spec.layout else 1 for spec in interface.inputs)
-    results = sum(spec.layout.count for spec in interface.outputs)
+    guard = Layout.from_json(fields["guard"]) if fields["guard"] else None
+    results = sum(spec.layout.count for spec in interface.outputs) + (guard.count if guard else 0)
     signatures = [main.function_type for main in program.functions if main.sym_name.data == "main"]
     if [(len(kind.inputs), len(kind.outputs)) for kind in signatures] != [(arguments, results)]:
         raise FormatError("its program does not fit its interface")
     compilation = Compilation(program, CompileWorkspace({CkksConfig: interface.config}), (), materials)
     reference = programs.read_reference(fields["reference"], reader) if fields["reference"] else None
     plan = programs.read_plan(fields["plan"], reader) if fields["plan"] else None
-    return Circuit(interface, compilation, report, reference, plan)
+    return Circuit(interface, compilation, report, reference, plan, guard=guard)
 
 
 FORMATS = (Format("circuit", "Circuit", _write_circuit, _read_circuit),)

@@ -6,7 +6,8 @@ from typing import Any
 
 from ringloom import trees
 from ringloom.ckks import saved as ckks
-from ringloom.client.encrypted import EncryptedTensor
+from ringloom.ckks.layout import Layout
+from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence
 from ringloom.client.saved.interface import count_leaves
 from ringloom.errors import KeyMismatchError
 from ringloom.storage import Fields, Format, Reader, Tensors, open_file, read_as, write_file
@@ -17,29 +18,42 @@ _IDENTITY_BYTES = 16
 _RECORDS = Records({})
 
 
+def _write_chunks(chunks: Chunks, tensors: Tensors, prefix: str) -> list[list[Any]]:
+    return [
+        [ckks.write_values(part, tensors, f"{prefix}{row}.{column}") for column, part in enumerate(chunk)]
+        for row, chunk in enumerate(chunks)
+    ]
+
+
 def _write_tensor(x: EncryptedTensor, tensors: Tensors, prefix: str = "") -> dict[str, object]:
     first = x.chunks[0][0]
-    if any((part.config, part.key_id) != (first.config, first.key_id) for chunk in x.chunks for part in chunk):
+    if any((part.config, part.key_id) != (first.config, first.key_id) for part in x.ciphertexts):
         raise KeyMismatchError(f"{x!r} mixes ciphertexts of different keys, and cannot be saved.")
-    chunks = [
-        [ckks.write_values(part, tensors, f"{prefix}{row}.{column}") for column, part in enumerate(chunk)]
-        for row, chunk in enumerate(x.chunks)
-    ]
     place = {"interface": x.interface.hex(), "role": x.role, "position": x.position, "steps": x.steps}
-    return {**ckks.write_owner(first), **place, "shape": x.shape, "chunks": chunks}
+    fields = {**ckks.write_owner(first), **place, "shape": x.shape, "chunks": _write_chunks(x.chunks, tensors, prefix)}
+    if x.evidence is not None:
+        chunks = _write_chunks(x.evidence.chunks, tensors, f"{prefix}evidence.")
+        fields["evidence"] = {"layout": x.evidence.layout.to_json(), "chunks": chunks}
+    return fields
 
 
 def _read_tensor(fields: Fields, reader: Reader, prefix: str = "") -> EncryptedTensor:
     """Whether shape, counts and states suit the circuit is for the server or the client to say."""
     owner = ckks.read_owner(fields)
-    chunks = tuple(
-        tuple(ckks.read_values(part, reader, f"{prefix}{row}.{at}", *owner) for at, part in enumerate(chunk.entries(1)))
-        for row, chunk in enumerate(fields["chunks"].entries(1))
-    )
+
+    def chunks(listed: Fields, stem: str) -> Chunks:
+        return tuple(
+            tuple(
+                ckks.read_values(part, reader, f"{stem}{row}.{at}", *owner) for at, part in enumerate(chunk.entries(1))
+            )
+            for row, chunk in enumerate(listed["chunks"].entries(1))
+        )
+
     role: Any = fields["role"].choice(("input", "result"))
-    interface = fields["interface"].hexadecimal(_IDENTITY_BYTES)
-    position, steps = fields["position"].integer(), fields["steps"].integer()
-    return EncryptedTensor(fields["shape"].shape(least_size=1), chunks, interface, role, position, steps)
+    interface, shape = fields["interface"].hexadecimal(_IDENTITY_BYTES), fields["shape"].shape(least_size=1)
+    position, steps, listed = fields["position"].integer(), fields["steps"].integer(), fields["evidence"]
+    evidence = Evidence(Layout.from_json(listed["layout"]), chunks(listed, f"{prefix}evidence.")) if listed else None
+    return EncryptedTensor(shape, chunks(fields, prefix), interface, role, position, steps, evidence)
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:

@@ -43,6 +43,7 @@ class Recipes(dict[Operation, Recipe]):
             logical.Polynomial: self._polynomial,
             logical.Linear: self._linear,
             logical.Contract: self._contract,
+            logical.Zeros: lambda op, recipe, xs: [recipe.zero(xs[0])] * recipe.layout.count,
             logical.Bootstrap: lambda op, recipe, xs: xs,
             core.Cast: lambda op, recipe, xs: xs,
         }

@@ -21,7 +21,7 @@ from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import facts_of, layout_of, set_facts, set_layout
+from ringloom.compile.tensor.values import copy_facts, layout_of, set_layout
 from ringloom.errors import PlanningError
 from ringloom.ir import Builder, Program, set_attribute, state_of
 from ringloom.ir.dialects import tensor
@@ -150,7 +150,7 @@ def _converted(
     symbol = compilation.bind("map", linear or identity_map(layout.shape))
     result = builder.emit(tensor.LinearOp, x, type=tensor_type(layout.shape, True), material=symbol)
     set_layout(result, layout)
-    set_facts(result, facts_of(x))
+    copy_facts(x, result)
     return result
 
 

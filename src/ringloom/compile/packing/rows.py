@@ -11,15 +11,16 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.packing.graph import carried_values, returned
 from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.evaluate import meaning_of
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
-from ringloom.ir.dialects import semantic, tensor, torch
+from ringloom.ir.dialects import core, semantic, tensor, torch
 from ringloom.ir.operations import Op
 
 _ELEMENTWISE = (
     *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
-    *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp, tensor.NormalizeOp),
+    *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp, tensor.NormalizeOp, core.Cast),
 )
 _CONVERSIONS = ("double", "aten._to_copy.default")
 _MAX_TRIES = 64
@@ -53,20 +54,27 @@ def independent_rows(function: func.FuncOp, materials: Materials) -> tuple[int, 
     return ()
 
 
+def row_axes(function: func.FuncOp, materials: Materials, positions: Sequence[int]) -> dict[SSAValue, int]:
+    """The axis that holds the rows in each value that has them, where the inputs at `positions` do."""
+    known: _Known = defaultdict(_Rows, {function.args[position]: _Rows(0) for position in positions})
+    _follow(function.body.block, known, shape_of(function.args[positions[0]])[0], materials)
+    return {value: rows.axis for value, rows in known.items() if rows.axis is not None}
+
+
 def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> bool:
     """Finds the rows of each value, and returns whether they all stay apart."""
     apart = True
     for op in block.ops:
         if op.regions:
             apart &= _follow_regions(op, known, rows, materials)
-        elif isinstance(op, tensor.LinearOp):
+        elif meaning_of(op) is tensor.LinearOp:
             before = known[op.operands[0]]
-            known[op.result] = _through_map(material_of(op, materials), before, rows)
-            apart &= before.axis is None or known[op.result].axis is not None
-        elif isinstance(op, tensor.ContractOp):
-            known[op.result], agree = _through_contraction(op, known)
+            known[op.results[0]] = _through_map(material_of(op, materials), before, rows)
+            apart &= before.axis is None or known[op.results[0]].axis is not None
+        elif meaning_of(op) is tensor.ContractOp:
+            known[op.results[0]], agree = _through_contraction(op, known)
             apart &= agree
-        elif isinstance(op, _ELEMENTWISE) or (isinstance(op, Op) and op.spec.elementwise):
+        elif meaning_of(op) in _ELEMENTWISE or (isinstance(op, Op) and op.spec.elementwise):
             joined, agree = _join(op.operands, len(shape_of(op.results[0])), known)
             if isinstance(op, tensor.SoftmaxOp | tensor.NormalizeOp):
                 joined, agree = _Rows(joined.axis), agree and joined.axis not in op.get("axes", [op.get("axis", -1)])

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel, Ratios, ratios_of
 from ringloom.ckks.layout import Integers, width
@@ -59,7 +60,8 @@ def split_shifts(
 @lru_cache(maxsize=256)
 def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[Integers, Integers, list[float]]:
     """The baby steps, giant steps and cost of keys of every split. A search asks about the same shifts many times."""
-    shifts, moduli = np.frombuffer(data, np.int32), 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None]
+    shifts: NDArray[Any] = np.frombuffer(data, np.int32)
+    moduli = 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None]
     lows, highs = zip(*(_halves(shifts, period, unit, moduli) for unit in _units(shifts, period)), strict=True)
     babies = np.sort(np.concatenate(lows + highs))
     counts = _is_new(babies).sum(1)

@@ -38,7 +38,7 @@ class AssignLevelsPass(RewritePass):
         PackPass().apply(compilation, rewriter)
         problem = Problem(compilation, config.slots)
         problem.unroll_for(config)
-        if (levels := problem.solve(config)) is None:
+        if (levels := problem.solve_with_guard(config)) is None:
             raise PlanningError(problem.too_shallow(config))
         records.write(compilation, profile_of(problem.graph, levels, config))
         plan = problem.settle(levels, config)
@@ -48,9 +48,9 @@ class AssignLevelsPass(RewritePass):
             each if each.public else replace(each, layout=layout_of(value), depth=depth_of(value))
             for each, value in zip(signature.arguments, function.args, strict=True)
         )
-        ends = zip(signature.results, returned(function), strict=True)
+        ends = zip(signature.results, returned(function), strict=False)
         results = tuple(replace(each, layout=layout_of(value)) for each, value in ends)
-        records.write(compilation, replace(signature, arguments=arguments, results=results))
+        records.write(compilation, replace(signature, arguments=arguments, results=results, guard=problem.guard))
 
         rewriter.changed(len(problem.recipes))
         expand(compilation, problem.recipes, problem.costs(config))

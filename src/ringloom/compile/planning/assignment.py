@@ -13,11 +13,12 @@ from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.depths import encrypted_operands, path_depths
 from ringloom.compile.planning.graph import LevelGraph
+from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.levels import Levels
 from ringloom.compile.planning.plan import NOISE, Noise
 from ringloom.compile.planning.recipe_noise import Variance, polynomial_noise, variance_of
 from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
-from ringloom.compile.tensor.values import facts_of, layout_of, set_facts
+from ringloom.compile.tensor.values import copy_facts, facts_of, layout_of
 from ringloom.ir import Builder, set_attribute, state_of
 from ringloom.ir.dialects import core, logical, tensor
 from ringloom.ir.locations import Source, source_of
@@ -50,6 +51,7 @@ class Profile:
 
 def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile:
     depths = path_depths(graph.function.body.block, graph.recipes.levels)
+    depths = {value: depth for value, depth in depths.items() if not is_evidence(value)}
     squares: dict[Source, float] = defaultdict(float)
     ends: dict[Source, tuple[int, int]] = {}
     rounding = bootstraps = 0.0
@@ -94,39 +96,48 @@ def depth_of(value: SSAValue) -> int:
     return state_of(value)["depth"]
 
 
-def write_levels(graph: LevelGraph, levels: Levels, config: CkksConfig) -> None:
-    """Gives each value its `depth`. A cast brings it to the depth at which a loop, a branch or the caller takes it."""
-
-    def depth(number: int) -> int:
-        vertex = graph.vertices[number]
-        if vertex.argument is not None and vertex.argument in levels.input_depths:
-            return levels.input_depths[vertex.argument]
-        return config.max_depth - (
-            levels.placement.levels[number] if vertex.carry is None else levels.carried[vertex.carry]
-        )
-
-    def insert(builder: Builder, kind: type, x: SSAValue, at: int) -> SSAValue:
-        result = builder.emit(kind, x, type=x.type)
-        refine(result, depth=at)
-        set_facts(result, facts_of(x))
-        return result
-
-    for value, number in graph.vertex_of.items():
-        refine(value, depth=depth(number))
+def write_bootstraps(graph: LevelGraph, levels: Levels, config: CkksConfig) -> dict[SSAValue, int]:
+    """Inserts the bootstraps that a placement uses, and returns the depth of each value."""
+    depths = {value: _depth(graph, levels, config, number) for value, number in graph.vertex_of.items()}
     for value, number in graph.vertex_of.items():
         restored = None
         for use in list(value.uses):
-            user, x = use.operation, value
-            demand = graph.demand_of.get((user, use.index))
-            wanted = depth_of(user.results[0]) - graph.recipes.levels(user) if demand is None else depth(demand)
-            if wanted < depth_of(value) and not isinstance(user, logical.Bootstrap):
-                highest = config.max_depth - levels.placement.restored[number]
-                x = restored = restored or insert(Builder.after(value), logical.Bootstrap, value, highest)
-            if not has_recipe(user) and depth_of(x) != wanted:
-                builder = Builder.before(user)
-                builder.location = x.owner.location if isinstance(x.owner, Operation) else user.location
-                x = insert(builder, core.Cast, x, wanted)
-            user.operands[use.index] = x
+            user, demand = use.operation, graph.demand_of.get((use.operation, use.index))
+            wanted = (
+                depths[user.results[0]] - graph.recipes.levels(user)
+                if demand is None
+                else _depth(graph, levels, config, demand)
+            )
+            if wanted < depths[value] and not isinstance(user, logical.Bootstrap):
+                if restored is None:
+                    restored = Builder.after(value).emit(logical.Bootstrap, value, type=value.type)
+                    depths[restored] = config.max_depth - levels.placement.restored[number]
+                    copy_facts(value, restored)
+                user.operands[use.index] = restored
+    return depths
+
+
+def _depth(graph: LevelGraph, levels: Levels, config: CkksConfig, number: int) -> int:
+    vertex = graph.vertices[number]
+    if vertex.argument is not None and vertex.argument in levels.input_depths:
+        return levels.input_depths[vertex.argument]
+    return config.max_depth - (
+        levels.placement.levels[number] if vertex.carry is None else levels.carried[vertex.carry]
+    )
+
+
+def write_levels(graph: LevelGraph, levels: Levels, config: CkksConfig) -> None:
+    """Gives each value its `depth`. A cast brings it to the depth at which a loop, a branch or the caller takes it."""
+    for value, depth in write_bootstraps(graph, levels, config).items():
+        refine(value, depth=depth)
+    for (user, index), demand in graph.demand_of.items():
+        x, wanted = user.operands[index], _depth(graph, levels, config, demand)
+        if not has_recipe(user) and depth_of(x) != wanted:
+            builder = Builder.before(user)
+            builder.location = x.owner.location if isinstance(x.owner, Operation) else user.location
+            cast = user.operands[index] = builder.emit(core.Cast, x, type=x.type)
+            refine(cast, depth=wanted)
+            copy_facts(x, cast)
     graph.function.update_function_type()
 
 

@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import lru_cache, reduce
-from operator import or_
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -90,14 +89,12 @@ class Costs:
 
     def planned_keys(self, recipe: Recipe, depth: int) -> KeyRequest:
         """The keys of a recipe whose operands lie at a depth."""
-        keys = {
-            signed % self.config.slots: depth
-            for step in recipe.steps
-            if step.kind is logical.Rotate and (signed := step.argument)
-        }
-        return reduce(
-            or_, (self._step(kind, depth + level).keys for kind, level in _tally(recipe)), KeyRequest.of(keys)
-        )
+        keys = KeyRequest.of({})
+        for kind, level in _tally(recipe):
+            keys |= KeyRequest.of({}) if kind.name is logical.Rotate else self._step(kind, depth + level).keys
+        rotations = sorted((step for step in recipe.steps if step.kind is logical.Rotate), key=lambda step: -step.level)
+        shifts = {step.argument % self.config.slots: depth + step.level for step in rotations}
+        return keys | KeyRequest.of({shift: at for shift, at in shifts.items() if shift})
 
     def bootstrap_keys(self, period: int, depth: int) -> KeyRequest:
         return _bootstrap_work(self.config, self._model, period, 1, depth)[1]

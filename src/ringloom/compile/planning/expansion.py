@@ -21,9 +21,10 @@ from ringloom.compile.passes.ckks.lower_logical import ckks_form
 from ringloom.compile.planning.assignment import depth_of
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.depths import encrypted_operands
+from ringloom.compile.planning.guard import EVIDENCE
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import constant_of
-from ringloom.compile.tensor.values import MAGNITUDE, SENSITIVITY, facts_of, layout_of
+from ringloom.compile.tensor.values import EXTENT, MAGNITUDE, SENSITIVITY, facts_of, layout_of
 from ringloom.ir import Builder, state_of
 from ringloom.ir.attributes import PlainData
 from ringloom.ir.dialects import ckks, logical, packed
@@ -44,7 +45,11 @@ def expand(compilation: Compilation, recipes: Recipes, costs: Costs) -> None:
 
 
 def _without_facts(op: Operation) -> dict[str, Attribute]:
-    return {name: each for name, each in op.attributes.items() if not name.startswith((MAGNITUDE, SENSITIVITY))}
+    return {
+        name: each
+        for name, each in op.attributes.items()
+        if not name.startswith((MAGNITUDE, SENSITIVITY, EXTENT, EVIDENCE))
+    }
 
 
 @dataclass(eq=False)

@@ -73,7 +73,8 @@ class LevelGraph:
                 self._define(value, position, Vertex(carry=carry, argument=position))
         self._visit(block)
         assert block.last_op is not None
-        for position, bound in enumerate(bounds):
+        # Evidence that follows the results is meant to stay below 1.
+        for position, bound in enumerate([*bounds, 1.0][: len(block.last_op.operands)]):
             carry = Carry(function, feedback[position]) if position in feedback else None
             self._demand(block.last_op, position, Vertex(carry=carry, result=position, magnitude=bound))
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import Carry, LevelGraph, Vertex
+from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
 from ringloom.ir.dialects import logical
@@ -74,7 +76,7 @@ class _Search:
         restoring = cache(partial(_bootstrap_seconds, costs))
         self._bootstrap = [
             restoring(vertex.times, vertex.count, vertex.period)
-            if may_bootstrap and vertex.values and can_bootstrap(config, vertex.magnitude, vertex.sensitivity)
+            if may_bootstrap and _restorable(vertex, config)
             else []
             for vertex in graph.vertices
         ]
@@ -120,6 +122,12 @@ def _seconds(vertex: Vertex, recipes: Recipes, costs: Costs) -> list[float]:
     return [
         vertex.times * costs.operation(vertex.op, recipes[vertex.op], depth) if vertex.op else 0.0 for depth in depths
     ]
+
+
+def _restorable(vertex: Vertex, config: CkksConfig) -> bool:
+    if not vertex.values or is_evidence(vertex.values[0]):
+        return False
+    return can_bootstrap(config, vertex.magnitude, vertex.sensitivity)
 
 
 def _bootstrap_seconds(costs: Costs, times: int, count: int, period: int) -> list[float]:

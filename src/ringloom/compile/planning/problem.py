@@ -1,21 +1,30 @@
 """A packed program as a problem of placement under given parameters, and the steps from a solution to a `Plan`."""
 
+from collections.abc import Sequence
+
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing.graph import returned
 from ringloom.compile.packing.lowerings import Recipes
+from ringloom.compile.packing.rows import row_axes
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.assignment import write_levels, write_noise
+from ringloom.compile.planning.assignment import write_bootstraps, write_levels, write_noise
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.depths import path_depths
 from ringloom.compile.planning.graph import LevelGraph
+from ringloom.compile.planning.guard import add_guard
 from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
+from ringloom.compile.planning.watches import Choices, bootstrap_risks, choose_watches, polynomial_risks
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
+from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.values import layout_of
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 
@@ -26,14 +35,36 @@ def fork(compilation: Compilation) -> Compilation:
 
 
 class Problem:
-    """It edits the compilation that it is given, whose layouts are for a ring of `slots` slots."""
+    """It edits the compilation that it is given, whose layouts are for a ring of `slots` slots.
+
+    The guard of its polynomials is part of the problem from the start. That of its bootstraps follows their placement.
+    """
 
     def __init__(self, compilation: Compilation, slots: int) -> None:
         measure_new_values(compilation)
         self.compilation, self.slots, self.request = compilation, slots, records.read(compilation, Request)
         self._model = self.request.cost_model(compilation.workspace)
-        self._bounds = noise.result_bounds(records.read(compilation, Signature), self.request)
+        self._signature = records.read(compilation, Signature)
+        self._bounds = noise.result_bounds(self._signature, self.request)
+        if self.request.is_guarded and self.guard is None:
+            self._watch(polynomial_risks(compilation.program.function().body.block, compilation.material_bindings))
         self._read()
+
+    @property
+    def guard(self) -> Layout | None:
+        """That of the evidence, if there is any."""
+        extra = returned(self.compilation.program.function())[len(self._bounds) :]
+        return layout_of(extra[0]) if extra else None
+
+    def _watch(self, risks: Sequence[Choices], most: int | None = None) -> None:
+        if risks:
+            compilation, positions = self.compilation, self._signature.rows
+            rows = self._signature.results[0].shape[0] if positions else 1
+            axes = (
+                row_axes(compilation.program.function(), compilation.material_bindings, positions) if rows > 1 else {}
+            )
+            watches = choose_watches(risks, CalibrationRuns(compilation), axes, rows, most)
+            add_guard(compilation, watches, axes, rows, len(self._bounds), self.slots)
 
     def _read(self) -> None:
         program, keys = self.compilation.program, Keys.of(self.slots, self.request.rotations, self._model)
@@ -64,6 +95,22 @@ class Problem:
     def solve(self, config: CkksConfig) -> Levels | None:
         arguments = enumerate(self.request.earlier.arguments if self.request.earlier else ())
         return assign_levels(self.graph, self.costs(config), {at: x.depth for at, x in arguments if not x.public})
+
+    def solve_with_guard(self, config: CkksConfig) -> Levels | None:
+        """Keeps the bootstraps of a first solution, watches their values, and solves again."""
+        levels = self.solve(config)
+        if (
+            levels is None
+            or not self.request.is_guarded
+            or not (levels.placement.restored or self.graph.has_bootstraps)
+        ):
+            return levels
+        write_bootstraps(self.graph, levels, config)
+        # Beside its squarings, a watch takes one level to scale its value and one to sum it by rows.
+        most = max(config.max_depth - noise.lowest_level(config, 1.0) - 2, 1)
+        self._watch(bootstrap_risks(self.graph.function.body.block), most)
+        self._read()
+        return self.solve(config)
 
     def settle(self, levels: Levels, config: CkksConfig) -> Plan:
         """Writes the solution into the program, after which there is nothing left to solve."""

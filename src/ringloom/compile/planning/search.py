@@ -5,6 +5,7 @@ on the samples; if it misses the tolerance, it is priced again with more bits, a
 """
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.config import MAX_DEPTH
 from ringloom.ckks.parameters.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
+from ringloom.client.interface import Interface
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
 from ringloom.compile.planning.assignment import Profile, profile_of
@@ -62,6 +64,10 @@ _KEY_MEMORY_BYTES = 8e9
 _ATTEMPTS = 12
 # To meet the tolerance at the extremes of the ranges too, a plan may take this many times as long: one ring more.
 _WORTH_THE_CORNERS = 3.0
+_NO_ROOM = (
+    "NO GUARD: the given config= or interface= has too few levels or keys for it, so an unusual input can give a wrong "
+    "result unnoticed. Build without that option, or pass guard=False to accept this."
+)
 
 
 @dataclass(frozen=True)
@@ -79,16 +85,17 @@ class Option:
         return self.heavy, self.levels.placement.seconds / _WORTH_A_RING**self.config.log_n
 
     @property
-    def key_bytes(self) -> int:
-        """In a server's memory."""
+    def keys(self) -> KeyRequest:
         costs, placement, keys = self.problem.costs(self.config), self.levels.placement, KeyRequest.of({})
         for number, vertex in enumerate(self.problem.graph.vertices):
             if number in placement.restored or isinstance(vertex.op, logical.Bootstrap):
-                keys |= costs.bootstrap_keys(vertex.period, 0)
+                keys |= costs.bootstrap_keys(
+                    vertex.period, self.config.max_depth - placement.restored.get(number, placement.levels[number])
+                )
             if vertex.op is not None:
                 depth = self.config.max_depth - placement.levels[number] - vertex.levels
                 keys |= costs.planned_keys(self.problem.recipes[vertex.op], depth)
-        return keys.memory_bytes(self.config)
+        return keys
 
     def __str__(self) -> str:
         config = self.config
@@ -111,16 +118,14 @@ class Search:
         measure_new_values(compilation)
         self._forecast, self._strictness = Forecast.of(compilation), strictness(compilation)
         bounds = noise.result_bounds(records.read(compilation, Signature), self._request)
-        self._headroom = max(map(noise.headroom_bits, bounds))
-        self._packed: dict[int, Problem] = {}
+        self._headroom = max(map(noise.headroom_bits, (*bounds, 1.0) if self._request.is_guarded else bounds))
+        self._packed: dict[int, tuple[Compilation, Problem]] = {}
 
     def run(self) -> list[Option]:
         """The chosen option, and then the others that were weighed."""
         fixed = self._request.config
         if fixed is not None:
-            if (option := self._fit(fixed)) is None:
-                raise PlanningError(self._staged(fixed).too_shallow(fixed))
-            return [option]
+            return [self._under(fixed)]
         options = list(self._first_options())
         missed: list[tuple[Accuracy, CkksConfig]] = []
         typical: list[Option] = []
@@ -128,9 +133,11 @@ class Search:
             best, *options = sorted(options, key=lambda option: option.rank)
             if typical and best.levels.placement.seconds > _WORTH_THE_CORNERS * typical[0].levels.placement.seconds:
                 break
-            if options and not best.heavy and best.key_bytes > _KEY_MEMORY_BYTES:
+            if options and not best.heavy and best.keys.memory_bytes(best.config) > _KEY_MEMORY_BYTES:
                 options.append(replace(best, heavy=True))
-            elif (accuracy := self._measure(best)).extreme_share <= 1:
+            elif (accuracy := self._measure(best)) is None:
+                continue
+            elif accuracy.extreme_share <= 1:
                 return [best, *options]
             else:
                 typical = typical or ([best, *options] if accuracy.share <= 1 else [])
@@ -142,12 +149,28 @@ class Search:
             raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), "Allow more with tolerance= or atol=.")
         raise PlanningError(self._nothing_fits())
 
-    def _measure(self, option: Option) -> Accuracy:
+    def _under(self, config: CkksConfig) -> Option:
+        """Given parameters, or the keys of a given interface, may have no room for the guard. It is then left out."""
+        option, earlier = self._fit(config), records.attached(self._source, Interface)
+        if self._request.is_guarded:
+            if option is not None and (levels := (trial := option.problem.copy()).solve_with_guard(config)):
+                option = replace(option, problem=trial, levels=levels)
+                if earlier is None or not earlier.keys.lacks(option.keys).depths:
+                    return option
+            self._request, self._packed = replace(self._request, guard=False), {}
+            records.write(self._source, self._request)
+            option, signature = self._under(config), records.read(self._source, Signature)
+            records.write(self._source, replace(signature, notes=(*signature.notes, _NO_ROOM)))
+            warnings.warn(_NO_ROOM, stacklevel=2)
+        if option is None:
+            raise PlanningError(self._staged(config).too_shallow(config))
+        return option
+
+    def _measure(self, option: Option) -> Accuracy | None:
         announce(f"Building: simulating {option}")
         trial = option.problem.copy()
-        # Carries name the operations of one copy, so this one is solved again.
-        levels = trial.solve(option.config)
-        assert levels is not None
+        if (levels := trial.solve_with_guard(option.config)) is None:
+            return None
         blame = " or ".join(stage.name for stage in self._stages)
         return estimate_accuracy(trial.compilation, trial.settle(levels, option.config), option.config, blame)
 
@@ -190,14 +213,15 @@ class Search:
             announce(f"Building: packing for N = 2^{log_n}")
             trial = fork(self._source)
             set_parameters(trial, CkksConfig(log_n, 0, _SCALE_BITS.start + 20, None))
-            self._packed[log_n] = Problem(Pipeline(tuple(self._stages[:1])).run(trial), 1 << log_n - 1)
-        return self._packed[log_n]
+            packed = Pipeline(tuple(self._stages[:1])).run(trial)
+            self._packed[log_n] = packed, Problem(fork(packed), 1 << log_n - 1)
+        return self._packed[log_n][1]
 
     def _staged(self, config: CkksConfig) -> Problem:
         problem = self._pack(config.log_n)
         if len(self._stages) < 2:
             return problem
-        set_parameters(trial := fork(problem.compilation), config)
+        set_parameters(trial := fork(self._packed[config.log_n][0]), config)
         return Problem(Pipeline(tuple(self._stages[1:])).run(trial), config.slots)
 
     def _leveled(self, log_n: int, bits: int, fewer: int = 0) -> Option | None:

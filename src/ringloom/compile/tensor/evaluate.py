@@ -166,6 +166,8 @@ class Evaluator:
                 return lambda: number
             case core.Cast:
                 return lambda x: x
+            case logical.Zeros:
+                return lambda x: x.new_zeros(len(x), *shape_of(op.results[0]))
             case semantic.Negate:
                 return operator.neg
             case tensor.LinearOp:

@@ -25,10 +25,16 @@ class Request:
     steps: int = 0
     security: int | None = None
     shareable: bool = False
+    guard: bool = False
     config: CkksConfig | None = None
     costs: CostModel | None = None
     earlier: Signature | None = None
     rotations: tuple[int, ...] | None = None
+
+    @property
+    def is_guarded(self) -> bool:
+        """Proven ranges need no guard."""
+        return self.guard and not self.proven
 
     @property
     def calls(self) -> int:

@@ -59,13 +59,15 @@ class Result:
 class Signature:
     """The arguments and results of the entry function, in order.
 
-    `rows` are the inputs whose first axis holds independent rows. `notes` are sentences for the report, and `doubts`
-    those of them that say where in the ranges the error is not known.
+    `rows` are the inputs whose first axis holds independent rows. `guard` is the layout of the evidence, which
+    follows the results. `notes` are sentences for the report, and `doubts` those of them that say where in the
+    ranges the error is not known.
     """
 
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
     structure: Structure
     rows: tuple[int, ...] = ()
+    guard: Layout | None = None
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """The facts that whole-tensor values carry: shape, layout, magnitude and sensitivity to noise."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ringloom.ir import get_attribute, set_attribute, state_of
 from ringloom.ir.types import State, refine
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
+EXTENT = "ringloom.extent"
 MASKED = -1e4
 """The mask of a softmax stands for the addition of a constant that is this low or lower."""
 
@@ -21,6 +23,15 @@ class Facts(NamedTuple):
 
     magnitude: float
     sensitivity: float
+
+
+class Extent(NamedTuple):
+    """How far a value goes on the samples, and how far it can go while every polynomial's operand is in [−1, 1]."""
+
+    proven_low: float
+    seen_low: float
+    seen_high: float
+    proven_high: float
 
 
 def shape_of(value: SSAValue) -> tuple[int, ...]:
@@ -62,6 +73,23 @@ def set_facts(value: SSAValue, facts: Facts) -> None:
     op, suffix = _home(value)
     set_attribute(op, MAGNITUDE + suffix, facts.magnitude)
     set_attribute(op, SENSITIVITY + suffix, facts.sensitivity)
+
+
+def extent_of(value: SSAValue) -> Extent:
+    op, suffix = _home(value)
+    size = facts_of(value).magnitude
+    return Extent(*get_attribute(op, EXTENT + suffix, (-math.inf, -size, size, math.inf)))
+
+
+def set_extent(value: SSAValue, extent: Extent) -> None:
+    op, suffix = _home(value)
+    set_attribute(op, EXTENT + suffix, tuple(extent))
+
+
+def copy_facts(source: SSAValue, target: SSAValue) -> None:
+    """For a value that holds the same elements."""
+    set_facts(target, facts_of(source))
+    set_extent(target, extent_of(source))
 
 
 def within(value: SSAValue) -> tuple[float, float] | None:

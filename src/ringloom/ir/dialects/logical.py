@@ -44,5 +44,8 @@ Contract = define_operation(
     attributes={"equation": str, "diagonals?": tuple, "products?": str},
 )
 Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
+Zeros = define_operation(
+    "ringloom.logical.zeros", "encrypted -> encrypted", "Zeros of its own type, under the key of x"
+)
 
 OPERATION_SPECS = specs_among(globals())

@@ -7,7 +7,7 @@ from ringloom.compile.tensor.cleanup import forget_unused_materials
 from ringloom.compile.tensor.evaluate import coefficients_of, encrypted_values, meaning_of
 from ringloom.compile.tensor.ranges.bounds import Ranges
 from ringloom.compile.tensor.ranges.sensitivity import Leeway, probe
-from ringloom.compile.tensor.values import Facts, is_measured, set_facts
+from ringloom.compile.tensor.values import Extent, Facts, is_measured, set_extent, set_facts
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects.tensor import PolynomialOp
 from ringloom.pipeline import Compilation
@@ -36,6 +36,9 @@ def measure_values(compilation: Compilation) -> int:
         # A branch that no sample took counts as much as the most delicate value that one did.
         sensitivity = norms[value] if value in ranges.seen else typical / (magnitude or 1.0)
         set_facts(value, Facts(magnitude, sensitivity))
+        if not runs.request.proven:
+            (least, most), seen = ranges.proven[value].extent, ranges.seen.get(value)
+            set_extent(value, Extent(least, *((seen.low, seen.high) if seen else (0.0, 0.0)), most))
 
     assert runs.block.last_op is not None
     results = tuple(

@@ -106,7 +106,8 @@ class CalibrationRuns:
             chosen = following(numbers, call, len(self.samples))
             given = enumerate(zip(self.samples.inputs, self.signature.arguments, strict=True))
             inputs = [(fed[at] if at in fed else x[chosen].double()) / argument.unit for at, (x, argument) in given]
-            results = zip(self.evaluator.run(inputs, watch, functions), self.signature.results, strict=True)
+            # A guard's evidence comes last, and is left out.
+            results = zip(self.evaluator.run(inputs, watch, functions), self.signature.results, strict=False)
             done.append([value * result.unit for value, result in results])
             fed = {position: done[-1][output] for output, position in self.request.feedback.items()}
         return [torch.stack(values, 1) for values in zip(*done, strict=True)]

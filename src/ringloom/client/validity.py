@@ -1,0 +1,87 @@
+"""Tells which rows of a result can be trusted, from its own slots and from the guard's evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ringloom.ckks.layout import Layout
+from ringloom.errors import DecryptionError, InputError
+
+if TYPE_CHECKING:
+    from ringloom.client.interface import Output
+
+Invalid = Literal["raise", "nan"]
+Flags = NDArray[np.bool_]
+"""[chunks, rows of a chunk], where a result without independent rows counts as one row."""
+
+# A calibrated bound is no proof, so only a result this far beyond it counts as broken.
+_OVERRUN = 16
+# A weight's rounding lets a slot this far beyond its bound spill into the other rows of its ciphertext.
+_SPILL = 256
+_NOISE_OVERRUN = 64
+# Evidence is never negative but for noise. One that has wrapped around its modulus may be.
+_LEAST_EVIDENCE = -0.25
+_ROWS_NAMED = 10
+
+
+def check_option(invalid: object) -> None:
+    if invalid not in ("raise", "nan"):
+        raise InputError(f'invalid must be "raise" or "nan", not {invalid!r}.')
+
+
+def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int) -> Flags:
+    """`slots` is [chunks, ciphertexts, slots]. A wrapped modulus shows in the imaginary parts too."""
+    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding)
+    whole = (np.abs(slots.real) <= _SPILL * spec.bound + noise) & (
+        np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise)
+    )
+    return _by_row(spec.layout, ~(np.abs(slots.real) <= _OVERRUN * spec.bound + noise), ~whole.all(-1), rows)
+
+
+def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int) -> Flags:
+    """From the slots of the evidence."""
+    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < 1)
+    return _by_row(layout, ~below_one, ~(np.abs(slots.imag) < 1).all(-1), rows)
+
+
+def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bool_], rows: int) -> Flags:
+    """The rows with an element in one of these slots or of these ciphertexts."""
+    marks = layout.unpack(slots[..., : layout.period] | ciphertexts[..., None])
+    return np.asarray(marks.reshape(len(marks), rows, -1).any(-1))
+
+
+def screen(results: Sequence[Tensor], flags: Sequence[Flags], has_rows: bool, invalid: Invalid) -> list[Tensor]:
+    """The results, with NaN in their flagged rows; or else a `DecryptionError` if there are any."""
+    wrong = [each.ravel()[: len(y) if has_rows else 1] for y, each in zip(results, flags, strict=True)]
+    if invalid == "nan":
+        floats = (
+            y if y.is_floating_point() else y.to(torch.float64 if y.element_size() > 2 else torch.float32)
+            for y in results
+        )
+        masks = (torch.from_numpy(each) if has_rows else torch.tensor(each.any()) for each in wrong)
+        return [
+            y.masked_fill(mask.view(mask.shape + (1,) * (y.dim() - mask.dim())), torch.nan)
+            for y, mask in zip(floats, masks, strict=True)
+        ]
+    if rows := sorted({int(row) for each in wrong for row in np.flatnonzero(each)}):
+        raise DecryptionError(
+            f"{name_rows(rows) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an unusual "
+            "input took a value outside the bounds that the circuit was planned for. "
+            + 'decrypt(result, invalid="nan") returns the other rows. '
+            * has_rows
+            + "circuit.check(input) names the layer; build again with such inputs in the calibration. "
+            "Do not tell the server about this failure, even if results are shareable.",
+            rows if has_rows else None,
+        )
+    return list(results)
+
+
+def name_rows(rows: Sequence[int]) -> str:
+    more = f" and {len(rows) - _ROWS_NAMED:,} more" if len(rows) > _ROWS_NAMED else ""
+    return f"Row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_NAMED]))}{more} (counted from 0)"

@@ -1,0 +1,173 @@
+"""Adds the guard to a packed program: one more result, the *evidence*, with a number for each row.
+
+It is the sum of the powers of all watched values in that row, through every round of every loop. It stays below 1
+unless one of them has passed its limit. Tensors of one layout are added slot by slot, and only then summed by rows.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+import torch
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing.candidates import layouts_after
+from ringloom.compile.packing.graph import returned
+from ringloom.compile.planning.watches import Watch
+from ringloom.compile.tensor.emitter import tensor_type
+from ringloom.compile.tensor.maps.blocks import Block as MapBlock
+from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.constructors import make_map
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
+from ringloom.compile.tensor.values import Facts, layout_of, set_facts, set_layout, shape_of
+from ringloom.ir import Builder, get_attribute, set_attribute
+from ringloom.ir.attributes import PlainData
+from ringloom.ir.dialects import logical
+from ringloom.ir.locations import make_location
+from ringloom.ir.operations import Op
+from ringloom.ir.rewriting import replace
+from ringloom.ir.types import is_encrypted
+from ringloom.pipeline import Compilation
+
+EVIDENCE = "ringloom.evidence"
+"""Marks what belongs to the guard. It is never bootstrapped, as that would fold a large value onto a small one."""
+_LOCATION = make_location(layer="guard")
+
+
+def is_evidence(value: SSAValue) -> bool:
+    owner = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
+    if owner is None or not owner.regions:
+        return owner is not None and EVIDENCE in owner.attributes
+    # A loop or a branch says how many of its last values are.
+    values = value.owner.results if isinstance(value.owner, Operation) else value.owner.args
+    return len(values) - values.index(value) <= get_attribute(owner, EVIDENCE, 0)
+
+
+def add_guard(
+    compilation: Compilation,
+    watches: Iterable[Watch],
+    axes: Mapping[SSAValue, int],
+    rows: int,
+    results: int,
+    slots: int,
+) -> None:
+    """`axes` has the axis of each value that holds `rows` rows. Evidence beyond the first `results` is added to."""
+    function = compilation.program.function()
+    first, *_ = ends = returned(function)
+    layout = Layout((), (), ())
+    if rows > 1:
+        # Its rows are then shared out among ciphertexts as those of the result are.
+        layout = next(layouts_after(_sum_by_rows(shape_of(first), 0, rows), layout_of(first), slots))
+    writer = _Writer(compilation, watches, axes, rows, layout)
+    total, end = (
+        writer.block(function.body.block, ends[results] if len(ends) > results else None),
+        function.body.block.last_op,
+    )
+    assert total is not None and end is not None
+    end.operands = [*end.operands[:results], total]
+    function.update_function_type()
+
+
+def _sum_by_rows(shape: tuple[int, ...], axis: int | None, rows: int) -> LinearMap:
+    """A value without rows counts for them all."""
+    factors = [Factor((other,), (), Ones(1, size)) for other, size in enumerate(shape) if other != axis]
+    if rows == 1:
+        return make_map(shape, (), factors)
+    block: MapBlock = Ones(rows, 1)
+    if axis is not None:
+        index, ones = torch.arange(shape[axis]), torch.ones(shape[axis], dtype=torch.float64)
+        block = (
+            Identity(rows)
+            if shape[axis] == rows
+            else Sparse((rows, shape[axis]), index * rows // shape[axis], index, ones)
+        )
+    return make_map(shape, (rows,), [*factors, Factor(() if axis is None else (axis,), (0,), block)])
+
+
+class _Writer:
+    def __init__(
+        self,
+        compilation: Compilation,
+        watches: Iterable[Watch],
+        axes: Mapping[SSAValue, int],
+        rows: int,
+        layout: Layout,
+    ) -> None:
+        self._compilation, self._axes, self._rows, self._layout = compilation, axes, rows, layout
+        self._watches: dict[SSAValue, list[Watch]] = {}
+        for watch in watches:
+            self._watches.setdefault(watch.value, []).append(watch)
+        self._anchor = next(filter(is_encrypted, compilation.program.function().args))
+
+    def block(self, block: Block, total: SSAValue | None) -> SSAValue | None:
+        """`total`, plus the evidence of the block's own values."""
+        sums: dict[tuple[Layout, int | None], SSAValue] = {}
+        inner: SSAValue | None = None
+
+        def watch_all(values: Iterable[SSAValue], before: Operation) -> None:
+            builder = Builder(block, before, _LOCATION)
+            for watch in (watch for value in values for watch in self._watches.get(value, ())):
+                key = layout_of(watch.value), self._axes.get(watch.value)
+                sums[key] = self._plus(builder, sums.get(key), self._power(builder, watch))
+
+        ops = list(block.ops)
+        watch_all(block.args, ops[0])
+        for op, following in pairwise(ops):
+            watch_all(op.results, following)
+            if op.regions and any(value in self._watches for value in _values_inside(op)):
+                inner = self._through(
+                    op, inner or self._emit(Builder(block, op, _LOCATION), logical.Zeros, [self._anchor])
+                )
+        builder = Builder(block, ops[-1], _LOCATION)
+        for (layout, axis), x in sums.items():
+            symbol = self._compilation.bind("map", _sum_by_rows(layout.shape, axis, self._rows))
+            total = self._plus(builder, total, self._emit(builder, logical.Linear, [x], material=symbol))
+        return total if inner is None else self._plus(builder, total, inner)
+
+    def _emit(self, builder: Builder, kind: type[Op], operands: list[SSAValue], **attributes: PlainData) -> SSAValue:
+        layout = self._layout if kind in (logical.Linear, logical.Zeros) else layout_of(operands[0])
+        result = builder.create(kind, operands, [tensor_type(layout.shape, True)], {**attributes, EVIDENCE: 1}).result
+        set_layout(result, layout)
+        set_facts(result, Facts(1.0, 0.0))
+        return result
+
+    def _plus(self, builder: Builder, total: SSAValue | None, x: SSAValue) -> SSAValue:
+        return x if total is None else self._emit(builder, logical.Add, [total, x])
+
+    def _power(self, builder: Builder, watch: Watch) -> SSAValue:
+        x = watch.value
+        for kind, number, neutral in ((logical.Add, -watch.centre, 0), (logical.Multiply, 1 / watch.radius, 1)):
+            if number != neutral:
+                symbol = self._compilation.bind("constant", torch.tensor(number, dtype=torch.float64))
+                x = self._emit(builder, kind, [x, builder.material(symbol, tensor_type((), False))])
+        for _ in range(watch.squarings):
+            x = self._emit(builder, logical.Multiply, [x, x])
+        return x
+
+    def _through(self, op: Operation, total: SSAValue) -> SSAValue:
+        """Makes a loop or a branch carry the total as one more value."""
+        carried, is_loop = [], not isinstance(op, scf.IfOp)
+        for block in (region.block for region in op.regions):
+            carried += [block.insert_arg(total.type, len(block.args))] if is_loop else []
+            after, end = self.block(block, carried[-1] if is_loop else total), block.last_op
+            assert after is not None and end is not None
+            end.operands = [*end.operands, after]
+        wider = type(op).create(
+            operands=[*op.operands, *[total] * is_loop],
+            result_types=[*op.result_types, total.type],
+            attributes=op.attributes,
+            properties=op.properties,
+            regions=[op.detach_region(region) for region in list(op.regions)],
+        )
+        set_attribute(Builder.before(op).insert(wider), EVIDENCE, 1 + get_attribute(op, EVIDENCE, 0))
+        replace(op, wider.results[:-1])
+        for value in (*carried, wider.results[-1]):
+            set_facts(value, Facts(1.0, 0.0))
+        return wider.results[-1]
+
+
+def _values_inside(op: Operation) -> Iterable[SSAValue]:
+    for each in op.walk():
+        yield from (argument for region in each.regions for argument in region.block.args)
+        yield from each.results if each is not op else ()
