@@ -3,6 +3,7 @@
 from ringloom.compile.frontends.model.rules import (
     elementwise,
     gradients,
+    images,
     layers,
     probing,
     products,
@@ -19,6 +20,7 @@ __all__ = [
     "elementwise",
     "explain_missing",
     "gradients",
+    "images",
     "layers",
     "probing",
     "products",
