@@ -16,7 +16,7 @@ from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 from ringloom.compile.tensor.values import WITHIN, shape_of
 from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
 from ringloom.ir.dialects import core, semantic
-from ringloom.ir.dialects.tensor import ContractOp, FunctionOp, LinearOp, PolynomialOp
+from ringloom.ir.dialects.tensor import ContractOp, FunctionOp, LinearOp, PolynomialOp, SoftmaxOp
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
@@ -208,6 +208,13 @@ class Traced:
     def contract(self, other: "Traced", equation: str, shape: Shape) -> "Traced":
         """`einsum` with another encrypted tensor. The equation leaves out the axes of length 1."""
         return self._emit(ContractOp, shape, other.value, equation=equation)
+
+    def softmax(self, axis: int, mask: "Traced | Tensor") -> tuple["Traced", "Traced"]:
+        """The softmax over the elements where `mask`, which broadcasts, is 1, and the logarithm of its denominator."""
+        types = [self.value.type, tensor_type([1 if a == axis else size for a, size in enumerate(self.shape)], True)]
+        operands = [self.value, self.emitter.unwrap(mask.double())]
+        shares, logarithm = self.emitter.builder.create(SoftmaxOp, operands, types, {"axis": axis}).results
+        return Traced(self.emitter, shares), Traced(self.emitter, logarithm)
 
     def _emit(self, kind: type[Op], shape: Shape, *others: SSAValue, **attributes: Any) -> "Traced":
         assert self.encrypted

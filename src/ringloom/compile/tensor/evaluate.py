@@ -195,7 +195,7 @@ class Evaluator:
 
 
 def _softmax(x: Tensor, mask: Tensor, axis: int) -> list[Tensor]:
-    scores = x + aligned(mask, x.dim() - 1).log()
+    scores = x.where(aligned(mask, x.dim() - 1) > 0.5, -torch.inf)
     return [scores.softmax(axis), scores.logsumexp(axis, keepdim=True)]
 
 

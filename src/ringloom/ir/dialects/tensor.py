@@ -16,7 +16,7 @@ FunctionOp = define_operation(
 )
 SoftmaxOp = define_operation(
     "ringloom.semantic.softmax",
-    "encrypted, message -> encrypted, encrypted",
+    "encrypted, encrypted|message -> encrypted, encrypted",
     "m · exp(x) / s and log(s), where s is the sum of m · exp(x) along `axis` and m is a mask of zeros and ones.",
     attributes={"axis": int},
 )

@@ -8,7 +8,7 @@ import torch
 
 from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
-from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of
+from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.ranges.bounds import Ranges
 from ringloom.compile.tensor.values import MASKED
 from ringloom.errors import PlanningError
@@ -40,8 +40,11 @@ class ExpandSoftmaxPass(RewritePass):
         parts = []
         for op in ops:
             x, axis = Traced(Emitter.before(op, materials), op.operands[0]), op.get("axis")
-            mask = constant_of(op.operands[1], materials)
-            assert mask is not None
+            mask = x.emitter.wrap(op.operands[1])
+            if isinstance(mask, Traced):
+                mean = x.mean([axis], keepdim=True)
+                parts.append((x - mean, mean, mask, torch.tensor([0.0, x.shape[axis]])))
+                continue
             mask = mask.reshape((1,) * (x.ndim - mask.dim()) + tuple(mask.shape))
             counts = mask.sum(axis, keepdim=True) * (x.shape[axis] // mask.shape[axis])
             mean = (x * (mask / counts)).sum([axis], keepdim=True)
@@ -49,7 +52,7 @@ class ExpandSoftmaxPass(RewritePass):
         ranges = Ranges(compilation)
         for op, (x, mean, mask, counts) in zip(ops, parts, strict=True):
             axis, top = op.get("axis"), ranges.bounds(x.value)[1]
-            if not top < (_WIDEST if mask.all() else -MASKED / 2):
+            if not top < (_WIDEST if isinstance(mask, Traced) or mask.all() else -MASKED / 2):
                 raise PlanningError(
                     f"{source_of(op)}: the scores of this softmax lie up to {top:.3g} above their mean, which is too "
                     "wide. Scale them down, or calibrate; a mask has to be a constant, and not an input"
