@@ -15,10 +15,10 @@ TOLERANCES = {"cnn": 1e-3, "mlp": 1e-2, "lenet": 1e-2}
 COLUMNS = ("Model", "Batch", "Ring", "Build", "Server", "Estimate", "Client", "Keys", "Error")
 
 
-def measure(name: str, model: torch.nn.Module, images: torch.Tensor, batch: int) -> list[str]:
+def measure(name: str, model: torch.nn.Module, images: torch.Tensor, batch: int, guard: bool) -> list[str]:
     calibration, inputs = images[-2000:], images[:batch]
     started = time.perf_counter()
-    circuit = rl.build(model, images[-batch:], calibration=calibration, tolerance=TOLERANCES[name])
+    circuit = rl.build(model, images[-batch:], calibration=calibration, tolerance=TOLERANCES[name], guard=guard)
     build_seconds = time.perf_counter() - started
     client = circuit.new_client()
     server = circuit.server(client.evaluation_keys)
@@ -41,6 +41,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--model", choices=MODELS, action="append", help="all of them unless given")
     parser.add_argument("--batch", type=int, action="append", help="1 and, for the MLP, 100 unless given")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     images, labels = load_digits()
@@ -48,5 +49,5 @@ def main(arguments: list[str]) -> None:
     for name in options.model or MODELS:
         model = train(name, images[HELD_OUT:], labels[HELD_OUT:])
         for batch in options.batch or ([1, 100] if name == "mlp" else [1]):
-            table.add_row(*measure(name, model, images, batch))
+            table.add_row(*measure(name, model, images, batch, options.guard))
     Console().print(table)

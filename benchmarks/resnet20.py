@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> None:
     add_options(parser)
     parser.add_argument("--simulate", type=int, default=50, help="how many images to simulate")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
     parser.set_defaults(count=3)
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> None:
     allowed = TOLERANCE * clear[len(images) // 2 :].abs().max()
 
     started = time.perf_counter()
-    circuit = build(model, images)
+    circuit = build(model, images, options.guard)
     report = circuit.report()
     print(
         f"Built in {time.perf_counter() - started:.0f} s: {report.bootstraps} bootstraps, "

@@ -77,9 +77,9 @@ def load(options: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
     return model, images.permute(0, 3, 1, 2).contiguous(), rows[:, 0]
 
 
-def build(model: nn.Module, images: Tensor) -> rl.Circuit:
+def build(model: nn.Module, images: Tensor, guard: bool = True) -> rl.Circuit:
     """Calibrates on the second half of the images, which leaves the first for testing."""
-    return rl.build(model, images[-1:], calibration=images[len(images) // 2 :], tolerance=TOLERANCE)
+    return rl.build(model, images[-1:], calibration=images[len(images) // 2 :], tolerance=TOLERANCE, guard=guard)
 
 
 def main() -> None:
