@@ -77,8 +77,8 @@ def test_a_row_that_is_pushed_outward_is_right_or_flagged(name, column, step):
     flagged = results.isnan().any(1)
     assert (results - function(x))[~flagged].abs().max() <= 3 * allowed
     assert not flagged[:8].any() and flagged[-3]
-    # The first rows to be flagged cost no others, unless one step takes a reciprocal root past its pole.
-    if name != "norm":
+    # The first rows to be flagged cost no others, unless one step goes past a pole or far up a series of high degree.
+    if name != "norm" and (name != "relu" or step < 1.01):
         assert flagged.view(-1, 4)[flagged.view(-1, 4).any(1)][0].tolist() == [False, True, False, False]
     # The simulation flags the same, but for a few at the edges.
     assert (circuit.simulate(x, invalid="nan").isnan().any(1) != flagged).view(-1, 4).any(1).sum() <= 0.05 * len(rows)

@@ -167,8 +167,9 @@ class Circuit(Saveable):
             return [
                 y.numpy() for y in self.plan.run([torch.stack(x) for x in zip(*calls, strict=True)], self.config, noisy)
             ]
-        layouts = [spec.layout for spec in self.interface.inputs], [spec.layout for spec in self.interface.outputs]
-        simulator = SlotSimulator(self.compilation, ClearEvaluator(self.config, noisy=noisy), *layouts)
+        inputs, outputs = [x.layout for x in self.interface.inputs], [y.layout for y in self.interface.outputs]
+        evaluator = ClearEvaluator(self.config, noisy=noisy)
+        simulator = SlotSimulator(self.compilation, evaluator, inputs, [*outputs, self.guard])
         return [np.concatenate(each) for each in zip(*map(simulator, track(calls, "Simulating")), strict=True)]
 
     def __repr__(self) -> str:

@@ -151,6 +151,7 @@ def _refuse(wrong: Tensor, x: Tensor, position: int, fault: str, advice: str) ->
     if wrong.any():
         indices, count = [tuple(index) for index in wrong.nonzero()[:_INDICES_KEPT].tolist()], int(wrong.sum())
         more = f", like {count - 1} more of its values" if count > 1 else ""
+        column = f", in column {indices[0][1]}," if x.dim() == 2 else ""
         raise InputError(
-            f"Input {position}: {x[indices[0]]:.6g} at index {indices[0]} {fault}{more}. {advice}", indices
+            f"Input {position}: {x[indices[0]]:.6g} at index {indices[0]}{column} {fault}{more}. {advice}", indices
         )

@@ -12,8 +12,6 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.layout import Integers, Layout
@@ -169,6 +167,10 @@ class Diagonals:
 
     def parts(self, terms: Terms) -> Iterator[Part]:
         """The matrices for the terms of all `labels`, one for each set of ciphertexts that depend on each other."""
+        # A server loads this module, and starts sooner without SciPy.
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
         if not len(terms.outputs):
             return
         formula, arguments = self._formula(), np.stack(terms, 1)

@@ -15,7 +15,8 @@ class Request:
     """A record of the program. `proven` says that only ranges were given, and `atol` has an entry for each result.
 
     `config` is the caller's own choice of parameters, or that of an interface to keep. Such an interface also gives
-    the `earlier` signature, and the `rotations` that its clients have keys for.
+    the `earlier` signature, and the `rotations` that its clients have keys for. `calibrated` are the inputs whose
+    accepted ranges come from the samples.
     """
 
     proven: bool = False
@@ -30,6 +31,7 @@ class Request:
     costs: CostModel | None = None
     earlier: Signature | None = None
     rotations: tuple[int, ...] | None = None
+    calibrated: tuple[int, ...] = ()
 
     @property
     def is_guarded(self) -> bool:

@@ -69,7 +69,8 @@ def capture_circuit(
 
     announce("Building: capture")
     traced = trace(function, examples, nesting)
-    compilation, arguments = lower_trace(traced, arguments, None if earlier else given_ranges(ranges, examples))
+    given = None if earlier else given_ranges(ranges, examples)
+    compilation, arguments = lower_trace(traced, arguments, given)
 
     results = tuple(Result(shape, dtype, one, one, 0 * one, one, 0 * one) for shape, dtype in traced.results)
     signature = Signature(arguments, results, traced.structure, notes=notes)
@@ -81,6 +82,8 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
     absolute = options.absolute_bounds(atol, results)
     request = replace(request, proven=samples is None, tolerance=tolerance, atol=absolute, feedback=pairs, steps=rounds)
+    if given is not None:
+        request = replace(request, calibrated=tuple(at for at in range(len(examples)) if at not in given))
 
     announce("Building: running the function on the samples")
     reference = compilation.workspace[UserFunction] = UserFunction.of(function, examples, nesting)

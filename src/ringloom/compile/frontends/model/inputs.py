@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ringloom.compile.frontends.model.options import broadcast_bound, checked_position
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.margins import widen
+from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import InputError, PlanningError
 from ringloom.torch_private import pytree
@@ -178,7 +178,7 @@ def _observed_range(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     if dtype == torch.bool:
         return torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64)
     flat = samples.reshape(len(samples), -1)
-    low, high = _rounded(*torch.tensor(widen(flat.amin(1).double(), flat.amax(1).double()), dtype=torch.float64))
+    low, high = rounded(*torch.tensor(widen(flat.amin(1).double(), flat.amax(1).double()), dtype=torch.float64))
     if samples.dim() in (2, 3):
         table = samples.reshape(-1, samples.shape[-1])
         least, most = table.amin(0).double(), table.amax(0).double()
@@ -186,18 +186,10 @@ def _observed_range(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
         lively = 2 * ((table != least) & (table != most)).sum(0) > len(table)
         small = (_COLUMN_RATIO * table.abs().amax(0) < flat.abs().max()) & (len(table) >= 16)
         flags = small & (least == 0) & (most == 1) & (2 * lively.sum() > len(lively))
-        own_low, own_high = _rounded(least - (most - least), most + (most - least))
+        own_low, own_high = rounded(least - (most - least), most + (most - least))
         own = (small & lively) | flags
         low, high = torch.where(own, own_low, low), torch.where(own, own_high, high)
     return compact(low), compact(high)
-
-
-def _rounded(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds outward to about four bits of the width, so that a range gives away no sample."""
-    high = torch.where(high > low, high, low + 1)
-    low = torch.where((low == 0) & (high == 1), -high, low)
-    unit = 2 ** ((high - low) / 16).log2().floor()
-    return (low / unit).floor() * unit, (high / unit).ceil() * unit
 
 
 def draw_samples(arguments: Sequence[Argument]) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Replaces each function of one variable by polynomials, within the tolerance."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,10 +11,14 @@ from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
 from ringloom.compile.tensor.ranges.bounds import Ranges
+from ringloom.compile.tensor.ranges.columns import tightened
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.ir.locations import source_of
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+
+# With fewer calibration inputs, more than about one new input in a hundred may leave a range.
+_THIN = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class ApproximateFunctionsPass(RewritePass):
             ranges = Ranges(compilation)
             choice = choose_fits(ranges, functions)
             records.write(compilation, ranges.runs.calibration)
+            intervals = {op.operands[0]: (fit.low, fit.high) for op, fit in choice.fits.items() if fit.depth}
+            signature = replace(signature, arguments=tightened(ranges.runs, intervals))
+            if not ranges.runs.request.proven and (count := ranges.runs.calibration.count) < _THIN:
+                note = (
+                    f"The calibration has only {count} input{'s' * (count > 1)}, so many new ones may leave the fitted "
+                    "ranges. Give 100 or more from the data that the circuit will see, and 1,000 for long tails."
+                )
+                warnings.warn(note, stacklevel=1)
+                signature = replace(signature, notes=(*signature.notes, note))
         fits = tuple(choice.fits[op] for op in functions)
         text = records.without_records(program).to_text(locations=True)
         records.attach(compilation, Reference(text, used_materials(program, materials), fits))
@@ -44,8 +58,12 @@ class ApproximateFunctionsPass(RewritePass):
             if ranges.domain(op).trimmed:
                 doubts.append(f"{source}: {formula} meets the tolerance only on [{fit.low:.4g}, {fit.high:.4g}].")
             rewriter.decisions.append(DecisionRecord(f"{formula} at {source}", f"{fit}, depth {fit.depth}"))
-        for op, fit in zip(functions, fits, strict=True):
-            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]))
+        watched = [
+            ranges.runs.request.is_guarded and fit.hides_overruns(formula_of(op), *ranges.proven[op.operands[0]].extent)
+            for op, fit in zip(functions, fits, strict=True)
+        ]
+        for op, fit, is_watched in zip(functions, fits, watched, strict=True):
+            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]), is_watched)
             rewriter.replace(op, value.value)
         results = tuple(
             replace(result, approximation=share * result.allowed)

@@ -25,6 +25,8 @@ _MAX_DEPTH_OF_KINK = 10
 _SMALLEST_GAP = 2.0**-24
 # Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
 _SHORT_OF_TIE = 0.999
+# A line and a formula are compared at this many points.
+_POINTS = 2049
 
 
 class Break(NamedTuple):
@@ -71,20 +73,35 @@ class Fit:
             result = result + step * (each.jump + each.slope * (x - each.at))
         return result
 
-    def emit(self, x: Traced) -> Traced:
-        """The same function as operations."""
+    def hides_overruns(self, formula: Formula, least: float, most: float) -> bool:
+        """Whether the formula departs from it somewhere in [least, most] where no series leaves its interval."""
+        if len(self.coefficients) > 2:
+            return False
+        for each in self.breaks:
+            radius = _radius(each, self.low, self.high)
+            least, most = max(least, each.at - radius), min(most, each.at + radius)
+        inside = on_nodes(self.low, self.high, _POINTS)
+        wider = torch.linspace(math.asinh(least), math.asinh(most), _POINTS, dtype=torch.float64).sinh()
+        errors = [(self(x) - formula(x))[~self.in_gap(x)].abs() for x in (inside, wider)]
+        # Far out, the rounding of a line's own values counts.
+        allowed = 2 * errors[0].max() + 1e-9 * formula(wider)[~self.in_gap(wider)].abs()
+        return not bool((errors[1] <= allowed).all())
+
+    def emit(self, x: Traced, watched: bool = False) -> Traced:
+        """The same function as operations. If `watched`, even a line is a series, whose operand the guard sees."""
         first, second, *rest = [*self.coefficients.tolist(), 0.0][: max(2, len(self.coefficients))]
-        terms = []
-        if rest or second or not self.breaks:
+        terms, is_series = [], watched or bool(rest)
+        if is_series or second or not self.breaks:
             unit = (x - (self.low + self.high) / 2) * (2 / (self.high - self.low))
-            terms.append(unit.polynomial(self.coefficients) if rest else unit * second)
+            series = self.coefficients.new_tensor([first, second, *rest])
+            terms.append(unit.polynomial(series) if is_series else unit * second)
         for each in self.breaks:
             shifted = x - each.at
             step = shifted / _radius(each, self.low, self.high)
             for stage in each.stages:
                 step = step.polynomial(stage.coefficients, stage.margin)
             terms.append(step * (shifted * each.slope + each.jump if each.slope else each.jump))
-        return sum(terms[1:], terms[0]) + (0.0 if rest else first)
+        return sum(terms[1:], terms[0]) + (0.0 if is_series else first)
 
     def in_gap(self, x: Tensor) -> Tensor:
         """Which elements lie too near a jump to be decided."""

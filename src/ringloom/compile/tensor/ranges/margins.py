@@ -2,16 +2,21 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 ENOUGH_SAMPLES = 8
 """Fewer say little about how far a value spreads."""
 # A margin is this many standard deviations of the samples' own extremes.
 _DEVIATIONS = 3.5
+# A long tail shows in how far this many of the greatest samples exceed the next, and no more than a quarter of all.
+_TAIL = 12
 # A positive value with a long tail gets a margin by a factor, which is at most this.
 _GREATEST_FACTOR = 6.0
 # The least margin, as a share of half the observed width.
 _LEAST_MARGIN = 0.2
+# The greatest, which a Gaussian does not reach with 100 samples.
+_GREATEST_MARGIN = 1.5
 # The margin where the samples are too few to show their spread.
 _UNDERSAMPLED_MARGIN = 0.6
 
@@ -21,14 +26,29 @@ def widen(lowest: Tensor, highest: Tensor) -> tuple[float, float]:
 
     A sample's extreme is about Gumbel distributed, with a scale of 0.78 deviations. So a new sample passes the greatest
     of n by k deviations with a chance near exp(−k / 0.78) / n, which is 1 / (90 n) here. A few samples show no spread.
+    Where the tail is longer than that, the mean excess of the greatest samples is the better measure of its scale.
     """
     low, high = lowest.min().item(), highest.max().item()
     half = (high - low) / 2
     if len(lowest) < ENOUGH_SAMPLES or half == 0:
         margin = _UNDERSAMPLED_MARGIN * max(half, max(-low, high) / 4)
         return low - margin, high + margin
-    below, above = (min(max(_DEVIATIONS * side.std().item(), _LEAST_MARGIN * half), half) for side in (lowest, highest))
+    below, above = (_margin(side, half) for side in (-lowest, highest))
     if low > 0:
         # Sums of squares and of exponentials have heavier tails, which show in their logarithms.
         above = max(above, high * (min(math.exp(2 * highest.log().std().item()), _GREATEST_FACTOR) - 1))
     return low - below, high + above
+
+
+def _margin(extremes: Tensor, half: float) -> float:
+    top = extremes.topk(min(_TAIL, len(extremes) // 4) + 1).values
+    scale = max(extremes.std().item(), (top[:-1].mean() - top[-1]).item())
+    return min(max(_DEVIATIONS * scale, _LEAST_MARGIN * half), _GREATEST_MARGIN * half)
+
+
+def rounded(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds outward to about four bits of the width, so that a range gives away no sample."""
+    high = torch.where(high > low, high, low + 1)
+    low = torch.where((low == 0) & (high == 1), -high, low)
+    unit = 2 ** ((high - low) / 16).log2().floor()
+    return (low / unit).floor() * unit, (high / unit).ceil() * unit

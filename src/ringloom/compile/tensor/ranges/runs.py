@@ -149,6 +149,7 @@ class Seen:
     lowest: Tensor
     highest: Tensor
     peaks: Tensor
+    samples: int
 
     @property
     def low(self) -> float:
@@ -170,6 +171,8 @@ def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] 
     """
     seen: dict[SSAValue, Seen] = {}
     extremes: dict[SSAValue, tuple[Tensor, Tensor]] = {}
+    # Independent rows are samples of their own.
+    rows = runs.signature.results[0].shape[0] if runs.signature.rows and not runs.request.proven else 1
 
     def watch(value: SSAValue, tensor: Tensor) -> Tensor:
         tensor = torch.zeros_like(tensor) if value in zeros else tensor
@@ -184,14 +187,15 @@ def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] 
         runs.run(numbers, watch, calls=calls)
         for value, (least, most) in extremes.items():
             least, most = least.double(), most.double()
-            lowest, highest = least.reshape(len(least), -1).amin(1), most.reshape(len(most), -1).amax(1)
+            groups = len(least) * (rows if least.shape[1:2] == (rows,) else 1)
+            lowest, highest = least.reshape(groups, -1).amin(1), most.reshape(groups, -1).amax(1)
             peaks = torch.maximum(-least.amin(0), most.amax(0))
             if not (lowest.isfinite() & highest.isfinite()).all():
                 raise PlanningError(_not_finite(value, runs.request.proven))
             if (before := seen.get(value)) is not None:
                 lowest, highest = torch.cat([before.lowest, lowest]), torch.cat([before.highest, highest])
                 peaks = torch.maximum(before.peaks, peaks)
-            seen[value] = Seen(lowest, highest, peaks)
+            seen[value] = Seen(lowest, highest, peaks, len(least) + (before.samples if before else 0))
     cancelled = {value for value in seen if _cancels(value, seen, runs.materials)}
     return survey(runs, work, zeros | cancelled) if cancelled else seen
 

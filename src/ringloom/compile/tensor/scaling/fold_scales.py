@@ -126,7 +126,7 @@ class _Folder:
             return _ONE
         sizes = peaks.reshape(-1, peaks.shape[-1]).amax(0)
         sizes = sizes.where(sizes > 1e-12 * sizes.max(), sizes.max())
-        observations = len(self._seen[value].lowest) * peaks.numel() // len(sizes)
+        observations = self._seen[value].samples * peaks.numel() // len(sizes)
         return _profile(sizes) if observations >= _ENOUGH_VALUES and sizes.min() < sizes.max() / _FAR_APART else _ONE
 
     def _free(
