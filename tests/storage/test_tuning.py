@@ -58,7 +58,10 @@ def test_the_derivation_runs_no_code_outside_the_frozen_modules():
         rl.CkksConfig(15, 15), rl.CkksConfig.for_bootstrapping()
     finally:
         sys.setprofile(None)
-    assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.bits"} == {*FROZEN, "ringloom.rns.ring"}
+    assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.bits"} == {
+        *FROZEN,
+        "ringloom.rns.ring",
+    }
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

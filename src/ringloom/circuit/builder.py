@@ -1,6 +1,7 @@
 """`build`: from a PyTorch function to a circuit."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ringloom.circuit.circuit import Circuit
 from ringloom.ckks import CkksConfig
@@ -14,16 +15,17 @@ from ringloom.progress import progress
 
 def build(
     function: object,
-    example: object,
+    example: object = (),
     *,
+    kwargs: Mapping[str, object] | None = None,
     calibration: object = None,
     ranges: object = None,
     tolerance: float = 1e-3,
     atol: object = None,
     security: int | None = 128,
-    public: Iterable[int] = (),
+    public: Iterable[int | str] = (),
     interface: Interface | None = None,
-    feedback: Mapping[int, int] | None = None,
+    feedback: Mapping[Any, Any] | None = None,
     steps: int | None = None,
     shareable: bool = False,
     config: CkksConfig | None = None,
@@ -36,7 +38,10 @@ def build(
     Args:
         function: The tensors that it holds or closes over are the server's weights.
         example: A tensor or a tuple of them. It fixes shapes and dtypes; positions count the flattened tensors.
-        calibration: Typical inputs: an iterable of things like `example`, a `DataLoader`, or one tensor.
+        kwargs: Keyword arguments, such as a tokenizer's output. Its tensors are inputs with names, which serve
+            wherever a position does; they count after those of `example`. Its other values are fixed.
+        calibration: Typical inputs: an iterable of things like `example` or `kwargs`, a `DataLoader`, or one
+            tensor or mapping with many rows.
         ranges: `(low, high)` for every input, or `{position: (low, high)}`. Alone, it gives proven bounds; with
             `calibration` it only sets what `encrypt` accepts. One of the two is required.
         tolerance: The largest error in each result, as a share of that result's largest magnitude.
@@ -64,6 +69,7 @@ def build(
         compilation = capture_model(
             function,
             example,
+            kwargs=kwargs,
             calibration=calibration,
             ranges=ranges,
             tolerance=tolerance,

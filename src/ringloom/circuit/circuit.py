@@ -126,10 +126,10 @@ class Circuit(Saveable):
 
     def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor]:
         count = len(self.interface.inputs)
-        inputs = tensors.flatten_inputs(inputs, count)
+        inputs = tensors.in_order(self.interface, inputs, range(count), "The call")
         if len(inputs) != count:
             raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
-        return [tensors.as_tensor(value, position) for position, value in enumerate(inputs)]
+        return [tensors.as_input(self.interface, at, value) for at, value in enumerate(inputs)]
 
     def _simulate(
         self, inputs: list[Tensor], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None

@@ -54,7 +54,10 @@ def parts_of_circuit(compilation: Compilation) -> tuple[Any, ...]:
 
 def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accuracy) -> Interface:
     config, request = records.read(compilation, CkksConfig), records.read(compilation, Request)
-    inputs = tuple(Input(x.shape, x.dtype, x.low, x.high, x.unit, x.layout, x.depth) for x in signature.arguments)
+    inputs = tuple(
+        Input(x.shape, x.dtype, x.low, x.high, x.unit, x.layout, x.depth, x.name, x.is_mask)
+        for x in signature.arguments
+    )
     parts = zip(signature.results, result_bounds(signature, request), accuracy.noise, accuracy.flooding, strict=True)
     outputs = tuple(
         Output(y.shape, y.dtype, y.unit, y.layout, bound, power_of_two_above(noise), flooding, request.feedback.get(at))

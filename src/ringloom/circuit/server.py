@@ -13,6 +13,7 @@ from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client import tensors
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin
+from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
@@ -35,6 +36,7 @@ class Server:
     def __call__(self, *inputs: object) -> Any:
         """Takes all the inputs in order, or the tuple that `encrypt` gave and then the public ones.
 
+        Named inputs, encrypted or public, may come in one mapping after the others.
         Returns encrypted tensors in the structure that the function returns, which `Client.decrypt` takes whole.
         """
         interface, given = self._interface, self._in_order(inputs)
@@ -116,26 +118,34 @@ class Server:
         def is_bundle(value: object) -> bool:
             return isinstance(value, tuple | list) and any(isinstance(each, EncryptedTensor) for each in value)
 
-        specs = self._interface.inputs
+        names = self._interface.names
+        inputs, named = take_named(names, inputs, "The call of the server")
+        for position in named.keys() & self._interface.encrypted_positions:
+            self._checked(position, named[position])
+        specs = [spec for position, spec in enumerate(self._interface.inputs) if position not in named]
         flat = [each for value in inputs for each in (value if is_bundle(value) else [value])]  # type: ignore[attr-defined]
-        if len(flat) != len(specs):
+        if len(flat) != len(specs) and not any(names):
             kinds = ", ".join("public" if spec.public else "encrypted" for spec in specs)
             raise InputError(f"The server takes {len(specs)} inputs ({kinds}), and got {len(flat)}.")
         secret, clear = ([x for x in flat if isinstance(x, EncryptedTensor) is wanted] for wanted in (True, False))
-        if any(map(is_bundle, inputs)) and len(secret) == len(self._interface.encrypted_positions):
-            return [(clear if spec.public else secret).pop(0) for spec in specs]
-        return flat
+        # What `encrypt` gave for a mapping has the encrypted inputs alone, wherever the public ones stand.
+        if any(map(is_bundle, inputs)) and len(secret) == sum(not spec.public for spec in specs):
+            places = sorted(set(self._interface.encrypted_positions) - named.keys())
+            flat, named = clear, named | dict(zip(places, secret, strict=True))
+        return list(merged(names, range(len(names)), flat, named, "The call of the server"))
 
     def _public(self, position: int, value: object) -> torch.Tensor:
+        name = label(self._interface.names, position)
         if isinstance(value, EncryptedTensor):
-            raise InputError(f"Input {position} is public: give the server a plain tensor there, not an encrypted one.")
-        return tensors.as_tensor(value, position)
+            raise InputError(f"Input {name} is public: give the server a plain tensor there, not an encrypted one.")
+        return tensors.as_input(self._interface, position, value)
 
     def _checked(self, position: int, x: object) -> EncryptedTensor:
         interface, spec = self._interface, self._interface.inputs[position]
+        name = label(interface.names, position)
         if not isinstance(x, EncryptedTensor):
-            raise InputError(f"Input {position} has to come from client.encrypt, and this is a {type(x).__name__}.")
-        check_origin(x, interface, self.evaluation_keys.key_id, f"Input {position}", "this server")
+            raise InputError(f"Input {name} has to come from client.encrypt, and this is a {type(x).__name__}.")
+        check_origin(x, interface, self.evaluation_keys.key_id, f"Input {name}", "this server")
         if x.role == "input" and x.position != position:
             raise InputError(
                 f"What was encrypted as input {x.position} stands where input {position} belongs. "

@@ -6,13 +6,14 @@ transposes and strides move no data. It describes positions only, and holds no w
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ringloom.ckks.digits import Digits
 from ringloom.errors import FormatError
 from ringloom.storage.fields import Fields
 
@@ -49,18 +50,26 @@ class Layout:
 
     `gather`, where given, has an entry for each axis of `shape`: None, or the indices to take along that axis before
     the tensor is read as `view`. An index may repeat, and -1 leaves its slots unused.
+
+    With `digits`, all of this describes the tensor of their entries, which has one more axis than `shape`.
     """
 
     shape: tuple[int, ...]
     view: tuple[int, ...]
     bits: tuple[Bit, ...]
     gather: Gather = ()
+    digits: Digits | None = None
 
     @classmethod
     def row_major(cls, shape: tuple[int, ...], slots: int) -> "Layout":
         """The flattened tensor in order: repeated when it is small, and cut into ciphertexts when it is large."""
         size = math.prod(shape)
         return cls(shape, (size,), tuple(IndexBit(0, place) for place in range(min(width(size), width(slots)))))
+
+    @cached_property
+    def entries(self) -> "Layout":
+        """That of the entries of its digits, if it has any."""
+        return self if self.digits is None else replace(self, shape=(*self.shape, self.digits.size), digits=None)
 
     @property
     def period(self) -> int:
@@ -74,6 +83,8 @@ class Layout:
     @property
     def count(self) -> int:
         """The number of ciphertexts."""
+        if self.digits and self.digits.factors:
+            return math.prod(self.grid[:-1]) * sum(self.digits.factors)
         return math.prod(self.grid)
 
     @cached_property
@@ -122,6 +133,11 @@ class Layout:
         """[*leading, *shape] to [*leading, count, slots]. Without `slots`, one period."""
         values = np.asarray(values, np.float64)
         leading = values.shape[: values.ndim - len(self.shape)]
+        if self.digits is not None:
+            packed = self.entries.pack(self.digits.encode(values), slots)
+            if self.digits.factors:
+                packed = self.digits.factorise(packed.reshape(*leading, -1, self.grid[-1], packed.shape[-1]))
+            return packed.reshape(*leading, self.count, -1)
         flat = np.concatenate([values.reshape(*leading, -1), np.full((*leading, 1), unused)], axis=-1)
         packed = flat[..., self.elements]
         return packed if slots is None else np.tile(packed, slots // self.period)
@@ -143,12 +159,14 @@ class Layout:
             "view": list(self.view),
             "bits": [list(bit) if isinstance(bit, IndexBit) else bit for bit in self.bits],
             "gather": [None if indices is None else list(indices) for indices in self.gather],
-        }
+        } | ({"digits": self.digits.to_json()} if self.digits else {})
 
     @classmethod
     def from_json(cls, fields: Fields) -> "Layout":
         """Reads what `to_json` wrote, from a source that is not trusted. Raises `FormatError`."""
         shape, view = (fields[name].shape(MAX_SLOTS, least_size=1) for name in ("shape", "view"))
+        digits = Digits.from_json(fields["digits"]) if "digits" in fields.members() else None
+        shape += (digits.size,) if digits else ()
         bits = tuple(_read_bit(entry, view) for entry in fields["bits"].entries(most=MAX_BITS))
         index_bits = [bit for bit in bits if isinstance(bit, IndexBit)]
         if len(set(index_bits)) < len(index_bits):
@@ -164,7 +182,12 @@ class Layout:
         # Gathers apply one axis at a time, so this bounds every array on the way too.
         if max(layout.count * layout.period, math.prod(map(max, shape, gathered))) > MAX_SLOTS:
             fields.refuse(f"a layout of at most {MAX_SLOTS} slots")
-        return layout
+        if digits is None:
+            return layout
+        whole_axis = view[-1:] == (digits.size,) and not gather
+        if digits.factors and not (whole_axis and layout.grid[-1] <= math.prod(digits.factors) <= 4 * layout.grid[-1]):
+            fields["digits"].refuse("digits whose factors number the ciphertexts of the last axis")
+        return replace(layout, shape=shape[:-1], digits=digits)
 
     def __str__(self) -> str:
         """The view, then the slot number's bits from high to low: `16x32x32[a3:0 b4:0 c4:0]`."""
@@ -179,7 +202,7 @@ class Layout:
         return ("gathered " if self.gather else "") + text + (f" in {self.count}" if self.count > 1 else "")
 
     @classmethod
-    def parse(cls, text: str, shape: tuple[int, ...], gather: Gather = ()) -> "Layout":
+    def parse(cls, text: str, shape: tuple[int, ...], gather: Gather = (), digits: Digits | None = None) -> "Layout":
         """The layout that prints as `text`, for a tensor of `shape`. Raises `FormatError`."""
         if (whole := _TEXT.fullmatch(text)) is None:
             raise FormatError(f"{text[:80]!r} is not a layout, such as 16x32[a3:0 b4:0].")
@@ -189,7 +212,8 @@ class Layout:
             bits += [filler] * width(int(count)) if filler else [[ord(axis) - ord("a"), place] for place in places]
         view: list[Any] = [int(size) for size in re.findall(r"\d+", whole[1])]
         tables: list[Any] = [indices and list(indices) for indices in gather]
-        return cls.from_json(Fields({"shape": list(shape), "view": view, "bits": bits[::-1], "gather": tables}, text))
+        fields = {"shape": list(shape), "view": view, "bits": bits[::-1], "gather": tables}
+        return cls.from_json(Fields(fields | ({"digits": digits.to_json()} if digits else {}), text))
 
     @property
     def is_full(self) -> bool:
@@ -198,7 +222,7 @@ class Layout:
         return not padded and math.prod(self.view) << self.copies.bit_count() == self.count * self.period
 
     def __getstate__(self) -> dict[str, object]:
-        return {"shape": self.shape, "view": self.view, "bits": self.bits, "gather": self.gather}
+        return {"shape": self.shape, "view": self.view, "bits": self.bits, "gather": self.gather, "digits": self.digits}
 
     def _outer_places(self, axis: int) -> list[int]:
         return [place for place in range(width(self.view[axis])) if (axis, place) not in self.bits]

@@ -13,6 +13,7 @@ from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
 from ringloom.client import tensors, validity
 from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin
+from ringloom.client.names import position_of
 from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
@@ -23,20 +24,23 @@ if TYPE_CHECKING:
     from ringloom.client.interface import Interface, Output
 
 
-def _encrypt(interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], only: int | None) -> Any:
-    positions = interface.encrypted_positions
-    if only is not None:
+def _encrypt(
+    interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], chosen: int | str | None
+) -> Any:
+    positions, names = interface.encrypted_positions, interface.names
+    if chosen is not None:
+        only = position_of(names, chosen, "input=") if isinstance(chosen, str) else chosen
         if only not in positions:
             public = "public: the server takes it in the clear" if only in range(len(interface.inputs)) else "unknown"
-            raise InputError(f"Input {only!r} is {public}. The encrypted inputs are {list(positions)}.")
+            raise InputError(f"Input {chosen!r} is {public}. The encrypted inputs are {list(positions)}.")
         positions = (only,)
-    values = tensors.flatten_inputs(values, len(positions))
+    values = tensors.in_order(interface, values, positions, "The call of encrypt")
     if len(values) != len(positions):
         raise InputError(
             f"encrypt takes {len(positions)} inputs here, those at {list(positions)}, and got {len(values)}. "
             "Leave the public inputs out, and use encrypt(x, input=i) for one alone."
         )
-    inputs = {position: tensors.as_tensor(value, position) for position, value in zip(positions, values, strict=True)}
+    inputs = {at: tensors.as_input(interface, at, value) for at, value in zip(positions, values, strict=True)}
     tensors.common_rows(interface, {position: tuple(x.shape) for position, x in inputs.items()})
     checked = {position: tensors.to_chunks(interface, position, x) for position, x in inputs.items()}
     encrypted = []
@@ -69,7 +73,7 @@ class Encryptor(Saveable):
         _check_parameters(self.interface, self.public_key)
 
     @reports_exhaustion
-    def encrypt(self, *inputs: object, input: int | None = None) -> Any:
+    def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
         """As `Client.encrypt`."""
         return _encrypt(self.interface, self.public_key, inputs, input)
 
@@ -95,10 +99,11 @@ class Client(Saveable):
         return Encryptor(self.interface, self.secret.public_key())
 
     @reports_exhaustion
-    def encrypt(self, *inputs: object, input: int | None = None) -> Any:
-        """Encrypts all the inputs that are not public, or just the one at position `input`.
+    def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
+        """Encrypts all the inputs that are not public, or just the one whose position or name is `input`.
 
         It takes tensors, NumPy arrays and nested lists, and returns one `EncryptedTensor`, or a tuple for several.
+        Named inputs come in one mapping, in any order; it may hold the public ones too, which are left out.
         A wrong shape, NaN, infinity or a value outside `interface.ranges` raises `InputError`.
         """
         return _encrypt(self.interface, self.secret, inputs, input)

@@ -27,7 +27,8 @@ class Input:
     """One input, accepted when low <= x <= high. The program takes x / unit.
 
     `low`, `high` and `unit` are float64 and broadcast against `shape`. An encrypted input is packed by `layout` and
-    encrypted at `depth`, at that depth's own scale. A public one has no layout.
+    encrypted at `depth`, at that depth's own scale. A public one has no layout. One from `kwargs` has a `name`.
+    If it `is_mask`, the user gives zeros and very low numbers, which become ones and zeros.
     """
 
     shape: tuple[int, ...]
@@ -37,6 +38,8 @@ class Input:
     unit: Tensor
     layout: Layout | None
     depth: int = 0
+    name: str | None = None
+    is_mask: bool = False
 
     @property
     def public(self) -> bool:
@@ -84,6 +87,10 @@ class Interface(Saveable):
         return {position: (spec.low.clone(), spec.high.clone()) for position, spec in enumerate(self.inputs)}
 
     @property
+    def names(self) -> tuple[str | None, ...]:
+        return tuple(spec.name for spec in self.inputs)
+
+    @property
     def encrypted_positions(self) -> tuple[int, ...]:
         return tuple(position for position, spec in enumerate(self.inputs) if not spec.public)
 
@@ -114,5 +121,5 @@ class Interface(Saveable):
         return Client(self, SecretKey.generate(self.config))
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{'public ' * spec.public}{spec.shape}" for spec in self.inputs)
+        inputs = ", ".join(f"{'public ' * x.public}{f'{x.name}=' if x.name else ''}{x.shape}" for x in self.inputs)
         return f"Interface({inputs} -> {', '.join(str(spec.shape) for spec in self.outputs)}; {self.config!r})"

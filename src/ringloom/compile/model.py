@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -63,16 +64,17 @@ class ModelCompilation(Compilation, Saveable):
 @planning_mode()
 def capture_model(
     function: object,
-    example: object,
+    example: object = (),
     *,
+    kwargs: Mapping[str, object] | None = None,
     calibration: object = None,
     ranges: object = None,
     tolerance: float = 1e-3,
     atol: object = None,
     security: int | None = 128,
-    public: Iterable[int] = (),
+    public: Iterable[int | str] = (),
     interface: Interface | None = None,
-    feedback: Mapping[int, int] | None = None,
+    feedback: Mapping[Any, Any] | None = None,
     steps: int | None = None,
     shareable: bool = False,
     config: CkksConfig | None = None,
@@ -88,6 +90,7 @@ def capture_model(
     captured = capture_circuit(
         function,
         example,
+        kwargs=kwargs,
         calibration=calibration,
         ranges=ranges,
         public=public,

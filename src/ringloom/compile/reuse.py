@@ -18,7 +18,8 @@ _GROWTH = 8
 def keeping_to(interface: Interface, request: Request) -> Request:
     """Binds the passes to the interface's ranges, units, layouts, depths, bounds, keys and parameters."""
     arguments = (
-        Argument(x.shape, x.dtype, x.public, x.low, x.high, x.unit, x.layout, x.depth) for x in interface.inputs
+        Argument(x.shape, x.dtype, x.public, x.low, x.high, x.unit, x.layout, x.depth, x.name, x.is_mask)
+        for x in interface.inputs
     )
     results = (
         Result(y.shape, y.dtype, y.unit, y.unit, y.unit, y.unit, y.unit, y.layout, y.bound, y.flooding)
@@ -43,6 +44,7 @@ def check_same_form(interface: Interface, compilation: Compilation, shareable: b
         "inputs (shape, dtype, public)": [
             [(x.shape, x.dtype, x.public) for x in s.arguments] for s in (earlier, signature)
         ],
+        "names of inputs": [[x.name for x in s.arguments] for s in (earlier, signature)],
         "result dtypes": [[y.dtype for y in s.results] for s in (earlier, signature)],
         "result structure": [earlier.structure, signature.structure],
         "feedback and steps": [(feedback, interface.steps), (request.feedback, request.steps)],

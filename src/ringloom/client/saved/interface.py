@@ -41,10 +41,13 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
     _require(interface.keys.saved_bytes(config) <= MAX_KEY_BYTES, f"its keys would pass {MAX_KEY_BYTES >> 30} GiB")
     _require(bool(interface.encrypted_positions and interface.outputs), "it lacks encrypted inputs or results")
     _require(count_leaves(interface.structure) == len(interface.outputs), "its structure does not fit its results")
+    names = [name for name in interface.names if name is not None]
+    _require(len(set(names)) == len(names) and all(n and n.isprintable() for n in names), "an input's name is invalid")
     for spec in interface.inputs:
         _check_tensor(spec, config, spec.low, spec.high)
         _require(bool((spec.low <= spec.high).all()) and 0 <= spec.depth <= config.max_depth, "an input is invalid")
     for output in interface.outputs:
+        _require(output.layout.digits is None, "a result is in digits")
         _check_tensor(output, config)
         _require(all(0 <= x < 2.0**500 for x in (output.bound, output.noise, output.flooding)), "a bound is invalid")
         _require(output.feeds in (None, *interface.encrypted_positions), "a result feeds an input that is not there")
@@ -59,7 +62,7 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
 def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: torch.Tensor) -> None:
     shape, layout = spec.shape, spec.layout
     _require(len(shape) <= 32 and min(shape, default=1) > 0, "a shape is invalid")
-    slots = 0 if layout is None else layout.count * config.slots
+    slots = 0 if layout is None else max(layout.count, layout.entries.count) * config.slots
     _require(max(math.prod(shape), slots) <= MAX_ELEMENTS, f"a tensor has more than {MAX_ELEMENTS} elements or slots")
     _require(layout is None or (layout.shape == shape and layout.period <= config.slots), "a layout does not fit")
     for tensor in (spec.unit, *bounds):

@@ -15,6 +15,8 @@ KEY = 0.3
 # An input is encrypted and sent with all its primes, and a result with the few that remain.
 INPUT = 1.5
 RESULT = 0.5
+# Of an input in many ciphertexts, each takes as long to send at 1 Gbit/s as this many rotations at its few levels.
+UPLOAD = 8.0
 # A rotation for which the interface has no key. It outweighs any plan that can run.
 PROHIBITIVE = 1e6
 # Listing one entry of a map at compile time. It only decides between routes that run equally fast.

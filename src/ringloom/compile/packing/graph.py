@@ -1,6 +1,6 @@
 """Turns a tensor-level function into the nodes and edges of the layout search."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -15,7 +15,7 @@ from ringloom.compile.packing.search import Edge, Node, choose_layouts
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
-from ringloom.compile.tensor.values import shape_of
+from ringloom.compile.tensor.values import carried_values, returned, shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.rewriting import users
@@ -45,9 +45,9 @@ def assign_layouts(
 
     Where the request or a scheme fixes a layout that differs, the caller converts.
     """
-    arguments: Sequence[SSAValue] = function.body.block.args
+    arguments = list(map(as_packed, function.args))
     results, values = returned(function), list(arguments)
-    for op in function.body.walk():
+    for op in (op for op in function.body.walk() if not isinstance(op, tensor.OneHotOp)):
         values += [
             *(argument for region in op.regions for block in region.blocks for argument in block.args),
             *op.results,
@@ -76,7 +76,7 @@ def assign_layouts(
 
     edges, ratios = [], router.keys.ratios
     for op in function.body.walk():
-        if op.regions or not op.results or not is_encrypted(op.results[0]):
+        if op.regions or not op.results or not is_encrypted(op.results[0]) or isinstance(op, tensor.OneHotOp):
             continue
         target, rounds = node_of[op.results[0]], _LOOP_WEIGHT ** _nesting(op, function)
         if isinstance(op, tensor.LinearOp):
@@ -101,9 +101,14 @@ def assign_layouts(
 
     for ends, layouts, is_input in ((arguments, request.inputs, True), (results, request.results, False)):
         for position, layout in layouts.items():
-            _fix(nodes, edges, node_of[ends[position]], layout, is_input, router.keys.slots)
+            _fix(nodes, edges, node_of[ends[position]], layout.entries, is_input, router.keys.slots)
     chosen = choose_layouts(nodes, edges, router)
     return {value: chosen[node] for value, node in node_of.items()}, [chosen[node] for node in products.values()]
+
+
+def as_packed(argument: SSAValue) -> SSAValue:
+    """The tensor that the client packs for an argument: its one-hot tensor, or itself."""
+    return next((op.results[0] for op in users(argument) if isinstance(op, tensor.OneHotOp)), argument)
 
 
 def outside_loops(op: Operation, value: SSAValue) -> Operation:
@@ -111,24 +116,6 @@ def outside_loops(op: Operation, value: SSAValue) -> Operation:
     while isinstance(loop := op.parent_op(), scf.ForOp | scf.WhileOp) and not loop.is_ancestor(value.owner):
         op = loop
     return op
-
-
-def returned(function: func.FuncOp) -> tuple[SSAValue, ...]:
-    end = function.body.block.last_op
-    assert end is not None
-    return tuple(end.operands)
-
-
-def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
-    """For a loop or a branch, each set of values that stand for one variable at the edges of its regions."""
-    ends = [region.block.last_op.operands for region in op.regions if region.blocks and region.block.last_op]
-    if isinstance(op, scf.ForOp):
-        yield from zip(op.iter_args, op.body.block.args[1:], ends[0], op.results, strict=True)
-    elif isinstance(op, scf.WhileOp):
-        yield from zip(op.operands, op.before_region.block.args, ends[1], strict=True)
-        yield from zip(ends[0][1:], op.after_region.block.args, op.results, strict=True)
-    elif isinstance(op, scf.IfOp) and op.results:
-        yield from zip(*ends, op.results, strict=True)
 
 
 def may_overflow(op: Operation, materials: Materials) -> bool:
@@ -152,7 +139,8 @@ def _broadcast_axes(value: SSAValue, materials: Materials) -> set[int]:
 def _join_values(function: func.FuncOp, values: list[SSAValue]) -> "DisjointSet[SSAValue]":
     classes = DisjointSet(values)
     for op in function.body.walk():
-        is_elementwise = op.results and not op.regions and not isinstance(op, tensor.LinearOp | tensor.ContractOp)
+        moves = isinstance(op, tensor.LinearOp | tensor.ContractOp | tensor.OneHotOp)
+        is_elementwise = op.results and not op.regions and not moves
         for group in [[*op.operands, *op.results]] if is_elementwise else carried_values(op):
             encrypted = list(filter(is_encrypted, group))
             for value in encrypted[1:]:

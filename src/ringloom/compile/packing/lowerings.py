@@ -7,6 +7,7 @@ from numpy.polynomial.chebyshev import chebval
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
+from ringloom.compile.packing.digits import multiply_digits
 from ringloom.compile.packing.products import by_broadcast, by_diagonals, sum_map
 from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
 from ringloom.compile.packing.routes import Router
@@ -43,6 +44,7 @@ class Recipes(dict[Operation, Recipe]):
             logical.Polynomial: self._polynomial,
             logical.Linear: self._linear,
             logical.Contract: self._contract,
+            logical.OneHot: multiply_digits,
             logical.Zeros: lambda op, recipe, xs: [recipe.zero(xs[0])] * recipe.layout.count,
             logical.Bootstrap: lambda op, recipe, xs: xs,
             core.Cast: lambda op, recipe, xs: xs,

@@ -8,11 +8,11 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.axes import is_power_of_two
-from ringloom.compile.packing.graph import PackingRequest, assign_layouts, may_overflow, outside_loops, returned
+from ringloom.compile.packing.digits import in_digits
+from ringloom.compile.packing.graph import PackingRequest, as_packed, assign_layouts, may_overflow, outside_loops
 from ringloom.compile.packing.lowerings import MASK, Recipes, has_recipe
 from ringloom.compile.packing.products import Scheme, identity_map
 from ringloom.compile.packing.routes import Router
-from ringloom.compile.packing.rows import independent_rows
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of, tensor_type
@@ -20,8 +20,9 @@ from ringloom.compile.tensor.evaluate import PACKED_FORMS, encrypted_values
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import copy_facts, layout_of, set_layout
+from ringloom.compile.tensor.values import copy_facts, layout_of, returned, set_layout
 from ringloom.errors import PlanningError
 from ringloom.ir import Builder, Program, set_attribute, state_of
 from ringloom.ir.dialects import tensor
@@ -80,7 +81,8 @@ class PackPass(RewritePass):
 def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter: Rewriter) -> None:
     program, materials = compilation.program, compilation.material_bindings
     function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
-    values = encrypted_values(function.body.block)
+    encoded = {x: hot for x in function.args if (hot := as_packed(x)) is not x}
+    values = [value for value in encrypted_values(function.body.block) if value not in encoded]
     if (key := (records.without_records(program).to_text(), keys)) not in known:
         chosen, schemes = assign_layouts(function, materials, request, router := Router(keys))
         known[key] = [chosen[value] for value in values], schemes, router
@@ -92,8 +94,11 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
         _adopt(each, scheme, compilation)
 
     for place, layout in request.inputs.items():
-        if layout_of(x := function.args[place]) != layout:
-            _lay_out_anew(x, layout, compilation)
+        if layout_of(x := as_packed(function.args[place])) != layout.entries:
+            _lay_out_anew(x, layout.entries, compilation)
+    for place, x in enumerate(function.args):
+        if x in encoded:
+            set_layout(x, request.inputs.get(place) or in_digits(encoded[x], keys))
     end = function.body.block.last_op
     assert end is not None
     for place, layout in request.results.items():

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ringloom.ckks import CkksConfig
-from ringloom.compile.packing.graph import returned
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.planning.assignment import depth_of, profile_of
 from ringloom.compile.planning.checking import digest_of
@@ -14,7 +13,7 @@ from ringloom.compile.planning.problem import Problem
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import forget_unused_materials
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import layout_of
+from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import describe

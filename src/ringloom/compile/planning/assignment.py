@@ -73,7 +73,8 @@ def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile
 
 
 def _variance(recipes: Recipes, op: Operation) -> Variance:
-    return variance_of(recipes[op], max(facts_of(x).magnitude for x in encrypted_operands(op)))
+    sizes = (1.0 if layout_of(x).digits else facts_of(x).magnitude for x in encrypted_operands(op))
+    return variance_of(recipes[op], max(sizes))
 
 
 def _deviation(recipes: Recipes, op: Operation | None, config: CkksConfig, depth: int) -> float:
@@ -155,6 +156,9 @@ def write_noise(function: Operation, recipes: Recipes, config: CkksConfig) -> No
         if isinstance(op, logical.Bootstrap):
             assert config.bootstrap_levels is not None
             added = one + (deviations.bootstrap(config, config.bootstrap_levels) * facts_of(result).magnitude) ** 2
+        if isinstance(op, logical.OneHot):
+            # The simulation reads an index exactly, so the noise of its encryption counts here.
+            added += one
         idle[result] = own.idle * before + added
         if meaning_of(op) is tensor.PolynomialOp:
             profile = _series_noise(recipes, op)

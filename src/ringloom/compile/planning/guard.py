@@ -13,14 +13,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.candidates import layouts_after
-from ringloom.compile.packing.graph import returned
 from ringloom.compile.planning.watches import Watch
 from ringloom.compile.tensor.emitter import tensor_type
 from ringloom.compile.tensor.maps.blocks import Block as MapBlock
 from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
-from ringloom.compile.tensor.values import Facts, layout_of, set_facts, set_layout, shape_of
+from ringloom.compile.tensor.values import Facts, layout_of, returned, set_facts, set_layout, shape_of
 from ringloom.ir import Builder, get_attribute, set_attribute
 from ringloom.ir.attributes import PlainData
 from ringloom.ir.dialects import logical

@@ -11,6 +11,7 @@ from ringloom.compile.planning.graph import Carry, LevelGraph, Vertex
 from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
+from ringloom.compile.tensor.values import layout_of
 from ringloom.ir.dialects import logical
 
 # So many levels are tried for the values that a loop carries, evenly spaced. Each then falls to what is used of it.
@@ -125,7 +126,7 @@ def _seconds(vertex: Vertex, recipes: Recipes, costs: Costs) -> list[float]:
 
 
 def _restorable(vertex: Vertex, config: CkksConfig) -> bool:
-    if not vertex.values or is_evidence(vertex.values[0]):
+    if not vertex.values or is_evidence(vertex.values[0]) or layout_of(vertex.values[0]).digits:
         return False
     return can_bootstrap(config, vertex.magnitude, vertex.sensitivity)
 

@@ -13,8 +13,9 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ckks import CkksConfig, noise
 from ringloom.compile.packing.lowerings import has_recipe
 from ringloom.compile.planning.recipe_noise import polynomial_noise
-from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.evaluate import Evaluator, coefficients_of, meaning_of
+from ringloom.compile.tensor.one_hot import Indices
 from ringloom.compile.tensor.ranges.runs import PIECE, has_branches, work_of
 from ringloom.compile.tensor.values import facts_of
 from ringloom.errors import FormatError
@@ -102,7 +103,7 @@ class Noisy:
     """
 
     def __init__(self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1) -> None:
-        self._block, self._config, self._copies = evaluator.block, config, copies
+        self._block, self._config, self._copies, self._materials = evaluator.block, config, copies, materials
         self._generator = torch.Generator().manual_seed(0)
         self.functions: dict[Operation, Callable[..., Tensor]] = {}
         for op in filter(has_recipe, evaluator.block.walk()):
@@ -118,7 +119,7 @@ class Noisy:
 
     def watch(self, value: SSAValue, x: Tensor) -> Tensor:
         """An input gets the noise of the public key, which is the larger."""
-        if value.owner is not self._block or not is_encrypted(value):
+        if value.owner is not self._block or not is_encrypted(value) or "digits" in state_of(value):
             return x
         return self._perturbed(x, noise.rounding(self._config) / self._config.scale_at(state_of(value)["depth"]))
 
@@ -129,7 +130,14 @@ class Noisy:
             error[:: self._copies] = 0
         return error.add_(x)
 
-    def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Tensor) -> Tensor:
+    def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
+        if isinstance(op, logical.OneHot):
+            hot = function(*given)
+            return hot._replace(deviation=own.result) if isinstance(hot, Indices) else self._perturbed(hot, own.result)
+        if isinstance(given[0], Indices):
+            linear, each = material_of(op, self._materials), math.hypot(given[0].deviation, *own.operands)
+            variance = linear.energy * each**2 + own.of_operand**2 / linear.input_shape[-1] + own.result**2
+            return self._perturbed(function(*given), math.sqrt(variance))
         drops = iter(own.operands)
         operands = [
             self._perturbed(x, drop) if is_encrypted(value) and (drop := next(drops)) else x

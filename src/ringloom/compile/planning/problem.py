@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
-from ringloom.compile.packing.graph import returned
 from ringloom.compile.packing.lowerings import Recipes
-from ringloom.compile.packing.rows import row_axes
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.assignment import write_bootstraps, write_levels, write_noise
@@ -23,8 +21,9 @@ from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.rows import row_axes
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import layout_of
+from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 

@@ -13,10 +13,10 @@ from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.maps import constructors as maps
 from ringloom.compile.tensor.maps.blocks import Block, Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
-from ringloom.compile.tensor.values import WITHIN, shape_of
+from ringloom.compile.tensor.values import ROUGHNESS, WITHIN, shape_of
 from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
 from ringloom.ir.dialects import core, semantic
-from ringloom.ir.dialects.tensor import ContractOp, FunctionOp, LinearOp, PolynomialOp, SoftmaxOp
+from ringloom.ir.dialects.tensor import ContractOp, FunctionOp, LinearOp, OneHotOp, PolynomialOp, SoftmaxOp
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
@@ -51,6 +51,10 @@ class Emitter:
     builder: Builder
     dtypes: dict[SSAValue, torch.dtype] = field(default_factory=dict)
     """The dtypes of the public values for which they are known."""
+    binary: set[SSAValue] = field(default_factory=set)
+    """Values that are known to hold only zeros and ones."""
+    filled: dict[SSAValue, tuple[Any, Any]] = field(default_factory=dict)
+    """For a value that a mask has filled with a very low number: what it was before, and 1 where it still is."""
 
     @classmethod
     def before(cls, op: Operation, materials: Materials) -> "Emitter":
@@ -209,6 +213,9 @@ class Traced:
         """`einsum` with another encrypted tensor. The equation leaves out the axes of length 1."""
         return self._emit(ContractOp, shape, other.value, equation=equation)
 
+    def one_hot(self, radix: int, low: int = 0) -> "Traced":
+        return self._emit(OneHotOp, (*self.shape, radix), radix=radix, low=low or None)
+
     def softmax(self, axis: int, mask: "Traced | Tensor") -> tuple["Traced", "Traced"]:
         """The softmax over the elements where `mask`, which broadcasts, is 1, and the logarithm of its denominator."""
         types = [self.value.type, tensor_type([1 if a == axis else size for a, size in enumerate(self.shape)], True)]
@@ -269,6 +276,12 @@ class Traced:
         """Records bounds that hold for every input."""
         if isinstance(self.value, OpResult):
             set_attribute(self.value.op, WITHIN, (float(low), float(high)))
+        return self
+
+    def roughly(self, share: float) -> "Traced":
+        """Records that the fits before it may move this positive value by that share, as later steps undo it."""
+        assert isinstance(self.value, OpResult)
+        set_attribute(self.value.op, ROUGHNESS, share)
         return self
 
 

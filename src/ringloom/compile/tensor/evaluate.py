@@ -10,6 +10,7 @@ from torch import Tensor
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.tensor import one_hot
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
@@ -46,6 +47,7 @@ PACKED_FORMS: dict[type, type[Op]] = {
     tensor.LinearOp: logical.Linear,
     tensor.PolynomialOp: logical.Polynomial,
     tensor.ContractOp: logical.Contract,
+    tensor.OneHotOp: logical.OneHot,
 }
 """Packing renames these operations, and leaves what they mean on whole tensors as it is."""
 _MEANINGS: dict[type, type] = {logical.Bootstrap: core.Cast, **{new: old for old, new in PACKED_FORMS.items()}}
@@ -171,7 +173,10 @@ class Evaluator:
             case semantic.Negate:
                 return operator.neg
             case tensor.LinearOp:
-                return material_of(op, materials).apply
+                return partial(one_hot.apply_map, material_of(op, materials))
+            case tensor.OneHotOp:
+                is_lazy = one_hot.is_only_looked_up(op.results[0], materials)
+                return partial(one_hot.indices_of if is_lazy else one_hot.written_out, one_hot.digits_of(op))
             case tensor.FunctionOp:
                 return formula_of(op)
             case tensor.PolynomialOp:

@@ -14,7 +14,8 @@ class Argument:
     """One input. `low`, `high` and `unit` are float64 and broadcast against `shape`.
 
     The client accepts low <= x <= high, and the program takes x / unit. Units are powers of two. An encrypted
-    input gets its `layout` from packing, and its `depth` with the levels.
+    input gets its `layout` from packing, and its `depth` with the levels. If it `is_mask`, the function
+    takes zeros and very low numbers, and the program takes a Boolean that is true at the zeros.
     """
 
     shape: tuple[int, ...]
@@ -25,6 +26,12 @@ class Argument:
     unit: Tensor
     layout: Layout | None = None
     depth: int = 0
+    name: str | None = None
+    is_mask: bool = False
+
+    @property
+    def is_binary(self) -> bool:
+        return not self.dtype.is_floating_point and bool(self.ends[0].min() >= 0 and self.ends[1].max() <= 1)
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:

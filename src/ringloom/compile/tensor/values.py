@@ -1,18 +1,22 @@
 """The facts that whole-tensor values carry: shape, layout, magnitude and sensitivity to noise."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from functools import lru_cache
 from typing import NamedTuple
 
+from xdsl.dialects import func, scf
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
+from ringloom.ckks.digits import Digits
 from ringloom.ckks.layout import Layout
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, set_attribute, state_of
 from ringloom.ir.types import State, refine
 
 MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
-EXTENT = "ringloom.extent"
+EXTENT, ROUGHNESS = "ringloom.extent", "ringloom.roughness"
 MASKED = -1e4
 """The mask of a softmax stands for the addition of a constant that is this low or lower."""
 
@@ -45,11 +49,12 @@ def layout_of(value: SSAValue) -> Layout:
 
 @lru_cache(maxsize=4096)
 def _parsed_layout(facts: State) -> Layout:
-    return Layout.parse(facts["layout"], facts["shape"], facts.get("gather", ()))
+    digits = Digits(*facts["digits"]) if "digits" in facts else None
+    return Layout.parse(facts["layout"], facts["shape"], facts.get("gather", ()), digits)
 
 
 def set_layout(value: SSAValue, layout: Layout) -> None:
-    refine(value, layout=str(layout), gather=layout.gather or None)
+    refine(value, layout=str(layout), gather=layout.gather or None, digits=layout.digits and astuple(layout.digits))
 
 
 def is_measured(value: SSAValue) -> bool:
@@ -97,6 +102,11 @@ def within(value: SSAValue) -> tuple[float, float] | None:
     return get_attribute(value.op, WITHIN) if isinstance(value, OpResult) else None
 
 
+def roughness(value: SSAValue) -> float:
+    """The share by which fits that are rough on purpose may move a positive value, at no cost to the results."""
+    return get_attribute(value.op, ROUGHNESS, 0.0) if isinstance(value, OpResult) else 0.0
+
+
 def _home(value: SSAValue) -> tuple[Operation, str]:
     """The operation whose attributes hold a value's facts, and the suffix of their names."""
     if isinstance(value, OpResult):
@@ -105,3 +115,21 @@ def _home(value: SSAValue) -> tuple[Operation, str]:
     op, region = value.block.parent_op(), value.block.parent
     assert op is not None and region is not None
     return op, f".region{op.regions.index(region)}.argument{value.index}"
+
+
+def returned(function: func.FuncOp) -> tuple[SSAValue, ...]:
+    end = function.body.block.last_op
+    assert end is not None
+    return tuple(end.operands)
+
+
+def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
+    """For a loop or a branch, each set of values that stand for one variable at the edges of its regions."""
+    ends = [region.block.last_op.operands for region in op.regions if region.blocks and region.block.last_op]
+    if isinstance(op, scf.ForOp):
+        yield from zip(op.iter_args, op.body.block.args[1:], ends[0], op.results, strict=True)
+    elif isinstance(op, scf.WhileOp):
+        yield from zip(op.operands, op.before_region.block.args, ends[1], strict=True)
+        yield from zip(ends[0][1:], op.after_region.block.args, op.results, strict=True)
+    elif isinstance(op, scf.IfOp) and op.results:
+        yield from zip(*ends, op.results, strict=True)

@@ -43,6 +43,12 @@ Contract = define_operation(
     "`products` is the layout of the terms before their sum",
     attributes={"equation": str, "diagonals?": tuple, "products?": str},
 )
+OneHot = define_operation(
+    "ringloom.logical.one_hot",
+    "encrypted -> encrypted",
+    "The one-hot tensor of an input, from the digits that its layout has",
+    attributes={"radix": int, "low?": int},
+)
 Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
 Zeros = define_operation(
     "ringloom.logical.zeros", "encrypted -> encrypted", "Zeros of its own type, under the key of x"

@@ -26,6 +26,12 @@ NormalizeOp = define_operation(
     "d · r and r = 1 / √(mean(d²) + epsilon), with means over `axes`. d is x, less its mean if `centre`.",
     attributes={"axes": tuple, "epsilon": float, "centre": bool},
 )
+OneHotOp = define_operation(
+    "ringloom.semantic.one_hot",
+    "encrypted -> encrypted",
+    "A new last axis of `radix` entries, with a 1 at x − `low`. The client does this to an input, as it packs.",
+    attributes={"radix": int, "low?": int},
+)
 ContractOp = define_operation(
     "ringloom.semantic.contract",
     "encrypted, encrypted -> encrypted",

@@ -1,15 +1,19 @@
 """The first step of `build`: from a model and the caller's options to a program that agrees with the model."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model import options
+from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.departure import first_departure
 from ringloom.compile.frontends.model.inputs import (
     accepted_ranges,
+    additive_masks,
     calibration_samples,
     draw_samples,
     flatten_example,
@@ -34,14 +38,15 @@ from ringloom.torch_private import pytree
 
 def capture_circuit(
     function: object,
-    example: object,
+    example: object = (),
     *,
+    kwargs: Mapping[str, object] | None = None,
     calibration: object = None,
     ranges: object = None,
-    public: Iterable[int] = (),
+    public: Iterable[int | str] = (),
     tolerance: float = 1e-3,
     atol: object = None,
-    feedback: Mapping[int, int] | None = None,
+    feedback: Mapping[Any, Any] | None = None,
     steps: int | None = None,
     request: Request | None = None,
 ) -> Compilation:
@@ -50,49 +55,70 @@ def capture_circuit(
     The options are those of `build`. `request` has those that need no checking here, and any interface to keep.
     """
     request = request or Request()
-    examples, nesting = flatten_example(example)
-    clear = options.public_positions(public, len(examples))
     tolerance, earlier = options.checked_tolerance(tolerance), request.earlier
+    examples, form = flatten_example(example, kwargs, [each.name for each in earlier.arguments] if earlier else ())
+    clear, ranges = options.public_positions(public, form.names), options.by_position(ranges, form.names, "ranges")
     if calibration is None and ranges is None and earlier is None:
         raise InputError(
             "build needs to know how large the inputs get: pass calibration=typical_inputs or ranges=(low, high)"
         )
-    samples, count, notes = (
-        (None, 0, ()) if calibration is None else calibration_samples(calibration, examples, nesting)
-    )
+    samples, count, notes = (None, 0, ()) if calibration is None else calibration_samples(calibration, examples, form)
+
+    announce("Building: capture")
+    if earlier is None:
+        masks = additive_masks(examples, samples or ())
+    else:
+        masks = {at: (-math.inf, x.dtype) for at, x in enumerate(examples) if at < len(earlier.arguments)}
+        masks = {at: mask for at, mask in masks.items() if earlier.arguments[at].is_mask}
+    traced, examples, form = _trace_with_masks(function, examples, replace(form, masks=masks))
+    if samples is not None:
+        samples = tuple((x == 0).float() if at in form.masks else x for at, x in enumerate(samples))
     bounds = accepted_ranges(ranges, examples, samples, earlier)
     one = torch.ones((), dtype=torch.float64)
     arguments = tuple(
-        Argument(tuple(tensor.shape), tensor.dtype, position in clear, *bounds[position], one)
-        for position, tensor in enumerate(examples)
+        Argument(tuple(x.shape), x.dtype, at in clear, *bounds[at], one, name=name, is_mask=at in form.masks)
+        for at, (x, name) in enumerate(zip(examples, form.names, strict=True))
     )
-
-    announce("Building: capture")
-    traced = trace(function, examples, nesting)
-    given = None if earlier else given_ranges(ranges, examples)
-    compilation, arguments = lower_trace(traced, arguments, given)
-
     results = tuple(Result(shape, dtype, one, one, 0 * one, one, 0 * one) for shape, dtype in traced.results)
-    signature = Signature(arguments, results, traced.structure, notes=notes)
+    signature = Signature(arguments, results, traced.structure, notes=(*notes, *traced.notes))
+    pairs, rounds = options.checked_feedback(feedback, steps, signature)
+
+    given = None if earlier else given_ranges(ranges, examples)
+    kept = enumerate(earlier.arguments if earlier else ())
+    plain = [at for at, x in kept if not (x.layout and x.layout.digits)]
+    compilation, arguments = lower_trace(traced, arguments, given, pairs.values(), plain)
+    signature = replace(signature, arguments=arguments)
     if earlier is not None and [r.shape for r in earlier.results] != [r.shape for r in results]:
         raise PlanningError(
             f"the interface has results of shapes {[r.shape for r in earlier.results]}, and this function "
             f"{[r.shape for r in results]}; build without interface= and make new keys"
         )
-    pairs, rounds = options.checked_feedback(feedback, steps, signature)
-    absolute = options.absolute_bounds(atol, results)
+    absolute = options.absolute_bounds(atol, signature)
     request = replace(request, proven=samples is None, tolerance=tolerance, atol=absolute, feedback=pairs, steps=rounds)
     if given is not None:
         request = replace(request, calibrated=tuple(at for at in range(len(examples)) if at not in given))
 
     announce("Building: running the function on the samples")
-    reference = compilation.workspace[UserFunction] = UserFunction.of(function, examples, nesting)
+    reference = compilation.workspace[UserFunction] = UserFunction.of(function, examples, form)
     typical = with_results(reference, samples or draw_samples(arguments), signature, request)
     signature = replace(signature, rows=row_inputs(reference, compilation, signature, typical.inputs))
     for record in (signature, request, Calibration(typical, count or len(typical))):
         records.write(compilation, record)
     _hold_to_function(compilation, traced, reference)
     return compilation
+
+
+def _trace_with_masks(function: object, examples: list[Tensor], form: CallForm) -> tuple[Trace, list[Tensor], CallForm]:
+    """Inputs that look like additive masks are taken for such only where the function has a softmax."""
+    if form.masks:
+        booleans = [x.bool() if at in form.masks else x for at, x in enumerate(examples)]
+        traced = trace(function, booleans, form)
+        if any(word in str(node.target) for node in traced.module.graph.nodes for word in ("softmax", "attention")):
+            return traced, booleans, form
+        if infinite := [at for at, (low, _) in form.masks.items() if math.isinf(low)]:
+            raise InputError(f"the calibration has infinity in input {infinite[0]}, which masks no softmax")
+        form = replace(form, masks={})
+    return trace(function, examples, form), examples, form
 
 
 def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFunction) -> None:

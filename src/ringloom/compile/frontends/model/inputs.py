@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ringloom.client.names import Names, label, merged, take_named
+from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.options import broadcast_bound, checked_position
+from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.compile.tensor.signature import Argument, Signature
@@ -26,39 +30,48 @@ _DRAWN_VALUES = 2**20
 _COLUMN_RATIO = 16
 
 
-def flatten_example(example: object) -> tuple[list[Tensor], pytree.TreeSpec]:
-    """Stand-ins with the example's shapes and dtypes, and how they nest as arguments. No value of it is kept."""
+def flatten_example(example: object, kwargs: object = None, order: Names = ()) -> tuple[list[Tensor], CallForm]:
+    """Stand-ins with the inputs' shapes and dtypes, and how the function takes them. No value of them is kept.
+
+    The named inputs keep their order, unless `order` has the same names in another.
+    """
     leaves, nesting = pytree.tree_flatten(tuple(example) if isinstance(example, tuple | list) else (example,))
-    if not leaves:
-        raise InputError("example is empty; give a tensor, or a tuple with one tensor for each argument")
-    tensors = [_as_tensor(leaf, f"example {position}") for position, leaf in enumerate(leaves)]
-    for position, tensor in enumerate(tensors):
+    if any(isinstance(leaf, Mapping) for leaf in leaves):
+        raise InputError("example holds a mapping that is no dict; if it has keyword arguments, pass it as kwargs=")
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) and key and key.isprintable() for key in kwargs):
+        raise InputError("kwargs must be a mapping from the names of the function's arguments to tensors")
+    settings = {name: value for name, value in kwargs.items() if isinstance(value, bool | int | float | str | None)}
+    keywords, earlier = [name for name in kwargs if name not in settings], [name for name in order if name]
+    form = CallForm(nesting, tuple(earlier if sorted(earlier) == sorted(keywords) else keywords), settings)
+    if not form.names:
+        raise InputError("example is empty; give a tensor, a tuple with one tensor for each argument, or kwargs=")
+    titles = [f"kwargs[{name!r}]" if name else f"example {position}" for position, name in enumerate(form.names)]
+    tensors = [*map(_as_tensor, [*leaves, *(kwargs[name] for name in form.keywords)], titles)]
+    for title, tensor in zip(titles, tensors, strict=True):
         if tensor.numel() == 0:
-            raise InputError(f"example {position} has the shape {tuple(tensor.shape)}, with no elements")
-    return [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in tensors], nesting
+            raise InputError(f"{title} has the shape {tuple(tensor.shape)}, with no elements")
+    return [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in tensors], form
 
 
 def _as_tensor(item: object, name: str) -> Tensor:
     if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
         item = torch.from_numpy(item.copy())
     if not isinstance(item, Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(item).__name__}; pass other arguments through a lambda")
+        raise InputError(
+            f"{name} must be a tensor, not {type(item).__name__}; pass other arguments through a lambda, "
+            'and ask a tokenizer for return_tensors="pt"'
+        )
     if item.is_complex() or item.layout != torch.strided:
         raise InputError(f"{name} must be a dense tensor of real numbers")
     return item.detach()
 
 
 def calibration_samples(
-    calibration: object, examples: Sequence[Tensor], nesting: pytree.TreeSpec
+    calibration: object, examples: Sequence[Tensor], form: CallForm
 ) -> tuple[tuple[Tensor, ...], int, tuple[str, ...]]:
     """For each input a tensor of shape [samples, *example's shape]; their number as the user counts; and any note."""
-    arguments = pytree.tree_unflatten(examples, nesting)
-    whole = isinstance(calibration, Tensor | np.ndarray | Mapping) or (
-        len(examples) > 1
-        and isinstance(calibration, tuple | list)
-        and len(calibration) == len(examples)
-        and all(isinstance(item, Tensor | np.ndarray) for item in calibration)
-    )
+    whole = _is_one_entry(calibration, form)
     items = [calibration] if whole else calibration
     endless = not isinstance(items.dataset if isinstance(items, DataLoader) else items, Sized)
     if isinstance(items, Dataset) and isinstance(items, Sized) and not isinstance(items, Iterable):
@@ -70,12 +83,11 @@ def calibration_samples(
     wanted, values = max(2, min(_CALIBRATION_SAMPLES, _CALIBRATION_VALUES // size)) * size, 0
     given, notes = 0, []
     for number, item in enumerate(items):
-        leaves = pytree.tree_leaves(ordered_like(item if isinstance(item, tuple | list) else (item,), arguments))
-        leaves = leaves[:1] if len(examples) == 1 else leaves
-        if len(leaves) != len(examples):
-            raise InputError(f"calibration entry {number} has {len(leaves)} tensors, and the example {len(examples)}")
+        leaves = _entry(item, examples, form, f"calibration entry {number}")
         for position, (leaf, example) in enumerate(zip(leaves, examples, strict=True)):
-            rows[position].append(_rows(leaf, example, f"calibration entry {number}, input {position}"))
+            rows[position].append(
+                _rows(leaf, example, f"calibration entry {number}, input {label(form.names, position)}")
+            )
             values += leaf.numel() if isinstance(leaf, Tensor) else leaf.size
         by_rows = whole or isinstance(calibration, DataLoader)
         given += max(_count(leaf, example, by_rows) for leaf, example in zip(leaves, examples, strict=True))
@@ -93,6 +105,30 @@ def calibration_samples(
             f"calibration has {[len(tensor) for tensor in samples]} samples of the inputs; give as many of each"
         )
     return tuple(tensor.expand(count, *tensor.shape[1:]) for tensor in samples), given, tuple(notes)
+
+
+def _is_one_entry(calibration: object, form: CallForm) -> bool:
+    """Whether it has the rows of all samples together: in a tensor, a mapping, or a tensor for each input."""
+    if not isinstance(calibration, tuple | list) or len(form.names) == 1 or len(calibration) < 2:
+        return isinstance(calibration, Tensor | np.ndarray | Mapping)
+    has_names = bool(form.keywords) and isinstance(calibration[-1], Mapping)
+    tensors, count = (calibration[:-1], form.nesting.num_leaves) if has_names else (calibration, len(form.names))
+    return len(tensors) == count and all(isinstance(item, Tensor | np.ndarray) for item in tensors)
+
+
+def _entry(item: object, examples: Sequence[Tensor], form: CallForm, title: str) -> Sequence[Any]:
+    """The tensors of one entry of the calibration, in the order of the inputs."""
+    parts = list(item) if isinstance(item, tuple | list) else [item]
+    if form.keywords and parts and isinstance(parts[-1], Mapping):
+        parts[-1] = {name: value for name, value in parts[-1].items() if name not in form.settings}
+    ordered, named = take_named(form.names, parts, title)
+    leaves = pytree.tree_leaves(ordered_like(ordered, form.positional(examples)))
+    if named:
+        return merged(form.names, range(len(examples)), leaves, named, title)
+    leaves = leaves[:1] if len(examples) == 1 else leaves
+    if len(leaves) != len(examples):
+        raise InputError(f"{title} has {len(leaves)} tensors, and the example {len(examples)}")
+    return leaves
 
 
 def _count(leaf: Tensor, example: Tensor, by_rows: bool) -> int:
@@ -114,7 +150,8 @@ def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
         raise InputError(f"{name} is empty; give at least one typical input")
     if tensor.is_meta:
         raise InputError(f"{name} is a meta tensor, which has no values")
-    if not tensor.isfinite().all():
+    # An additive mask has nothing but zeros beside its −∞.
+    if not tensor.isfinite().all() and not ((tensor == 0) | (tensor == -math.inf)).all():
         indices = [tuple(index) for index in (~tensor.isfinite()).nonzero()[:10].tolist()]
         raise InputError(f"{name} has NaN or infinity at {indices[0]}", indices)
     return tensor.to("cpu", torch.float32 if tensor.dtype == torch.float32 else torch.float64).reshape(-1, *row)
@@ -126,6 +163,16 @@ def _batches(rows: Tensor, example: Tensor) -> Tensor:
     if missing := -len(rows) % size:
         rows = torch.cat([rows, rows[torch.arange(missing) % len(rows)]])
     return rows.reshape(-1, *example.shape)
+
+
+def additive_masks(examples: Sequence[Tensor], samples: Sequence[Tensor]) -> dict[int, tuple[float, torch.dtype]]:
+    """The inputs whose samples hold nothing but zeros and one very low number, each with that and its dtype."""
+    lows = {at: x.min().item() for at, x in enumerate(samples) if examples[at].is_floating_point()}
+    return {
+        at: (low, examples[at].dtype)
+        for at, low in lows.items()
+        if is_masking(low) and ((samples[at] == 0) | (samples[at] == low)).all()
+    }
 
 
 def accepted_ranges(

@@ -25,7 +25,7 @@ Narrow = dict[SSAValue, tuple[torch.dtype, str]]
 _DEFAULT_IGNORED = -100
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     """A value is the elements of input `position` at the row-major `places`, plus `offset`."""
 
     position: int
@@ -43,7 +43,7 @@ class Indices:
 
     def note(self, indices: object, count: int, ignored: int | None = None) -> None:
         """Records that `indices` lie below `count`, unless they are `ignored`."""
-        if not isinstance(indices, Traced) or (origin := self._origin(indices)) is None:
+        if not isinstance(indices, Traced) or (origin := self.origin(indices)) is None:
             return
         ends = [0, count - 1, *([ignored] if ignored is not None and self.may_equal(indices, ignored) else [])]
         size = math.prod(self._arguments[origin.position].shape)
@@ -57,7 +57,7 @@ class Indices:
 
     def may_equal(self, labels: Traced, ignored: int) -> bool:
         """Whether labels may take a loss's `ignore_index`. The default counts only if the inputs' range reaches it."""
-        if ignored != _DEFAULT_IGNORED or (origin := self._origin(labels)) is None:
+        if ignored != _DEFAULT_IGNORED or (origin := self.origin(labels)) is None:
             return True
         argument = self._arguments[origin.position]
         return bool((argument.low.expand(argument.shape).flatten()[origin.places] + origin.offset <= ignored).any())
@@ -75,15 +75,15 @@ class Indices:
             arguments[position] = replace(argument, low=compact(low), high=compact(high))
         return tuple(arguments)
 
-    def _origin(self, x: Traced) -> _Origin | None:
+    def origin(self, x: Traced) -> Origin | None:
         if (position := self._positions.get(x.value)) is not None:
             places = torch.arange(math.prod(x.shape)).reshape(x.shape)
             is_whole = not self._arguments[position].dtype.is_floating_point
-            return _Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
+            return Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
         op, materials = x.value.owner, x.emitter.materials
         if not isinstance(op, LinearOp | semantic.Add | calls.Call) or not op.operands:
             return None
-        if (origin := self._origin(Traced(x.emitter, op.operands[0]))) is None:
+        if (origin := self.origin(Traced(x.emitter, op.operands[0]))) is None:
             return None
         if isinstance(op, LinearOp):
             move, places = material_of(op, materials).apply, origin.places.double()
@@ -91,7 +91,7 @@ class Indices:
             # Only where a row of the map is a single 1 does it commute with squaring.
             if not ((move(torch.ones_like(places)) == 1).all() and torch.equal(move(places**2), moved**2)):
                 return None
-            return _Origin(origin.position, moved.long(), move(origin.offset))
+            return Origin(origin.position, moved.long(), move(origin.offset))
         if isinstance(op, semantic.Add):
             constant = constant_of(op.operands[1], materials)
             return None if constant is None else origin._replace(offset=origin.offset + constant)

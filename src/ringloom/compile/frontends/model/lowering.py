@@ -45,6 +45,7 @@ class Lowering:
         self.emitter = emitter
         self.indices = Indices(inputs, arguments)
         self.narrow: Narrow = {}
+        emitter.binary.update(x.value for x, each in zip(inputs, arguments, strict=True) if each.is_binary)
         self._inputs = [value.to(argument.dtype) for value, argument in zip(inputs, arguments, strict=True)]
         self._source = Source()
         self._faults: dict[str, None] = {}
@@ -203,12 +204,14 @@ class Lowering:
         elif any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
             ways = (probe_linear, lambda call: self._encrypted_call(_with_dense_constants(call)))
         else:
-            if isinstance(dtype := call.named.get("dtype"), torch.dtype):
+            if isinstance(dtype := call.named.get("dtype"), torch.dtype) and call.name not in ("to", "_to_copy"):
                 refuse_rounding(call.dtypes[0], dtype)
             call = with_whole_scalars(call)
             note_indices(call)
         for way in ways:
             if (result := way(call)) is not NotImplemented:
+                if is_secret(result) and isinstance(call.result, Tensor) and call.result.dtype == torch.bool:
+                    self.emitter.binary.add(result.value)
                 if is_secret(result) and may_wrap(call):
                     self.narrow[result.value] = call.result.dtype, f"{self._source}: {call.name}"
                 return result

@@ -1,20 +1,44 @@
 """Checks the options of `build` that name positions and accuracies."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.client.names import Names, position_of
+from ringloom.compile.tensor.signature import Signature
 from ringloom.errors import InputError
+from ringloom.trees import nest, walk
 
 
 def checked_position(position: object, count: int, option: str, noun: str) -> int:
     if isinstance(position, bool) or not isinstance(position, Integral) or not 0 <= int(position) < count:
         raise InputError(f"{option} names the {noun} {position!r}, but the positions run from 0 to {count - 1}")
     return int(position)
+
+
+def _position(key: object, names: Names, option: str, noun: str) -> int:
+    if isinstance(key, str):
+        return position_of(names, key, option, noun)
+    return checked_position(key, len(names), option, noun)
+
+
+def by_position(given: object, names: Names, option: str, noun: str = "input") -> object:
+    """A mapping with positions in place of its names. Anything else stays as it is."""
+    if not isinstance(given, Mapping):
+        return given
+    entries = {_position(key, names, option, noun): value for key, value in given.items()}
+    if len(entries) < len(given):
+        raise InputError(f"{option} has one {noun} both by its name and by its position; give it once")
+    return entries
+
+
+def _result_names(signature: Signature) -> Names:
+    """A tensor at the top of a mapping goes by its key."""
+    paths = [path for path, _ in walk(nest(signature.structure, iter(signature.results)))]
+    return [path[0] if len(path) == 1 and isinstance(path[0], str) else None for path in paths]
 
 
 def broadcast_bound(bound: object, shape: tuple[int, ...], name: str) -> Tensor:
@@ -30,10 +54,10 @@ def broadcast_bound(bound: object, shape: tuple[int, ...], name: str) -> Tensor:
     return tensor
 
 
-def public_positions(public: Iterable[int] | int, count: int) -> set[int]:
-    given = public if isinstance(public, Iterable) else [public]
-    positions = {checked_position(position, count, "public", "input") for position in given}
-    if len(positions) == count:
+def public_positions(public: Iterable[int | str] | int, names: Names) -> set[int]:
+    given = public if isinstance(public, Iterable) and not isinstance(public, str) else [public]
+    positions = {_position(key, names, "public", "input") for key in given}
+    if len(positions) == len(names):
         raise InputError("every input is public, so there is nothing to encrypt; leave one out of public=")
     return positions
 
@@ -44,12 +68,12 @@ def checked_tolerance(tolerance: object) -> float:
     return float(tolerance)
 
 
-def absolute_bounds(atol: object, results: Sequence[Result]) -> tuple[Tensor | None, ...]:
+def absolute_bounds(atol: object, signature: Signature) -> tuple[Tensor | None, ...]:
     """The bound that `atol` sets on each result; `None` where `tolerance` applies."""
+    results, atol = signature.results, by_position(atol, _result_names(signature), "atol", "result")
     given = atol if isinstance(atol, Mapping) else {} if atol is None else dict.fromkeys(range(len(results)), atol)
     bounds: list[Tensor | None] = [None] * len(results)
-    for key, bound in given.items():
-        position = checked_position(key, len(results), "atol", "result")
+    for position, bound in given.items():
         tensor = broadcast_bound(bound, results[position].shape, f"atol of result {position}")
         if not (tensor > 0).all():
             raise InputError(f"atol of result {position} must be positive: CKKS is never exact")
@@ -65,10 +89,9 @@ def checked_feedback(feedback: object, steps: object, signature: Signature) -> t
         raise InputError("feedback must be {output position: input position}, and steps has a meaning only with it")
     if isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1:
         raise InputError(f"with feedback, steps must say how many calls may follow each other, not {steps!r}")
+    outputs, inputs = _result_names(signature), [argument.name for argument in signature.arguments]
     pairs = {
-        checked_position(output, len(signature.results), "feedback", "result"): checked_position(
-            position, len(signature.arguments), "feedback", "input"
-        )
+        _position(output, outputs, "feedback", "result"): _position(position, inputs, "feedback", "input")
         for output, position in feedback.items()
     }
     if len(set(pairs.values())) < len(pairs):

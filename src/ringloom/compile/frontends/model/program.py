@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 from xdsl.ir import Block
 
+from ringloom.compile.frontends.model.encodings import encode_inputs
 from ringloom.compile.frontends.model.integers import refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
 from ringloom.compile.frontends.model.tracing import Trace
@@ -18,15 +19,25 @@ from ringloom.pipeline import Compilation
 
 
 def lower_trace(
-    trace: Trace, arguments: Sequence[Argument], given: Collection[int] | None = None, kind: type[Lowering] = Lowering
+    trace: Trace,
+    arguments: Sequence[Argument],
+    given: Collection[int] | None = None,
+    fed: Collection[int] = (),
+    plain: Collection[int] = (),
+    kind: type[Lowering] = Lowering,
 ) -> tuple[Compilation, tuple[Argument, ...]]:
-    """The program and its arguments. An index takes the range of its table, unless `given` has it or is None."""
+    """The program and its arguments. An index takes the range of its table, unless `given` has it or is None.
+
+    `fed` and `plain` are those of `encode_inputs`.
+    """
     block = Block(arg_types=[tensor_type(argument.shape, not argument.public) for argument in arguments])
     emitter = Emitter({}, Builder(block))
     lowering = kind(emitter, [Traced(emitter, value) for value in block.args], arguments)
     emitter.builder.finish(*(result.value for result in lowering.run(trace)))
     arguments = tuple(arguments) if given is None else lowering.indices.accepted(given)
     refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
+    remove_dead_operations(block)
+    encode_inputs(block, emitter.materials, lowering.indices, arguments, fed, plain)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
     share_equal_materials(compilation := Compilation(Program.from_function(block), material_bindings=emitter.materials))

@@ -13,13 +13,13 @@ from torch.export import ExportedProgram
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ringloom import trees
-from ringloom.compile.frontends.model.tracing import one_at_a_time
+from ringloom.compile.frontends.model.calling import CallForm
+from ringloom.compile.frontends.model.tracing import one_at_a_time, without_objects
 from ringloom.compile.frontends.model.watching import restore_attributes
 from ringloom.compile.tensor.ranges.runs import CHAINED, following
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.progress import announce
-from ringloom.torch_private import pytree
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,23 +27,23 @@ class UserFunction:
     """The function as the user gave it, on flat lists of tensors."""
 
     function: Callable[..., Any]
-    nesting: pytree.TreeSpec
+    form: CallForm
     dtypes: tuple[torch.dtype, ...]
 
     @classmethod
-    def of(cls, function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -> Self:
+    def of(cls, function: Any, examples: Sequence[Tensor], form: CallForm) -> Self:
         if isinstance(function, ExportedProgram):
             # The graph then takes any shapes that its operations do.
             function = function.module(check_guards=False)
             function.validate_inputs = False
-        return cls(function, nesting, tuple(example.dtype for example in examples))
+        return cls(function, form, tuple(example.dtype for example in examples))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """The results, or None if the function refuses these inputs. It gets copies, in the example's dtypes."""
         leaves = [x.to(dtype, copy=True) for x, dtype in zip(inputs, self.dtypes, strict=True)]
         try:
             with one_at_a_time(), _leaving_modules_untouched(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                return trees.leaves(self.function(*pytree.tree_unflatten(leaves, self.nesting)))
+                return trees.leaves(without_objects(self.form.call(self.function, leaves))[0])
         except MemoryError:
             raise
         except Exception:

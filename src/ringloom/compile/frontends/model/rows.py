@@ -13,7 +13,7 @@ from torch import Tensor
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import UserFunction
 from ringloom.compile.frontends.model.tracing import trace
-from ringloom.compile.packing.rows import independent_rows
+from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
 from ringloom.compile.tensor.signature import Signature
 from ringloom.errors import RingloomError
@@ -58,7 +58,7 @@ def row_inputs(
     examples = [torch.zeros(x.shape, dtype=dtype) for x, dtype in zip(batch(0, other), function.dtypes, strict=True)]
     arguments = [replace(each, shape=tuple(x.shape)) for each, x in zip(signature.arguments, examples, strict=True)]
     try:
-        wider, _ = lower_trace(trace(function.function, examples, function.nesting), arguments)
+        wider, _ = lower_trace(trace(function.function, examples, function.form), arguments)
     except RingloomError:
         return ()
     is_proved = independent_rows(wider.program.function(), wider.material_bindings) == positions

@@ -5,9 +5,10 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ringloom import trees
+from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.loops import keeping_loops
 from ringloom.compile.frontends.model.mutation import STATEFUL
 from ringloom.compile.frontends.model.sources import LIBRARIES
@@ -60,9 +62,10 @@ class Trace:
     results: tuple[tuple[tuple[int, ...], torch.dtype], ...]
     outputs: tuple[Node, ...]
     structure: Structure
+    notes: tuple[str, ...] = ()
 
 
-def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -> Trace:
+def trace(function: Any, examples: Sequence[Tensor], form: CallForm) -> Trace:
     if isinstance(function, ExportedProgram):
         if _has_gradients(function.graph_module):
             raise CaptureError(
@@ -72,7 +75,10 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
         values = [
             node.meta.get("val") for node in function.graph.nodes if node.op == "placeholder" and node.name in names
         ]
-        if [str(getattr(value, "shape", None)) for value in values] == [str(example.shape) for example in examples]:
+        shapes = [str(getattr(value, "shape", None)) for value in values]
+        if shapes == [str(example.shape) for example in examples] and not (
+            form.keywords or form.settings or form.masks
+        ):
             outputs = [None if name is None else examples[0] for name in function.graph_signature.user_outputs]
             return _from_export(function, _structure(pytree.tree_unflatten(outputs, function.call_spec.out_spec)))
         function = function.module()
@@ -80,7 +86,7 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
         raise CaptureError(f"build takes an nn.Module, a function or an ExportedProgram, not {type(function).__name__}")
     if isinstance(function, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise CaptureError("TorchScript cannot be traced; pass the model from before torch.jit, or an ExportedProgram")
-    entry = _Entry(function, nesting)
+    entry = _Entry(function, form)
     with _quiet(), keeping_loops():
         try:
             try:
@@ -89,7 +95,7 @@ def trace(function: Any, examples: Sequence[Tensor], nesting: pytree.TreeSpec) -
                 if not entry.watcher.transformed:
                     raise
             if not entry.watcher.transformed:
-                return _from_export(exported, entry.watcher.structure)
+                return replace(_from_export(exported, entry.watcher.structure), notes=entry.watcher.notes)
             # Export takes the operands of a gradient for constants, and keeps vmap. The tracer beneath it does neither.
             module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", **WITH_REAL_CONSTANTS)(*examples)
             return _finish(module, [None] * len(examples), module.graph.output_node().args[0], entry.watcher.structure)
@@ -121,6 +127,16 @@ def _finish(module: GraphModule, constants: Sequence[Tensor | None], outputs: An
     return Trace(module, tuple(constants), results, tuple(outputs), structure)
 
 
+def without_objects(result: object) -> tuple[object, tuple[str, ...]]:
+    """A library's record of results without the objects that it adds, such as a decoder's cache; and notes of them."""
+    if not isinstance(result, Mapping) or type(result) is dict:
+        return result, ()
+    plain = Tensor | tuple | list | Mapping | Number | None
+    others = {key: type(value).__name__ for key, value in result.items() if not isinstance(value, plain)}
+    notes = tuple(f"The result leaves out {key!r}, as a {kind} is no tensor." for key, kind in others.items())
+    return {key: value for key, value in result.items() if key not in others}, notes
+
+
 def _structure(result: object) -> Structure:
     try:
         return trees.structure_of(result, Tensor)
@@ -135,16 +151,16 @@ class _ValueNeeded(Exception):
 
 
 class _Entry(nn.Module):
-    def __init__(self, function: Callable[..., object], nesting: pytree.TreeSpec) -> None:
+    def __init__(self, function: Callable[..., object], form: CallForm) -> None:
         super().__init__()
-        self.function, self.nesting, self.watcher = function, nesting, Watcher(_Entry.forward.__code__)
+        self.function, self.form, self.watcher = function, form, Watcher(_Entry.forward.__code__)
         self.watcher.buffers = dict(self.named_buffers())
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         self.watcher.stand_ins = {id(buffer): name for name, buffer in self.named_buffers()}
         try:
             with torch.fx.traceback.preserve_node_meta(), self.watcher:
-                result = self.function(*pytree.tree_unflatten(inputs, self.nesting))
+                result = self.form.call(self.function, inputs)
         except GuardOnDataDependentSymNode as error:
             # Under its own type, export would print the whole graph so far.
             raise _ValueNeeded().with_traceback(error.__traceback__) from None
@@ -152,6 +168,7 @@ class _Entry(nn.Module):
             stateful = self.watcher.restore_modules()
         if stateful:
             raise CaptureError(STATEFUL)
+        result, self.watcher.notes = without_objects(result)
         self.watcher.structure = _structure(result)
         return tuple(trees.leaves(result))
 

@@ -27,6 +27,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.transformed = False
         self.structure = Structure()
+        self.notes: tuple[str, ...] = ()
         self.buffers: dict[str, Tensor] = {}
         self.stand_ins: dict[int, str] = {}
         """The name among `buffers` of each tensor that export has put in the place of one, by its identity."""

@@ -1,17 +1,51 @@
-"""Writes each normalisation as sums, products and one inverse square root."""
+"""Writes each normalisation as sums, products and inverse square roots."""
 
 import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import Emitter, Traced
+from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.ir.dialects.tensor import NormalizeOp
 from ringloom.pipeline import Compilation, Rewriter
 
+ROUGH = 0.5
+"""The share by which a sum of squares may be off after a rough normalisation, which a precise one follows."""
+# Past this ratio of the largest variance to the least, a bootstrap's noise would drown the least.
+_WIDE_RATIO = 128
+# That ratio is taken from no fewer samples, whatever they cost.
+_FEWEST = 16
+
 
 def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
-    """The root is taken of the short tensor of mean squares, before that is broadcast."""
-    for op in [op for op in compilation.program.walk() if isinstance(op, NormalizeOp)]:
+    """The root is taken of the short tensor of mean squares v, before that is broadcast.
+
+    Where v spans a wide range, a rough root r comes first, and the root of v · r², which is near 1, corrects it.
+    """
+    ops = [op for op in compilation.program.walk() if isinstance(op, NormalizeOp)]
+    wide = _with_wide_variances(compilation, ops) if ops else set()
+    for op in ops:
         x, axes = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0]), op.get("axes")
         x = x - x.mean(axes, keepdim=True) if op.get("centre") else x
-        scale = ((x * x).mean(axes, keepdim=True) + op.get("epsilon")) ** -0.5
+        variance = (x * x).mean(axes, keepdim=True) + op.get("epsilon")
+        scale = variance**-0.5
+        if op in wide:
+            scale = scale * (variance * scale * scale).roughly(ROUGH) ** -0.5
         bound = math.sqrt(math.prod(x.shape[axis] for axis in axes))
         rewriter.replace(op, (x * scale).within(-bound, bound).value, scale.value)
+
+
+def _with_wide_variances(compilation: Compilation, ops: Sequence[Operation]) -> set[Operation]:
+    runs = CalibrationRuns(compilation)
+    ends = {op.results[1]: (math.inf, 0.0) for op in ops}
+
+    def watch(value: SSAValue, x: Tensor) -> Tensor:
+        if value in ends:
+            ends[value] = min(ends[value][0], x.min().item()), max(ends[value][1], x.max().item())
+        return x
+
+    for numbers in () if runs.request.proven else runs.pieces(SURVEY_WORK, fewest=_FEWEST):
+        runs.run(numbers, watch)
+    return {op for op in ops if ends[op.results[1]][1] > math.sqrt(_WIDE_RATIO) * ends[op.results[1]][0]}

@@ -10,7 +10,7 @@ from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, formula_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.ranges.bounds import Ranges
-from ringloom.compile.tensor.values import within
+from ringloom.compile.tensor.values import roughness, within
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import FunctionOp
@@ -90,7 +90,7 @@ def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) ->
         return known if known is not None and usable else Composite(value, Formula(), ())
 
     for op in ops:
-        if not (isinstance(op, FunctionOp) or type(op) in _NAMES):
+        if not (isinstance(op, FunctionOp) or type(op) in _NAMES) or roughness(op.results[0]):
             continue
         root, formula, before = chain_of(op.operands[0], op)
         if isinstance(op, FunctionOp):

@@ -10,6 +10,7 @@ from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, prove
 from ringloom.compile.tensor.ranges.margins import widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
+from ringloom.compile.tensor.values import roughness
 from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
@@ -59,6 +60,8 @@ class Ranges:
                 raise PlanningError(self._unbounded(value, seen is None))
             return (least, most) if seen is None else (min(least, seen.low), max(most, seen.high))
         low, high = widen(seen.lowest, seen.highest)
+        if share := roughness(value):
+            return min(low, seen.low * (1 - share)), max(high, seen.high * (1 + share))
         allowance = _PROOF_ALLOWANCE * (high - low)
         low, high = least if least >= low - allowance else low, most if most <= high + allowance else high
         return min(low, seen.low), max(high, seen.high)

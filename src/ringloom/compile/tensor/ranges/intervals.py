@@ -17,12 +17,14 @@ from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
 from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.one_hot import table_of
 from ringloom.compile.tensor.ranges.margins import widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, Seen
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, semantic, tensor
+from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 
 UNBOUNDED = 1e100
@@ -73,7 +75,7 @@ def prove(runs: CalibrationRuns, materials: Materials, seen: Mapping[SSAValue, S
             following[position] = Interval(*(bound * results[output].unit for bound in outputs[output]))
         return following
 
-    _iterate(call, [Interval(argument.low, argument.high) for argument in arguments], runs.request.calls)
+    _iterate(call, [Interval(*argument.ends) for argument in arguments], runs.request.calls)
     return prover.bounds
 
 
@@ -190,6 +192,10 @@ class _Prover:
             case semantic.Multiply:
                 corners = torch.stack(torch.broadcast_tensors(*(a * b for a in operands[0] for b in operands[1])))
                 return [Interval(corners.amin(0), corners.amax(0))]
+            case tensor.OneHotOp:
+                return [_between(0, 1)]
+            case tensor.LinearOp if (rows := self._rows_of_table(op)) is not None:
+                return [rows]
             case tensor.LinearOp:
                 linear = material_of(op, self._materials)
                 middle = linear.apply(((low + high) / 2).expand(shape))
@@ -213,6 +219,13 @@ class _Prover:
                     self._ranges[op] = Interval(*Series(coefficients_of(op, self._materials)).values(grid).aminmax())
                 return [self._ranges[op]]
         return [_between(-UNBOUNDED, UNBOUNDED)] * len(op.results)
+
+    def _rows_of_table(self, op: Operation) -> Interval | None:
+        """For a look-up, the least and the greatest entry in each column."""
+        source, linear = producer(op.operands[0]), material_of(op, self._materials)
+        if source is None or meaning_of(source) is not tensor.OneHotOp or (table := table_of(linear)) is None:
+            return None
+        return Interval(*(table.scaled() * linear.gain).aminmax(dim=1))
 
     def _control(self, op: Operation, operands: list[Interval]) -> list[Interval]:
         first, last = op.regions[0].block, op.regions[-1].block

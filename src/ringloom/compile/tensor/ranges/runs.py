@@ -14,6 +14,7 @@ from xdsl.ir import Block, SSAValue
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.evaluate import Evaluator, Functions, Watch
+from ringloom.compile.tensor.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor.ranges.convergence import LONG_LOOP, ConvergenceFinder
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Signature
@@ -21,8 +22,8 @@ from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir import Program
 from ringloom.ir.analysis.constants import rounds_of
-from ringloom.ir.dialects import core, semantic
-from ringloom.ir.dialects.tensor import LinearOp
+from ringloom.ir.dialects import core, logical, semantic
+from ringloom.ir.dialects.tensor import LinearOp, OneHotOp
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
 from ringloom.pipeline import Compilation
@@ -30,6 +31,8 @@ from ringloom.progress import announce
 
 # Work is counted in tensor elements, summed over a program's values. One piece holds this many, 64 MB of float64.
 PIECE = 2**23
+SURVEY_WORK = 2**26
+"""That of a look at the samples which only chooses between algorithms."""
 # The samples that go through all the steps of feedback take this much between them.
 _CHAINS = 2**28
 _ASSUMED_ROUNDS = 16
@@ -134,7 +137,10 @@ def has_branches(block: Block) -> bool:
 def work_of(block: Block) -> int:
     total = sum(math.prod(shape_of(argument)) for argument in block.args)
     for op in block.ops:
-        if not isinstance(op, core.MaterialRef):
+        if isinstance(op, OneHotOp | logical.OneHot) and op.results[0].has_one_use():
+            # A look-up reads one row of its table, and not the whole one-hot tensor.
+            total += math.prod(shape_of(op.operands[0])) * min(shape_of(op.results[0])[-1], LONG_ONE_HOT)
+        elif not isinstance(op, core.MaterialRef):
             rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
             rounds = 1 if isinstance(op, scf.IfOp) else rounds
             total += sum(math.prod(shape_of(result)) for result in op.results)

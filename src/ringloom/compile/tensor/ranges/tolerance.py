@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
 from ringloom.compile.tensor.evaluate import Functions
+from ringloom.compile.tensor.one_hot import Indices, apply_map
 from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, leave_out
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
@@ -108,8 +109,8 @@ def _reach_of_rounding(
         # What the dtype holds exactly stays as it is, so that a tie is still one.
         return x.where(x == x.to(dtype), nudged(x)) if x.is_floating_point() else x
 
-    def summed(op: Operation, x: Tensor) -> Tensor:
-        return material_of(op, materials).apply(nudged(x))
+    def summed(op: Operation, x: Tensor | Indices) -> Tensor:
+        return apply_map(material_of(op, materials), nudged(x) if isinstance(x, Tensor) else x)
 
     maps = [op for op in runs.block.walk() if isinstance(op, LinearOp) and not material_of(op, materials).is_gather]
     functions: Functions = {op: partial(summed, op) for op in maps}

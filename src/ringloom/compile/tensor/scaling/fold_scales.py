@@ -34,7 +34,7 @@ from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import ContractOp, LinearOp, PolynomialOp
+from ringloom.ir.dialects.tensor import ContractOp, LinearOp, OneHotOp, PolynomialOp
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
@@ -106,7 +106,9 @@ class _Folder:
         self._holds_weights = False  # whether a scale's elements may differ by the model's own factors
         request, signature = self._runs.request, self._runs.signature
         for position, (value, argument) in enumerate(zip(self.block.args, signature.arguments, strict=True)):
-            if not argument.public:
+            if any(isinstance(use.operation, OneHotOp) for use in value.uses):
+                self._scales[value], self._depths[value] = StorageScale(_ONE), 0
+            elif not argument.public:
                 size = torch.maximum(argument.low.abs(), argument.high.abs())
                 if position in request.feedback.values() and self._seen[value].peak > 0:
                     size = _ONE * self._seen[value].peak

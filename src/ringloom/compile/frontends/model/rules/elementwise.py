@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
 
@@ -51,7 +52,10 @@ def select(condition: Value, x: Value, y: Value) -> Value:
     """x where the condition is 1, and y where it is 0."""
     x, y, condition = _number(x), _number(y), _number(condition)
     if isinstance(condition, Traced):
-        return condition * (x - y) + y
+        result = condition * (x - y) + y
+        if is_masking(x) != is_masking(y):
+            condition.emitter.filled[result.value] = (x, condition) if is_masking(y) else (y, 1 - condition)
+        return result
     # Constants are selected, not multiplied, so that the −∞ of a mask stays where it is.
     sides = (x, condition > 0), (y, condition <= 0)
     fixed = sum(torch.where(mask, condition.new_ones(()) * v, 0.0) for v, mask in sides if not isinstance(v, Traced))
@@ -225,6 +229,8 @@ def _logic(call: Call, *operands: Value) -> Value:
 @rule("to _to_copy type_as convert_element_type copy", public=True)
 def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     x, before = (args[0], call.dtypes[1]) if call.name == "copy" else (x, call.dtypes[0])
+    if is_secret(x) and call.result.dtype == torch.bool != before and not before.is_floating_point:
+        return 1 - is_zero(x)
     if is_secret(x):
         refuse_rounding(before, call.result.dtype)
     return x.to(call.result.dtype) if isinstance(x, Traced | Tensor) else torch.tensor(x, dtype=call.result.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringloom.compile.frontends.model.rules.elementwise import is_zero, select
+from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import matmul
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
@@ -101,11 +101,11 @@ def _assigns_under_mask(call: Call) -> bool:
 
 def one_hot(labels: Value, classes: int) -> Value:
     """Zeros with a one at each label, along a new last axis."""
+    if is_secret(labels):
+        return labels.one_hot(classes)
     labels, numbers = labels.reshape((*labels.shape, 1)), torch.arange(classes)
     if isinstance(labels, Tensor):
         return (labels == numbers).double()
-    if labels.encrypted:
-        return is_zero(labels - numbers)
     return labels.emitter.call("torch.eq", (*labels.shape[:-1], classes), labels, numbers).double()
 
 

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 
 from ringloom.compile.frontends.model.rules.elementwise import absolute, maximum, minimum
+from ringloom.compile.frontends.model.rules.masks import without_mask
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
-from ringloom.compile.tensor.emitter import Traced, constant_of, tensor_type
+from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.compile.tensor.maps.blocks import Sparse
-from ringloom.compile.tensor.values import MASKED
-from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import SoftmaxOp
 
-# Before a softmax, no bias is this low. Masks of -1e4 are common too, and are told from a bias by having two values.
-_CERTAINLY_MASKED = -1e8
 # Up to this length a running sum is one matrix; past it, one within blocks and one across them.
 _CUMSUM_BLOCK = 256
 
@@ -160,30 +156,13 @@ def _ones(shape: tuple[int, int], rows: torch.Tensor, columns: torch.Tensor) -> 
 
 def softmax(x: Traced, axis: int) -> tuple[Traced, Traced]:
     """The softmax along an axis, and the logarithm of its denominator."""
-    x, mask = _without_mask(x)
-    axis %= x.ndim
-    if not mask.expand(x.shape).any(axis).all():
+    scores, mask = without_mask(x)
+    if isinstance(mask, torch.Tensor) and not mask.expand(x.shape).any(axis).all():
         raise Unsupported("softmax has a row that is masked entirely, and so undefined")
-    types = [x.value.type, tensor_type([1 if a == axis else size for a, size in enumerate(x.shape)], True)]
-    operands = [x.value, x.emitter.unwrap(mask.double())]
-    results = x.emitter.builder.create(SoftmaxOp, operands, types, {"axis": axis}).results
-    return Traced(x.emitter, results[0]), Traced(x.emitter, results[1])
-
-
-def _without_mask(x: Traced) -> tuple[Traced, torch.Tensor]:
-    """Takes back the addition of very low constants, and says which elements it spared."""
-    op, everything = x.value.owner, torch.tensor(True)
-    if not isinstance(op, semantic.Add | semantic.Multiply):
-        return x, everything
-    constant = constant_of(op.operands[1], x.emitter.materials)
-    if constant is None:
-        return x, everything
-    inner, mask = _without_mask(Traced(x.emitter, op.operands[0]))
-    if isinstance(op, semantic.Multiply):
-        return (x, everything) if mask.all() else (inner * constant, mask)
-    low = constant <= (MASKED if constant.max() == 0 and len(constant.unique()) == 2 else _CERTAINLY_MASKED)
-    spared = ~low | low.all()
-    return (x, everything) if (mask & spared).all() else (inner + constant.where(spared, 0), mask & spared)
+    if not is_secret(scores):
+        scores = mask * 0.0 + scores
+    mask = torch.ones(()) if mask is None else mask
+    return scores.expand(x.shape).softmax(axis % x.ndim, mask)
 
 
 @rule("softmax _softmax _safe_softmax")

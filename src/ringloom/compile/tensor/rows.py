@@ -8,13 +8,12 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.compile.packing.graph import carried_values, returned
 from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.evaluate import meaning_of
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.compile.tensor.values import shape_of
+from ringloom.compile.tensor.values import carried_values, returned, shape_of
 from ringloom.ir.dialects import core, semantic, tensor, torch
 from ringloom.ir.operations import Op
 
@@ -71,6 +70,8 @@ def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> boo
             before = known[op.operands[0]]
             known[op.results[0]] = _through_map(material_of(op, materials), before, rows)
             apart &= before.axis is None or known[op.results[0]].axis is not None
+        elif meaning_of(op) is tensor.OneHotOp:
+            known[op.results[0]] = _Rows(known[op.operands[0]].axis)
         elif meaning_of(op) is tensor.ContractOp:
             known[op.results[0]], agree = _through_contraction(op, known)
             apart &= agree

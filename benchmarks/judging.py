@@ -1,0 +1,81 @@
+"""What every benchmark of a pretrained model does: build it, simulate it on unseen inputs, and run it encrypted."""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ringloom as rl
+from benchmarks.machine import peak_bytes
+
+TOLERANCE = 2e-2
+
+
+def add_options(parser: argparse.ArgumentParser, calibration: int) -> None:
+    parser.add_argument("--calibrate", type=int, default=calibration, help="how many inputs to calibrate on")
+    parser.add_argument("--simulate", type=int, help="how many others to simulate")
+    parser.add_argument("--count", type=int, help="how many of those to run under encryption")
+    parser.add_argument("--circuit", type=Path, help="a file to read the circuit from, or else to write it to")
+    parser.add_argument("--memory", type=float, help="the server's, in bytes")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
+
+
+def judge(
+    build: Callable[[], rl.Circuit],
+    function: Callable[[Any], Tensor],
+    inputs: Sequence[Any],
+    options: argparse.Namespace,
+    simulated: int,
+    encrypted: int,
+) -> None:
+    """The options may ask for other numbers of `simulated` and `encrypted` inputs."""
+    started = time.perf_counter()
+    if options.circuit and options.circuit.exists():
+        circuit = rl.load(options.circuit)
+    else:
+        circuit = build()
+        print(f"Built in {time.perf_counter() - started:.0f} s and {peak_bytes() / 1e9:.1f} GB")
+        if options.circuit:
+            circuit.save(options.circuit)
+    print(circuit.report(), flush=True)
+    simulate(circuit, function, inputs[: simulated if options.simulate is None else options.simulate])
+    run(circuit, function, inputs[: encrypted if options.count is None else options.count], options.memory)
+    print(f"Peak memory: {peak_bytes() / 1e9:.1f} GB")
+
+
+def simulate(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence[Any]) -> None:
+    same, errors, allowed = 0, [], circuit.report().allowed[0]
+    for x in inputs:
+        try:
+            got, expected = circuit.simulate(x, invalid="raise"), function(x)
+        except (rl.DecryptionError, rl.InputError):
+            continue
+        same += int(got.argmax() == expected.argmax())
+        errors.append((got - expected).abs().max().item() / allowed)
+    if inputs:
+        print(
+            f"Simulated {len(inputs)}: {len(inputs) - len(errors)} flagged or refused, {same} with PyTorch's largest "
+            f"result, and none off by more than {max(errors, default=0):.2f} times the allowed error",
+            flush=True,
+        )
+
+
+def run(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence[Any], memory: float | None) -> None:
+    if not inputs:
+        return
+    started, client, allowed = time.perf_counter(), circuit.new_client(), circuit.report().allowed[0]
+    server = circuit.server(client.evaluation_keys, memory=memory)
+    print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
+    for number, x in enumerate(inputs):
+        request = client.encrypt(x)
+        started = time.perf_counter()
+        result = server(request)
+        seconds, error = time.perf_counter() - started, (client.decrypt(result) - function(x)).abs().max() / allowed
+        print(f"Call {number}: {seconds:.1f} s on {torch.get_num_threads()} threads, {error:.2f} of the allowed error")
+        if not error <= 1:
+            raise SystemExit("That misses the tolerance.")

@@ -1,0 +1,52 @@
+"""A one-hot input that spans many ciphertexts is sent as a few, whose products the server forms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xdsl.ir import Operation, SSAValue
+
+from ringloom.ckks.layout import Layout
+from ringloom.compile.packing import costs
+from ringloom.compile.packing.recipe import Part, Recipe
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor.one_hot import digits_of
+from ringloom.compile.tensor.values import layout_of
+
+# Four digits take two levels, and eight would save few ciphertexts more.
+_MOST_FACTORS = 4
+
+
+def in_digits(hot: SSAValue, keys: Keys) -> Layout:
+    """The layout of the argument behind a one-hot tensor, with the digits that best trade upload against depth."""
+    assert isinstance(hot.owner, Operation)
+    layout, digits = layout_of(hot), digits_of(hot.owner)
+    count = layout.grid[-1] if layout.view[-1:] == (digits.size,) and not layout.gather else 1
+
+    def radices(number: int, left: int = count) -> tuple[int, ...]:
+        radix = math.ceil(left ** (1 / number) - 1e-9)
+        return (radix, *radices(number - 1, -(-left // radix))) if number > 1 else (left,)
+
+    def cost(factors: Sequence[int]) -> float:
+        products = count * keys.ratios.multiplication * (len(factors) > 1)
+        return costs.UPLOAD * sum(factors) + products + costs.LEVEL * math.ceil(math.log2(len(factors)))
+
+    best = min(map(radices, range(1, _MOST_FACTORS + 1)), key=cost)
+    return replace(layout, shape=layout.shape[:-1], digits=replace(digits, factors=best if len(best) > 1 else ()))
+
+
+def multiply_digits(op: Operation, recipe: Recipe, xs: Sequence[Part]) -> list[Part]:
+    digits = layout_of(op.operands[0]).digits
+    if digits is None or not digits.factors:
+        return list(xs)
+
+    def products(groups: Sequence[Sequence[Part]], count: int | None = None) -> list[Part]:
+        if len(groups) == 1:
+            return list(groups[0])
+        high, low = products(groups[: len(groups) // 2]), products(groups[len(groups) // 2 :])
+        return [recipe.multiply(*pair) for pair in [(a, b) for a in high for b in low][:count]]
+
+    rest, outputs = iter(xs), []
+    for _ in range(len(xs) // sum(digits.factors)):
+        outputs += products([[next(rest) for _ in range(radix)] for radix in digits.factors], recipe.layout.grid[-1])
+    return outputs
