@@ -3,8 +3,6 @@
 from ringloom.circuit.builder import build as build
 from ringloom.circuit.circuit import Circuit as Circuit
 from ringloom.circuit.report import Report as Report
-from ringloom.circuit.saved import from_bytes as from_bytes
-from ringloom.circuit.saved import load as load
 from ringloom.circuit.server import Server as Server
 from ringloom.ckks import Ciphertext as Ciphertext
 from ringloom.ckks import CkksConfig as CkksConfig
@@ -29,5 +27,7 @@ from ringloom.errors import PlanningError as PlanningError
 from ringloom.errors import RingloomError as RingloomError
 from ringloom.errors import SecurityError as SecurityError
 from ringloom.errors import StateError as StateError
+from ringloom.files import from_bytes as from_bytes
+from ringloom.files import load as load
 
 __version__: str

@@ -7,7 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from ringloom.cli.data import read_data, write_results
+from ringloom.cli.data import read_data
+from ringloom.cli.results import write_results
 from ringloom.cli.table import CsvOptions, read_table
 from ringloom.errors import FormatError, InputError, RingloomError
 from tests.storage.mutation import mutate_bytes
@@ -126,8 +127,8 @@ def test_rows_fold_to_the_input_and_are_never_reordered(tmp_path, table, shape, 
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".csv"])
 def test_results_read_back_exactly(tmp_path, suffix):
     values = torch.randn(3, 2, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    write_results({"result": values}, path := tmp_path / f"y{suffix}")
-    assert torch.equal(read_data(path, (1, 2, 2), CsvOptions()), values)
+    write_results({"result": values.numpy()}, path := tmp_path / f"y{suffix}")
+    assert np.array_equal(read_data(path, (1, 2, 2), CsvOptions()), values)
 
 
 def test_npy_in_any_order_and_byte_order_but_never_pickled(tmp_path):
@@ -156,6 +157,6 @@ def test_mutated_data_is_read_or_refused(tmp_path):
             source.choice((None, None, ".", ",")), source.choice((None, None, 0, 1)), source.choice((None, None, "b"))
         )
         with suppress(RingloomError):
-            assert read_data(path, (1, 2), options).dtype == torch.float64
+            assert read_data(path, (1, 2), options).dtype == np.float64
             loaded += 1
     assert 250 < loaded < 4500

@@ -56,7 +56,7 @@ def test_running_out_of_memory_is_named():
 
 
 def test_the_pool_drops_its_oldest_blocks_and_lends_larger_ones(monkeypatch):
-    monkeypatch.setattr(memory, "_IDLE_LIMIT", 8 << 20)
+    monkeypatch.setattr(memory, "IDLE_LIMIT", 8 << 20)
     pool = memory.Pool()
     blocks = [pool.take(megabytes << 20) for megabytes in (3, 4, 2)]
     for block in blocks:

@@ -10,8 +10,8 @@ import torch
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.circuit.saved import formats
 from ringloom.errors import DeviceError
+from ringloom.files import formats
 from ringloom.storage import VERSION, kind_of, open_file
 from tests.storage.mutation import mutate_container
 from tests.storage.specimens import FOLDERS, SHIFT, X, function

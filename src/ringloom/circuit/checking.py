@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ringloom.circuit.report import format_table
+from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
 from ringloom.client.interface import Interface
 from ringloom.errors import InputError
@@ -53,11 +54,20 @@ class Check:
     __repr__ = __str__
 
 
+def to_calls(
+    interface: Interface, inputs: Sequence[Floats], check_range: bool
+) -> tuple[int | None, list[list[Tensor]]]:
+    """The rows of a full set of clear inputs, and the inputs of each run of the program."""
+    rows = tensors.common_rows(interface, {position: x.shape for position, x in enumerate(inputs)})
+    chunks = [tensors.to_chunks(interface, position, x, check_range=check_range) for position, x in enumerate(inputs)]
+    return rows, tensors.by_call(interface, list(map(torch.from_numpy, chunks)), rows)
+
+
 def compare(
     interface: Interface,
     reference: Reference | None,
     function: tuple[UserFunction, tuple[Tensor, ...]] | None,
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Floats],
     simulated: Sequence[Tensor],
     allowed: tuple[float, ...],
 ) -> Check:
@@ -68,7 +78,7 @@ def compare(
             tensors.to_chunks(interface, position, x)
         except InputError as error:
             overruns.append(str(error))
-    rows, calls = tensors.to_calls(interface, inputs, check_range=False)
+    rows, calls = to_calls(interface, inputs, check_range=False)
     calls = [[x * spec.unit for x, spec in zip(call, interface.inputs, strict=True)] for call in calls]
 
     layers: dict[tuple[str, str], LayerError] = {}
@@ -81,6 +91,9 @@ def compare(
     def distances(results: Iterable[Sequence[Tensor]]) -> Iterator[Tensor]:
         for result, chunks in zip(simulated, zip(*results, strict=True), strict=True):
             exact = chunks[0] if rows is None else torch.cat(chunks)[:rows]
+            if exact.dim() < result.dim():
+                # The function's own index has to be among the marked ones.
+                result, exact = result.gather(-1, exact.long()[..., None]), torch.ones(())
             # No result can be nearer than its own dtype holds.
             held = exact.abs() * (torch.finfo(result.dtype).eps / 2 if result.is_floating_point() else 0)
             yield ((result.double() - exact.double()).abs() - held).clamp_min(0).nan_to_num(math.inf, math.inf)

@@ -1,5 +1,6 @@
 """`Circuit`: a built function, with its weights and its plan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -7,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringloom.circuit.checking import Check, compare
+from ringloom.circuit.checking import Check, compare, to_calls
 from ringloom.circuit.report import Report, slowed
 from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.costs.model import slowdown
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.client import tensors, validity
+from ringloom.client import results, tensors, validity
 from ringloom.client.client import Client
 from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
@@ -91,16 +92,19 @@ class Circuit(Saveable):
         device: str | torch.device = "cpu",
         *,
         group: "ProcessGroup | None" = None,
+        memory: float | None = None,
     ) -> Server:
         """A server for the client that these keys come from.
 
         With a `torch.distributed` process group, every rank makes the same calls, and they share the work.
+        `memory` bounds the bytes that the server adds to its process, which has the keys already. Less costs time, and
+        too little raises `DeviceError`.
         """
         if group is not None:
             from ringloom.circuit.ranks import DistributedServer
 
-            return DistributedServer(self, evaluation_keys, device, group)
-        return Server(self, evaluation_keys, device)
+            return DistributedServer(self, evaluation_keys, device, group, memory)
+        return Server(self, evaluation_keys, device, memory=memory)
 
     def simulate(self, *inputs: object, noise: bool = True, invalid: validity.Invalid | None = None) -> Any:
         """What encrypting, running and decrypting would give: the planned program in the clear, without keys.
@@ -108,8 +112,9 @@ class Circuit(Saveable):
         It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
         `invalid` is that of `Client.decrypt`; without it, every row is returned as it was computed.
         """
-        given = self._tensors(inputs)
-        return nest(self.interface.structure, iter(self._simulate(given, noise, check_range=True, invalid=invalid)))
+        validity.check_option("raise" if invalid is None else invalid)
+        values, wrong = self._simulate(self._arrays(inputs, check_range=True), noise, check_range=True, invalid=invalid)
+        return nest(self.interface.structure, map(results.as_given, self.interface.outputs, values, wrong))
 
     def check(self, *inputs: object) -> Check:
         """Compares the plan with the function on these inputs, layer by layer, and names the ranges that they overrun.
@@ -120,32 +125,33 @@ class Circuit(Saveable):
             raise RingloomError(
                 "This circuit was built without the tensor passes, so it has no source to compare with."
             )
-        given = self._tensors(inputs)
-        simulated = self._simulate(given, noisy=True, check_range=False)
+        given = self._arrays(inputs, check_range=False)
+        values = zip(self.interface.outputs, self._simulate(given, noisy=True, check_range=False)[0], strict=True)
+        simulated = [torch.from_numpy(y) if spec.choice else results.as_given(spec, y) for spec, y in values]
         return compare(self.interface, self.reference, self.function, given, simulated, self.summary.allowed)
 
-    def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor]:
+    def _arrays(self, inputs: tuple[object, ...], check_range: bool) -> list[Floats]:
         count = len(self.interface.inputs)
-        inputs = tensors.in_order(self.interface, inputs, range(count), "The call")
+        inputs = tensors.in_order(self.interface, inputs, range(count), "The call", check_range)
         if len(inputs) != count:
             raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
         return [tensors.as_input(self.interface, at, value) for at, value in enumerate(inputs)]
 
     def _simulate(
-        self, inputs: list[Tensor], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None
-    ) -> list[Tensor]:
+        self, inputs: list[Floats], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None
+    ) -> tuple[list[Floats], Sequence[validity.Flags | None]]:
+        """The results in the user's units, and their rows that are to be NaN."""
         interface, random = self.interface, np.random.default_rng(0)
-        validity.check_option("raise" if invalid is None else invalid)
-        rows, calls = tensors.to_calls(interface, inputs, check_range=check_range)
+        rows, calls = to_calls(interface, inputs, check_range)
         computed, shapes = self._run_clear(calls, noisy), [y.shape for y in (*interface.outputs, self.guard) if y]
         if [values.shape[1:] for values in computed] != shapes:
             raise FormatError("The circuit's plan does not fit its interface. Build it again.")
-        results = []
+        found = []
         for spec, values in zip(interface.outputs, computed, strict=False):
             flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
-            results.append(tensors.from_chunks(spec, flooded, rows))
+            found.append(results.from_chunks(spec, flooded, rows))
         if invalid is None:
-            return results
+            return found, [None] * len(found)
         size = tensors.rows_of_chunk(interface)
         flags = [
             validity.out_of_bounds(y, y.layout.pack(x), size) for y, x in zip(interface.outputs, computed, strict=False)
@@ -153,7 +159,7 @@ class Circuit(Saveable):
         if self.guard is not None:
             evidence = validity.flagged(self.guard, self._wrapped(self.guard.pack(computed[-1])), size)
             flags = [each | evidence for each in flags]
-        return validity.screen(results, flags, rows is not None, invalid)
+        return found, validity.screen(found, flags, rows is not None, invalid)
 
     def _wrapped(self, evidence: Floats) -> Floats:
         """NaN in each ciphertext that passes its modulus, as its first coefficient is the mean of its slots."""

@@ -1,6 +1,7 @@
 """Turns a circuit's program into a function of ciphertexts, for one set of keys and one device."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,10 @@ import torch
 from ringloom.backend import OperationBackend
 from ringloom.backend.running.weights import WeightOwner
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys
+from ringloom.ckks.cache import Cache, shared_cache
+from ringloom.client.interface import Interface
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
+from ringloom.errors import DeviceError, InputError
 from ringloom.pipeline import Compilation, CompileWorkspace
 
 _lowered: WeakKeyDictionary[Compilation, dict[object, Compilation]] = WeakKeyDictionary()
@@ -25,11 +29,33 @@ def lower_circuit(compilation: Compilation, config: CkksConfig, backend: Operati
     return by_device[backend.kernels]
 
 
+def cache_within(memory: float | None, compilation: Compilation, interface: Interface) -> Cache:
+    """The cache of a server that may add so many bytes to its process: what its working set leaves of them."""
+    if memory is None:
+        return shared_cache
+    from ringloom.compile.planning.costs import Costs
+    from ringloom.compile.planning.memory import reused_bytes, working_bytes
+
+    if isinstance(memory, bool) or not isinstance(memory, Real) or not 0 <= float(memory) < 2**63:
+        raise InputError(f"memory is a number of bytes, such as 8e9, not {memory!r}.")
+    program, config = compilation.program, interface.config
+    costs = Costs(config, compilation.material_bindings)
+    work = {op: costs.ckks(op) for op in program.function().body.walk()}
+    if memory < (least := working_bytes(program, config, work)):
+        raise DeviceError(
+            f"This circuit needs at least memory={least} ({least / 1e9:.2f} GB) beside its keys, and was given "
+            f"{memory:.0f}. Allow more, or build it for a smaller example."
+        )
+    budget = int(memory) - least
+    return Cache(budget, min(reused_bytes(config, interface.keys, work), budget))
+
+
 def link_circuit(
-    compilation: Compilation, keys: EvaluationKeys, device: str | torch.device
+    compilation: Compilation, keys: EvaluationKeys, device: str | torch.device, cache: Cache = shared_cache
 ) -> Callable[..., tuple[Ciphertext, ...]]:
     """It takes an argument for each ciphertext and public tensor. Its results show nothing without the key."""
     backend = OperationBackend(device)
+    backend.cache = cache
     lowered = lower_circuit(compilation, keys.config, backend)
     workspace = CompileWorkspace({**lowered.workspace, "evaluation_keys": keys})
     executable = backend.link(Compilation(lowered.program, workspace, material_bindings=lowered.material_bindings))

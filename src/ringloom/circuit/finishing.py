@@ -60,9 +60,22 @@ def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accu
     )
     parts = zip(signature.results, result_bounds(signature, request), accuracy.noise, accuracy.flooding, strict=True)
     outputs = tuple(
-        Output(y.shape, y.dtype, y.unit, y.layout, bound, power_of_two_above(noise), flooding, request.feedback.get(at))
+        Output(
+            y.shape,
+            y.dtype,
+            y.unit,
+            y.layout,
+            bound,
+            power_of_two_above(noise),
+            flooding,
+            request.feedback.get(at),
+            y.choice,
+            y.names,
+        )
         for at, (y, bound, noise, flooding) in enumerate(parts)
         if y.layout
     )
     keys = Costs(config, compilation.material_bindings).keys(compilation.program)
-    return Interface(config, keys, inputs, outputs, signature.structure, signature.rows, request.steps)
+    return Interface(
+        config, keys, inputs, outputs, signature.structure, signature.rows, request.steps, signature.columns
+    )

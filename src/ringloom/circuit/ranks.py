@@ -42,10 +42,15 @@ class DistributedServer(Server):
     """
 
     def __init__(
-        self, circuit: Circuit, evaluation_keys: EvaluationKeys, device: str | torch.device, group: ProcessGroup
+        self,
+        circuit: Circuit,
+        evaluation_keys: EvaluationKeys,
+        device: str | torch.device,
+        group: ProcessGroup,
+        memory: float | None,
     ) -> None:
         self._group, self._lock = group, threading.Lock()
-        super().__init__(circuit, evaluation_keys, device)
+        super().__init__(circuit, evaluation_keys, device, memory=memory)
 
     def __reduce__(self) -> Any:
         raise TypeError("A server of several ranks belongs to its process group, and cannot be copied or pickled.")
@@ -69,7 +74,7 @@ class DistributedServer(Server):
 
     @cached_property
     def _whole(self) -> Call:
-        return link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
+        return link_circuit(self.circuit.compilation, self.evaluation_keys, self.device, self._cache)
 
     @cached_property
     def _share(self) -> Call:
@@ -78,7 +83,7 @@ class DistributedServer(Server):
             workspace = {**whole.workspace, "resources": {**whole.workspace.get("resources", {}), GROUP: self._group}}
             own = Compilation(whole.program, workspace, material_bindings=dict(whole.material_bindings))
             by_group[self._group] = Pipeline((self._partition,)).run(own)
-        return link_circuit(by_group[self._group], self.evaluation_keys, self.device)
+        return link_circuit(by_group[self._group], self.evaluation_keys, self.device, self._cache)
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         rank, size = self._ranks.rank, self._ranks.size

@@ -38,8 +38,8 @@ class Report:
     """The costs of one call with inputs of the example's shape. It prints as a table with a row for each layer.
 
     `multiplications` counts products of two ciphertexts, and `rotations` leaves out those inside bootstraps.
-    `key_bytes` and `input_bytes` are sizes as saved. `memory_bytes` (of a server, keys included), `seconds` (of a warm
-    call on one thread) and `errors` (absolute, one for each result) are estimates.
+    `key_bytes` and `input_bytes` are sizes as saved. `memory_bytes` (the least that a server needs, keys included),
+    `seconds` (of a warm call on one thread) and `errors` (absolute, one for each result) are estimates.
     """
 
     config: CkksConfig

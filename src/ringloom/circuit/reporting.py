@@ -16,7 +16,7 @@ from ringloom.compile.planning.accuracy import Accuracy
 from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
 from ringloom.compile.planning.depths import times_run
-from ringloom.compile.planning.memory import server_bytes
+from ringloom.compile.planning.memory import working_bytes
 from ringloom.compile.planning.select_parameters import PARAMETERS
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
@@ -49,7 +49,7 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
         bootstraps=sum(layer.bootstraps for layer in layers),
         key_bytes=interface.keys.saved_bytes(config) + _HEADER_BYTES,
         input_bytes=sum(_input_bytes(config, x.depth, x.layout.count) for x in interface.inputs if x.layout),
-        memory_bytes=server_bytes(compilation.program, config, interface.keys, work),
+        memory_bytes=interface.keys.memory_bytes(config) + working_bytes(compilation.program, config, work),
         seconds=sum(layer.seconds for layer in layers),
         errors=accuracy.errors,
         allowed=tuple(result.allowed.max().item() for result in signature.results),

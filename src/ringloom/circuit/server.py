@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ringloom.circuit.execution import link_circuit
+from ringloom.circuit.execution import cache_within, link_circuit
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.keys.evaluation import signed_shift
+from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
-from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin
+from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin, split
 from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
@@ -26,10 +28,18 @@ if TYPE_CHECKING:
 class Server:
     """Runs a circuit for the one client whose evaluation keys it has. Many threads may call it at once."""
 
-    def __init__(self, circuit: Circuit, evaluation_keys: EvaluationKeys, device: str | torch.device = "cpu") -> None:
+    def __init__(
+        self,
+        circuit: Circuit,
+        evaluation_keys: EvaluationKeys,
+        device: str | torch.device = "cpu",
+        *,
+        memory: float | None = None,
+    ) -> None:
         self.circuit, self.evaluation_keys, self.device = circuit, evaluation_keys, device
-        self._interface = circuit.interface
+        self._interface, self._memory = circuit.interface, memory
         self._check_keys()
+        self._cache = cache_within(memory, circuit.compilation, circuit.interface)
         self._link()
 
     @reports_exhaustion
@@ -51,7 +61,9 @@ class Server:
             )
 
         chunks = [
-            encrypted[at].chunks if at in encrypted else [[x] for x in tensors.to_chunks(interface, at, public[at])]
+            encrypted[at].chunks
+            if at in encrypted
+            else [[x] for x in torch.from_numpy(tensors.to_chunks(interface, at, public[at]))]
             for at in range(len(given))
         ]
         calls = [[x for parts in call for x in parts] for call in tensors.by_call(interface, chunks, rows)]
@@ -84,15 +96,15 @@ class Server:
             total = each
         return total
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Server, (self.circuit, self.evaluation_keys, self.device)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return partial(Server, memory=self._memory), (self.circuit, self.evaluation_keys, self.device)
 
     def __repr__(self) -> str:
         return f"Server({self._interface!r}, key_id={self.evaluation_keys.key_id.hex()}, device='{self.device}')"
 
     @reports_exhaustion
     def _link(self) -> None:
-        self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device)
+        self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device, self._cache)
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         return [self._run(*call) for call in (track(calls, "Running") if len(calls) > 1 else calls)]
@@ -119,6 +131,8 @@ class Server:
             return isinstance(value, tuple | list) and any(isinstance(each, EncryptedTensor) for each in value)
 
         names = self._interface.names
+        if self._interface.columns and len(inputs) == 1 and isinstance(inputs[0], EncryptedTensor):
+            return [*split(self._interface, inputs[0])]
         inputs, named = take_named(names, inputs, "The call of the server")
         for position in named.keys() & self._interface.encrypted_positions:
             self._checked(position, named[position])
@@ -134,7 +148,7 @@ class Server:
             flat, named = clear, named | dict(zip(places, secret, strict=True))
         return list(merged(names, range(len(names)), flat, named, "The call of the server"))
 
-    def _public(self, position: int, value: object) -> torch.Tensor:
+    def _public(self, position: int, value: object) -> Floats:
         name = label(self._interface.names, position)
         if isinstance(value, EncryptedTensor):
             raise InputError(f"Input {name} is public: give the server a plain tensor there, not an encrypted one.")

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from ringloom.arrays import Array, on_host, shown
 
 Floats = NDArray[np.float64]
 
@@ -47,7 +48,7 @@ class Formula(Hashable, Protocol):
     def diagonals(self, arguments: NDArray[np.int64]) -> Floats:
         """[len(arguments), period / grain]: a value for each run."""
 
-    def to_tensors(self) -> dict[str, torch.Tensor]: ...
+    def to_tensors(self) -> dict[str, Array]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,7 @@ class BlockMatrix:
             y[..., output, :] += diagonal * np.roll(x[..., source, :], baby + giant, -1)
         return y
 
-    def to_tensors(self) -> dict[str, torch.Tensor]:
+    def to_tensors(self) -> dict[str, Array]:
         """The matrix as named plain tensors, which `from_tensors` reads. Those of a formula are the caller's to add."""
         arrays = {
             "size": np.array([self.inputs, self.outputs, self.chained]),
@@ -129,10 +130,12 @@ class BlockMatrix:
         }
         if self.codes is not None:
             arrays["codes"] = self.codes
-        return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
+        return {name: shown(np.ascontiguousarray(array)) for name, array in arrays.items()}
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, torch.Tensor], formula: Formula | None = None) -> "BlockMatrix":
+    def from_tensors(cls, tensors: Mapping[str, Array], formula: Formula | None = None) -> "BlockMatrix":
         inputs, outputs, chained = tensors["size"].tolist()
-        codes = tensors["codes"].numpy() if "codes" in tensors else None
-        return cls(inputs, outputs, tensors["terms"].numpy(), tensors["values"].numpy(), codes, bool(chained), formula)
+        codes = on_host(tensors["codes"]) if "codes" in tensors else None
+        return cls(
+            inputs, outputs, on_host(tensors["terms"]), on_host(tensors["values"]), codes, bool(chained), formula
+        )

@@ -10,29 +10,32 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from ringloom import memory
+from ringloom.arrays import Place, is_cpu, loaded_torch
 from ringloom.errors import InputError
 
 T = TypeVar("T")
 
 # A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
-LARGEST_PROCESS = 12 << 30
+_LARGEST_PROCESS = 9 << 30
 # The cache may have this share of the limit, however much else the process holds.
 _ASSURED_SHARE = 1 / 8
+# A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the limit to the keys.
+_WEIGHTS_SHARE = 0.75
 
 
 @cache
 def _host_limit() -> int:
-    """Half of the machine's memory, or of the container's, and at most 12 GiB."""
-    return min(memory.total() // 2, LARGEST_PROCESS)
+    """Half of the machine's memory, or of the container's, and at most 9 GiB."""
+    return min(memory.total() // 2, _LARGEST_PROCESS)
 
 
-def _in_use_and_limit(device: torch.device) -> tuple[int, int]:
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return total - free, total * 3 // 4
+def _in_use_and_limit(device: Place) -> tuple[int, int]:
+    if not is_cpu(device):
+        cuda = loaded_torch().cuda
+        free, total = cuda.mem_get_info(device)
+        idle = cuda.memory_reserved(device) - cuda.memory_allocated(device)
+        return total - free - idle, total * 3 // 4
     with suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), _host_limit()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), _host_limit()
@@ -42,23 +45,29 @@ class Cache:
     """Entries live as long as their owner. A full cache admits nothing more and evicts nothing: a program goes through
     its operands in a cycle, so the entry used longest ago is the one that is needed next.
 
-    `budget` bounds the entries' bytes. Without one, they are admitted while the whole process is small enough.
+    `budget` bounds the entries' bytes, and weights leave `reserved` bytes of it to the rest. Without a budget,
+    entries are admitted while the whole process is small enough.
     """
 
-    def __init__(self, budget: int | None = None) -> None:
+    def __init__(self, budget: int | None = None, reserved: int = 0) -> None:
         if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(f"cache_bytes must be None or an integer from 0 up, not {budget!r}.")
-        self.budget = budget
-        self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int]]] = weakref.WeakKeyDictionary()
+        self.budget, self._reserved = budget, reserved
+        self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int, bool]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def __reduce__(self) -> str | tuple[type, tuple[int | None]]:
-        return "shared_cache" if self is shared_cache else (Cache, (self.budget,))
+    def __reduce__(self) -> str | tuple[type, tuple[int | None, int]]:
+        return "shared_cache" if self is shared_cache else (Cache, (self.budget, self._reserved))
 
     @property
     def nbytes(self) -> int:
+        return sum(size for _, size, _ in self._all())
+
+    def _all(self) -> list[tuple[Any, int, bool]]:
         owners = [reference() for reference in self._entries.keyrefs()]
         tables = [self._entries.get(owner, {}) for owner in owners if owner is not None]
-        return sum(size for table in tables for _, size in list(table.values()))
+        return [entry for table in tables for entry in list(table.values())]
 
     def find(self, owner: object, key: Hashable) -> Any:
         """The entry, or None."""
@@ -68,22 +77,32 @@ class Cache:
         self._entries.get(owner, {}).pop(key, None)
 
     def get(
-        self, owner: object, key: Hashable, nbytes: int, make: Callable[[], T], device: torch.device, share: float = 1.0
+        self,
+        owner: object,
+        key: Hashable,
+        nbytes: int,
+        make: Callable[[], T],
+        device: Place,
+        is_weight: bool = False,
     ) -> T | None:
-        """The entry, made now if it fits within `share` of the room; None if it does not.
+        """The entry, made now if it fits; None if it does not.
 
         Two threads may both make it. They make the same, and one of the two stays.
         """
         entry: T | None = self.find(owner, key)
-        if entry is None and self._admits(nbytes, device, share):
+        if entry is None and self._admits(nbytes, device, is_weight):
             entry = make()
-            self._entries.setdefault(owner, {})[key] = entry, nbytes
+            if not is_cpu(device):
+                # Its readers may be on other streams, which nothing else orders after this one.
+                loaded_torch().cuda.current_stream(device).synchronize()
+            self._entries.setdefault(owner, {})[key] = entry, nbytes, is_weight
         return entry
 
-    def _admits(self, nbytes: int, device: torch.device, share: float) -> bool:
+    def _admits(self, nbytes: int, device: Place, is_weight: bool) -> bool:
         if self.budget is not None:
-            return self.nbytes + nbytes <= self.budget
-        in_use, limit = _in_use_and_limit(device)
+            weights = nbytes + sum(size for _, size, weight in self._all() if weight) if is_weight else -self._reserved
+            return max(self.nbytes + nbytes, weights + self._reserved) <= self.budget
+        (in_use, limit), share = _in_use_and_limit(device), _WEIGHTS_SHARE if is_weight else 1
         return in_use + nbytes <= share * limit or self.nbytes + nbytes <= _ASSURED_SHARE * limit
 
 

@@ -1,4 +1,4 @@
-"""Inputs in digits: a client sends a number as zeros and ones, from which any look-up in a table is linear."""
+"""Inputs in digits: a client sends a number as zeros and ones, from which a look-up or a comparison is linear."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom.bits import floor_log2
 from ringloom.storage.fields import Fields
 
+RADICES = (4, 16, 256)
+"""Those of the digits of a float."""
 _MAX_RADIX = 2**28
 _MAX_FACTORS = 8
 
@@ -20,20 +23,41 @@ class Digits:
     Where those entries span many ciphertexts, the number of the ciphertext is written in digits again, of the radices
     `factors`, highest first. The client then sends one ciphertext for each value of each digit, and the server
     multiplies one of each.
+
+    With `bits`, x is any number. It is rounded to a float of so many bits, whose place among all such floats is written
+    in digits of that `radix`, highest first. Entry v of a digit is 1 if the digit exceeds v. No digit exceeds its last
+    entry, so with `units`, one for each index along the tensor's last axis, that of the first digit is x / unit.
     """
 
     radix: int
     low: int = 0
     factors: tuple[int, ...] = ()
+    bits: int = 0
+    units: tuple[float, ...] = ()
+
+    @property
+    def places(self) -> int:
+        """The digits of a number."""
+        return self.bits // floor_log2(self.radix) if self.bits else 1
 
     @property
     def size(self) -> int:
         """The entries for each number."""
-        return self.radix
+        return self.radix * self.places
 
     def encode(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Adds a last axis of `size` entries."""
-        return (np.rint(values)[..., None] == np.arange(self.low, self.low + self.radix)).astype(np.float64)
+        if not self.bits:
+            return (np.rint(values)[..., None] == np.arange(self.low, self.low + self.radix)).astype(np.float64)
+        entries = (self.split(values)[..., None] > np.arange(self.radix, dtype=np.uint8)).astype(np.float64)
+        if self.units:
+            entries[..., 0, -1] = values / np.squeeze(self.units)
+        return entries.reshape(*values.shape, self.size)
+
+    def split(self, values: NDArray[Any]) -> NDArray[np.uint8]:
+        """Adds a last axis with the digits of each float."""
+        shifts = np.arange(self.places - 1, -1, -1, dtype=np.uint64) * np.uint64(floor_log2(self.radix))
+        return (ordinals(values, self.bits)[..., None] >> shifts & np.uint64(self.radix - 1)).astype(np.uint8)
 
     def factorise(self, ciphertexts: NDArray[np.float64]) -> NDArray[np.float64]:
         """From [..., ciphertexts, slots] with at most one 1 in each slot, to those of the digits in turn."""
@@ -44,9 +68,31 @@ class Digits:
         return np.concatenate([cube.sum(each) for each in others], -2)
 
     def to_json(self) -> dict[str, Any]:
-        return {"radix": self.radix, "low": self.low, "factors": list(self.factors)}
+        return {"radix": self.radix, "low": self.low, "factors": list(self.factors)} | (
+            {"bits": self.bits, "units": list(self.units)} if self.bits else {}
+        )
 
     @classmethod
     def from_json(cls, fields: Fields) -> "Digits":
         factors = tuple(entry.integer(1, _MAX_RADIX) for entry in fields["factors"].entries(most=_MAX_FACTORS))
-        return cls(fields["radix"].integer(1, _MAX_RADIX), fields["low"].integer(-(2**53), 2**53), factors)
+        radix, low = fields["radix"].integer(1, _MAX_RADIX), fields["low"].integer(-(2**53), 2**53)
+        if "bits" not in fields.members():
+            return cls(radix, low, factors)
+        bits, units = fields["bits"].integer(32, 64), tuple(entry.number() for entry in fields["units"].entries())
+        if bits % 32 or radix not in RADICES or factors or not all(0 < unit < math.inf for unit in units):
+            fields.refuse(f"digits of 32 or 64 bits, with a radix among {RADICES} and positive units")
+        return cls(radix, low, factors, bits, units)
+
+
+@np.errstate(over="ignore")
+def ordinals(values: NDArray[Any], bits: int) -> NDArray[np.uint64]:
+    """Whole numbers in the order of the floats of so many bits. Both zeros get the same."""
+    pattern = np.asarray(np.asarray(values).astype(f"f{bits // 8}") + 0).view(f"u{bits // 8}").astype(np.uint64)
+    sign = np.uint64(1 << bits - 1)
+    return np.where(pattern & sign, pattern ^ np.uint64((1 << bits) - 1), pattern | sign)
+
+
+def from_ordinals(numbers: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Inverts `ordinals` for 64 bits."""
+    sign = np.uint64(1 << 63)
+    return np.where(numbers & sign, numbers ^ sign, ~numbers).view(np.float64)

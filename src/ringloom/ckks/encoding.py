@@ -6,19 +6,19 @@ are encoded in the ring of degree 2p.
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from ringloom.arrays import Array, is_tensor, on_host
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.errors import InputError
 from ringloom.rns import Residues, Runner
 
-Values = torch.Tensor | NDArray[Any] | Sequence[Any] | complex
+Values = Array | NDArray[Any] | Sequence[Any] | complex
 # float64 or complex128. The last axis is one period of the slots; with no axis, it is one number for all of them.
 Slots = NDArray[Any]
 
@@ -38,23 +38,28 @@ def _tables(period: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np
     return positions, np.argsort(positions), np.exp(0.5j * np.pi * np.arange(period) / period)
 
 
-@cache
-def _untwist(period: int) -> NDArray[np.complex128]:
-    return _tables(period)[2].conj() / period
+@lru_cache(maxsize=16)
+def _untwist(period: int, scale: float) -> NDArray[np.complex128]:
+    return _tables(period)[2].conj() * (scale / period)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def to_coefficients(slots: Slots, scale: float) -> NDArray[np.float64]:
-    """[..., p] values to the 2p coefficients of scale·m, rounded. `Runner.from_integers` refuses any that overflow."""
-    period = slots.shape[-1]
-    ordered = slots.take(_tables(period)[1], axis=-1).astype(np.complex128, copy=False)
+    """[..., p] values to the 2p coefficients of scale·m, rounded. `Runner.from_integers` refuses any that overflow.
+
+    Real values have c[2p − k] = −c[k], so half a transform gives them all.
+    """
+    period, is_real = slots.shape[-1], slots.dtype.kind != "c" and slots.shape[-1] > 1
+    ordered = slots.take(_tables(period)[1], axis=-1, mode="wrap")
     # Not PyTorch's transform: its threads would spin for milliseconds afterwards, on the cores that the kernels need.
-    packed = np.fft.fft(ordered, out=ordered)
-    packed *= _untwist(period)
-    coefficients = np.empty((*slots.shape[:-1], 2 * period))
-    np.multiply(packed.real, scale, out=coefficients[..., :period])
-    np.multiply(packed.imag, scale, out=coefficients[..., period:])
-    return np.rint(coefficients, out=coefficients)
+    packed = (np.fft.rfft if is_real else np.fft.fft)(ordered)
+    packed *= _untwist(period, scale)[: (count := packed.shape[-1])]
+    np.rint(packed.view(np.float64), out=packed.view(np.float64))
+    coefficients = np.empty((*slots.shape[:-1], 2, period))
+    coefficients[..., 0, :count], coefficients[..., 1, :count] = packed.real, packed.imag
+    if is_real:
+        np.negative(coefficients[..., ::-1, count - 2 : 0 : -1], out=coefficients[..., count:])
+    return coefficients.reshape(*slots.shape[:-1], 2 * period)
 
 
 def to_slots(coefficients: NDArray[np.float64], scale: float) -> NDArray[np.complex128]:
@@ -72,12 +77,11 @@ def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Resi
     return runner.from_integers(to_coefficients(rows, scale), basis)
 
 
-def as_numbers(values: object, what: str = "The values") -> Slots:
+def as_numbers(values: Any, what: str = "The values") -> Slots:
     """Finite numbers of any shape, or an `InputError` that names the positions of the others."""
     try:
-        if isinstance(values, torch.Tensor):
-            wide = torch.complex128 if values.is_complex() else torch.float64
-            array = values.detach().to("cpu", wide).resolve_conj().resolve_neg().numpy()
+        if is_tensor(values):
+            array = on_host((values.cdouble() if values.is_complex() else values.double()).resolve_conj().resolve_neg())
         else:
             if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
                 raise TypeError("found masked entries, which `filled` replaces")

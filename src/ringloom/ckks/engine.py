@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
+from ringloom.arrays import Place, on_device
 from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.capturing import current_capture
@@ -50,7 +49,7 @@ class CkksEngine:
         self,
         config: CkksConfig,
         keys: EvaluationKeys | None = None,
-        device: str | torch.device = "cpu",
+        device: Place = "cpu",
         *,
         cache_bytes: int | None = None,
     ) -> None:
@@ -61,9 +60,13 @@ class CkksEngine:
         self.config, self.keys, self.device_name = config, keys, str(device)
         cache = shared_cache if cache_bytes is None else Cache(cache_bytes)
         self.evaluator: KernelEvaluator = DeferringEvaluator(config, keys, Runner(config.ring, device), cache)
-        self.device = self.evaluator.runner.device
         if (capture := current_capture.get()) is not None:
             capture.adopt(self)
+
+    @property
+    def device(self) -> Place:
+        """Where the engine computes."""
+        return self.evaluator.runner.device
 
     def __repr__(self) -> str:
         return f"CkksEngine({self.config}, device='{self.device_name}')"
@@ -71,7 +74,7 @@ class CkksEngine:
     def _here(self, x: Value) -> Value:
         if x.residues.device == self.device:
             return x
-        return replace(x, residues=Residues(x.data.to(self.device), x.residues.basis))
+        return replace(x, residues=Residues(on_device(x.residues.data, self.device), x.residues.basis))
 
     def _operand(self, x: Ciphertext) -> Value:
         check_ciphertext(x, self.config, None if self.keys is None else self.keys.key_id, "this engine's keys")

@@ -184,6 +184,8 @@ class Layout:
             fields.refuse(f"a layout of at most {MAX_SLOTS} slots")
         if digits is None:
             return layout
+        if len(digits.units) not in (0, 1, math.prod(shape[-2:-1])):
+            fields["digits"].refuse("digits with one unit, or one for each column")
         whole_axis = view[-1:] == (digits.size,) and not gather
         if digits.factors and not (whole_axis and layout.grid[-1] <= math.prod(digits.factors) <= 4 * layout.grid[-1]):
             fields["digits"].refuse("digits whose factors number the ciphertexts of the last axis")

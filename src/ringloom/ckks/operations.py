@@ -6,6 +6,7 @@ a tuple with a polynomial for each digit. A *raised* ciphertext is P times its v
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from ringloom.ckks.parameters.config import Switching
 from ringloom.rns import Automorphism, RnsEvaluator
@@ -140,17 +141,31 @@ def sum_products(
     return divide(ev, total, basis) if key is None else relinearize(ev, total, key, switching, basis)
 
 
+class Products(NamedTuple):
+    """For each sum, pairs of positions among baby steps and diagonals. Equal ones share a kernel."""
+
+    sums: tuple[tuple[tuple[int, int], ...], ...]
+
+
 def inner_sums(
     ev: RnsEvaluator[P],
     babies: Sequence[Parts[P]],
-    diagonals: Sequence[Parts[P]],
-    sums: Sequence[Sequence[tuple[int, int]]],
+    blocks: Sequence[Parts[P]],
+    products: Products,
+    earlier: Sequence[Parts[P]],
     basis: range,
 ) -> list[Parts[P]]:
-    """For each list of pairs (i, j), Σ babies[i]·diagonals[j] modulo `basis`, which may be Q·P."""
-    steps = [lift(ev, baby, basis) for baby in babies]
-    products = ((multiply(ev, steps[i], diagonals[j], basis) for i, j in pairs) for pairs in sums)
-    return [reduce(lambda a, b: add(ev, a, b, basis), terms) for terms in products]
+    """For each list of pairs (i, j), its `earlier` sum + Σ babies[i]·diagonals[j] modulo `basis`, which may be Q·P.
+
+    The diagonals are the polynomials of all the `blocks`.
+    """
+    steps, diagonals = [lift(ev, baby, basis) for baby in babies], [(x,) for block in blocks for x in block]
+    sums = []
+    for pairs, total in zip(products.sums, earlier, strict=True):
+        for i, j in pairs:
+            total = add(ev, total, multiply(ev, steps[i], diagonals[j], basis), basis)
+        sums.append(total)
+    return sums
 
 
 def raise_modulus(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:

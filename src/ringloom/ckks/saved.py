@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from ringloom.arrays import Array, on_host, shown
 from ringloom.ckks import state
 from ringloom.ckks.keys import encryption
 from ringloom.ckks.keys.evaluation import (
@@ -87,11 +87,11 @@ def _primes(config: CkksConfig, basis: range) -> tuple[int, ...]:
     return config.ring.moduli[basis.start : basis.stop]
 
 
-def _write_polynomials(config: CkksConfig, basis: range, data: torch.Tensor) -> Stream:
+def _write_polynomials(config: CkksConfig, basis: range, data: Array) -> Stream:
     """`data` is [..., limbs, N], on any device."""
 
     def polynomials() -> Iterator[NDArray[np.int64]]:
-        return (data[index].cpu().numpy() for index in np.ndindex(*data.shape[:-2]))
+        return (on_host(data[index]) for index in np.ndindex(*data.shape[:-2]))
 
     return Stream.of_residues(math.prod(data.shape[:-2]), config.n, _primes(config, basis), polynomials)
 
@@ -119,13 +119,14 @@ def _seeds_hold(x: Ciphertext) -> bool:
     if x.seeds is None or x.components != 2 or len(x.seeds) != math.prod(x.batch_shape):
         return False
     pairs = zip(x.seeds, np.ndindex(*x.batch_shape), strict=True)
-    return all(np.array_equal(_expand(s, x.config, x.residues.basis), x.data[i][1].cpu().numpy()) for s, i in pairs)
+    return all(np.array_equal(_expand(s, x.config, x.residues.basis), on_host(x.residues.data[i][1])) for s, i in pairs)
 
 
 def write_values(x: Ciphertext, tensors: Tensors, name: str) -> dict[str, object]:
     """All of a ciphertext but its parameters and key."""
     seeds = x.seeds if _seeds_hold(x) else None
-    tensors[name] = _write_polynomials(x.config, x.residues.basis, x.data if seeds is None else x.data[..., 0, :, :])
+    data = x.residues.data
+    tensors[name] = _write_polynomials(x.config, x.residues.basis, data if seeds is None else data[..., 0, :, :])
     if seeds is not None:
         tensors[f"{name}.seeds"] = Stream.of_seeds(seeds, SEED_BYTES)
     return {**asdict(x.state), "batch": x.batch_shape, "seeded": seeds is not None, **x.content._asdict()}
@@ -147,7 +148,7 @@ def read_values(fields: Fields, reader: Reader, name: str, config: CkksConfig, k
         stored, data = data, np.empty((count, 2, *data.shape[1:]), np.int64)
         for pair, first, seed in zip(data, stored, seeds, strict=True):
             pair[0], pair[1] = first, _expand(seed, config, basis)
-    residues = Residues(torch.from_numpy(data).reshape(*batch, components, len(basis), config.n), basis)
+    residues = Residues(data.reshape(*batch, components, len(basis), config.n), basis)
     found = state.State(depth, scale, components, fields["ntt"].boolean())
     return Ciphertext(config, found, residues, key_id, seeds, content=content)
 
@@ -169,7 +170,7 @@ def _read_ciphertext(fields: Fields, reader: Reader) -> Ciphertext:
 
 
 def _write_secret(secret: SecretKey, tensors: Tensors) -> dict[str, object]:
-    tensors["secret"] = Stream.of_array(secret.coefficients.numpy())
+    tensors["secret"] = Stream.of_array(on_host(secret.coefficients))
     return write_owner(secret)
 
 
@@ -178,7 +179,7 @@ def _read_secret(fields: Fields, reader: Reader) -> SecretKey:
     coefficients = reader.array("secret", "I8", (config.n,))
     if not np.isin(coefficients, (-1, 0, 1)).all():
         raise FormatError("its secret is not ternary")
-    return SecretKey(config, key_id, torch.from_numpy(coefficients))
+    return SecretKey(config, key_id, coefficients)
 
 
 def _write_public(key: PublicKey, tensors: Tensors) -> dict[str, object]:
@@ -190,7 +191,7 @@ def _read_public(fields: Fields, reader: Reader) -> PublicKey:
     config, key_id = read_owner(fields)
     depth = fields["depth"].integer(0, config.max_depth)
     data = _read_polynomials(reader, "public", config, encryption.public_basis(config, depth), 1)
-    return PublicKey(config, key_id, depth, torch.from_numpy(data), fields["seed"].hexadecimal(SEED_BYTES))
+    return PublicKey(config, key_id, depth, data, fields["seed"].hexadecimal(SEED_BYTES))
 
 
 def read_request(fields: Fields, config: CkksConfig) -> KeyRequest:
@@ -217,24 +218,24 @@ def _write_keys(keys: EvaluationKeys, tensors: Tensors) -> dict[str, object]:
     return {**fields, "keys": keys.request.depths}
 
 
-def _read_digits(reader: Reader, config: CkksConfig, name: KeyName, depth: int) -> torch.Tensor:
+def _read_digits(reader: Reader, config: CkksConfig, name: KeyName, depth: int) -> Array:
     switching = config.switching(depth)
-    return torch.from_numpy(_read_polynomials(reader, f"key.{name}", config, switching.basis, len(switching.digits)))
+    return shown(_read_polynomials(reader, f"key.{name}", config, switching.basis, len(switching.digits)))
 
 
 class _DeferredKey(SwitchingKey):
     """Reads its data on first use."""
 
-    def __init__(self, depth: int, read: Callable[[], torch.Tensor], seeds: tuple[bytes, ...]) -> None:
+    def __init__(self, depth: int, read: Callable[[], Array], seeds: tuple[bytes, ...]) -> None:
         self.__dict__.update(depth=depth, seeds=seeds, _read=read)
 
     @cached_property
-    def data(self) -> torch.Tensor:
-        data: torch.Tensor = self.__dict__["_read"]()
+    def data(self) -> Array:
+        data: Array = self.__dict__["_read"]()
         return data
 
 
-def _reread_digits(path: str, checksum: bytes, config: CkksConfig, name: KeyName, depth: int) -> torch.Tensor:
+def _reread_digits(path: str, checksum: bytes, config: CkksConfig, name: KeyName, depth: int) -> Array:
     with open_file(path) as reader:
         if reader.checksum != checksum:
             raise Unsuitable("was replaced while its keys were in use. Run again")

@@ -1,47 +1,86 @@
-"""The order of work in a linear transform, which the kernel evaluator follows and the cost counter prices."""
+"""The order of work in a linear transform, which the kernel evaluator follows and the cost counter prices.
+
+The inner sums are a product of two matrices: one of plaintexts, with a row for each sum, and a column of baby steps.
+It runs in tiles, each one kernel that reads its baby steps once for all its sums.
+"""
 
 import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
 from ringloom.ckks.costs.model import DEFAULT_COSTS
+from ringloom.ckks.operations import Products
 from ringloom.ckks.parameters.config import Switching
 
-# One kernel reads each of its baby steps once, however many sums use it. Larger kernels take longer to compile.
-_TERMS_PER_KERNEL = 64
+# A tile has at most this many sums and baby steps. A larger one takes long to compile, and leaves the cache.
+_MOST_SUMS = 16
+_MOST_BABIES = 64
+# It reads at most this many plaintexts that fill the ring, as they are all in memory at once.
+_MOST_PLAINTEXTS = 64
+# A tile that they limit has about this many baby steps.
+_FEW_BABIES = 16
+# Diagonals are encoded together up to this many values, which stay in the cache.
+_VALUES_IN_A_BLOCK = 1 << 16
+
+Baby = tuple[int, int]
+"""An input and a shift."""
+Block = tuple[int, ...]
+"""The numbers of diagonals that are encoded as one array."""
 
 
-class Batch(NamedTuple):
-    """Inner sums for one kernel. `sums` has pairs of positions in `babies`, (input, shift), and in `numbers`.
+class Tile(NamedTuple):
+    """It adds its `products` to the sums at the positions `rows` of its band."""
 
-    After each sum comes its entry of `steps`: the output that it belongs to, and the rotation that follows, if any.
-    """
-
-    babies: tuple[tuple[int, int], ...]
-    numbers: tuple[int, ...]
-    sums: tuple[tuple[tuple[int, int], ...], ...]
-    steps: tuple[tuple[int, int | None], ...]
+    babies: tuple[Baby, ...]
+    blocks: tuple[Block, ...]
+    rows: tuple[int, ...]
+    products: Products
 
 
-class TransformPlan(NamedTuple):
-    """`babies` has the shifts of each input, `numbers` the diagonals in use, and `width` their share of the slots.
+class Band(NamedTuple):
+    """Some inner sums. `steps` has the output of each, and the rotation that follows it."""
+
+    tiles: tuple[Tile, ...]
+    steps: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class TransformPlan:
+    """`babies` has the shifts of each input, `blocks` the diagonals in use, and `width` their share of the slots.
 
     A giant step rotates the running total if `chained`, and else one sum.
     """
 
     babies: tuple[tuple[int, ...], ...]
-    batches: tuple[Batch, ...]
+    bands: tuple[Band, ...]
     chained: bool
     giant_shifts: tuple[int, ...]
-    numbers: tuple[int, ...]
+    blocks: tuple[Block, ...]
     products: int
-    sums: int
     width: float
 
     @property
     def baby_steps(self) -> int:
         return sum(map(len, self.babies))
+
+    @property
+    def tiles(self) -> list[Tile]:
+        return [tile for band in self.bands for tile in band.tiles]
+
+    @cached_property
+    def traffic(self) -> tuple[int, int, int, int]:
+        """The number of tiles, and of the baby steps, sums and plaintexts of them all."""
+        tiles = self.tiles
+        babies, sums = sum(len(tile.babies) for tile in tiles), sum(len(tile.rows) for tile in tiles)
+        return len(tiles), babies, sums, sum(len(block) for tile in tiles for block in tile.blocks)
+
+    @cached_property
+    def plaintexts(self) -> int:
+        return sum(map(len, self.blocks))
 
     def stays_raised(self, switching: Switching) -> bool:
         """Whether the baby steps stay modulo Q·P (double hoisting, Bossuat et al. 2021).
@@ -51,60 +90,66 @@ class TransformPlan(NamedTuple):
         """
         specials = len(switching.basis) - len(switching.modulus)
         saved = (2 * self.baby_steps - len(self.giant_shifts)) * len(switching.basis) * DEFAULT_COSTS.transform
-        return saved > (2 * DEFAULT_COSTS.product + DEFAULT_COSTS.transfer * self.width) * self.products * specials
+        each = DEFAULT_COSTS.transfer + DEFAULT_COSTS.transform * self.is_encoded_on_use
+        return saved > (2 * DEFAULT_COSTS.product + each * self.width) * self.products * specials
+
+    @property
+    def is_encoded_on_use(self) -> bool:
+        """Whether its plaintexts are too many to count on their staying in memory: a gigabyte, in a large ring."""
+        return self.plaintexts * self.width >= 4 * _MOST_PLAINTEXTS
 
 
 _plans: weakref.WeakKeyDictionary[BlockMatrix, dict[int, TransformPlan]] = weakref.WeakKeyDictionary()
-_Sum = tuple[list[tuple[tuple[int, int], int]], tuple[int, int | None]]
+_Terms = list[tuple[Baby, int]]
 
 
-def _batch(sums: list[_Sum]) -> Batch:
-    babies = {baby: None for terms, _ in sums for baby, _ in terms}
-    numbers = {number: None for terms, _ in sums for _, number in terms}
-    baby_at, number_at = ({key: index for index, key in enumerate(keys)} for keys in (babies, numbers))
-    pairs = tuple(tuple((baby_at[baby], number_at[number]) for baby, number in terms) for terms, _ in sums)
-    return Batch(tuple(babies), tuple(numbers), pairs, tuple(step for _, step in sums))
-
-
-def _sums(matrix: BlockMatrix, slots: int) -> list[_Sum]:
-    """A sum too long for a kernel comes in pieces, and only the last has a step."""
-    found: list[_Sum] = []
+def _sums(matrix: BlockMatrix, slots: int) -> Iterator[tuple[_Terms, tuple[int, int]]]:
     for output, rows in groupby(matrix.terms.tolist(), key=lambda row: row[0]):
-        by_giant: dict[int, list[tuple[tuple[int, int], int]]] = {}
+        by_giant: dict[int, _Terms] = {}
         for _, giant, source, baby, number in rows:
             by_giant.setdefault(giant % slots, []).append(((source, baby % slots), number))
-        direct = [(giant, giant) for giant in by_giant]
-        for giant, shift in chain_steps(by_giant) if matrix.chained else direct:
-            terms = by_giant[giant]
-            for start in range(0, len(terms), _TERMS_PER_KERNEL):
-                stop = start + _TERMS_PER_KERNEL
-                found.append((terms[start:stop], (output, shift if stop >= len(terms) else None)))
-    return found
+        for giant, shift in chain_steps(by_giant) if matrix.chained else zip(by_giant, by_giant, strict=True):
+            yield by_giant[giant], (output, shift)
+
+
+def _tiles(sums: list[_Terms], most_diagonals: float, block: int) -> Iterator[Tile]:
+    by_baby: dict[Baby, list[tuple[int, int]]] = {}
+    for row, terms in enumerate(sums):
+        for baby, number in terms:
+            by_baby.setdefault(baby, []).append((row, number))
+    left = sorted(by_baby, reverse=True)
+    while left:
+        babies: list[Baby] = []
+        numbers: dict[int, int] = {}
+        pairs: dict[int, list[tuple[int, int]]] = {}
+        while left and len(babies) < _MOST_BABIES and len(numbers) < most_diagonals:
+            for row, number in by_baby[left[-1]]:
+                pairs.setdefault(row, []).append((len(babies), numbers.setdefault(number, len(numbers))))
+            babies.append(left.pop())
+        listed, rows = tuple(numbers), tuple(sorted(pairs))
+        blocks = tuple(listed[start : start + block] for start in range(0, len(listed), block))
+        yield Tile(tuple(babies), blocks, rows, Products(tuple(tuple(pairs[row]) for row in rows)))
 
 
 def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
     plans = _plans.setdefault(matrix, {})
     if slots not in plans:
-        sums = _sums(matrix, slots)
-        groups: list[list[_Sum]] = []
-        room = 0
-        for entry in sums:
-            if len(entry[0]) > room:
-                groups.append([])
-                room = _TERMS_PER_KERNEL
-            groups[-1].append(entry)
-            room -= len(entry[0])
+        sums, steps = zip(*_sums(matrix, slots), strict=True)
+        width, distinct = matrix.period / slots, len(set(matrix.terms[:, 4].tolist()))
+        # A diagonal that several terms share is encoded alone, so that tiles can share it too.
+        block = max(_VALUES_IN_A_BLOCK // matrix.period, 1) if 8 * distinct > 7 * len(matrix.terms) else 1
+        row_load = min(max(map(len, sums)), _FEW_BABIES) * width * distinct / len(matrix.terms)
+        height = int(min(_MOST_PLAINTEXTS / row_load, _MOST_SUMS))
+        bands = tuple(
+            Band(tuple(_tiles(list(sums[at : at + height]), _MOST_PLAINTEXTS / width, block)), steps[at : at + height])
+            for at in range(0, len(sums), height)
+        )
         shifts: list[list[int]] = [[] for _ in range(matrix.inputs)]
-        for source, shift in sorted({baby for terms, _ in sums for baby, _ in terms if baby[1]}):
+        for source, shift in sorted({baby for terms in sums for baby, _ in terms if baby[1]}):
             shifts[source].append(shift)
+        blocks = tuple(dict.fromkeys(block for band in bands for tile in band.tiles for block in tile.blocks))
+        giants = tuple(shift for _, shift in steps if shift)
         plans[slots] = TransformPlan(
-            tuple(map(tuple, shifts)),
-            tuple(map(_batch, groups)),
-            matrix.chained,
-            tuple(shift for _, (_, shift) in sums if shift),
-            tuple(sorted(set(matrix.terms[:, 4].tolist()))),
-            len(matrix.terms),
-            len(sums),
-            matrix.period / slots,
+            tuple(map(tuple, shifts)), bands, matrix.chained, giants, blocks, len(matrix.terms), width
         )
     return plans[slots]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
+from ringloom.arrays import Array, for_user
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.errors import InputError, KeyMismatchError, StateError
@@ -32,9 +31,9 @@ class Value:
     content: Content = field(default=Content(), kw_only=True)
 
     @property
-    def data(self) -> torch.Tensor:
+    def data(self) -> Array:
         """The residues, as int64 of shape [*batch, components, limbs, N]."""
-        return self.residues.data
+        return for_user(self.residues.data)
 
     @property
     def depth(self) -> int:

@@ -8,7 +8,6 @@ import typer
 
 from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs
 from ringloom.cli.table import CsvOptions
-from ringloom.errors import InputError
 
 T = TypeVar("T", int, float)
 
@@ -21,10 +20,13 @@ class Security(StrEnum):
 
 
 def build(
-    model: Annotated[str, typer.Argument(help="A .pt2 file, MODULE:ATTRIBUTE or FILE.py:ATTRIBUTE.")],
+    model: Annotated[str, typer.Argument(help="A .pt2 or .onnx file, MODULE:ATTRIBUTE or FILE.py:ATTRIBUTE.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The circuit. It holds the weights.")],
     interface: Annotated[Path | None, typer.Option(help="The file for clients. It holds no weights.")] = None,
-    calibration: Annotated[list[Path] | None, typer.Option(help="Typical data. Once for each input.")] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(help="Typical data. Once for each input, or one .safetensors file with named inputs."),
+    ] = None,
     ranges: Annotated[
         list[str] | None, typer.Option("--range", metavar="LOW,HIGH", help="Once for all inputs, or once for each.")
     ] = None,
@@ -68,35 +70,24 @@ def build(
     check_outputs([output, interface], [_model_file(model), *files], force)
     check_outputs([output], [keep_interface] if keep_interface else [], force)
 
-    import torch
-
     from ringloom.circuit import builder
-    from ringloom.circuit.saved import load_as
-    from ringloom.cli.data import read_data
-    from ringloom.cli.models import input_dtype, load_model
+    from ringloom.cli.models import load_model
+    from ringloom.cli.samples import read_samples
     from ringloom.client.interface import Interface
+    from ringloom.storage import load_as
 
     function, examples = load_model(model)
-    if sizes:
-        examples = tuple(torch.zeros(shape, dtype=input_dtype(function)) for shape in sizes)
-    if files and examples and len(files) != len(examples):
-        raise InputError(f"The model has {len(examples)} inputs. Give --calibration once for each, in order.")
-    known = [tuple(examples[at].shape) if examples else None for at in range(len(files))]
-    options = CsvOptions(decimal, skip_rows, columns)
-    samples = tuple(read_data(path, shape, options) for path, shape in zip(files, known, strict=True))
-    examples = examples or tuple(torch.atleast_1d(sample)[:1].to(input_dtype(function)) for sample in samples)
-    if not examples:
-        raise InputError("The shapes of the inputs are not known. Give --shape once for each input.")
+    earlier = load_as(keep_interface, Interface) if keep_interface else None
+    is_table = not (public or fed) and (earlier is None or bool(earlier.columns))
     circuit = builder.build(
         function,
-        examples,
-        calibration=[samples] if samples else None,
+        **read_samples(function, examples, sizes, files, CsvOptions(decimal, skip_rows, columns), is_table),
         ranges=bounds[0] if len(bounds) == 1 else dict(enumerate(bounds)) or None,
         tolerance=tolerance,
         atol=atol,
         security=None if security is Security.NONE else int(security),
         public=tuple(public or ()),
-        interface=load_as(keep_interface, Interface) if keep_interface else None,
+        interface=earlier,
         feedback=fed or None,
         steps=steps,
         shareable=shareable,
@@ -110,8 +101,8 @@ def build(
 
 def _model_file(model: str) -> Path:
     """For a module, its file if that lies in the working directory."""
-    source = model if model.endswith(".pt2") else model.rpartition(":")[0]
-    return Path(source if source.endswith((".py", ".pt2")) else source.replace(".", "/") + ".py")
+    source = model if model.endswith((".pt2", ".onnx")) else model.rpartition(":")[0]
+    return Path(source if source.endswith((".py", ".pt2", ".onnx")) else source.replace(".", "/") + ".py")
 
 
 def _numbers(text: str, kind: type[T], option: str, count: int | None = None) -> tuple[T, ...]:

@@ -1,47 +1,93 @@
-"""Clear data in and out of the commands: .npy, .safetensors and CSV."""
+"""Clear data for the commands: .npy, .safetensors and CSV."""
 
 import io
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from ringloom.cli.options import split_source
+from ringloom.cli.sheets import read_sheet
 from ringloom.cli.table import CsvOptions, read_table
+from ringloom.client.columns import Column
+from ringloom.client.interface import Interface
 from ringloom.errors import FormatError, InputError
-from ringloom.storage import atomic_write
-
-RESULT_SUFFIXES = (".npy", ".safetensors", ".csv")
 
 _NPY_MAGIC = b"\x93NUMPY"
 
 
-def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions) -> torch.Tensor:
-    """The tensor in a file, whose content tells its format. A table's rows are folded to suit `shape`.
-
-    `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input.
-    """
-    path, name = split_source(source)
+def _bytes_of(path: Path) -> bytes:
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _is_safetensors(data: bytes) -> bool:
+    return data[4:9] == b"\0\0\0\0{"
+
+
+def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions, columns: Sequence[Column] = ()) -> Any:
+    """The array in a file, whose content tells its format. A table's rows are folded to suit `shape`.
+
+    `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input. With `columns`, CSV is a `Sheet`.
+    """
+    return read_with_header(source, shape, options, columns)[0]
+
+
+def read_with_header(
+    source: Path, shape: tuple[int, ...] | None, options: CsvOptions, columns: Sequence[Column] = ()
+) -> tuple[Any, list[str] | None]:
+    path, name = split_source(source)
+    data = _bytes_of(path)
     if data.startswith(_NPY_MAGIC):
-        return _read_npy(data, path)
-    if data[4:9] == b"\0\0\0\0{":
-        return _read_safetensors(data, path, name)
+        return _read_npy(data, path), None
+    if _is_safetensors(data):
+        tensors = _read_safetensors(data, path)
+        if (name := next(iter(tensors)) if name is None and len(tensors) == 1 else name) not in tensors:
+            raise InputError(f"{path} holds the tensors {sorted(tensors)}. Choose one as {path}:NAME.")
+        return tensors[name].astype(np.float64), None
+    if columns:
+        sheet = read_sheet(data, str(path), options, columns)
+        print(f"{path}: {len(sheet.rows)} × {len(sheet.cells)} values, from row {sheet.rows[0]} on", file=sys.stderr)
+        return sheet, None
     table = read_table(data, str(path), options, None if shape is None else math.prod(shape[1:]))
-    rows, columns = table.values.shape
-    print(f"{path}: {rows} × {columns} values, from row {table.first_row} on", file=sys.stderr)
-    return torch.from_numpy(table.values if shape is None else _fold(table.values, shape))
+    print(f"{path}: {len(table.rows)} × {table.values.shape[1]} values, from row {table.first_row} on", file=sys.stderr)
+    return table.values if shape is None else _fold(table.values, shape), table.names
 
 
-def _read_npy(data: bytes, path: Path) -> torch.Tensor:
+def read_named(path: Path) -> dict[str, NDArray[Any]]:
+    """All the tensors of a .safetensors file."""
+    if not _is_safetensors(data := _bytes_of(path)):
+        raise FormatError(f"{path} is no .safetensors file, which is what gives inputs by name.")
+    return _read_safetensors(data, path)
+
+
+def read_inputs(
+    interface: Interface, paths: Sequence[Path], positions: Sequence[int], options: CsvOptions
+) -> list[Any]:
+    """The arguments of `encrypt`: from a file for each of these inputs, or one for a table or for all named inputs."""
+    if len(paths) == 1 and interface.columns:
+        return [read_data(paths[0], None, options, interface.columns)]
+    if len(paths) == 1 < len(positions) and all(interface.names[at] for at in positions):
+        return [read_named(paths[0])]
+    if interface.columns or len(paths) != len(positions):
+        wanted = (
+            "The table needs one data file"
+            if interface.columns
+            else f"The inputs {list(positions)} need a data file each"
+        )
+        raise InputError(f"{wanted}, and there are {len(paths)}. Give them in order, or one alone with --input.")
+    return [read_data(path, interface.inputs[at].shape, options) for path, at in zip(paths, positions, strict=True)]
+
+
+def _read_npy(data: bytes, path: Path) -> NDArray[np.float64]:
     """`np.load` would allocate whatever the header claims."""
     file = io.BytesIO(data)
     try:
@@ -55,23 +101,23 @@ def _read_npy(data: bytes, path: Path) -> torch.Tensor:
         raise
     except Exception as error:  # The header goes through Python's own parser, which raises many kinds.
         raise FormatError(f"{path} is a damaged .npy file ({error}). Save it again.") from None
-    return torch.from_numpy(values.astype(np.float64, order="C"))
+    return values.astype(np.float64, order="C")
 
 
-def _read_safetensors(data: bytes, path: Path, name: str | None) -> torch.Tensor:
+def _read_safetensors(data: bytes, path: Path) -> dict[str, NDArray[Any]]:
     if b'"format":"ringloom"' in data[:64]:
         raise FormatError(f"{path} is a ringloom file, where clear data should be. Check the order of the arguments.")
     try:
-        tensors = safetensors.torch.load(data)
+        try:
+            tensors = safetensors.numpy.load(data)
+        except (KeyError, TypeError):
+            # NumPy lacks bfloat16 and the floats of 8 bits.
+            tensors = {name: x.double().numpy() for name, x in import_module("safetensors.torch").load(data).items()}
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise FormatError(f"{path} is a damaged safetensors file ({error}). Save it again.") from None
-    if name is None and len(tensors) == 1:
-        (name,) = tensors
-    if name not in tensors:
-        raise InputError(f"{path} holds the tensors {sorted(tensors)}. Choose one as {path}:NAME.")
-    if tensors[name].is_complex():
+    if any(x.dtype.kind == "c" for x in tensors.values()):
         raise FormatError(f"{path} holds complex numbers. Save real ones.")
-    return tensors[name].double()
+    return tensors
 
 
 def _fold(table: NDArray[np.float64], shape: tuple[int, ...]) -> NDArray[np.float64]:
@@ -82,35 +128,3 @@ def _fold(table: NDArray[np.float64], shape: tuple[int, ...]) -> NDArray[np.floa
     if table.size == math.prod(shape) and (1 in table.shape or columns == shape[-1]):
         return table.reshape(shape)
     return table.ravel() if len(shape) == rows == 1 else table
-
-
-def write_results(results: Mapping[str, torch.Tensor], path: Path | None) -> None:
-    """Writes by the suffix of `path`, or CSV to standard output. A file is private: it holds what was secret."""
-    if path is None:
-        sys.stdout.write(_as_csv(results))
-        return
-    suffix = path.suffix.lower()
-    if suffix == ".npy" and len(results) != 1:
-        raise InputError(f"There are {len(results)} results, and a .npy file holds one. Write .safetensors or .csv.")
-    with atomic_write(path, private=True) as file:
-        if suffix == ".npy":
-            np.save(file, _as_array(*results.values()))
-        elif suffix == ".safetensors":
-            file.write(safetensors.torch.save({name: tensor.contiguous() for name, tensor in results.items()}))
-        else:
-            file.write(_as_csv(results).encode())
-
-
-def _as_array(tensor: torch.Tensor) -> NDArray[np.generic]:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _as_csv(results: Mapping[str, torch.Tensor]) -> str:
-    """A row for each entry of the first axis. Several results each follow a comment with their name."""
-    lines = []
-    for name, tensor in results.items():
-        if len(results) > 1:
-            lines.append(f"# {name}")
-        array = _as_array(torch.atleast_1d(tensor.byte() if tensor.dtype == torch.bool else tensor))
-        lines += [",".join(map(str, row.ravel())) for row in array[:, None]]
-    return "".join(line + "\n" for line in lines)

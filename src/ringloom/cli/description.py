@@ -1,16 +1,17 @@
 """The facts that `ringloom inspect` shows of each kind of file, as JSON values."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ringloom import trees
-from ringloom.circuit.saved import formats
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client.client import Client, Encryptor
 from ringloom.client.interface import Input, Interface, Output
-from ringloom.storage import open_file, read_as
+from ringloom.files import read_any
+from ringloom.storage import open_file
 from ringloom.storage.saveable import SECRET_KINDS
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ Facts = dict[str, object]
 
 def describe_file(path: Path) -> Facts:
     with open_file(path) as reader:
-        value = read_as(reader, *formats())
+        value = read_any(reader)
     container = {"kind": reader.kind, "format_version": reader.version, "bytes": reader.size}
     return {**container, "holds_a_secret": reader.kind in SECRET_KINDS, **_KINDS[reader.kind](value)}
 
@@ -53,6 +54,7 @@ def _interface(interface: Interface) -> Facts:
     inputs = [
         {
             **_tensor(position, spec),
+            **({"name": spec.name} if spec.name else {}),
             "range": [spec.low.min().item(), spec.high.max().item()],
             "public": spec.public,
             "any_rows": position in interface.row_inputs,
@@ -71,6 +73,7 @@ def _interface(interface: Interface) -> Facts:
         **_config(interface.config),
         "interface": interface.identity.hex(),
         "inputs": inputs,
+        **({"columns": [asdict(column) for column in interface.columns]} if interface.columns else {}),
         "results": results,
         **_request(interface.config, interface.keys),
         "key_bytes": interface.keys.saved_bytes(interface.config),

@@ -27,10 +27,10 @@ def encrypt(
       ringloom encrypt me.secret x.npy -o x.enc
       ringloom encrypt me.public ages.csv --input 1 -o ages.enc
     """
-    from ringloom.circuit.saved import load_as
-    from ringloom.cli.data import read_data
+    from ringloom.cli.data import read_inputs
     from ringloom.client.client import Client, Encryptor
     from ringloom.client.saved.encrypted import save_nested
+    from ringloom.storage import load_as
 
     check_outputs([output], [key, *data], force)
     holder = cast("Client | Encryptor", load_as(key, Client, Encryptor))
@@ -41,11 +41,5 @@ def encrypt(
         if position not in positions:
             raise InputError(f"There is no encrypted input {position}. Choose --input among {list(positions)}.")
         positions = (position,)
-    if len(data) != len(positions):
-        raise InputError(
-            f"The inputs {list(positions)} need a data file each, and there are {len(data)}. "
-            "Give them in order, or one alone with --input."
-        )
-    options = CsvOptions(decimal, skip_rows, columns)
-    values = [read_data(path, interface.inputs[at].shape, options) for path, at in zip(data, positions, strict=True)]
+    values = read_inputs(interface, data, positions, CsvOptions(decimal, skip_rows, columns))
     save_nested(holder.encrypt(*values, input=position), output, force=force)

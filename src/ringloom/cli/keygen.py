@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ringloom.cli.options import check_outputs, warn_of_risks
+from ringloom.cli.options import AllowInsecure, check_outputs, warn_of_risks
 from ringloom.errors import InputError, SecurityError
 
 
@@ -16,7 +16,7 @@ def keygen(
     evaluation_keys: Annotated[Path, typer.Option(help="The keys to send to the server.")],
     public_key: Annotated[Path | None, typer.Option(help="A key with which others can encrypt for you.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace existing files, a secret key too.")] = False,
-    allow_insecure: Annotated[bool, typer.Option("--allow-insecure", help="Accept toy parameters.")] = False,
+    allow_insecure: AllowInsecure = False,
 ) -> None:
     """Make a secret key, and the keys that a server needs.
 
@@ -24,8 +24,8 @@ def keygen(
     Example:
       ringloom keygen model.interface -o me.secret --evaluation-keys me.keys
     """
-    from ringloom.circuit.saved import load_as
     from ringloom.client.interface import Interface
+    from ringloom.storage import load_as
 
     outputs = [path for path in (output, evaluation_keys, public_key) if path]
     check_outputs(outputs, [interface], force)

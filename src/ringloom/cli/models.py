@@ -14,12 +14,16 @@ from ringloom.errors import FormatError, InputError
 
 
 def load_model(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
-    """A model from `FILE.pt2`, `MODULE:ATTRIBUTE` or `FILE.py:ATTRIBUTE`, and the examples that it carries, if any."""
+    """A model from a .pt2 or .onnx file, `MODULE:ATTRIBUTE` or `FILE.py:ATTRIBUTE`, and the examples in it."""
     if name.endswith(".pt2"):
         return _load_exported(name)
+    if name.endswith(".onnx"):
+        return name, ()
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
-        raise InputError(f"{name} names no model. Give a .pt2 file from torch.export.save, or MODULE:ATTRIBUTE.")
+        raise InputError(
+            f"{name} names no model. Give a .pt2 file from torch.export.save, an .onnx file, or MODULE:ATTRIBUTE."
+        )
     sys.path.insert(0, os.path.abspath(Path(source).parent if source.endswith(".py") else "."))
     try:
         names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
@@ -56,9 +60,3 @@ def _load_exported(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
         raise InputError(f"{name} has inputs that are not tensors. Export a module that takes tensors only.")
     # A dynamic size counts as that of the exported example.
     return program, tuple(torch.zeros([int(size) for size in value.shape], dtype=value.dtype) for value in values)
-
-
-def input_dtype(model: object) -> torch.dtype:
-    """That of the model's weights, or the default."""
-    weights = model.parameters() if isinstance(model, torch.nn.Module | torch.export.ExportedProgram) else ()
-    return next((weight.dtype for weight in weights), torch.get_default_dtype())

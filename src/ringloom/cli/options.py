@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +20,13 @@ class DecimalMark(StrEnum):
 Decimal = Annotated[DecimalMark | None, typer.Option(help="The decimal mark of CSV data. Detected by default.")]
 SkipRows = Annotated[int | None, typer.Option(min=0, help="The rows above the data in CSV. Detected by default.")]
 Columns = Annotated[str | None, typer.Option(metavar="A,B", help="The CSV columns to use, by name and in order.")]
+ResultFile = Annotated[
+    Path | None, typer.Option("--output", "-o", help="A .npy, .safetensors or .csv file. By default, CSV is printed.")
+]
+Invalid = Annotated[
+    Literal["raise", "nan"], typer.Option(help="For rows that cannot be trusted: write nothing, or write NaN in them.")
+]
+AllowInsecure = Annotated[bool, typer.Option("--allow-insecure", help="Accept toy parameters.")]
 Force = Annotated[bool, typer.Option("--force", help="Write over a file even if it holds a secret key.")]
 
 

@@ -38,9 +38,9 @@ def run(
     import torch
 
     from ringloom.circuit.circuit import Circuit
-    from ringloom.circuit.saved import load_as
     from ringloom.ckks.saved import load_keys_lazily
     from ringloom.client.saved.encrypted import save_nested
+    from ringloom.storage import load_as
 
     check_outputs([output], [circuit, keys, *inputs], force)
     if threads:
@@ -61,6 +61,8 @@ def _read_arguments(interface: "Interface", paths: list[Path], options: CsvOptio
     from ringloom.client.saved.encrypted import load_flat
     from ringloom.storage import kind_of
 
+    if interface.columns:
+        return [tensor for path in paths for tensor in load_flat(path)]
     public = sum(spec.public for spec in interface.inputs)
     clear = [path for path in paths if public and kind_of(path) is None]
     encrypted = [tensor for path in paths if path not in clear for tensor in load_flat(path)]

@@ -1,8 +1,8 @@
 """Reads a table of numbers from CSV as people and spreadsheets save it. What is ambiguous is refused, not guessed."""
 
-import codecs
 import csv
 import io
+import math
 import re
 import reprlib
 from collections import Counter
@@ -10,20 +10,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from charset_normalizer import from_bytes
 from numpy.typing import NDArray
 
 from ringloom.errors import FormatError
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Digits are the same in every legacy code page.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_SAMPLE_LINES = 1000
-_TYPOGRAPHY = {
+SAMPLE_LINES = 1000
+TYPOGRAPHY = {
     **str.maketrans("−’\xa0\u202f\u2009", "-'   ", "\ufeff\x1a"),
     **{code + 0xFEE0: code for code in b"0123456789+-."},  # full-width forms
 }
@@ -35,6 +31,7 @@ _DATUM = re.compile(
     r"|[-?]*|[-+]?inf(inity)?|nan?|n/a|null|none|#.*",
     re.IGNORECASE,
 )
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 _CLEAN = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 _NUMBER = {
     mark: re.compile(
@@ -55,11 +52,18 @@ class CsvOptions:
 
 
 class Table(NamedTuple):
+    """`rows` are the numbers of the file's rows, and `names` are those of a header with one for each column."""
+
     values: NDArray[np.float64]
-    first_row: int
+    rows: list[int]
+    names: list[str] | None = None
+
+    @property
+    def first_row(self) -> int:
+        return self.rows[0]
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     number: int
     cells: list[str]
 
@@ -67,42 +71,41 @@ class _Row(NamedTuple):
 def read_table(data: bytes, name: str, options: CsvOptions, width: int | None = None) -> Table:
     """The numbers below any titles and header. The expected `width` only settles what `1,5` means."""
     try:
-        text = _decode(data)
+        text = decode(data)
         if options.columns:
             delimiter, rows, columns = _named_columns(text, options.columns)
+            header = [name.strip() for name in options.columns.split(",")]
         else:
             delimiter, columns = _find_delimiter(text, options, width), None
-            rows = _split(text, delimiter)
-            rows = _below_header(rows) if options.skip_rows is None else rows
+            every = split_rows(text, delimiter)
+            rows = _below_header(every) if options.skip_rows is None else every
+            above = [row for row in every if row.number <= (options.skip_rows or 0)] or every[: len(every) - len(rows)]
+            header = above[-1].cells if above else []
         rows = [row for row in rows if row.number > (options.skip_rows or 0)]
         if not rows:
             raise FormatError("it holds no row of numbers. Check that it is the right file")
-        return Table(_convert(rows, columns, delimiter, options.decimal), rows[0].number)
+        values = to_numbers(rows, columns, delimiter, options.decimal)
+        names = header[-values.shape[1] :] if not any(header[: -values.shape[1]]) else []
+        is_named = len(set(names)) == values.shape[1] and not any(map(_is_number, names))
+        return Table(values, [row.number for row in rows], names if is_named else None)
     except FormatError as error:
         raise FormatError(f"{name}: {error}.") from None
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     if data.startswith(_WORKBOOKS):
         raise FormatError("this is a workbook or an archive. Save a sheet as CSV, and an array or a tensor as .npy")
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        # Digits are the same in every legacy code page, and the words of a header are not used.
-        text = data.decode("cp1252", "replace")
+    text = str(from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best() or "")
     if "\0" in text:
         raise FormatError("this is not text. Give CSV, .npy or .safetensors")
-    return _COMMENT.sub("", text.translate(_TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
+    return _COMMENT.sub("", text.translate(TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _find_delimiter(text: str, options: CsvOptions, expected_width: int | None) -> str:
     """Commas and spaces come last, because they also occur inside numbers. A single column reads as split at `;`."""
     if declared := re.match(r'"?sep=([,;|\t])', text):
         return declared[1]
-    head = text.split("\n", _SAMPLE_LINES)[options.skip_rows or 0 : _SAMPLE_LINES]
+    head = text.split("\n", SAMPLE_LINES)[options.skip_rows or 0 : SAMPLE_LINES]
     lines = [stripped for line in head if (stripped := line.strip(" "))]
     numeric = [line for line in lines if _NUMERIC_LINE.fullmatch(line)]
     unquoted = [re.sub('"[^"]*"', "0", line) for line in numeric or lines]
@@ -129,7 +132,7 @@ def _find_delimiter(text: str, options: CsvOptions, expected_width: int | None) 
     )
 
 
-def _split(text: str, delimiter: str) -> list[_Row]:
+def split_rows(text: str, delimiter: str) -> list[Row]:
     """The rows that are not blank, without empty cells at their ends. A lone `""` is a missing value."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = []
@@ -139,32 +142,42 @@ def _split(text: str, delimiter: str) -> list[_Row]:
             while stripped and not stripped[-1]:
                 stripped.pop()
             if stripped or cells == [""]:
-                rows.append(_Row(reader.line_num, stripped or cells))
+                rows.append(Row(reader.line_num, stripped or cells))
     except csv.Error as error:
         raise FormatError(f"row {reader.line_num}: {error}. Look for a quote that is not closed") from None
     return rows
 
 
-def _named_columns(text: str, wanted: str) -> tuple[str, list[_Row], list[int]]:
+def _named_columns(text: str, wanted: str) -> tuple[str, list[Row], list[int]]:
     """The delimiter, the rows below the first that has all the names, and the place of each name."""
     names = [name.strip() for name in wanted.split(",")]
     for delimiter in ";|\t, ":
-        for index, row in enumerate(_split("\n".join(text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]), delimiter)):
+        for index, row in enumerate(split_rows("\n".join(text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]), delimiter)):
             if all(row.cells.count(name) == 1 for name in names):
-                rows = _split(text, delimiter)[index + 1 :]
+                rows = split_rows(text, delimiter)[index + 1 :]
                 for long in (other for other in rows if len(other.cells) > len(row.cells)):
-                    raise _at(long, len(row.cells), "the row has more cells than the header")
+                    raise fault_at(long, len(row.cells), "the row has more cells than the header")
+                refuse_total(rows)
                 return delimiter, rows, [row.cells.index(name) for name in names]
     raise FormatError(f"no row names each of the columns {names} once. Check the spelling in --columns")
+
+
+def refuse_total(rows: list[Row]) -> None:
+    """A spreadsheet's last row may add up the others, with its label in a column that is not read."""
+    label = next((cell for cell in rows[-1].cells if cell), "") if rows else ""
+    if _TOTAL.fullmatch(label) and not any(label in row.cells for row in rows[:-1]):
+        raise fault_at(
+            rows[-1], rows[-1].cells.index(label), f"{label!r} marks a summary, which is not data", way="Remove it"
+        )
 
 
 def _is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
 
-def _below_header(rows: list[_Row]) -> list[_Row]:
+def _below_header(rows: list[Row]) -> list[Row]:
     """Drops all up to the last row of words that precedes the first full row of numbers."""
-    widths = Counter(len(row.cells) for row in rows[:_SAMPLE_LINES] if _is_number(row.cells[-1]))
+    widths = Counter(len(row.cells) for row in rows[:SAMPLE_LINES] if _is_number(row.cells[-1]))
     width = max(widths, key=lambda width: (widths[width], width), default=0)
     start = 0
     for index, (_, cells) in enumerate(rows):
@@ -181,11 +194,11 @@ def _below_header(rows: list[_Row]) -> list[_Row]:
         )
     header = rows[start - 1].cells if start else []
     if start < len(rows) and len(header) > max(len(row.cells) for row in rows[start:]):
-        raise _at(rows[start], len(rows[start].cells), f"the cell is empty, under {reprlib.repr(header[-1])}")
+        raise fault_at(rows[start], len(rows[start].cells), f"the cell is empty, under {reprlib.repr(header[-1])}")
     return rows[start:]
 
 
-def _convert(rows: list[_Row], columns: list[int] | None, delimiter: str, decimal: str | None) -> NDArray[np.float64]:
+def to_numbers(rows: list[Row], columns: list[int] | None, delimiter: str, decimal: str | None) -> NDArray[np.float64]:
     width = None
     if columns is None:
         margin = min(next((index for index, cell in enumerate(row.cells) if cell), 0) for row in rows)
@@ -195,18 +208,18 @@ def _convert(rows: list[_Row], columns: list[int] | None, delimiter: str, decima
     for row in rows:
         if width not in (None, len(row.cells)):
             cause = f"the row ends after column {len(row.cells)}, and others after column {width}"
-            raise _at(row, min(columns[-1] + 1, len(row.cells)), cause, first=row is rows[0])
+            raise fault_at(row, min(columns[-1] + 1, len(row.cells)), cause, first=row is rows[0])
         for column in columns:
             cell = row.cells[column] if column < len(row.cells) else ""
             if not (fitting := "".join(mark for mark in marks if _NUMBER[mark].fullmatch(cell))):
-                raise _at(row, column, _fault(cell, marks), first=row is rows[0])
+                raise fault_at(row, column, _fault(cell, marks), first=row is rows[0])
             marks = fitting
     if len(marks) > 1:
         _refuse_ambiguous(rows, columns, ",." if delimiter == ";" and len(rows[0].cells) > 1 else ",")
     clean = _CLEAN[marks[0]]
     values = np.array([[float(row.cells[column].translate(clean)) for column in columns] for row in rows])
     for index, place in np.argwhere(np.isinf(values)):
-        raise _at(rows[index], columns[place], "the number is too large")
+        raise fault_at(rows[index], columns[place], "the number is too large")
     return values
 
 
@@ -216,7 +229,7 @@ def _fault(cell: str, marks: str) -> str:
     return f"{reprlib.repr(cell)} is not a number" if cell else "the cell is empty"
 
 
-def _refuse_ambiguous(rows: list[_Row], columns: list[int], doubtful: str) -> None:
+def _refuse_ambiguous(rows: list[Row], columns: list[int], doubtful: str) -> None:
     """Every cell reads both ways, like 1,234. A point counts as a decimal point unless semicolons suggest otherwise."""
     for row in rows:
         for column in columns:
@@ -228,6 +241,6 @@ def _refuse_ambiguous(rows: list[_Row], columns: list[int], doubtful: str) -> No
                 )
 
 
-def _at(row: _Row, column: int, cause: str, first: bool = False) -> FormatError:
+def fault_at(row: Row, column: int, cause: str, first: bool = False, way: str = "Correct it") -> FormatError:
     options = f", name the columns to use with --columns, or pass --skip-rows {row.number} if this row is a heading"
-    return FormatError(f"row {row.number}, column {column + 1}: {cause}. Correct it{options if first else ''}")
+    return FormatError(f"row {row.number}, column {column + 1}: {cause}. {way}{options if first else ''}")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
-from ringloom.client import tensors, validity
-from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin
+from ringloom.ckks.layout import Floats
+from ringloom.client import results, tensors, validity
+from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin, joined
 from ringloom.client.names import position_of
 from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.memory import reports_exhaustion
@@ -22,6 +25,10 @@ from ringloom.trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface, Output
+
+# A call of so many runs gets advice, if a larger example would save at least this factor.
+_MANY_RUNS = 100
+_WORTH_A_BUILD = 8
 
 
 def _encrypt(
@@ -41,7 +48,7 @@ def _encrypt(
             "Leave the public inputs out, and use encrypt(x, input=i) for one alone."
         )
     inputs = {at: tensors.as_input(interface, at, value) for at, value in zip(positions, values, strict=True)}
-    tensors.common_rows(interface, {position: tuple(x.shape) for position, x in inputs.items()})
+    tensors.common_rows(interface, {position: x.shape for position, x in inputs.items()})
     checked = {position: tensors.to_chunks(interface, position, x) for position, x in inputs.items()}
     encrypted = []
     for position, chunks in checked.items():
@@ -50,11 +57,27 @@ def _encrypt(
         require_room(interface.config, spec.depth, len(chunks) * spec.layout.count)
         ciphertexts = tuple(
             tuple(key.encrypt(part, depth=spec.depth) for part in spec.layout.pack(chunk, slots))
-            for chunk in track(chunks.numpy(), "Encrypting")
+            for chunk in track(chunks, "Encrypting")
         )
-        shape = tuple(inputs[position].shape)
+        shape = inputs[position].shape
         encrypted.append(EncryptedTensor(shape, ciphertexts, interface.identity, "input", position))
+    _advise_on_rows(interface, encrypted)
+    if interface.columns:
+        return joined(interface, encrypted)
     return encrypted[0] if len(encrypted) == 1 else tuple(encrypted)
+
+
+def _advise_on_rows(interface: Interface, encrypted: Sequence[EncryptedTensor]) -> None:
+    runs = max(len(x.chunks) for x in encrypted)
+    layouts = [layout.entries for x in encrypted if (layout := interface.inputs[x.position].layout)]
+    filled = sum(math.prod(x.shape) for x in layouts) / (sum(x.count for x in layouts) * interface.config.slots)
+    if runs >= _MANY_RUNS and (saving := min(runs, int(1 / filled))) >= _WORTH_A_BUILD:
+        size = tensors.rows_of_chunk(interface)
+        warnings.warn(
+            f"These rows take {runs:,} runs of a circuit that was built for {size} at a time. With an example of "
+            f"{size * runs:,} rows they would share ciphertexts: up to {saving:,} times less to send and to compute.",
+            stacklevel=5,
+        )
 
 
 def _check_parameters(interface: Interface, key: SecretKey | PublicKey) -> None:
@@ -103,27 +126,31 @@ class Client(Saveable):
         """Encrypts all the inputs that are not public, or just the one whose position or name is `input`.
 
         It takes tensors, NumPy arrays and nested lists, and returns one `EncryptedTensor`, or a tuple for several.
+        A circuit with `interface.columns` takes one table, whose columns are matched by name if it has names.
         Named inputs come in one mapping, in any order; it may hold the public ones too, which are left out.
         A wrong shape, NaN, infinity or a value outside `interface.ranges` raises `InputError`.
         """
         return _encrypt(self.interface, self.secret, inputs, input)
 
     @reports_exhaustion
-    def decrypt(self, result: Any, invalid: validity.Invalid = "raise") -> Any:
+    def decrypt(self, result: Any, invalid: validity.Invalid = "raise", *, numpy: bool = False) -> Any:
         """Decrypts what the server returned, whole or in part, into tensors of the same structure.
 
         Raises `KeyMismatchError` for another client's result, and `DecryptionError` for rows that the guard flags or
         that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and whole numbers as floats.
+        With `numpy`, or where PyTorch is not installed, the results are NumPy arrays. Labels that are strings always are.
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
         and those NaNs from it: flooding does not cover them.
         """
         validity.check_option(invalid)
         pairs = [self._decrypt(leaf) for leaf in leaves(result)]
         values, flags = [y for y, _ in pairs], [each for _, each in pairs]
-        screened = iter(validity.screen(values, flags, bool(self.interface.row_inputs), invalid))
-        return map_leaves(lambda _: next(screened), result)
+        rest = zip(values, validity.screen(values, flags, bool(self.interface.row_inputs), invalid), strict=True)
+        return map_leaves(
+            lambda leaf: results.as_given(self.interface.outputs[leaf.position], *next(rest), numpy), result
+        )
 
-    def _decrypt(self, result: object) -> tuple[Tensor, validity.Flags]:
+    def _decrypt(self, result: object) -> tuple[Floats, validity.Flags]:
         if not isinstance(result, EncryptedTensor):
             raise InputError(f"decrypt takes what a server returned, not a {type(result).__name__}.")
         check_origin(result, self.interface, self.secret.key_id, "This result", "this client")
@@ -134,12 +161,10 @@ class Client(Saveable):
         flags = validity.out_of_bounds(spec, slots, size)
         if result.evidence is not None:
             flags |= validity.flagged(result.evidence.layout, self._slots(result.evidence.chunks), size)
-        return tensors.from_chunks(spec, spec.layout.unpack(slots.real), rows), flags
+        return results.from_chunks(spec, spec.layout.unpack(slots.real), rows), flags
 
     def _slots(self, chunks: Chunks, flooding: float = 0.0) -> NDArray[np.complex128]:
-        return np.array(
-            [[self.secret.decrypt(x, complex=True, flooding=flooding).numpy() for x in each] for each in chunks]
-        )
+        return np.array([[self.secret.slots_of(x, flooding) for x in each] for each in chunks])
 
     def _expected(self, result: EncryptedTensor) -> tuple[Output, int | None]:
         interface, damaged = self.interface, "It is damaged: ask the server for it again."

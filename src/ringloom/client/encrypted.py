@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Literal
 
 from ringloom.ckks import Ciphertext
@@ -57,6 +59,26 @@ class EncryptedTensor(Saveable):
     @property
     def ciphertexts(self) -> list[Ciphertext]:
         return [x for chunk in (*self.chunks, *(self.evidence.chunks if self.evidence else ())) for x in chunk]
+
+
+def joined(interface: Interface, parts: Sequence[EncryptedTensor]) -> EncryptedTensor:
+    """One tensor for a table, with the ciphertexts of all the parts that encode it."""
+    chunks = tuple(sum(chunk, ()) for chunk in zip(*(part.chunks for part in parts), strict=True))
+    return replace(parts[0], shape=(parts[0].shape[0], len(interface.columns)), chunks=chunks)
+
+
+def split(interface: Interface, table: EncryptedTensor) -> list[EncryptedTensor]:
+    """Inverts `joined`. The last part takes all the ciphertexts that are left, so that a surplus shows."""
+    starts = [0, *accumulate(spec.layout.count for spec in interface.inputs[:-1] if spec.layout), None]
+    return [
+        replace(
+            table,
+            shape=(*table.shape[:1], spec.shape[1]),
+            chunks=tuple(each[start:stop] for each in table.chunks),
+            position=at,
+        )
+        for at, (spec, (start, stop)) in enumerate(zip(interface.inputs, pairwise(starts), strict=True))
+    ]
 
 
 def check_origin(tensor: EncryptedTensor, interface: Interface, key_id: bytes, subject: str, holder: str) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 from dataclasses import MISSING, Field, fields, is_dataclass
 
-import torch
+import numpy as np
 
+from ringloom.arrays import dtype_name, is_tensor, on_host
 from ringloom.ckks import CkksConfig
 
 _IDENTITY_BYTES = 16
@@ -32,17 +33,21 @@ def _plain(value: object) -> object:
     if isinstance(value, CkksConfig):
         # Its primes stay out: a tensor's ciphertexts carry those, and are held to them separately.
         return value.call
-    if isinstance(value, torch.Tensor):
-        return [list(value.shape), hashlib.sha256(value.double().numpy().astype("<f8").tobytes()).hexdigest()]
+    if is_tensor(value) or isinstance(value, np.ndarray):
+        return [list(on_host(value).shape), hashlib.sha256(on_host(value).astype("<f8").tobytes()).hexdigest()]
     if is_dataclass(value):
         kind = type(value).__name__
         positional = _POSITIONAL.get(kind, ())
         others = (field for field in fields(value) if field.name not in positional + _LEFT_OUT.get(kind, ()))
         named = {field.name: _plain(getattr(value, field.name)) for field in others if _counts(value, field)}
-        return [*(_plain(getattr(value, name)) for name in positional), *sorted(named.items())]
+        return [*(_member(value, name) for name in positional), *sorted(named.items())]
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
-    return str(value) if value is None or isinstance(value, str | bytes | torch.dtype) else float(value)  # type: ignore[arg-type]
+    return str(value) if value is None or isinstance(value, str | bytes) else float(value)  # type: ignore[arg-type]
+
+
+def _member(record: object, name: str) -> object:
+    return f"torch.{dtype_name(getattr(record, name))}" if name == "dtype" else _plain(getattr(record, name))
 
 
 def _counts(record: object, field: Field[object]) -> bool:

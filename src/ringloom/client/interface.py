@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
+from ringloom.arrays import Array, DType, for_user, on_host, showing_tensors
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.keys.flooding import hiding_factor
 from ringloom.ckks.layout import Layout
+from ringloom.client.choices import Choice
+from ringloom.client.columns import Column
 from ringloom.client.identity import digest
 from ringloom.errors import SecurityError
 from ringloom.storage import Saveable
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ringloom.client.client import Client
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False)
 class Input:
     """One input, accepted when low <= x <= high. The program takes x / unit.
@@ -32,10 +33,10 @@ class Input:
     """
 
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    low: Tensor
-    high: Tensor
-    unit: Tensor
+    dtype: DType
+    low: Array
+    high: Array
+    unit: Array
     layout: Layout | None
     depth: int = 0
     name: str | None = None
@@ -46,22 +47,26 @@ class Input:
         return self.layout is None
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False)
 class Output:
     """One returned tensor: the program's result, unpacked by `layout`, times `unit`.
 
     In the program's units, no slot exceeds `bound` and no slot's noise exceeds `noise`; both are powers of two.
     `decrypt` adds Gaussian noise of deviation `flooding` to each element. `feeds` is the input that accepts it.
+    With a `choice` the user gets indices, and the last axis of `shape` has their marks. `names` head a table's columns.
     """
 
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    unit: Tensor
+    dtype: DType
+    unit: Array
     layout: Layout
     bound: float
     noise: float
     flooding: float = 0.0
     feeds: int | None = None
+    choice: Choice | None = None
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,11 +85,16 @@ class Interface(Saveable):
     """The inputs whose first axis holds independent rows. All outputs then have those rows too."""
     steps: int = 0
     """How often an output may be fed back."""
+    columns: tuple[Column, ...] = ()
+    """Those of the one table that the circuit takes. Its `inputs` are then the parts of that table's encoding."""
 
     @property
-    def ranges(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def ranges(self) -> dict[int, tuple[Array, Array]]:
         """The lowest and highest values that each input may hold, by position."""
-        return {position: (spec.low.clone(), spec.high.clone()) for position, spec in enumerate(self.inputs)}
+        return {
+            position: (for_user(on_host(spec.low).copy()), for_user(on_host(spec.high).copy()))
+            for position, spec in enumerate(self.inputs)
+        }
 
     @property
     def names(self) -> tuple[str | None, ...]:

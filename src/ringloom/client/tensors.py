@@ -1,4 +1,4 @@
-"""Between the user's tensors and the program's slots: checks on the way in, rows in chunks, and the way back."""
+"""From the user's tensors to the program's inputs: the checks on the way in, and rows in chunks."""
 
 from __future__ import annotations
 
@@ -7,56 +7,57 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
+from ringloom.arrays import dtype_name, is_tensor, on_host
 from ringloom.ckks.layout import Floats
+from ringloom.client import columns
 from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError
 
 if TYPE_CHECKING:
-    from ringloom.client.interface import Input, Interface, Output
+    from ringloom.client.interface import Input, Interface
 
-# A bound that the user wrote as 0.1 has to admit the float32 nearest to it.
-_RANGE_SLACK = 2.0**-22
 _INDICES_KEPT = 1000
 # The highest number that an additive mask may fill in.
 _MASKED = -1e4
 
 
-def as_input(interface: Interface, position: int, value: object) -> Tensor:
-    """A tensor, NumPy array, number or nested list as float64 on the CPU. An additive mask becomes ones and zeros."""
-    x = _as_tensor(value, name := label(interface.names, position))
-    if not interface.inputs[position].is_mask:
-        return x
-    _refuse(~((x == 0) | (x <= _MASKED)), x, name, "does not belong in an additive mask", "Give 0 or -inf.")
-    return (x == 0).double()
-
-
-def _as_tensor(value: object, name: str) -> Tensor:
-    if np.ma.is_masked(value) or (isinstance(value, Tensor) and value.is_meta):
+def as_input(interface: Interface, position: int, value: Any) -> Floats:
+    """A tensor, NumPy array, number or nested list as float64. An additive mask becomes ones and zeros."""
+    name = label(interface.names, position)
+    if np.ma.is_masked(value) or (is_tensor(value) and value.is_meta):
         raise InputError(f"Input {name} has elements without a value, as it is masked or meta. Fill them in.")
+    if is_tensor(value):
+        value = on_host(value.to_dense().cfloat().resolve_conj() if value.is_complex() else value.to_dense().double())
     try:
-        tensor = value if isinstance(value, Tensor) else _from_array(np.array(value, order="C"))
+        x = np.array(value, order="C")
     except (TypeError, ValueError, RuntimeError, OverflowError):
+        x = np.array(None)
+    if x.dtype.kind == "c":
+        raise InputError(f"Input {name} is complex, and a circuit takes real values.")
+    if x.dtype.kind not in "biuf":
         raise InputError(
             f"Input {name} is a {type(value).__name__} that is no array of numbers. "
             "Give a tensor, a NumPy array, or nested lists whose rows have equal lengths."
-        ) from None
-    if tensor.is_complex():
-        raise InputError(f"Input {name} is complex, and a circuit takes real values.")
-    return tensor.detach().to_dense().to("cpu", torch.float64)
+        )
+    if not interface.inputs[position].is_mask:
+        return x.astype(np.float64, copy=False)
+    _refuse(~((x == 0) | (x <= _MASKED)), x, name, "does not belong in an additive mask", "Give 0 or -inf.")
+    return np.array(x == 0, np.float64)
 
 
-def _from_array(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array.astype(np.float64) if array.dtype.kind in "biuf" else array)
-
-
-def in_order(interface: Interface, values: Sequence[object], wanted: Sequence[int], giver: str) -> tuple[object, ...]:
+def in_order(
+    interface: Interface, values: Sequence[object], wanted: Sequence[int], giver: str, check_range: bool = True
+) -> tuple[object, ...]:
     """The arguments of a call that takes the `wanted` inputs. A last mapping has inputs by name, and may have others.
 
-    Tuples are opened for as long as there are too few.
+    Tuples are opened for as long as there are too few. A table becomes the parts of its encoding.
     """
+    if interface.columns:
+        if len(values) != 1:
+            raise InputError(f"{giver} takes one table, and got {len(values)} arguments.")
+        return _parts_of_table(interface, columns.Sheet.of(values[0]), check_range)
     values, named = take_named(interface.names, values, giver)
     while len(values) < len(set(wanted) - named.keys()) and any(isinstance(value, tuple) for value in values):
         values = tuple(each for value in values for each in (value if isinstance(value, tuple) else [value]))
@@ -66,6 +67,15 @@ def in_order(interface: Interface, values: Sequence[object], wanted: Sequence[in
             "Inputs that were built from kwargs= go in one mapping, after any others."
         )
     return merged(interface.names, wanted, values, named, giver) if named else values
+
+
+def _parts_of_table(interface: Interface, sheet: columns.Sheet, check_range: bool) -> tuple[Floats, ...]:
+    table, first = columns.read(interface.columns, sheet), interface.inputs[0]
+    parts = columns.encode(interface.columns, table)
+    if check_range and "numbers" in parts:
+        low, high = (np.broadcast_to(on_host(bound), first.shape) for bound in (first.low, first.high))
+        columns.check_ranges(interface.columns, sheet, table, low, high)
+    return tuple(parts.values())
 
 
 def count_rows(interface: Interface, position: int, shape: tuple[int, ...]) -> int | None:
@@ -107,20 +117,20 @@ def rows_of_chunk(interface: Interface) -> int:
     return interface.outputs[0].shape[0] if interface.row_inputs else 1
 
 
-def to_chunks(interface: Interface, position: int, x: Tensor, *, check_range: bool = True) -> Tensor:
+def to_chunks(interface: Interface, position: int, x: Floats, *, check_range: bool = True) -> Floats:
     """A checked input in the program's units, as [chunks, *shape]. Copies of the last row fill the last chunk."""
-    spec, rows = interface.inputs[position], count_rows(interface, position, tuple(x.shape))
+    spec, rows = interface.inputs[position], count_rows(interface, position, x.shape)
     name = label(interface.names, position)
-    _refuse(~x.isfinite(), x, name, "is not a finite number", "Remove or replace such values.")
-    if not spec.dtype.is_floating_point:
+    _refuse(~np.isfinite(x), x, name, "is not a finite number", "Remove or replace such values.")
+    if "float" not in dtype_name(spec.dtype):
         _refuse(x != x.round(), x, name, "is not whole", f"The example was {spec.dtype}: build with a float one.")
     padding = 0 if rows is None else -rows % spec.shape[0]
-    padded = torch.cat([x, x[-1:].expand(padding, *spec.shape[1:])]) if padding else x
+    padded = np.concatenate([x, x[-1:].repeat(padding, 0)]) if padding else x
     chunks = padded.reshape(count_chunks(interface, rows), *spec.shape)
     if check_range:
         _check_range(spec, name, chunks, x)
-        chunks = chunks.clamp(spec.low, spec.high)
-    return chunks / spec.unit
+        chunks = chunks.clip(on_host(spec.low), on_host(spec.high))
+    return np.asarray(chunks / on_host(spec.unit))
 
 
 def by_call(interface: Interface, chunks: Sequence[Any], rows: int | None) -> list[list[Any]]:
@@ -131,46 +141,30 @@ def by_call(interface: Interface, chunks: Sequence[Any], rows: int | None) -> li
     ]
 
 
-def to_calls(
-    interface: Interface, inputs: Sequence[Tensor], *, check_range: bool
-) -> tuple[int | None, list[list[Tensor]]]:
-    """The rows of a full set of clear inputs, and the inputs of each run of the program."""
-    rows = common_rows(interface, {position: tuple(x.shape) for position, x in enumerate(inputs)})
-    chunks = [to_chunks(interface, position, x, check_range=check_range) for position, x in enumerate(inputs)]
-    return rows, by_call(interface, chunks, rows)
-
-
-def from_chunks(spec: Output, values: Floats, rows: int | None) -> Tensor:
-    """A result as the user's function would give it, from its unpacked chunks in the program's units."""
-    chunks = torch.from_numpy(values) * spec.unit
-    result = chunks[0] if rows is None else chunks.flatten(0, 1)[:rows]
-    return (result if spec.dtype.is_floating_point else result.round()).to(spec.dtype)
-
-
 def split_results(interface: Interface, results: Sequence[Any]) -> list[tuple[Any, ...]]:
     """The program's flat results, by the tensor that they are part of; and last those of the guard, if any."""
     rest = iter(results)
     return [*(tuple(next(rest) for _ in range(spec.layout.count)) for spec in interface.outputs), tuple(rest)]
 
 
-def _check_range(spec: Input, name: str, chunks: Tensor, x: Tensor) -> None:
-    def like_input(tensor: Tensor) -> Tensor:
-        return tensor.expand(chunks.shape).reshape(-1)[: x.numel()].reshape(x.shape)
+def _check_range(spec: Input, name: str, chunks: Floats, x: Floats) -> None:
+    def like_input(array: NDArray[Any]) -> NDArray[Any]:
+        return np.broadcast_to(array, chunks.shape).reshape(-1)[: x.size].reshape(x.shape)
 
-    slack = _RANGE_SLACK * torch.maximum(spec.low.abs(), spec.high.abs())
-    outside = like_input((chunks < spec.low - slack) | (chunks > spec.high + slack))
+    low, high = on_host(spec.low), on_host(spec.high)
+    slack = columns.RANGE_SLACK * np.maximum(np.abs(low), np.abs(high))
+    outside = like_input((chunks < low - slack) | (chunks > high + slack))
     if outside.any():
-        first = tuple(outside.nonzero()[0].tolist())
-        accepted = f"[{like_input(spec.low)[first]:.6g}, {like_input(spec.high)[first]:.6g}]"
-        advice = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one."
-        _refuse(outside, x, name, f"is outside the accepted range {accepted}", advice)
+        first = tuple(np.argwhere(outside)[0])
+        accepted = f"[{like_input(low)[first]:.6g}, {like_input(high)[first]:.6g}]"
+        _refuse(outside, x, name, f"is outside the accepted range {accepted}", f"{columns.OUT_OF_RANGE}.")
 
 
-def _refuse(wrong: Tensor, x: Tensor, name: str, fault: str, advice: str) -> None:
+def _refuse(wrong: NDArray[np.bool_], x: NDArray[Any], name: str, fault: str, advice: str) -> None:
     if wrong.any():
-        indices, count = [tuple(index) for index in wrong.nonzero()[:_INDICES_KEPT].tolist()], int(wrong.sum())
+        indices, count = [tuple(index) for index in np.argwhere(wrong)[:_INDICES_KEPT].tolist()], int(wrong.sum())
         more = f", like {count - 1} more of its values" if count > 1 else ""
-        column = f", in column {indices[0][1]}," if x.dim() == 2 else ""
+        column = f", in column {indices[0][1]}," if x.ndim == 2 else ""
         raise InputError(
             f"Input {name}: {x[indices[0]]:.6g} at index {indices[0]}{column} {fault}{more}. {advice}", indices
         )

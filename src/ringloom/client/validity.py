@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ringloom.ckks.layout import Layout
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.errors import DecryptionError, InputError
 
 if TYPE_CHECKING:
@@ -56,19 +54,11 @@ def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bo
     return np.asarray(marks.reshape(len(marks), rows, -1).any(-1))
 
 
-def screen(results: Sequence[Tensor], flags: Sequence[Flags], has_rows: bool, invalid: Invalid) -> list[Tensor]:
-    """The results, with NaN in their flagged rows; or else a `DecryptionError` if there are any."""
+def screen(results: Sequence[Floats], flags: Sequence[Flags], has_rows: bool, invalid: Invalid) -> list[Flags | None]:
+    """With "nan", the flagged rows of each result. Otherwise a `DecryptionError` if there are any."""
     wrong = [each.ravel()[: len(y) if has_rows else 1] for y, each in zip(results, flags, strict=True)]
     if invalid == "nan":
-        floats = (
-            y if y.is_floating_point() else y.to(torch.float64 if y.element_size() > 2 else torch.float32)
-            for y in results
-        )
-        masks = (torch.from_numpy(each) if has_rows else torch.tensor(each.any()) for each in wrong)
-        return [
-            y.masked_fill(mask.view(mask.shape + (1,) * (y.dim() - mask.dim())), torch.nan)
-            for y, mask in zip(floats, masks, strict=True)
-        ]
+        return [each if has_rows else np.array(each.any()) for each in wrong]
     if rows := sorted({int(row) for each in wrong for row in np.flatnonzero(each)}):
         raise DecryptionError(
             f"{name_rows(rows) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an unusual "
@@ -79,7 +69,7 @@ def screen(results: Sequence[Tensor], flags: Sequence[Flags], has_rows: bool, in
             "Do not tell the server about this failure, even if results are shareable.",
             rows if has_rows else None,
         )
-    return list(results)
+    return [None] * len(results)
 
 
 def name_rows(rows: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import CostModel
 from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
+from ringloom.compile.frontends.foreign import translate
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.frontends.model.tracing import one_at_a_time
 from ringloom.compile.packing.pack import Layouts
@@ -87,17 +88,10 @@ def capture_model(
     """
     _check_options(security, interface, config, costs)
     request = Request(security=security, shareable=bool(shareable), guard=bool(guard), config=config, costs=costs)
+    options = {"function": function, "example": example, "kwargs": kwargs, "calibration": calibration, "ranges": ranges}
+    options |= {"public": public, "tolerance": tolerance, "atol": atol, "feedback": feedback, "steps": steps}
     captured = capture_circuit(
-        function,
-        example,
-        kwargs=kwargs,
-        calibration=calibration,
-        ranges=ranges,
-        public=public,
-        tolerance=tolerance,
-        atol=atol,
-        feedback=feedback,
-        steps=steps,
+        **translate(options, interface.columns if interface else ()),
         request=request if interface is None else keeping_to(interface, request),
     )
     if interface is not None:

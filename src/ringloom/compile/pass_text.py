@@ -11,6 +11,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from ringloom import compile as exported
+from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.compile.pipelines.interpreted import interpreted_passes
 from ringloom.compile.pipelines.optimization import default_optimization_pipeline
 from ringloom.errors import InputError
@@ -27,8 +28,9 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 @cache
 def built_in_passes() -> dict[str, type]:
-    """The classes of the passes that `ringloom.compile` exports, by name."""
-    classes = (getattr(exported, title) for title in vars(exported)["__all__"] if title.endswith("Pass"))
+    """The classes of the passes that `ringloom.compile` exports or that `build` runs, by name."""
+    classes = [getattr(exported, title) for title in vars(exported)["__all__"] if title.endswith("Pass")]
+    classes += map(type, default_circuit_pipeline().passes)
     return dict(sorted((cls.name, cls) for cls in classes if hasattr(cls, "__dataclass_fields__")))
 
 

@@ -22,7 +22,7 @@ def keeping_to(interface: Interface, request: Request) -> Request:
         for x in interface.inputs
     )
     results = (
-        Result(y.shape, y.dtype, y.unit, y.unit, y.unit, y.unit, y.unit, y.layout, y.bound, y.flooding)
+        Result(y.shape, y.dtype, y.unit, y.unit, y.unit, y.unit, y.unit, y.layout, y.bound, y.flooding, y.choice)
         for y in interface.outputs
     )
     return replace(
@@ -46,6 +46,7 @@ def check_same_form(interface: Interface, compilation: Compilation, shareable: b
         ],
         "names of inputs": [[x.name for x in s.arguments] for s in (earlier, signature)],
         "result dtypes": [[y.dtype for y in s.results] for s in (earlier, signature)],
+        "indices and labels": [[y.choice for y in s.results] for s in (earlier, signature)],
         "result structure": [earlier.structure, signature.structure],
         "feedback and steps": [(feedback, interface.steps), (request.feedback, request.steps)],
         "shareable": [request.shareable, request.shareable or shareable],

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Protocol
 
-import torch
-
+from ringloom.arrays import Array, Place
 from ringloom.errors import DeviceError
 from ringloom.kernels.plan import Plan
 
@@ -13,7 +12,7 @@ _RUNTIMES = {"cpu": "ringloom.kernels.cpu.runtime", "cuda": "ringloom.kernels.gp
 
 
 class LinkedPlan(Protocol):
-    def __call__(self, arguments: Sequence[torch.Tensor], batch: int) -> None:
+    def __call__(self, arguments: Sequence[Array], batch: int) -> None:
         """Runs the plan on its inputs followed by its outputs, once for each of `batch` entries.
 
         An argument with four axes has its entries along the first; any other serves every entry.
@@ -26,18 +25,18 @@ class Device(Protocol):
     def __hash__(self) -> int: ...
 
     @property
-    def torch_device(self) -> torch.device: ...
+    def torch_device(self) -> Place: ...
 
-    def empty(self, shape: Sequence[int]) -> torch.Tensor:
+    def empty(self, shape: Sequence[int]) -> Array:
         """An int64 tensor with undefined contents."""
 
-    def permutation(self, log_n: int, galois: int) -> torch.Tensor:
+    def permutation(self, log_n: int, galois: int) -> Array:
         """The argument that a `Permutation` takes for X → X^galois."""
 
     def link(self, plan: Plan) -> LinkedPlan: ...
 
 
-def open_device(name: str | torch.device) -> Device:
+def open_device(name: Place) -> Device:
     """The device "cpu", "cuda" or "cuda:INDEX"."""
     runtime = _RUNTIMES.get(str(name).partition(":")[0])
     if runtime is None:

@@ -210,7 +210,9 @@ class _Selector:
         self, terms: list[tuple[bool, tuple[StepSource, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
     ) -> StepSource:
         while len(terms) > MAX_TERMS:
-            size = min(8, (len(terms) + 1) // 2)
+            # Narrow factors stream nothing from memory, so a step with those has room for twice the terms.
+            is_narrow = any(x.access.repeat for x in terms[len(terms) // 2][1])
+            size = min(MAX_TERMS if is_narrow else MAX_TERMS // 2, (len(terms) + 1) // 2)
             terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
         # In a fixed order, sums that differ only in the order of their terms share machine code.
         terms = sorted(terms, key=lambda term: (term[0], [x.access.form.value for x in term[1]]))

@@ -6,9 +6,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from ringloom.arrays import Array, Place, contiguous, is_cpu, on_device, on_host, strided, strides
 from ringloom.bits import floor_log2
 from ringloom.errors import InputError
 from ringloom.kernels import Device, LinkedPlan, Plan, open_device
@@ -37,18 +37,21 @@ def _compiled(ring: Ring, device: Device, function: Function, arguments: Hashabl
 
 
 @lru_cache(maxsize=1 << 14)
-def _constant(ring: Ring, device: torch.device, integer: int, basis: range) -> Residues:
+def _constant(ring: Ring, device: Place, integer: int, basis: range) -> Residues:
     words = np.array([integer % q for q in ring.moduli[basis.start : basis.stop]], np.int64)
-    return Residues(torch.from_numpy(words.reshape(1, -1, 1)).to(device), basis)
+    return Residues(on_device(words.reshape(1, -1, 1), device), basis)
 
 
 class Runner:
     """One ring on one device. Runners of equal rings share their plans, and any thread may call one."""
 
-    def __init__(self, ring: Ring, device: str | torch.device | Device = "cpu") -> None:
+    def __init__(self, ring: Ring, device: Place | Device = "cpu") -> None:
         self.ring = ring
-        self.kernels = open_device(device) if isinstance(device, str | torch.device) else device
-        self.device = self.kernels.torch_device
+        self.kernels: Device = device if hasattr(device, "link") else open_device(device)
+
+    @property
+    def device(self) -> Place:
+        return self.kernels.torch_device
 
     def __reduce__(self) -> tuple[type, tuple[Ring, str]]:
         return Runner, (self.ring, str(self.device))
@@ -64,7 +67,7 @@ class Runner:
         item, and anything else as it is, being part of the signature. It returns a tuple of polynomials, which comes
         back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
-        operands: list[torch.Tensor | Automorphism] = []
+        operands: list[Array | Automorphism] = []
         kernels, log_n = self.kernels, self.ring.log_n
         compiled = _compiled(self.ring, kernels, function, signature(arguments, operands))
         operands += compiled.trace.automorphisms
@@ -74,16 +77,16 @@ class Runner:
             batch = np.broadcast_shapes(*batches)
             inputs = [_flatten_batch(x, batch) if x.ndim > 3 else x for x in inputs]
         buffers = compiled.trace.plan.outputs
-        if batch and self.device.type == "cpu":
+        if batch and is_cpu(self.device):
             words = sum(buffer.parts * len(buffer.rows) * buffer.width for buffer in buffers)
             memory.pool.require(8 * words * math.prod(batch), f"the results for a batch of shape {batch}")
         outputs = [kernels.empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
         if entries := math.prod(batch):
-            compiled.linked(inputs + ([x.flatten(0, -4) for x in outputs] if batch else outputs), entries)
+            compiled.linked(inputs + ([x.reshape(-1, *x.shape[-3:]) for x in outputs] if batch else outputs), entries)
         results = [Residues(data, buffer.rows) for data, buffer in zip(outputs, buffers, strict=True)]
         return results if compiled.trace.returns_list else results[0]
 
-    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...]) -> Array:
         """An int64 tensor with undefined contents, from the device's pool."""
         return self.kernels.empty(shape)
 
@@ -105,15 +108,15 @@ class Runner:
             spread = np.zeros((*coefficients.shape[:-1], self.ring.n), coefficients.dtype)
             spread[..., ::run] = coefficients
             full = self.from_integers(spread, basis, ntt)
-            return Residues(full.data[..., ::run].contiguous(), basis) if ntt else full
+            return Residues(contiguous(full.data[..., ::run]), basis) if ntt else full
         # With the count among the batch axes, one plan serves any number of polynomials.
-        words = torch.from_numpy(_biased_words(coefficients)[..., None, :]).to(self.device)
+        words = on_device(_biased_words(coefficients)[..., None, :], self.device)
         result = self.run(_from_words, Residues(words, range(1)), basis, ntt)
         return Residues(result.data.squeeze(-3), basis)
 
     def to_floats(self, x: Residues, ntt: bool = True) -> NDArray[np.float64]:
         """The centred coefficients, [*batch, count, N], to float64 precision. Magnitudes stop at 2^900."""
-        digits = self.run(_to_digits, x, ntt).data.cpu().numpy()
+        digits = on_host(self.run(_to_digits, x, ntt).data)
         total = np.zeros(digits[..., 0, :].shape)
         for index, row in reversed(list(enumerate(x.basis))):
             q = self.ring.moduli[row]
@@ -125,33 +128,36 @@ class Runner:
     def uniform(self, seed: bytes, basis: range) -> Residues:
         """One uniform polynomial. Each limb depends only on the seed and on its prime."""
         words = memory.empty((1, len(basis), self.ring.n))
-        for limb, row in zip(words.numpy()[0].view(np.uint64), basis, strict=True):
+        for limb, row in zip(on_host(words)[0].view(np.uint64), basis, strict=True):
             sampling.fill_uniform(limb, seed, self.ring.moduli[row])
-        result: Residues = self.run(_reduce_limbs, Residues(words.to(self.device), basis))
+        result: Residues = self.run(_reduce_limbs, Residues(on_device(words, self.device), basis))
         return result
 
 
-def _flatten_batch(data: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
+def _flatten_batch(data: Array, batch: tuple[int, ...]) -> Array:
     """One batch axis, with the strides of the other three as they were: the plan was made for those."""
     if data.shape[:-3] == batch and len(batch) == 1:
         return data
-    expanded = data.expand(*batch, *data.shape[-3:])
-    span = 1 + sum((size - 1) * stride for size, stride in zip(data.shape[-3:], data.stride()[-3:], strict=True))
-    entries = expanded.as_strided((*batch, span), (*expanded.stride()[:-3], 1)).reshape(-1, span)
-    return entries.as_strided((len(entries), *data.shape[-3:]), (entries.stride(0), *data.stride()[-3:]))
+    shape, steps = tuple(data.shape[-3:]), strides(data)[-3:]
+    outer = (0,) * (len(batch) + 3 - data.ndim) + tuple(
+        step * (size > 1) for size, step in zip(data.shape[:-3], strides(data), strict=False)
+    )
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    entries = strided(data, (*batch, span), (*outer, 1)).reshape(math.prod(batch), span)
+    return strided(entries, (len(entries), *shape), (strides(entries)[0], *steps))
 
 
 def _biased_words(numbers: NDArray[Any]) -> NDArray[np.int64]:
     """[..., k, N] unsigned words w_j, viewed as int64, with each number Σ (w_j - 2^63)·2^(52·j)."""
     pieces = []
     if numbers.dtype.kind == "f":
-        if not np.isfinite(largest := np.abs(numbers).max(initial=0)):
+        if not np.isfinite(largest := max(numbers.max(initial=0), -numbers.min(initial=0))):
             raise InputError("A value times its scale is not a finite float64. Scale the values down.")
         while largest >= 2.0**62:
             high = np.rint(numbers * 2.0**-_WORD_BITS)
             pieces.append(numbers - high * 2.0**_WORD_BITS)
             numbers, largest = high, largest * 2.0**-_WORD_BITS
-    words = np.stack([*pieces, numbers], axis=-2).astype(np.int64, copy=False)
+    words = np.stack([*pieces, numbers], axis=-2, dtype=np.int64, casting="unsafe")
     return np.bitwise_xor(words, np.iinfo(np.int64).min, out=words)
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
+from ringloom.arrays import Array, DType, Place, contiguous, dtype_name, showing_tensors, strides
 from ringloom.kernels import Plan, make_plan
 from ringloom.kernels import language as lang
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs, RuntimeAutomorphism
@@ -14,6 +13,7 @@ from ringloom.rns.ring import Automorphism, Ring
 Function = Callable[..., object]
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False)
 class Residues:
     """Polynomials in memory: `data` is int64, [*batch, count, len(basis), width], with each word in [0, q).
@@ -21,7 +21,7 @@ class Residues:
     `width` is N, or less when the words come in equal runs, of which `data` then holds one word each.
     """
 
-    data: torch.Tensor
+    data: Array
     basis: range
 
     # A subclass that computes its data on first use answers these two without doing so.
@@ -31,7 +31,7 @@ class Residues:
         return tuple(self.data.shape[:-3])
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Place:
         return self.data.device
 
     def __repr__(self) -> str:
@@ -44,8 +44,8 @@ class _Layout(NamedTuple):
     basis: range
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    dtype: DType
+    device: Place
 
 
 class _Nested(NamedTuple):
@@ -53,14 +53,14 @@ class _Nested(NamedTuple):
     items: tuple[Hashable, ...]
 
 
-def signature(argument: object, operands: list[torch.Tensor | Automorphism]) -> Hashable:
+def signature(argument: object, operands: list[Array | Automorphism]) -> Hashable:
     """What a plan may depend on in `argument`. The rest of it is appended to `operands`."""
     if isinstance(argument, Residues):
         data = argument.data
-        if data.stride(-1) != 1:
-            data = data.contiguous()
+        if (steps := strides(data))[-1] != 1:
+            steps = strides(data := contiguous(data))
         operands.append(data)
-        return _Layout(argument.basis, data.shape[-3:], data.stride()[-3:-1], data.dtype, data.device)
+        return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], data.dtype, data.device)
     kind = type(argument)
     if kind is tuple or kind is list:
         return _Nested(kind, tuple([signature(item, operands) for item in argument]))  # type: ignore[attr-defined]
@@ -79,7 +79,7 @@ class TracedPlan:
     returns_list: bool
 
 
-def trace(ring: Ring, device: torch.device, function: Function, arguments: Hashable) -> TracedPlan:
+def trace(ring: Ring, device: Place, function: Function, arguments: Hashable) -> TracedPlan:
     """Calls `function(evaluator, *arguments)` on stand-ins for a `signature` of the arguments."""
     evaluator = ExpressionEvaluator(ring)
     inputs: list[lang.Buffer | lang.Permutation] = []
@@ -108,10 +108,10 @@ def trace(ring: Ring, device: torch.device, function: Function, arguments: Hasha
     return TracedPlan(plan, tuple(map(Automorphism, fixed)), isinstance(result, list))
 
 
-def _buffer(ring: Ring, device: torch.device, layout: _Layout) -> lang.Buffer:
+def _buffer(ring: Ring, device: Place, layout: _Layout) -> lang.Buffer:
     """Kernels check nothing, so this is the last place to refuse a tensor that they would read past."""
     basis, shape = layout.basis, layout.shape
-    if (layout.dtype, layout.device) != (torch.int64, device):
+    if (dtype_name(layout.dtype), layout.device) != ("int64", device):
         raise ValueError(f"Residues must be int64 on {device}, not {layout.dtype} on {layout.device}.")
     inside = basis.step == 1 and 0 <= basis.start < basis.stop <= len(ring.moduli)
     if not inside or len(shape) != 3 or shape[1] != len(basis) or not shape[2] or ring.n % shape[2]:

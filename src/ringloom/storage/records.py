@@ -8,8 +8,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-import torch
-
+from ringloom.arrays import DTYPES, Array, DType, dtype_name, loaded_torch, on_host, shown
 from ringloom.errors import FormatError
 from ringloom.storage.container import Reader, Stream
 from ringloom.storage.fields import Fields
@@ -18,10 +17,6 @@ from ringloom.storage.saveable import Tensors
 T = TypeVar("T")
 
 _MAX_NESTING = 64
-_DTYPES = {
-    name: getattr(torch, name)
-    for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
-}
 
 
 class Codec(NamedTuple):
@@ -31,9 +26,9 @@ class Codec(NamedTuple):
     read: Callable[[Fields, Reader], Any]
 
 
-def _write_tensor(tensor: torch.Tensor, tensors: Tensors) -> str:
+def _write_tensor(tensor: Array, tensors: Tensors) -> str:
     name = f"t{len(tensors)}"
-    tensors[name] = Stream.of_array(tensor.detach().cpu().numpy())
+    tensors[name] = Stream.of_array(on_host(tensor))
     return name
 
 
@@ -55,11 +50,19 @@ _BASIC: dict[object, Codec] = {
     int: _plain(int, lambda fields: fields.integer(-(2**63))),
     float: _plain(_write_float, _read_float),
     str: _plain(str, Fields.text),
-    torch.dtype: _plain(
-        lambda dtype: str(dtype).removeprefix("torch."), lambda fields: _DTYPES[fields.choice(_DTYPES)]
-    ),
-    torch.Tensor: Codec(_write_tensor, lambda fields, reader: torch.from_numpy(reader.array(fields.text()))),
+    DType: _plain(dtype_name, lambda fields: _read_dtype(fields)),
+    Array: Codec(_write_tensor, lambda fields, reader: shown(reader.array(fields.text()))),
 }
+
+
+def _plain_annotation(annotation: Any) -> Any:
+    torch = loaded_torch()
+    return {torch.Tensor: Array, torch.dtype: DType}.get(annotation, annotation) if torch else annotation
+
+
+def _read_dtype(fields: Fields) -> DType:
+    name = fields.choice(DTYPES)
+    return getattr(loaded_torch(), name, name)
 
 
 @cache
@@ -87,7 +90,7 @@ class Records:
 
     def write(self, annotation: Any, value: Any, tensors: Tensors) -> Any:
         origin, arguments = get_origin(annotation), get_args(annotation)
-        if annotation in self._codecs:
+        if (annotation := _plain_annotation(annotation)) in self._codecs:
             return self._codecs[annotation].write(value, tensors)
         if origin is Literal or value is None:
             return value
@@ -106,7 +109,7 @@ class Records:
         origin, arguments = get_origin(annotation), get_args(annotation)
         if nesting > _MAX_NESTING:
             raise FormatError(f"its fields are nested more than {_MAX_NESTING} deep")
-        if annotation in self._codecs:
+        if (annotation := _plain_annotation(annotation)) in self._codecs:
             return self._codecs[annotation].read(fields, reader)
         if origin is Literal:
             return fields.choice(arguments)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from ringloom.errors import DeviceError, InputError
 from ringloom.storage.atomic import atomic_write, check_path
-from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of
+from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of, open_file
 from ringloom.storage.fields import Fields
 
 T = TypeVar("T")
@@ -61,10 +61,19 @@ class Saveable:
 
 def contents_of(value: Saveable) -> Contents:
     """What the file of `value` would hold, and its size. No residue is packed yet."""
-    owner = next(base for base in type(value).__mro__ if Saveable in base.__bases__)
+    return _format_of(type(value)).contents(value)
+
+
+def _format_of(kind: type[T]) -> Format[T]:
+    owner = next(base for base in kind.__mro__ if Saveable in base.__bases__)
     formats = importlib.import_module(".".join(owner.__module__.split(".")[:2]) + ".saved").formats()
-    form: Format[Saveable] = next(form for form in formats if form.class_name == owner.__name__)
-    return form.contents(value)
+    return next(form for form in formats if form.class_name == owner.__name__)
+
+
+def load_as(path: str | os.PathLike[str], *types: type[T]) -> T:
+    """The object in a file. One of any other type is refused before its content is read."""
+    with open_file(path) as reader:
+        return read_as(reader, *map(_format_of, types))
 
 
 def write_file(contents: Contents, path: str | os.PathLike[str], force: bool) -> None:

@@ -71,7 +71,7 @@ class Weights:
             if entry is None or entry[1] != versions:
                 cache.forget(owner, key)
                 entry = (compute(), versions, materials)
-                cache.get(owner, key, _size(entry[0]), lambda: entry, device)
+                cache.get(owner, key, _size(entry[0]), lambda: entry, device, is_weight=True)
             return entry[0]
 
         return load

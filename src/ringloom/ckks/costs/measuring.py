@@ -6,8 +6,8 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from ringloom.arrays import is_cpu, loaded_torch
 from ringloom.ckks import operations
 from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.parameters.config import CkksConfig
@@ -93,13 +93,13 @@ def fit(measured: Sequence[Timing], guess: Sequence[float]) -> list[float]:
 
 
 def _seconds(runner: Runner, function: Function, *arguments: object) -> float:
-    is_queued = runner.device.type == "cuda"
+    is_queued = not is_cpu(runner.device)
     calls, times = _CALLS_IN_A_QUEUE if is_queued else 1, []
     for _ in range(_RUNS):
         started = perf_counter()
         for _ in range(calls):
             runner.run(function, *arguments)
         if is_queued:
-            torch.cuda.synchronize(runner.device)
+            loaded_torch().cuda.synchronize(runner.device)
         times.append((perf_counter() - started) / calls)
     return min(times)

@@ -7,8 +7,7 @@ from functools import cache, lru_cache
 from numbers import Real
 from typing import NamedTuple
 
-import torch
-
+from ringloom.arrays import Place
 from ringloom.ckks.costs.measuring import fit, timings
 from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.parameters.config import Switching
@@ -49,7 +48,7 @@ class CostModel:
                 )
 
     @classmethod
-    def measure(cls, device: str | torch.device = "cpu") -> "CostModel":
+    def measure(cls, device: Place = "cpu") -> "CostModel":
         """The prices on this machine's "cpu", "cuda" or "cuda:INDEX". It takes about a second."""
         return cls(*fit(list(timings(open_device(device))), astuple(DEFAULT_COSTS)))
 

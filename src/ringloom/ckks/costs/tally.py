@@ -34,7 +34,7 @@ class Tally:
         self.products += limbs * products
 
     def count_encoding(self, limbs: int, share: float = 1.0) -> None:
-        """Of a plaintext whose period is a `share` of the slots."""
+        """Of plaintexts whose periods add up to a `share` of the slots."""
         self.calls += 2
         self.transforms += (_FOURIER_TRANSFORMS + limbs) * share
 
@@ -44,16 +44,16 @@ class Tally:
             self.products += polynomials * (limbs - kept + 2) * kept
             self.transfers += polynomials * kept * _UNCACHED_SHARE
 
-    def count_decomposition(self, switching: Switching) -> None:
+    def count_decomposition(self, switching: Switching, times: int = 1) -> None:
         wide = len(switching.basis)
-        self.calls += 1
-        self.transforms += len(switching.digits) * wide
-        self.products += sum((len(digit) + 1) * (wide - len(digit)) for digit in switching.digits)
-        self.transfers += 3 * len(switching.modulus)
+        self.calls += times
+        self.transforms += times * len(switching.digits) * wide
+        self.products += times * sum((len(digit) + 1) * (wide - len(digit)) for digit in switching.digits)
+        self.transfers += times * 3 * len(switching.modulus)
 
-    def count_key_product(self, switching: Switching) -> None:
-        self.products += 2 * (len(switching.digits) + 1) * len(switching.basis)
-        self.transfers += (2 * len(switching.digits) + 1) * len(switching.basis)
+    def count_key_product(self, switching: Switching, times: int = 1) -> None:
+        self.products += times * 2 * (len(switching.digits) + 1) * len(switching.basis)
+        self.transfers += times * (2 * len(switching.digits) + 1) * len(switching.basis)
 
     def count_diagonals(self, limbs: int, products: float, readings: float) -> None:
         """So many products of a ciphertext with a plaintext, and readings of a plaintext that fills the ring."""

@@ -183,6 +183,7 @@ def _inner_sums(
         return
     # For each run of slots, one product of [sums, baby steps] and [baby steps, the slots that share its values].
     right = babies.reshape(len(babies), -1, runs, matrix.grain).transpose(2, 0, 1, 3).reshape(runs, len(babies), -1)
+    right = np.ascontiguousarray(right)
     step = max(1, _VALUES_IN_A_PRODUCT // max(runs * len(babies), babies[0].size))
     for first in range(0, count, step):
         own = bounds[first : first + step + 1]

@@ -27,16 +27,16 @@ class CostCounter(CkksEvaluator[State], Tally):
         self.model = model
         self.rotations = self.multiplications = self.bootstraps = 0
         self.encoded: dict[tuple[BlockMatrix, float], int] = {}
-        self._keys: dict[KeyName, int] = {}
+        self._keys: dict[int, set[KeyName]] = {}
 
     @property
     def seconds(self) -> float:
-        """With the diagonals encoded and the keys' uniform halves at hand."""
+        """With the keys' uniform halves at hand, and the diagonals of all but the largest matrices encoded."""
         return self.model.seconds(self)
 
     @property
     def keys(self) -> KeyRequest:
-        return KeyRequest.of(self._keys)
+        return KeyRequest.of({name: depth for depth in sorted(self._keys, reverse=True) for name in self._keys[depth]})
 
     @property
     def encoded_bytes(self) -> int:
@@ -45,17 +45,14 @@ class CostCounter(CkksEvaluator[State], Tally):
     def _limbs(self, depth: int) -> int:
         return len(self.config.basis(depth))
 
-    def _apply_key(self, name: KeyName, depth: int) -> None:
-        self._keys[name] = min(depth, self._keys.get(name, depth))
-        self.rotations += isinstance(name, int) or name == "conjugation"
-        self.count_key_product(self.config.switching(depth))
-
-    def _switch(self, names: Sequence[KeyName], depth: int, kept: int) -> None:
+    def _switch(self, names: Sequence[KeyName], depth: int, kept: int, decompositions: int = 1) -> None:
+        """A key product and a division for each of the names, which share so many decompositions."""
         switching = self.config.switching(depth)
-        self.count_decomposition(switching)
-        for name in names:
-            self._apply_key(name, depth)
-            self.count_division(len(switching.basis), kept, 2)
+        self._keys.setdefault(depth, set()).update(names)
+        self.rotations += len(names) - sum(map(names.count, ("relinearization", "to_sparse", "from_sparse")))
+        self.count_decomposition(switching, decompositions)
+        self.count_key_product(switching, len(names))
+        self.count_division(len(switching.basis), kept, 2 * len(names))
 
     def state(self, x: State) -> State:
         return x
@@ -121,18 +118,19 @@ class CostCounter(CkksEvaluator[State], Tally):
         switching = self.config.switching(depth)
         wide, narrow = len(switching.basis), len(switching.modulus)
         limbs = wide if plan.stays_raised(switching) else narrow
-        for shifts in filter(None, plan.babies):
-            self._switch(shifts, depth, limbs)
-        self.calls += len(plan.batches) + matrix.outputs
-        self.products += 2 * (plan.products + plan.sums) * limbs
-        babies = sum(len(batch.babies) for batch in plan.batches)
-        self.transfers += (plan.products * plan.width + 2 * (babies + plan.sums)) * limbs
-        for shift in plan.giant_shifts:
-            self.count_division(wide if plan.chained else limbs, narrow, 1)
-            self._switch([shift], depth, wide)
-            self.transfers += 4 * wide
+        self._switch(sum(plan.babies, ()), depth, limbs, sum(map(bool, plan.babies)))
+        tiles, babies, sums, plaintexts = plan.traffic
+        self.calls += tiles + matrix.outputs
+        self.products += 2 * (plan.products + sums) * limbs
+        self.transfers += (plaintexts * plan.width + 2 * (babies + sums)) * limbs
+        if plan.is_encoded_on_use:
+            self.count_encoding(limbs, plan.plaintexts * plan.width)
+        giants = len(plan.giant_shifts)
+        self.count_division(wide if plan.chained else limbs, narrow, giants)
+        self._switch(plan.giant_shifts, depth, wide, giants)
+        self.transfers += 4 * wide * giants
         self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
-        nbytes = 16 * len(plan.numbers) * max(matrix.period, 8) * limbs
+        nbytes = 16 * plan.plaintexts * max(matrix.period, 8) * limbs
         self.encoded[matrix, diagonal_scale] = max(nbytes, self.encoded.get((matrix, diagonal_scale), 0))
         return [result] * matrix.outputs
 

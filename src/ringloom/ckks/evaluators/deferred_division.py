@@ -2,8 +2,7 @@
 
 from functools import cached_property
 
-import torch
-
+from ringloom.arrays import Array, Place
 from ringloom.ckks import operations
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ckks.state import Adjustment, State
@@ -18,7 +17,7 @@ class _Undivided(Residues):
         self.__dict__.update(runner=runner, raised=raised, basis=basis, batch=raised.batch_shape)
 
     @cached_property
-    def data(self) -> torch.Tensor:
+    def data(self) -> Array:
         fields = self.__dict__
         raised = fields.get("raised")
         if raised is not None:
@@ -31,10 +30,10 @@ class _Undivided(Residues):
         return self.__dict__["batch"]
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Place:
         return self.__dict__["runner"].device
 
-    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, range]]:
+    def __reduce__(self) -> tuple[type, tuple[Array, range]]:
         return Residues, (self.data, self.basis)
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from ringloom import threads
+from ringloom.arrays import on_device
 from ringloom.ckks import operations
 from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix
@@ -18,14 +20,13 @@ from ringloom.ckks.keys.encryption import uniform_rows
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, find_key, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import Block, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.rns import Automorphism, Residues, Runner
 
 _ROTATIONS_PER_KERNEL = 16
-_DIAGONALS_PER_ENCODING = 16
-# A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the cache to the keys.
-_WEIGHTS_SHARE = 0.75
+# With fewer values in a block, threads that encode would only wait for the interpreter.
+_WORTH_A_THREAD = 1 << 12
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -63,7 +64,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         def halves(at: int) -> tuple[Residues, Residues]:
             whole, wanted = self.config.switching(key.depth).basis, self.config.switching(at)
             basis, digits = wanted.basis, len(wanted.digits)
-            stored = key.data[:digits, basis.start - whole.start : basis.stop - whole.start].to(runner.device)
+            stored = on_device(key.data[:digits, basis.start - whole.start : basis.stop - whole.start], runner.device)
             return Residues(stored, basis), Residues(uniform_rows(runner, key.seeds[:digits], basis), basis)
 
         nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
@@ -141,30 +142,43 @@ class KernelEvaluator(CkksEvaluator[Value]):
         )
         return self._result(result, dense, x)
 
-    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> Callable[[Sequence[int]], list[Residues]]:
-        """Gives diagonals by number: from the cache if they all fit there, and else encoded when asked for."""
+    def _diagonals(
+        self, matrix: BlockMatrix, scale: float, basis: range
+    ) -> Callable[[Sequence[Block]], list[Residues]]:
+        """Gives blocks of diagonals: from the cache if they all fit there, and else encoded when asked for."""
+        device, plan = self.runner.device, plan_transform(matrix, self.config.slots)
 
-        def encode(numbers: Sequence[int]) -> list[Residues]:
-            encoded = []
-            for start in range(0, len(numbers), _DIAGONALS_PER_ENCODING):
-                rows = matrix.diagonals(numbers[start : start + _DIAGONALS_PER_ENCODING])
-                encoded += [Residues(row, basis) for row in encode_rows(self.runner, rows, scale, basis).data.split(1)]
-            return encoded
+        def encode(blocks: Sequence[Block]) -> dict[Block, Residues]:
+            def one(block: Block) -> Residues:
+                return encode_rows(self.runner, matrix.diagonals(block), scale, basis)
 
-        device, numbers = self.runner.device, plan_transform(matrix, self.config.slots).numbers
+            count = (
+                threads.allowed() if device.type == "cpu" and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
+            )
+            return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
+
         # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
-        owner, share = (self.keys, 1.0) if isinstance(matrix, FourierStage) else (matrix, _WEIGHTS_SHARE)
-        key = (matrix if owner is self.keys else self.config.ring, scale, device)
+        owner, is_weight = (self.keys, False) if isinstance(matrix, FourierStage) else (matrix, True)
+        key = (self.config.ring if is_weight else matrix, scale, device)
         if known := self.cache.find(owner, key):
-            held, known = known[numbers[0]].basis, None
+            held, known = known[plan.blocks[0]].basis, None
             basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
             if basis != held:
                 self.cache.forget(owner, key)
-        nbytes = 16 * len(numbers) * matrix.period * len(basis)
-        kept = self.cache.get(
-            owner, key, nbytes, lambda: dict(zip(numbers, encode(numbers), strict=True)), device, share
-        )
-        return encode if kept is None else lambda wanted: [kept[number] for number in wanted]
+        nbytes = 16 * plan.plaintexts * matrix.period * len(basis)
+        kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks), device, is_weight)
+        if kept is not None:
+            return lambda blocks: [kept[block] for block in blocks]
+        recent: dict[Block, Residues] = {}
+
+        def on_use(blocks: Sequence[Block]) -> list[Residues]:
+            for unwanted in recent.keys() - set(blocks):
+                del recent[unwanted]
+            if missing := [block for block in blocks if block not in recent]:
+                recent.update(encode(missing))
+            return [recent[block] for block in blocks]
+
+        return on_use
 
     def transform(
         self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
@@ -186,7 +200,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         self,
         plan: TransformPlan,
         babies: dict[tuple[int, int], Residues],
-        diagonals: Callable[[Sequence[int]], list[Residues]],
+        diagonals: Callable[[Sequence[Block]], list[Residues]],
         basis: range,
         depth: int,
     ) -> list[Residues]:
@@ -203,21 +217,20 @@ class KernelEvaluator(CkksEvaluator[Value]):
         totals: dict[int, Residues] = {}
         # In a chain, the rotation that a total still owes is done together with the addition of the next sum.
         owed: dict[int, int] = {}
-        pieces: Residues | None = None
-        for batch in plan.batches:
-            operands = [babies[step] for step in batch.babies]
-            sums = run(operations.inner_sums, operands, diagonals(batch.numbers), batch.sums, basis)
-            for inner, (output, shift) in zip(sums, batch.steps, strict=True):
-                pieces = add(pieces, inner)
-                if shift is None:
-                    continue
+        for band in plan.bands:
+            sums: list[Any] = [()] * len(band.steps)
+            for tile in band.tiles:
+                operands, earlier = [babies[step] for step in tile.babies], [sums[row] for row in tile.rows]
+                more = run(operations.inner_sums, operands, diagonals(tile.blocks), tile.products, earlier, basis)
+                for row, total in zip(tile.rows, more, strict=True):
+                    sums[row] = total
+            for inner, (output, shift) in zip(sums, band.steps, strict=True):
                 if not plan.chained:
                     total = totals.get(output)
-                    totals[output] = rotate(pieces, shift, total) if shift else add(total, pieces)
+                    totals[output] = rotate(inner, shift, total) if shift else add(total, inner)
                 else:
-                    totals[output] = rotate(totals[output], owed[output], pieces) if output in totals else pieces
+                    totals[output] = rotate(totals[output], owed[output], inner) if output in totals else inner
                     owed[output] = shift
-                pieces = None
         return [rotate(total, owed[key], None) if owed.get(key) else total for key, total in sorted(totals.items())]
 
     def conceal(self, x: Ciphertext) -> Ciphertext:

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
-import torch
 
+from ringloom.arrays import Array, Place, is_cpu, on_device, on_host
 from ringloom.ckks import operations
 from ringloom.ckks.keys.encryption import encrypt_zero
 from ringloom.ckks.keys.evaluation import PublicKey
@@ -43,17 +43,17 @@ class _Unexamined(Residues):
 
     @cached_property
     @reports_exhaustion
-    def data(self) -> torch.Tensor:
+    def data(self) -> Array:
         x, runner = self.source, self.runner
-        residues = Residues(x.data.to(runner.device), self.basis)
+        residues = Residues(on_device(x.residues.data, runner.device), self.basis)
         if not _is_transparent(runner, residues, x.state.ntt):
-            return x.data
+            return x.residues.data
         if self.key is None:
             raise MissingKeyError("This result would show its values. Give the engine keys, so that it can hide them.")
         zero = encrypt_zero(self.key, runner, x.depth, x.batch_shape)
         zero = zero if x.state.ntt else runner.run(operations.from_ntt, zero)
         # Of two threads that get here, both return the same.
-        hidden = runner.run(operations.add, residues, zero, self.basis).data.to(x.data.device)
+        hidden = on_device(runner.run(operations.add, residues, zero, self.basis).data, x.residues.device)
         return self.__dict__.setdefault("data", hidden)
 
     @property
@@ -61,10 +61,10 @@ class _Unexamined(Residues):
         return self.source.batch_shape
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Place:
         return self.source.residues.device
 
-    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, range]]:
+    def __reduce__(self) -> tuple[type, tuple[Array, range]]:
         return Residues, (self.data, self.basis)
 
 
@@ -73,9 +73,9 @@ def conceal(x: Ciphertext, runner: Runner, key: PublicKey | None) -> Ciphertext:
     if x.seeds is not None or isinstance(x.residues, _Unexamined):
         return x
     residues = _Unexamined(x, runner, key)
-    if (key is None or key.depth > x.depth) and x.residues.device.type == "cpu":
+    if (key is None or key.depth > x.depth) and is_cpu(x.residues.device):
         # A mask of zero shows at a glance, so that error is raised where it arises.
-        leading = x.data.numpy()[..., 1:, 0, :8]
+        leading = on_host(x.residues.data)[..., 1:, 0, :8]
         if not leading.any(axis=(-2, -1)).all():
             _ = residues.data
     return Ciphertext(x.config, x.state, residues, x.key_id, content=x.content)
@@ -103,15 +103,17 @@ def _is_transparent(runner: Runner, x: Residues, ntt: bool) -> bool:
     )
 
 
-def _constant_terms(runner: Runner, data: torch.Tensor, basis: range, ntt: bool) -> np.ndarray:
+def _constant_terms(runner: Runner, data: Array, basis: range, ntt: bool) -> np.ndarray:
     """Of each polynomial, as a centred integer. In the NTT domain it is the mean of a limb's words."""
     modulus = runner.ring.product(basis)
     if ntt:
         # PyTorch's threads would spin afterwards, on the cores that the kernels need.
-        pieces = data.unflatten(-1, (-1, min(data.shape[-1], _WORDS_PER_SUM)))
-        sums = pieces.numpy().sum(-1) if data.is_cpu else pieces.sum(-1).cpu().numpy()
+        pieces = data.reshape(
+            *data.shape[:-1], -(-data.shape[-1] // _WORDS_PER_SUM), min(data.shape[-1], _WORDS_PER_SUM)
+        )
+        sums = on_host(pieces).sum(-1) if is_cpu(data.device) else on_host(pieces.sum(-1))
     else:
-        sums = data[..., :1].cpu().numpy()
+        sums = on_host(data[..., :1])
     primes, count = runner.ring.moduli[basis.start : basis.stop], data.shape[-1] if ntt else 1
     weights = np.array([modulus // q * pow(modulus // q % q * count, -1, q) for q in primes], object)
     return (sums.astype(object).sum(-1) @ weights + modulus // 2) % modulus - modulus // 2

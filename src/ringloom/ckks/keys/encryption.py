@@ -4,9 +4,9 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from ringloom.arrays import Array, on_device
 from ringloom.ckks import operations
 from ringloom.ckks import state as equations
 from ringloom.ckks.cache import shared_cache
@@ -33,13 +33,13 @@ def public_basis(config: CkksConfig, depth: int) -> range:
     return range(basis.start - 1, basis.stop)
 
 
-def uniform_rows(runner: Runner, seeds: tuple[bytes, ...], basis: range) -> torch.Tensor:
+def uniform_rows(runner: Runner, seeds: tuple[bytes, ...], basis: range) -> Array:
     """[seeds, limbs, N]: the uniform polynomial of each seed."""
     if len(seeds) == 1:
         return runner.uniform(seeds[0], basis).data
     rows = runner.empty((len(seeds), len(basis), runner.ring.n))
-    for row, seed in zip(rows, seeds, strict=True):
-        row.copy_(runner.uniform(seed, basis).data[0])
+    for row, seed in enumerate(seeds):
+        rows[row] = runner.uniform(seed, basis).data[0]
     return rows
 
 
@@ -82,7 +82,7 @@ def encrypt_secret(
         parts = (runner.from_integers(part, basis, ntt=False) for part in (message, error))
         body = runner.run(operations.add, *parts, basis)
     seeds = tuple(sampling.fresh_seed() for _ in range(math.prod(batch)))
-    mask = Residues(uniform_rows(runner, seeds, basis).view(*batch, 1, len(basis), config.n), basis)
+    mask = Residues(uniform_rows(runner, seeds, basis).reshape(*batch, 1, len(basis), config.n), basis)
     return Ciphertext(config, state, runner.run(operations.mask, body, mask, secret), key_id, seeds, content=content)
 
 
@@ -93,7 +93,7 @@ def encrypt_zero(key: "PublicKey", runner: Runner, depth: int, batch: tuple[int,
     n, basis = key.config.n, public_basis(key.config, depth)
 
     def halves() -> tuple[Residues, Residues]:
-        return Residues(key.data.to(runner.device), key.basis), runner.uniform(key.seed, key.basis)
+        return Residues(on_device(key.data, runner.device), key.basis), runner.uniform(key.seed, key.basis)
 
     pair = shared_cache.get(key, runner.device, 2 * key.data.nbytes, halves, runner.device) or halves()
     ephemeral = sampling.ternary(sampling.fresh_seed(), math.prod(batch) * n).reshape(*batch, 1, n)

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
+from ringloom.arrays import Array, showing_tensors
 from ringloom.ckks.encoding import Values
 from ringloom.ckks.keys import encryption
 from ringloom.ckks.parameters.config import CkksConfig
@@ -81,15 +80,17 @@ class KeyRequest:
         return sum(8 * config.n * len(switching.digits) * len(switching.basis) for switching in switchings)
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False, repr=False)
 class SwitchingKey:
     """`data` is the stored half, [digits, limbs, N] as `config.switching(depth)` has them; `seeds` give the other."""
 
     depth: int
-    data: torch.Tensor
+    data: Array
     seeds: tuple[bytes, ...]
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False, repr=False)
 class PublicKey(Saveable):
     """Encrypts, at `depth` or deeper, and cannot decrypt. `data` is [1, limbs, N], and `seed` gives the other half."""
@@ -97,7 +98,7 @@ class PublicKey(Saveable):
     config: CkksConfig
     key_id: bytes
     depth: int
-    data: torch.Tensor
+    data: Array
     seed: bytes
 
     @property

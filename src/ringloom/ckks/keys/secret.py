@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
+from ringloom.arrays import Array, for_user, on_host, showing_tensors
 from ringloom.ckks import operations
 from ringloom.ckks.algorithms.diagonals import as_shift
 from ringloom.ckks.capturing import refuse_in_capture
@@ -47,13 +48,14 @@ def bootstrap_keys(config: CkksConfig) -> KeyRequest:
     return counter.keys
 
 
+@showing_tensors
 @dataclass(frozen=True, eq=False, repr=False)
 class SecretKey(Saveable):
     """A dense ternary secret. It cannot be pickled or copied by accident; `save` writes it on purpose."""
 
     config: CkksConfig
     key_id: bytes
-    coefficients: torch.Tensor
+    coefficients: Array
 
     @classmethod
     def generate(cls, config: CkksConfig) -> "SecretKey":
@@ -62,7 +64,7 @@ class SecretKey(Saveable):
         if not isinstance(config, CkksConfig):
             raise InputError(f"A secret key is generated from a CkksConfig, not from {type(config).__name__}.")
         coefficients = sampling.ternary(sampling.fresh_seed(), config.n).astype(np.int8)
-        return cls(config, sampling.fresh_seed()[:KEY_ID_BYTES], torch.from_numpy(coefficients))
+        return cls(config, sampling.fresh_seed()[:KEY_ID_BYTES], coefficients)
 
     def __repr__(self) -> str:
         return f"SecretKey({self.config}, key_id={self.key_id.hex()})"
@@ -76,7 +78,7 @@ class SecretKey(Saveable):
 
     @cached_property
     def _residues(self) -> Residues:
-        coefficients = self.coefficients.numpy().astype(np.int64)
+        coefficients = on_host(self.coefficients).astype(np.int64)
         return self._runner.from_integers(coefficients[None], range(len(self.config.ring.moduli)))
 
     def encrypt(self, values: Values, *, depth: int = 0, scale: float | None = None) -> Ciphertext:
@@ -84,27 +86,29 @@ class SecretKey(Saveable):
         return encryption.encrypt_secret(self.config, self.key_id, self._residues, values, depth, scale)
 
     @reports_exhaustion
-    def decrypt(self, x: Ciphertext, *, complex: bool = False, flooding: float = 0.0) -> torch.Tensor:
+    def decrypt(self, x: Ciphertext, *, complex: bool = False, flooding: float = 0.0) -> Array:
         """The slots, [*batch, config.slots], as float64, or with `complex` as complex128.
 
         `flooding` adds fresh Gaussian noise of at least that standard deviation to each slot, to drown the
         ciphertext's own noise in a result that others will see.
         """
+        slots = self.slots_of(x, flooding)
+        return for_user(slots if complex else slots.real.copy())
+
+    def slots_of(self, x: Ciphertext, flooding: float = 0.0) -> NDArray[np.complex128]:
+        """As `decrypt` with `complex`, in a NumPy array."""
         refuse_in_capture("Decryption")
         check_ciphertext(x, self.config, self.key_id, "this secret key")
         if not (isinstance(flooding, int | float) and 0 <= flooding < math.inf):
             raise InputError(f"flooding must be a standard deviation, not {flooding!r}.")
         if 0 in x.batch_shape:
-            return torch.zeros(
-                (*x.batch_shape, self.config.slots), dtype=torch.complex128 if complex else torch.float64
-            )
-        runner, residues = self._runner, Residues(x.data.cpu(), x.residues.basis)
+            return np.zeros((*x.batch_shape, self.config.slots), np.complex128)
+        runner, residues = self._runner, Residues(on_host(x.residues.data), x.residues.basis)
         residues = residues if x.state.ntt else runner.run(operations.to_ntt, residues)
         message = runner.run(operations.decrypt, residues, self._residues)
         if flooding:
             message = flood(runner, message, flooding * x.scale / math.sqrt(self.config.slots))
-        slots = to_slots(runner.to_floats(message)[..., 0, :], x.scale)
-        return torch.from_numpy(slots if complex else slots.real.copy())
+        return to_slots(runner.to_floats(message)[..., 0, :], x.scale)
 
     @reports_exhaustion
     def public_key(self, depth: int = 0) -> PublicKey:
@@ -158,11 +162,11 @@ class SecretKey(Saveable):
                 advance(keys[name].data.nbytes)
         return EvaluationKeys(self.public_key(public_depth), keys)
 
-    def _key_digit(self, seed: bytes, basis: range, target: Residues, source: Residues, weight: int) -> torch.Tensor:
+    def _key_digit(self, seed: bytes, basis: range, target: Residues, source: Residues, weight: int) -> Array:
         runner = self._runner
         error = runner.from_integers(encryption.errors((1, self.config.n)), basis, ntt=False)
         operands = error, runner.uniform(seed, basis), target, source, runner.constant(weight, basis)
-        data: torch.Tensor = runner.run(operations.key_digit, *operands).data
+        data: Array = runner.run(operations.key_digit, *operands).data
         return data
 
     def _switching_key(self, source: Residues, target: Residues, depth: int) -> SwitchingKey:
@@ -174,5 +178,5 @@ class SecretKey(Saveable):
             own = config.ring.product(digit)
             others = config.ring.product(switching.basis) // own
             weight = math.prod(config.special_primes) * others * pow(others, -1, own)
-            row.copy_(self._key_digit(seed, switching.basis, target, source, weight)[0])
+            on_host(row)[:] = on_host(self._key_digit(seed, switching.basis, target, source, weight))[0]
         return SwitchingKey(depth, data, seeds)

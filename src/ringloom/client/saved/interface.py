@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
-import torch
+import numpy as np
 
+from ringloom.arrays import Array, on_host
 from ringloom.ckks import CkksConfig, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
 from ringloom.client.client import Client, Encryptor
+from ringloom.client.columns import encode
 from ringloom.client.interface import Input, Interface, Output
 from ringloom.errors import FormatError
 from ringloom.storage import Fields, Format, Reader, Tensors
@@ -49,26 +51,35 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
     for output in interface.outputs:
         _require(output.layout.digits is None, "a result is in digits")
         _check_tensor(output, config)
+        if choice := output.choice:
+            fits = bool(output.shape) and choice.distinct in (None, *range(len(output.shape) - 1))
+            _require(fits and len(choice.labels) in (0, output.shape[-1]), "a result's indices do not fit it")
         _require(all(0 <= x < 2.0**500 for x in (output.bound, output.noise, output.flooding)), "a bound is invalid")
         _require(output.feeds in (None, *interface.encrypted_positions), "a result feeds an input that is not there")
     _require(set(interface.row_inputs) <= set(range(len(interface.inputs))), "its rows name an absent input")
     if interface.row_inputs:
         shapes = [interface.inputs[at].shape for at in interface.row_inputs] + [out.shape for out in interface.outputs]
         _require(all(shapes) and len({shape[0] for shape in shapes}) == 1, "its rows differ in number")
+    if interface.columns:
+        parts = encode(interface.columns, np.zeros((1, len(interface.columns)))).values()
+        shapes = [(*interface.inputs[0].shape[:1], part.shape[1]) for part in parts]
+        _require(
+            [(x.shape, x.public) for x in interface.inputs] == [(s, False) for s in shapes], "its columns do not fit"
+        )
     _require(interface.steps >= 0, "its number of steps is negative")
     return interface
 
 
-def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: torch.Tensor) -> None:
+def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: Array) -> None:
     shape, layout = spec.shape, spec.layout
     _require(len(shape) <= 32 and min(shape, default=1) > 0, "a shape is invalid")
     slots = 0 if layout is None else max(layout.count, layout.entries.count) * config.slots
     _require(max(math.prod(shape), slots) <= MAX_ELEMENTS, f"a tensor has more than {MAX_ELEMENTS} elements or slots")
     _require(layout is None or (layout.shape == shape and layout.period <= config.slots), "a layout does not fit")
-    for tensor in (spec.unit, *bounds):
+    for tensor in map(on_host, (spec.unit, *bounds)):
         sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
         _require(tensor.ndim <= len(shape) and all(size in (1, full) for size, full in sizes), "a range does not fit")
-        _require(tensor.dtype == torch.float64 and bool(tensor.isfinite().all()), "a range is not finite")
+        _require(tensor.dtype == np.float64 and bool(np.isfinite(tensor).all()), "a range is not finite")
     _require(bool((spec.unit > 0).all()), "a unit is not positive")
 
 

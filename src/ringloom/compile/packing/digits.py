@@ -21,7 +21,7 @@ def in_digits(hot: SSAValue, keys: Keys) -> Layout:
     """The layout of the argument behind a one-hot tensor, with the digits that best trade upload against depth."""
     assert isinstance(hot.owner, Operation)
     layout, digits = layout_of(hot), digits_of(hot.owner)
-    count = layout.grid[-1] if layout.view[-1:] == (digits.size,) and not layout.gather else 1
+    count = layout.grid[-1] if layout.view[-1:] == (digits.size,) and not (layout.gather or digits.bits) else 1
 
     def radices(number: int, left: int = count) -> tuple[int, ...]:
         radix = math.ceil(left ** (1 / number) - 1e-9)

@@ -106,6 +106,10 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
             end.operands[place] = _converted(Builder.before(end), y, layout, compilation)
 
     op: Operation
+    for op in [op for op in function.walk() if type(op) is tensor.LinearOp]:
+        x = op.operands[0]
+        if middle := router.detour(material_of(op, materials), layout_of(x), layout_of(op.results[0])):
+            op.operands[0] = _converted(Builder.before(op), x, middle, compilation)
     ops = list(filter(has_recipe, function.walk()))
     for op in [op for op in ops if type(op) is tensor.LinearOp]:
         _choose_route(op, router, materials)

@@ -34,6 +34,9 @@ Bits = tuple[tuple[str, int], ...]
 _WORTH_PRICING = 1.7
 # One that leaves an operand in place gets more room, as rough costs flatter the conversions that it saves.
 _IN_PLACE = 2.0
+# By diagonals, any number of bits takes about this many rotations for each ciphertext: to copy across, and to sum.
+_COPYING = 1
+_GATHERING = 3
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,18 @@ class Schemes:
                     low = tuple(bit for bit in kept if bit[0] != self._longest(self._free(order)))
                     found.append(self._diagonals(low, bool(swapped)))
                 yield from (scheme for scheme in found if scheme and _with_copying(scheme) <= self._limit)
-                if port < 2 and _with_copying(scheme := self._around(port, layout)) <= _IN_PLACE * self._limit:
-                    yield scheme
+                around = [self._around(port, layout, give_way) for give_way in ("", self._orders[0].summed) if port < 2]
+                yield from (scheme for scheme in around if _with_copying(scheme) <= _IN_PLACE * self._limit)
 
-    def _around(self, port: int, layout: Layout) -> Scheme:
-        """The broadcast that leaves an operand in place: the other's free axes go where it has copies."""
+    def _around(self, port: int, layout: Layout, give_way: str = "") -> Scheme:
+        """The broadcast that leaves an operand in place, but for the axes that `give_way`.
+
+        The other operand's free axes go where those were, and where it has copies.
+        """
         term, new = self._terms[port], iter(self._bits(self._free(self._orders[port])))
         own = [(term[bit.axis], bit.place) if isinstance(bit, IndexBit) else (bit, 0) for bit in layout.bits]
-        return self._broadcast((*[next(new, bit) if bit[0] == "copy" else bit for bit in own], *new))
+        placed = [next(new, bit) if bit[0] in ("copy", *give_way) else bit for bit in own]
+        return self._broadcast((*placed, *new, *(bit for bit in own if bit[0] in [*give_way] and bit not in placed)))
 
     def dense_layouts(self, port: int) -> Iterator[Layout]:
         """Layouts without copies for an operand or the result, a cheap conversion away from the likely schemes.
@@ -186,7 +193,7 @@ def _with_sums(scheme: Scheme) -> float:
     summed = [
         bit for bit in scheme.layouts[2].bits if isinstance(bit, IndexBit) and bit.axis >= len(scheme.result.view)
     ]
-    return scheme.work + scheme.result.count * len(summed)
+    return scheme.work + scheme.result.count * min(len(summed), _GATHERING)
 
 
 def _as_inputs(scheme: Scheme) -> float:
@@ -198,10 +205,10 @@ def _as_inputs(scheme: Scheme) -> float:
 def _with_copying(scheme: Scheme) -> float:
     """Roughly the cost if the server takes dense operands apart and copies them, and gathers a dense result."""
     layouts = (*scheme.layouts[:2], scheme.result)
-    return _with_sums(scheme) + sum(layout.count * (1 + layout.copies.bit_count()) for layout in layouts)
+    return _with_sums(scheme) + sum(layout.count * (1 + min(layout.copies.bit_count(), _COPYING)) for layout in layouts)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def identity_map(shape: Shape) -> LinearMap:
     """The same object for the same shape, since routes are remembered by their map."""
     return reshape_map(shape, shape)

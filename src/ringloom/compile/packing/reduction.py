@@ -8,11 +8,12 @@ All three rely on unused slots holding zero.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ringloom.ckks.layout import Bit, Integers, Layout
-from ringloom.compile.packing.axes import Axes, split_view
+from ringloom.ckks.layout import Bit, IndexBit, Integers, Layout
+from ringloom.compile.packing.axes import Axes, split_view, trimmed
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 
@@ -58,6 +59,11 @@ class Reduction:
         return 1 << (~self.repeats & self.period - 1).bit_length()
 
     @property
+    def doublings(self) -> int:
+        """The steps of rotating and adding, in one group."""
+        return self.inputs.shape[1] * len(self.sums) + self.outputs.shape[1] * (len(self.folds) + len(self.spreads))
+
+    @property
     def needs_mask(self) -> bool:
         """Whether the core's inputs hold anything beside their elements in slots where the target wants none."""
         copies = self.source.copies | self.period - self.source.period
@@ -65,10 +71,16 @@ class Reduction:
 
 
 def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: bool = True) -> Reduction:
-    """Neither layout may have a gather. Without `broadcast`, broadcast axes stay in the core and never overflow."""
+    """Neither layout may have a gather.
+
+    Without `broadcast`, the core itself makes all copies, which then never overflow; or if there are none, the sums.
+    """
+    if not broadcast:
+        linear, target = _with_copies(linear, source, target)
     before, after = split_view(source), split_view(target)
     ones = [factor for factor in linear.factors if isinstance(factor.block, Ones)]
     summed = before.within(sorted(axis for factor in ones for axis in factor.inputs)) or []
+    summed = summed if broadcast or any(factor.outputs for factor in ones) else []
     spread = (broadcast and after.within(sorted(axis for factor in ones for axis in factor.outputs))) or []
     carried_before: list[int] = []
     carried_after: list[int] = []
@@ -112,6 +124,18 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
         has_partial_sums,
         any(after.is_padded(view_axis) for view_axis in spread),
     )
+
+
+def _with_copies(linear: LinearMap, source: Layout, target: Layout) -> tuple[LinearMap, Layout]:
+    """The map and its target with one more axis, which spans the slot bits where only the target has copies."""
+    bits: list[Any] = [*target.bits, *["copy"] * (len(source.bits) - len(target.bits))]
+    numbers = [at for at, bit in enumerate(source.bits) if bits[at] == "copy" != bit]
+    if not numbers or any(isinstance(factor.block, Ones) and factor.inputs for factor in linear.factors):
+        return linear, target
+    size, named = 1 << len(numbers), {at: IndexBit(len(target.view), place) for place, at in enumerate(numbers)}
+    copying = Factor((), (len(target.shape),), Ones(size, 1))
+    wider = Layout((*target.shape, size), (*target.view, size), trimmed(named.get(*each) for each in enumerate(bits)))
+    return replace(linear, output_shape=wider.shape, factors=(*linear.factors, copying)), wider
 
 
 def _drop_top(bits: Sequence[Bit], numbers: Collection[int]) -> list[Bit]:

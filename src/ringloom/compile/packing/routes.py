@@ -9,15 +9,24 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ringloom.ckks.block_matrix import count_rotations
-from ringloom.ckks.layout import Integers, Layout
+from ringloom.ckks.layout import IndexBit, Integers, Layout, width
 from ringloom.compile.packing import costs
+from ringloom.compile.packing.axes import split_view, trimmed
 from ringloom.compile.packing.diagonals import Diagonals, Part
-from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, sample_entries, structure
+from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, has_only_ones, sample_entries, structure
 from ringloom.compile.packing.gathers import after_gather
+from ringloom.compile.packing.products import identity_map
 from ringloom.compile.packing.reduction import Reduction, reduce_map
 from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.compile.tensor.scaling.merging import has_weights
 from ringloom.errors import PlanningError
+
+# Past so many steps of rotating and adding, diagonals may be cheaper, as many ciphertexts then share their rotations.
+_MANY_DOUBLINGS = 24
+# Past so many ciphertexts from each one, a second level costs less than it saves.
+_MANY_PIECES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +58,28 @@ class Router:
 
     def cost(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> float:
         """An estimate from a sample of the entries, in rotations. An overflow needs a mask unless it is allowed."""
+        if (middle := self.detour(linear, source, target)) is not None:
+            return self._choose(linear, source, middle, False)[0] + self._choose(linear, middle, target, False)[0]
         return self._choose(linear, source, target, may_overflow)[0]
+
+    def detour(self, linear: LinearMap, source: Layout, target: Layout) -> Layout | None:
+        """A layout to pass through, for a conversion that takes a tensor apart and fills the slots with its pieces.
+
+        Making 8 ciphertexts of one and then 8 of each takes a quarter of the keys and products that making 64 does.
+        """
+        if target.count < _MANY_PIECES * source.count or source.gather or linear is not identity_map(source.shape):
+            return None
+        own, wanted = split_view(source).layout, split_view(target).layout
+        bits = [*wanted.bits, *["copy"] * len(own.bits)]
+        leaving = [
+            at
+            for at, bit in enumerate(own.bits)
+            if isinstance(bit, IndexBit) and bit not in bits and bits[at] == "copy"
+        ]
+        if own.view != wanted.view or len(leaving) < width(_MANY_PIECES):
+            return None
+        first = leaving[len(leaving) // 2 :]
+        return replace(own, bits=trimmed("copy" if at in first else bit for at, bit in enumerate(own.bits)))
 
     def spreads(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> bool:
         """Whether it is cheaper to broadcast by rotating and adding than by diagonals."""
@@ -92,7 +122,7 @@ class Router:
                 needs_mask = reduction.overflows and not may_overflow
                 copies = max(1.0, math.prod(plain[1].shape) / math.prod(source.shape))
                 best = (self._estimate(reduction, needs_mask, copies), True)
-                if needs_mask:
+                if needs_mask or (reduction.doublings > _MANY_DOUBLINGS and not has_weights(linear)):
                     unspread = reduce_map(*plain, target, broadcast=False)
                     best = min(best, (self._estimate(unspread, False, copies), False))
             self._estimates[key] = best
@@ -107,8 +137,7 @@ class Router:
         terms, entries = diagonals.terms(labels, self.keys), count_entries(core)
         products = len(labels) if entries <= SAMPLE_SIZE else min(entries, _estimate_distinct(hits))
 
-        work = inputs * (ratios.addition * (merged - 1) + len(reduction.sums))
-        work += outputs * (len(reduction.folds) + len(reduction.spreads))
+        work = inputs * ratios.addition * (merged - 1) + reduction.doublings
         if diagonals.moves_whole_ciphertexts(terms):
             shifts = diagonals.whole_shifts(terms)
             work += count_rotations(terms.inputs, shifts) + ratios.addition * (products - outputs)
@@ -120,7 +149,10 @@ class Router:
             work += ratios.decomposition * len(np.unique(terms.inputs[terms.babies != 0]))
             work += count_rotations(terms.outputs, terms.giants) + ratios.division * outputs
             diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
-            work += products * (ratios.product + diagonal * reduction.diagonal_period / self.keys.slots)
+            # The masks of a sum or a broadcast are the same few, for every pair of ciphertexts.
+            is_shared = any(isinstance(factor.block, Ones) and factor.block.count > 1 for factor in core.factors)
+            distinct = min(products, 2 * max(inputs, outputs)) if is_shared and has_only_ones(core) else products
+            work += products * ratios.product + distinct * diagonal * reduction.diagonal_period / self.keys.slots
             levels = 1 + needs_mask
         shifts = np.unique(
             np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])

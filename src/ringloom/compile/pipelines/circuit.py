@@ -11,6 +11,7 @@ from ringloom.compile.tensor.approximation.approximate import ApproximateFunctio
 from ringloom.compile.tensor.approximation.equalize_columns import EqualizeColumnsPass
 from ringloom.compile.tensor.approximation.expand_softmax import ExpandSoftmaxPass
 from ringloom.compile.tensor.approximation.fuse_functions import FuseFunctionsPass
+from ringloom.compile.tensor.hoist_slices import HoistSlicesPass
 from ringloom.compile.tensor.ranges.measure_values import MeasureValuesPass
 from ringloom.compile.tensor.scaling.fold_scales import FoldScalesPass
 from ringloom.compile.tensor.scaling.merge_linear import MergeLinearMapsPass
@@ -23,6 +24,7 @@ def tensor_passes() -> tuple[Pass, ...]:
         ReuseIntermediatesPass(),
         RebalanceProductsPass(),
         HoistInvariantsPass(),
+        HoistSlicesPass(),
         ExpandSoftmaxPass(),
         EqualizeColumnsPass(),
         FuseFunctionsPass(),

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.compile.planning import noise
+from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.plan import Noisy, Plan
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.budget import SHARE
@@ -20,6 +21,9 @@ from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
+from ringloom.ir.locations import describe
+from ringloom.ir.rewriting import producer
+from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
 # The deviation of the noise is measured on the samples where one draw of it was largest, within this many elements.
@@ -34,6 +38,8 @@ _UNSEEN = 1.25
 _FLOAT_ROUNDINGS = 4
 # Keeps a share finite where approximation has taken the whole tolerance.
 _LEAST_ROOM = 2.0**-40
+# Noise below this share of a value is not yet said to grow.
+_VISIBLE = 1e-6
 # Encoding and decoding work in float64, whatever the scale.
 _FLOAT64_ERROR = 2.0**-47
 
@@ -58,6 +64,8 @@ class Accuracy:
     undecided: int
     checked: str = ""
     """The digest of the CKKS program that was found to agree."""
+    culprit: str = ""
+    """In a plan that misses the tolerance, the place where the error grows most."""
 
 
 @dataclass
@@ -85,7 +93,11 @@ def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, 
         sets = [_measure(each, plan, config) for each in runs.with_extremes()]
         if sets[0].departure is not None:
             raise sets[0].departure.blame(blame)
-        known[digest] = _sum_up(runs, sets)
+        accuracy = _sum_up(runs, sets)
+        culprit = (
+            "" if accuracy.share <= 1 else _culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy)
+        )
+        known[digest] = replace(accuracy, culprit=culprit)
     return known[digest]
 
 
@@ -133,6 +145,23 @@ def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: i
     for numbers in chosen.split(1) if runs.branches or (1 + draws) * runs.work * len(chosen) > _WORK else [chosen]:
         moved = runs.run(numbers.repeat_interleave(1 + draws), watch, noisy.functions)
         found.tails = [a.maximum(tail(b).flatten(0, 1).amax(0)) for a, b in zip(found.tails, moved, strict=True)]
+
+
+def _culprit(runs: CalibrationRuns, noisy: Noisy, accuracy: Accuracy) -> str:
+    """Where noise, as a share of a value's size, grows by the largest factor before it has drowned the value."""
+    worst, growth, place = _VISIBLE, 0.0, ""
+
+    def watch(value: SSAValue, x: Tensor) -> Tensor:
+        nonlocal worst, growth, place
+        x = noisy.watch(value, x)
+        if len(x) == 2 and worst < 1 and is_encrypted(value) and (op := producer(value)) and not is_evidence(value):
+            share = ((x[1] - x[0]).abs().max() / x[0].abs().max().clamp_min(1e-300)).nan_to_num(math.inf).item()
+            growth, place = max((growth, place), (share / worst, describe(op)))
+            worst = max(worst, share)
+        return x
+
+    runs.run(torch.tensor([accuracy.noisiest] * 2), watch, noisy.functions)
+    return place
 
 
 def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured]) -> Accuracy:
@@ -198,7 +227,9 @@ def _error(result: Result, error: Tensor) -> float:
 def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
     return PlanningError(
         f"No plan meets the tolerance. The best, with {config}, has {accuracy.share:.3g} times the noise that is "
-        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. {advice}"
+        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
+        + (f"The error grows most at {accuracy.culprit}. " if accuracy.culprit else "")
+        + advice
     )
 
 

@@ -16,6 +16,7 @@ from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.ckks.costs.tally import REFERENCE_LOG_N
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
+from ringloom.ckks.transform_plan import plan_transform
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import Program, state_of
@@ -29,8 +30,8 @@ from ringloom.ir.types import is_encrypted
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
 # The raised ciphertexts that a key switch holds at once: its digits, its sum and its result.
 _HELD_BY_A_SWITCH = 3
-# Those of a bootstrap, where the baby steps and inner sums of a Fourier stage are the most.
-_HELD_BY_A_BOOTSTRAP = 24
+# Those of a bootstrap, where the baby steps, plaintexts and inner sums of a Fourier stage are the most.
+_HELD_BY_A_BOOTSTRAP = 40
 
 
 class Work(NamedTuple):
@@ -146,7 +147,7 @@ class Costs:
         count(counter, op, *operands)
         if isinstance(op, ckks.Encode) and isinstance(op.operands[0].owner, core.MaterialRef):
             return Work(encoded_bytes=16 * operands[0].numel() * len(self.config.basis(op.get("depth"))))
-        held = _ciphertexts_held(op, operands[-1]) * _ciphertext_bytes(
+        held = _ciphertexts_held(op, operands[-1], self.config.slots) * _ciphertext_bytes(
             self.config, state_of(op.operands[0]).get("depth", 0)
         )
         return Work(counter.seconds, counter.rotations, counter.multiplications, 0, counter.encoded_bytes, held)
@@ -191,10 +192,13 @@ def _ciphertext_bytes(config: CkksConfig, depth: int) -> int:
     return 16 * config.n * len(config.switching(depth).basis)
 
 
-def _ciphertexts_held(op: Op, last_operand: object) -> int:
-    """Baby steps and inner sums, the powers of a polynomial, or the temporaries of a key switch."""
+def _ciphertexts_held(op: Op, last_operand: object, slots: int) -> int:
+    """Baby steps, inner sums and their plaintexts, the powers of a polynomial, or the temporaries of a key switch."""
     if isinstance(last_operand, BlockMatrix):
-        return last_operand.counts.baby_steps + last_operand.counts.giant_steps + _HELD_BY_A_SWITCH
+        plan = plan_transform(last_operand, slots)
+        plaintexts = max(sum(map(len, tile.blocks)) for tile in plan.tiles) * plan.width
+        sums = max(len(band.steps) * min(len(band.tiles), 2) for band in plan.bands)
+        return plan.baby_steps + sums + last_operand.outputs + math.ceil(plaintexts / 2) + _HELD_BY_A_SWITCH
     return 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
 
 

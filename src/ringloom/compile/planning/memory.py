@@ -5,30 +5,26 @@ from collections.abc import Mapping
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest
-from ringloom.ckks.cache import LARGEST_PROCESS
 from ringloom.compile.planning.costs import Work
 from ringloom.ir import Program, state_of
 from ringloom.ir.dialects import ckks
 from ringloom.ir.types import is_encrypted
+from ringloom.kernels.cpu.memory import IDLE_LIMIT
 
 # Of the compiler's modules, the kernels and their first buffers.
 _FIXED_BYTES = 60 << 20
 
 
-def server_bytes(program: Program, config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:
-    """Keys, encoded weights, and the ciphertexts that are alive at the peak."""
-    # Operations that share their data share its encoding: all bootstraps of one kind, and transforms by one matrix.
-    encoded = {_data_of(op): each.encoded_bytes for op, each in work.items()}
-    needed = _FIXED_BYTES + keys.memory_bytes(config) + _peak_bytes(program.function().body.block, config, work)
-    return max(needed, min(needed + keys.memory_bytes(config) + sum(encoded.values()), LARGEST_PROCESS))
+def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
+    """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the pool's idle buffers."""
+    peak = _peak_bytes(program.function().body.block, config, work)
+    return _FIXED_BYTES + peak + min(peak // 2, IDLE_LIMIT)
 
 
-def _data_of(op: Operation) -> object:
-    if isinstance(op, ckks.Bootstrap):
-        return op.get("slots")
-    if isinstance(op, ckks.BlockTransform | ckks.Encode) and isinstance(source := op.operands[-1].owner, Operation):
-        return source.attributes.get("symbol"), op.results[0].type
-    return None
+def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:
+    """What one call uses many times, and so is most worth keeping: keys' uniform halves, and bootstraps' matrices."""
+    by_period = {op.get("slots"): each.encoded_bytes for op, each in work.items() if isinstance(op, ckks.Bootstrap)}
+    return keys.memory_bytes(config) + sum(by_period.values())
 
 
 def _peak_bytes(block: Block, config: CkksConfig, work: Mapping[Operation, Work]) -> int:

@@ -25,6 +25,8 @@ from ringloom.ir.types import is_encrypted
 from ringloom.progress import track
 
 NOISE = "ringloom.noise"
+_DRAWN_BELOW = 2**15
+_STRETCHES = 3
 
 
 class Noise(NamedTuple):
@@ -105,6 +107,7 @@ class Noisy:
     def __init__(self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1) -> None:
         self._block, self._config, self._copies, self._materials = evaluator.block, config, copies, materials
         self._generator = torch.Generator().manual_seed(0)
+        self._drawn = torch.empty(0)
         self.functions: dict[Operation, Callable[..., Tensor]] = {}
         for op in filter(has_recipe, evaluator.block.walk()):
             is_series = meaning_of(op) is tensor.PolynomialOp
@@ -123,8 +126,19 @@ class Noisy:
             return x
         return self._perturbed(x, noise.rounding(self._config) / self._config.scale_at(state_of(value)["depth"]))
 
+    def _normal(self, like: Tensor) -> Tensor:
+        """Drawing takes longer than most operations, so large tensors take stretches of one long draw."""
+        if (size := like.numel()) < _DRAWN_BELOW:
+            return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).double()
+        if len(self._drawn) < _STRETCHES * size:
+            self._drawn = torch.randn(_STRETCHES * size, generator=self._generator, dtype=torch.float32).double()
+        start = int(torch.randint(len(self._drawn) - size, (), generator=self._generator))
+        return self._drawn[start : start + size].view(like.shape)
+
     def _perturbed(self, x: Tensor, deviation: Tensor | float, bias: Tensor | None = None) -> Tensor:
-        error = torch.randn(x.shape, generator=self._generator, dtype=torch.float32).double().mul_(deviation)
+        if self._copies == 1 and bias is None and isinstance(deviation, float):
+            return x.add(self._normal(x), alpha=deviation)
+        error = self._normal(x) * deviation
         error = error if bias is None else error.add_(bias)
         if self._copies > 1:
             error[:: self._copies] = 0
@@ -151,7 +165,9 @@ class Noisy:
             return self._perturbed(y, own.result, _sine_bias(self._config, y, facts_of(op.results[0]).magnitude))
         deviation: Tensor | float = own.result
         if own.of_operand or own.of_result:
-            rms = x.square().reshape(len(x), -1).mean(1).sqrt().view(-1, *[1] * (y.dim() - 1))
+            rms = (torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1) / math.sqrt(x[0].numel())).view(
+                -1, *[1] * (y.dim() - 1)
+            )
             size = x if meaning_of(op) is semantic.Multiply else rms
             deviation = ((size * own.of_operand).square() + (y * own.of_result).square() + own.result**2).sqrt_()
         return self._perturbed(y, deviation) if any(own[1:]) else y

@@ -6,7 +6,7 @@ on the samples; if it misses the tolerance, it is priced again with more bits, a
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -27,7 +27,7 @@ from ringloom.compile.tensor import records
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
-from ringloom.errors import InputError, PlanningError, SecurityError
+from ringloom.errors import InputError, PlanningError, SecurityError, StateError
 from ringloom.ir.dialects import logical
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.pipeline import Compilation, Pass, Pipeline
@@ -54,14 +54,21 @@ _MOST_LEVELS_BETWEEN_BOOTSTRAPS = 30
 _MOST_TOY_LEVELS = 14
 # That search ends after this many tries in a row that are no faster.
 _PATIENCE = 3
+# In a graph of so many vertices, a try takes seconds, so it goes two levels at a time.
+_VERTICES_PER_STEP = 250
 # Beyond this ring a bootstrap only costs more, so the next is tried only if this one has no plan.
 _AMPLE_RING = 16
 # Twice the ring takes more memory, keys and encoding, so it is worth it only at this share of the time.
 _WORTH_A_RING = 0.9
 # A plan whose keys pass this size is taken only for want of another.
 _KEY_MEMORY_BYTES = 8e9
+# Among plans that bootstrap, each gigabyte of keys past the first few counts as this factor on the time. A server holds
+# twice as much to run at full speed, and a client has to send them.
+_COST_OF_A_GIGABYTE = 1.1
+_FREE_GIGABYTES = 2
 # The options that may miss the tolerance before the search gives up. Each costs a simulation.
 _ATTEMPTS = 12
+_EXPLODED = 2.0**12
 # To meet the tolerance at the extremes of the ranges too, a plan may take this many times as long: one ring more.
 _WORTH_THE_CORNERS = 3.0
 _NO_ROOM = (
@@ -83,6 +90,10 @@ class Option:
     @property
     def rank(self) -> tuple[bool, float]:
         return self.heavy, self.levels.placement.seconds / _WORTH_A_RING**self.config.log_n
+
+    @property
+    def weight_of_keys(self) -> float:
+        return _COST_OF_A_GIGABYTE ** max(self.keys.memory_bytes(self.config) / 1e9 - _FREE_GIGABYTES, 0)
 
     @property
     def keys(self) -> KeyRequest:
@@ -119,6 +130,7 @@ class Search:
         self._forecast, self._strictness = Forecast.of(compilation), strictness(compilation)
         bounds = noise.result_bounds(records.read(compilation, Signature), self._request)
         self._headroom = max(map(noise.headroom_bits, (*bounds, 1.0) if self._request.is_guarded else bounds))
+        self._failure: Exception | None = None
         self._packed: dict[int, tuple[Compilation, Problem]] = {}
 
     def run(self) -> list[Option]:
@@ -147,7 +159,7 @@ class Search:
             return typical
         if missed:
             raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), "Allow more with tolerance= or atol=.")
-        raise PlanningError(self._nothing_fits())
+        raise PlanningError(str(self._failure or self._nothing_fits())) from self._failure
 
     def _under(self, config: CkksConfig) -> Option:
         """Given parameters, or the keys of a given interface, may have no room for the guard. It is then left out."""
@@ -178,7 +190,7 @@ class Search:
         security, fastest, outweighed = self._request.security, math.inf, math.inf
         toy = min(max(ceil_log2(self._forecast.elements) + 1, _TOY_RINGS.start), _TOY_RINGS[-1])
         for log_n in [toy] if security is None else DENSE_LIMITS[security]:
-            if option := self._leveled(log_n, self._bits(log_n), _DOUBTFUL_BITS):
+            if option := self._unless_it_fails(self._leveled, log_n, _DOUBTFUL_BITS):
                 yield option
                 seconds, earlier = option.levels.placement.seconds, fastest
                 fastest, config = min(fastest, seconds), option.config
@@ -191,10 +203,18 @@ class Search:
             least = least_bootstrap_seconds(log_n, self._request.cost_model(self._source.workspace))
             if log_n >= outweighed or fastest < least:
                 return
-            if option := self._bootstrapped(log_n, self._bits(log_n), _LEAST_PRECISION_BITS):
+            if option := self._unless_it_fails(self._bootstrapped, log_n, _LEAST_PRECISION_BITS):
                 yield option
                 if log_n >= _AMPLE_RING:
                     return
+
+    def _unless_it_fails(self, plan: Callable[[int, int, int], Option | None], log_n: int, limit: int) -> Option | None:
+        """One ring may be unable to hold a map or a scale that another can."""
+        try:
+            return plan(log_n, self._bits(log_n), limit)
+        except (PlanningError, StateError) as error:
+            self._failure = error
+            return None
 
     def _may_gain_from_a_larger_ring(self, option: Option) -> bool:
         """Twice the ring costs twice as much, unless it halves the ciphertexts or the digits of a key."""
@@ -257,11 +277,13 @@ class Search:
                     return wider
         return option
 
-    def _bootstrapped(self, log_n: int, bits: int, least_precision: int) -> Option | None:
+    def _bootstrapped(
+        self, log_n: int, bits: int, least_precision: int, most: int = _MOST_LEVELS_BETWEEN_BOOTSTRAPS
+    ) -> Option | None:
         """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
         precision = max(least_precision, _USUAL_PRECISION_BITS)
         while True:
-            if (config := self._bootstrap_config(log_n, bits, precision, _MOST_LEVELS_BETWEEN_BOOTSTRAPS)) is None:
+            if (config := self._bootstrap_config(log_n, bits, precision, most)) is None:
                 return None
             probe = self._fit(config)
             excess = 2 if probe is None else math.ceil(math.log2(self._bootstrap_share(probe) / _BOOTSTRAP_AIM))
@@ -272,12 +294,12 @@ class Search:
         # Only with levels as wide as its own can a bootstrap that restores fewer of them start lower.
         own_bits = BootstrapLevels(log_n, precision, bits).reduction_bits
         widths = [bits, own_bits] if bits < own_bits <= MAX_PRIME_BITS else [bits]
-        options = [option for width in widths for option in self._by_depth(log_n, width, precision)]
-        return min([probe, *options], key=lambda option: option.rank)
+        options = [option for width in widths for option in self._by_depth(log_n, width, precision, most)]
+        return min([probe, *options], key=lambda option: option.rank[1] * option.weight_of_keys)
 
-    def _by_depth(self, log_n: int, bits: int, precision: int) -> Iterator[Option]:
+    def _by_depth(self, log_n: int, bits: int, precision: int, most: int) -> Iterator[Option]:
         """Fewer levels leave more room for P, which makes all else faster, until more bootstraps outweigh that."""
-        most, fastest, patience = _MOST_LEVELS_BETWEEN_BOOTSTRAPS, math.inf, _PATIENCE
+        fastest, patience = math.inf, _PATIENCE
         while patience and (config := self._bootstrap_config(log_n, bits, precision, most)):
             if (option := self._fit(config)) is None or self._bootstrap_share(option) >= 1:
                 return
@@ -287,7 +309,8 @@ class Search:
                 _PATIENCE if placement.seconds < fastest else patience - 1,
                 min(fastest, placement.seconds),
             )
-            most = min(config.max_depth - 1, max((*placement.levels, *placement.restored.values())))
+            step = 1 + len(placement.levels) // _VERTICES_PER_STEP
+            most = min(config.max_depth - min(step, 2), max((*placement.levels, *placement.restored.values())))
 
     def _bootstrap_share(self, option: Option) -> float:
         return max(option.profile.bootstrap_share * self._strictness, 2.0**-30)
@@ -313,14 +336,18 @@ class Search:
 
     def _more_precise(self, option: Option, share: float) -> Option | None:
         config, profile = option.config, option.profile
-        more = math.ceil(math.log2(min(share, 2.0**12)) + 0.5)
+        # Noise that sends a polynomial out of its interval may be only a little too large.
+        more = math.ceil(math.log2(share) + 0.5) if share < _EXPLODED else 2 if config.precision_bits else 12
         bits = min(config.scale_bits + more, _SCALE_BITS[-1])
         if config.precision_bits is None:
             better = self._leveled(config.log_n, bits, min(more - 1, 1)) if bits > config.scale_bits else None
             larger = config.log_n + 1 in DENSE_LIMITS.get(self._request.security or 0, ())
             return better or (self._leveled(config.log_n + 1, min(bits + 1, _SCALE_BITS[-1])) if larger else None)
         precision = config.precision_bits + (more if 2 * profile.bootstrap_share > profile.rounding_share else 0)
-        return self._bootstrapped(config.log_n, bits, precision)
+        if config.scale_bits <= MAX_PRIME_BITS and profile.rounding_share < profile.bootstrap_share / 2:
+            # A wider scale would take two primes for each level, and rounding is not what is too large.
+            bits = min(bits, MAX_PRIME_BITS)
+        return self._bootstrapped(config.log_n, bits, precision, config.max_depth + 2)
 
     def _nothing_fits(self) -> str:
         forecast, security = self._forecast, self._request.security

@@ -94,12 +94,14 @@ class Series:
         if len(self.coefficients) <= 4:
             return self._exactly(x)
         place = x.clamp(-1, 1).nan_to_num_().acos_().mul_(self._cells / math.pi)
-        cell = place.long().clamp_max_(self._cells - 1)
-        place, result = place.sub_(cell), self._table[0].take(cell)
-        for column in self._table[1:]:
-            result = column.take(cell).addcmul_(result, place)
-        if not (inside := x.abs() <= 1).all():
-            result[~inside] = self._exactly(x[~inside])
+        start = place.floor().clamp_max_(self._cells - 1)
+        place, cell = place.sub_(start), start.int().flatten()
+        result, *columns = (column.index_select(0, cell).view(x.shape) for column in self._table)
+        for column in columns:
+            result = column.addcmul_(result, place)
+        if x.numel() and not -1 <= x.min() <= x.max() <= 1:
+            outside = ~(x.abs() <= 1)
+            result[outside] = self._exactly(x[outside])
         return result
 
     def _exactly(self, x: Tensor) -> Tensor:

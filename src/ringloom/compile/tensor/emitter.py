@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
+from ringloom.ckks.digits import Digits
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.maps import constructors as maps
 from ringloom.compile.tensor.maps.blocks import Block, Identity, Ones
@@ -55,6 +56,10 @@ class Emitter:
     """Values that are known to hold only zeros and ones."""
     filled: dict[SSAValue, tuple[Any, Any]] = field(default_factory=dict)
     """For a value that a mask has filled with a very low number: what it was before, and 1 where it still is."""
+    comparisons: dict[SSAValue, Any] = field(default_factory=dict)
+    """The results of comparing an input with constants, which digits may yet make exact."""
+    choices: dict[SSAValue, Any] = field(default_factory=dict)
+    """Indices, each with the marks from which a client can read it."""
 
     @classmethod
     def before(cls, op: Operation, materials: Materials) -> "Emitter":
@@ -187,14 +192,16 @@ class Traced:
         self.emitter.dtypes[converted.value] = dtype
         return converted
 
-    def apply(self, function: Formula | str, parameter: float = 0.0) -> "Traced":
-        """A formula, or a primitive with its parameter, element by element."""
+    def apply(self, function: Formula | str, parameter: float = 0.0, **demands: float) -> "Traced":
+        """A formula, or a primitive with its parameter, element by element. `demands` are attributes for its fit."""
         source = self.value.owner
         if isinstance(source, LinearOp) and (linear := material_of(source, self.emitter.materials)).is_broadcast:
             narrow = Traced(self.emitter, source.operands[0])
-            return (narrow**parameter if function == "power" else narrow.apply(function, parameter)).linear(linear)
+            return (narrow**parameter if function == "power" else narrow.apply(function, parameter, **demands)).linear(
+                linear
+            )
         formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
-        return self._emit(FunctionOp, self.shape, formula=formula.to_text())
+        return self._emit(FunctionOp, self.shape, formula=formula.to_text(), **demands)
 
     def polynomial(self, coefficients: Tensor, margin: float | None = None) -> "Traced":
         return self._emit(
@@ -215,6 +222,10 @@ class Traced:
 
     def one_hot(self, radix: int, low: int = 0) -> "Traced":
         return self._emit(OneHotOp, (*self.shape, radix), radix=radix, low=low or None)
+
+    def in_digits(self, digits: Digits) -> "Traced":
+        attributes = {"radix": digits.radix, "bits": digits.bits, "units": digits.units or None}
+        return self._emit(OneHotOp, (*self.shape, digits.size), **attributes)
 
     def softmax(self, axis: int, mask: "Traced | Tensor") -> tuple["Traced", "Traced"]:
         """The softmax over the elements where `mask`, which broadcasts, is 1, and the logarithm of its denominator."""

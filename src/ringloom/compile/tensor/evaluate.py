@@ -14,6 +14,8 @@ from ringloom.compile.tensor import one_hot
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
+from ringloom.compile.tensor.maps.blocks import Convolution, Dense, weights_of
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
 from ringloom.errors import PlanningError
 from ringloom.ir import Program, get_attribute
@@ -84,9 +86,13 @@ def aligned(value: Tensor, rank: int) -> Tensor:
 
 
 class Evaluator:
-    """Each tensor has a leading axis of samples, of length 1 for a constant. With public branches, give one sample."""
+    """Each tensor has a leading axis of samples, of length 1 for a constant. With public branches, give one sample.
 
-    def __init__(self, program: Program, materials: Materials) -> None:
+    In `single` precision, products with weights of float32 are rounded as the model's own are, and run much faster.
+    """
+
+    def __init__(self, program: Program, materials: Materials, single: bool = False) -> None:
+        self.single = single
         self.block = program.function().body.block
         self.shortened: dict[scf.ForOp, int] = {}
         """Loops that may stop after fewer rounds, as they have converged by then."""
@@ -173,7 +179,8 @@ class Evaluator:
             case semantic.Negate:
                 return operator.neg
             case tensor.LinearOp:
-                return partial(one_hot.apply_map, material_of(op, materials))
+                linear = material_of(op, materials)
+                return partial(_in_single if self.single and _has_single_weights(linear) else one_hot.apply_map, linear)
             case tensor.OneHotOp:
                 is_lazy = one_hot.is_only_looked_up(op.results[0], materials)
                 return partial(one_hot.indices_of if is_lazy else one_hot.written_out, one_hot.digits_of(op))
@@ -197,6 +204,15 @@ class Evaluator:
             f"{describe(op)} has no meaning on whole tensors. An operation of your own gets one from "
             "define_operation(..., evaluate=, lower=)."
         )
+
+
+def _has_single_weights(linear: LinearMap) -> bool:
+    blocks = (factor.block for factor in linear.factors)
+    return any(isinstance(block, Dense | Convolution) and weights_of(block).itemsize < 8 for block in blocks)
+
+
+def _in_single(linear: LinearMap, x: Tensor | one_hot.Indices) -> Tensor:
+    return linear.apply(x.float()).double() if isinstance(x, Tensor) else one_hot.apply_map(linear, x)
 
 
 def _softmax(x: Tensor, mask: Tensor, axis: int) -> list[Tensor]:

@@ -26,7 +26,13 @@ class Indices(NamedTuple):
 
 
 def digits_of(op: Operation) -> Digits:
-    return Digits(get_attribute(op, "radix"), get_attribute(op, "low", 0))
+    return Digits(
+        get_attribute(op, "radix"),
+        get_attribute(op, "low", 0),
+        (),
+        get_attribute(op, "bits", 0),
+        get_attribute(op, "units", ()),
+    )
 
 
 def table_of(linear: LinearMap) -> Dense | None:

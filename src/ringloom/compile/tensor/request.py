@@ -39,6 +39,11 @@ class Request:
         return self.guard and not self.proven
 
     @property
+    def is_loose(self) -> bool:
+        """Whether the rounding of float32 is far below all that matters."""
+        return self.tolerance >= 1e-3 and all(each is None for each in self.atol) and not self.shareable
+
+    @property
     def calls(self) -> int:
         """How often the program may run in a row."""
         return self.steps + 1

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ringloom.ckks.layout import Layout
+from ringloom.client.choices import Choice
+from ringloom.client.columns import Column
 from ringloom.trees import Structure
 
 
@@ -48,6 +50,7 @@ class Result:
     All tensors are float64, in the user's units, and broadcast against `shape`. `allowed` is the largest error that
     the caller accepts, `approximation` the error that the polynomials make, `rounding` that of the function's
     own floats, and `magnitude` bounds the values. Only an earlier interface fixes `bound` and `flooding`.
+    `choice` and `names` are those of an interface's `Output`.
     """
 
     shape: tuple[int, ...]
@@ -60,6 +63,8 @@ class Result:
     layout: Layout | None = None
     bound: float | None = None
     flooding: float = 0.0
+    choice: Choice | None = None
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,3 +83,4 @@ class Signature:
     guard: Layout | None = None
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()

@@ -47,7 +47,7 @@ OneHot = define_operation(
     "ringloom.logical.one_hot",
     "encrypted -> encrypted",
     "The one-hot tensor of an input, from the digits that its layout has",
-    attributes={"radix": int, "low?": int},
+    attributes={"radix": int, "low?": int, "bits?": int, "units?": tuple},
 )
 Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
 Zeros = define_operation(

@@ -11,8 +11,9 @@ LinearOp = define_operation(
 FunctionOp = define_operation(
     "ringloom.semantic.function",
     "encrypted -> encrypted",
-    "f(x), element by element, for the function of one variable that `formula` spells out.",
-    attributes={"formula": str},
+    "f(x), element by element, for the function of one variable that `formula` spells out. Its fit holds on all of "
+    "x's proven range if `whole`, errs by at most `relative` of f near the samples, and has `gap` times the usual gap.",
+    attributes={"formula": str, "whole?": bool, "relative?": float, "gap?": float},
 )
 SoftmaxOp = define_operation(
     "ringloom.semantic.softmax",
@@ -29,8 +30,9 @@ NormalizeOp = define_operation(
 OneHotOp = define_operation(
     "ringloom.semantic.one_hot",
     "encrypted -> encrypted",
-    "A new last axis of `radix` entries, with a 1 at x − `low`. The client does this to an input, as it packs.",
-    attributes={"radix": int, "low?": int},
+    "A new last axis of `radix` entries, with a 1 at x − `low`; or with `bits`, the digits of x as a float. "
+    "The client does this to an input, as it packs.",
+    attributes={"radix": int, "low?": int, "bits?": int, "units?": tuple},
 )
 ContractOp = define_operation(
     "ringloom.semantic.contract",

@@ -9,6 +9,9 @@ It reads tables of 64-bit words:
 
 Threads claim tasks in order, so a task that waits does so only for tasks that already have a thread. Base 0 is the
 thread's own scratch memory. `state` holds the counts of claimed and of finished tasks, a cache line apart.
+
+A thread that works alone may run several `entries` of a batch. The `width` bases are then followed by the bytes that
+each moves from one entry to the next.
 """
 
 from ringloom.kernels.cpu.emitter import ENTRY
@@ -116,9 +119,13 @@ done:
   ret void
 }}
 
-define void {ENTRY}(ptr %tasks, i64 %count, i64 %n, ptr %bases, ptr %state, i64 %scratch, ptr %yield) nounwind {{
+define void {ENTRY}(ptr %tasks, i64 %count, i64 %n, ptr %bases, ptr %state, i64 %scratch, ptr %yield,
+                    i64 %width, i64 %entries) nounwind {{
 start:
   %finished = getelementptr i64, ptr %state, i64 {STATE_WORDS // 2}
+  br label %entry
+entry:
+  %remaining = phi i64 [%entries, %start], [%fewer, %advance]
   br label %claim
 claim:
   %index = atomicrmw add ptr %state, i64 1 monotonic
@@ -139,6 +146,25 @@ work:
   br label %claim
 done:
   call void @await(ptr %finished, i64 %count, ptr %yield)
+  %fewer = sub i64 %remaining, 1
+  %over = icmp eq i64 %fewer, 0
+  br i1 %over, label %end, label %again
+again:
+  store i64 0, ptr %state
+  store i64 0, ptr %finished
+  br label %advance
+advance:
+  %b = phi i64 [0, %again], [%b.next, %advance]
+  %base.at = getelementptr i64, ptr %bases, i64 %b
+  %move.at = getelementptr i64, ptr %base.at, i64 %width
+  %base = load i64, ptr %base.at
+  %move = load i64, ptr %move.at
+  %moved = add i64 %base, %move
+  store i64 %moved, ptr %base.at
+  %b.next = add i64 %b, 1
+  %more = icmp ult i64 %b.next, %width
+  br i1 %more, label %advance, label %entry
+end:
   ret void
 }}
 """

@@ -3,8 +3,8 @@
 from functools import cache, lru_cache
 
 import numpy as np
-import torch
 
+from ringloom.arrays import Array, address, on_host
 from ringloom.bits import floor_log2
 from ringloom.kernels import language as lang
 from ringloom.kernels import tables
@@ -16,7 +16,7 @@ from ringloom.kernels.cpu.emitter import lane_pattern
 from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.cpu.tiling import TILE, Places, place_scratch, row_spans, task_stages
+from ringloom.kernels.cpu.tiling import Places, place_scratch, row_spans, task_stages, tile_size
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
 from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
@@ -37,21 +37,21 @@ def _ntt_function(target: Target, log_n: int, bits: int, inverse: bool, schedule
 
 
 @lru_cache(maxsize=256)
-def _twiddle_table(target: Target, log_n: int, q: int, inverse: bool) -> torch.Tensor:
+def _twiddle_table(target: Target, log_n: int, q: int, inverse: bool) -> Array:
     planes = arithmetic_of(target).twiddle_planes(tables.twiddles(q, log_n, inverse=inverse), q, inverse)
     table = memory.empty((len(planes), 1 << log_n))
-    np.stack(planes, out=table.numpy())
+    np.stack(planes, out=on_host(table))
     return table
 
 
-def permutation_table(target: Target, log_n: int, galois: int) -> torch.Tensor:
+def permutation_table(target: Target, log_n: int, galois: int) -> Array:
     """The pattern of lanes that goes with each first lane, then the source of each vector's first lane, padded."""
     lanes = target.lanes
     indices = tables.automorphism_indices(log_n, galois).reshape(-1, lanes)
     patterns = np.zeros((lanes, lanes), np.int64)
     patterns[indices[:, 0] % lanes] = indices % lanes
     words = np.array([lane_pattern(target, lane) for lane in range(lanes)])[patterns]
-    return torch.from_numpy(np.concatenate([words.ravel(), indices[:, 0], np.zeros(LOOKAHEAD, np.int64)]))
+    return np.concatenate([words.ravel(), indices[:, 0], np.zeros(LOOKAHEAD, np.int64)])
 
 
 class TaskTables:
@@ -95,7 +95,7 @@ class TaskTables:
         self.scratch_words = max(self.scratch_words, scratch_words)
         words = [len(stages)]
         for stage in stages:
-            words += [self.n if len(stage) == 1 else min(self.n, TILE), len(stage)]
+            words += [tile_size(stage, self.n), len(stage)]
             for row, step in stage:
                 operands = [self._operand(step.destination, 0, row, places)]
                 operands += [operand for source in step.sources for operand in self._source(source, row, places)]
@@ -121,7 +121,7 @@ class TaskTables:
                     table = _twiddle_table(target, log_n, q, inverse)
                     self._owned.append(table)
                     record[first] = _ntt_function(target, log_n, bits, inverse, self._schedule)
-                    record[first + 1] = table.data_ptr()
+                    record[first + 1] = address(table)
 
     def _source(self, source: StepSource, row: int, places: Places) -> list[_Operand]:
         if source.by is None:

@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ringloom import memory
+from ringloom.arrays import Array, shown
 from ringloom.errors import DeviceError
 
 _SMALL = 1 << 16  # bytes; the system's allocator reuses these well enough
 _HUGE_PAGE = 1 << 21
 # The pool keeps at most 1.5 GiB of unused blocks.
-_IDLE_LIMIT = 3 << 29
+IDLE_LIMIT = 3 << 29
 # Blocks start at different multiples of this many bytes, so that equal positions fall in different cache sets.
 _COLOUR_STEP = 9 * 64
 # The step is an odd number of cache lines, so this many multiples reach each of the first cache's 64 sets.
@@ -63,8 +63,8 @@ class Pool:
     def give(self, block: _Block) -> None:
         self._idle[block.size].append((time.monotonic(), block))
         self._idle_bytes += block.size
-        if self._idle_bytes > _IDLE_LIMIT:
-            self._trim(_IDLE_LIMIT * 7 // 8)
+        if self._idle_bytes > IDLE_LIMIT:
+            self._trim(IDLE_LIMIT * 7 // 8)
 
     def release(self) -> None:
         """Returns every idle block to the system."""
@@ -131,10 +131,10 @@ class Lease:
             self._pool.give(self._block)
 
 
-def empty(shape: Sequence[int]) -> torch.Tensor:
+def empty(shape: Sequence[int]) -> Array:
     words = math.prod(shape)
     if 8 * words < _SMALL:
-        return torch.empty(tuple(shape), dtype=torch.int64, device="cpu")
+        return shown(np.empty(tuple(shape), np.int64))
     lease = Lease(words)
     lease.__array_interface__ = {"version": 3, "shape": tuple(shape), "typestr": "=i8", "data": (lease.address, False)}
-    return torch.from_numpy(np.asarray(lease))
+    return shown(np.asarray(lease))

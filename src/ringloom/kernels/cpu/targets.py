@@ -30,6 +30,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512ifma", 8, False, "x86_64", ("avx512f", "avx512dq", "avx512vl", "avx512ifma")),
+        Target("avx512", 8, True, "x86_64", ("avx512f", "avx512dq", "avx512vl", "fma"), interleave=2),
         Target("avx2", 4, True, "x86_64", ("avx2", "fma"), interleave=2),
         Target("neon", 2, True, "aarch64", interleave=2),
         Target("generic", 1, False),

@@ -1,13 +1,17 @@
 """Orders a launch's work for the caches: which rows share a task, and where their scratch limbs lie."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from ringloom.bits import ceil_log2
 from ringloom.kernels.plan import STAGGER, Launch
-from ringloom.kernels.selection import Form, KernelStep, Limb, Scratch, Stage
+from ringloom.kernels.selection import Access, Form, KernelStep, Limb, Scratch, Stage
 
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
 TILE = 4096
+# In a smaller tile, finding the addresses of a step takes as long as its arithmetic.
+_LEAST_TILE = 256
 _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
 _MOST_ROWS = 8
 
@@ -40,6 +44,15 @@ def task_stages(launch: Launch, rows: int) -> list[TaskStage]:
     stages = list(zip(launch.stages, joint, strict=True))
     first = [[(row, step) for row in range(rows) for step in stage] for stage, shared in stages if shared]
     return first + [[(row, step) for step in stage] for row in range(rows) for stage, shared in stages if not shared]
+
+
+def tile_size(stage: TaskStage, n: int) -> int:
+    """Smaller where the limbs that several steps read would not stay in the core's cache."""
+    if len(stage) == 1:
+        return n
+    reads = Counter(x.location for _, step in stage for x in step.sources if x.access == Access(Form.RESIDUE))
+    shared = sum(count > 1 for count in reads.values())
+    return min(n, TILE, max(_CACHE_WORDS // 2 >> ceil_log2(max(shared, 1)), _LEAST_TILE))
 
 
 def place_scratch(stages: list[TaskStage], n: int) -> tuple[Places, int]:

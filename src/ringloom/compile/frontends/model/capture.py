@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ringloom.client.columns import Column
 from ringloom.compile.frontends.model import options
 from ringloom.compile.frontends.model.calling import CallForm
+from ringloom.compile.frontends.model.comparisons import Doubt
 from ringloom.compile.frontends.model.departure import first_departure
 from ringloom.compile.frontends.model.inputs import (
     accepted_ranges,
@@ -20,7 +24,7 @@ from ringloom.compile.frontends.model.inputs import (
     given_ranges,
 )
 from ringloom.compile.frontends.model.program import lower_trace
-from ringloom.compile.frontends.model.reference import UserFunction, with_results
+from ringloom.compile.frontends.model.reference import StandIn, UserFunction, with_results
 from ringloom.compile.frontends.model.rows import row_inputs
 from ringloom.compile.frontends.model.tracing import Trace, trace
 from ringloom.compile.tensor import records
@@ -30,10 +34,19 @@ from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.tolerance import account_for_rounding, allowed_errors
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Argument, Result, Signature
-from ringloom.errors import InputError, PlanningError
+from ringloom.compile.tensor.values import returned, shape_of
+from ringloom.errors import CaptureError, InputError, PlanningError
 from ringloom.pipeline import Compilation
 from ringloom.progress import announce
 from ringloom.torch_private import pytree
+
+
+class Headers(NamedTuple):
+    """The columns of the input, and the names of the result's. Without those, results' columns may be numbered."""
+
+    columns: tuple[Column, ...] = ()
+    names: tuple[str, ...] = ()
+    are_numbered: bool = False
 
 
 def capture_circuit(
@@ -49,6 +62,7 @@ def capture_circuit(
     feedback: Mapping[Any, Any] | None = None,
     steps: int | None = None,
     request: Request | None = None,
+    headers: Headers | None = None,
 ) -> Compilation:
     """Captures `function` as a program with a `Signature`, a `Request` and a `Calibration`.
 
@@ -84,10 +98,15 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
 
     given = None if earlier else given_ranges(ranges, examples)
-    kept = enumerate(earlier.arguments if earlier else ())
-    plain = [at for at, x in kept if not (x.layout and x.layout.digits)]
-    compilation, arguments = lower_trace(traced, arguments, given, pairs.values(), plain)
-    signature = replace(signature, arguments=arguments)
+    doubt = samples and Doubt(samples, 2 * tolerance)
+    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, doubt or None)
+    marked = zip(results, returned(compilation.program.function()), choices, strict=True)
+    results = tuple(replace(y, shape=shape_of(value), choice=choice) for y, value, choice in marked)
+    headers = headers or Headers()
+    results = tuple(
+        map(partial(_labelled, headers), results, function.labels if isinstance(function, StandIn) else repeat(()))
+    )
+    signature = replace(signature, arguments=arguments, results=results, columns=headers.columns)
     if earlier is not None and [r.shape for r in earlier.results] != [r.shape for r in results]:
         raise PlanningError(
             f"the interface has results of shapes {[r.shape for r in earlier.results]}, and this function "
@@ -106,6 +125,16 @@ def capture_circuit(
         records.write(compilation, record)
     _hold_to_function(compilation, traced, reference)
     return compilation
+
+
+def _labelled(headers: Headers, result: Result, labels: tuple[Any, ...]) -> Result:
+    if labels:
+        if result.choice is None or len(labels) != result.shape[-1]:
+            raise CaptureError("the model looks up its labels by something other than an ArgMax; return that index")
+        result = replace(result, choice=replace(result.choice, labels=labels))
+    width = math.prod(result.shape[1 : -1 if result.choice else None])
+    numbered = ("result",) if width == 1 else tuple(f"result_{at}" for at in range(width))
+    return replace(result, names=headers.names or numbered * headers.are_numbered)
 
 
 def _trace_with_masks(function: object, examples: list[Tensor], form: CallForm) -> tuple[Trace, list[Tensor], CallForm]:
@@ -144,12 +173,24 @@ def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFu
                 f"{first_departure(traced, runs.signature.arguments, inputs, request.tolerance)}. "
                 "Write that step in another way, and please report this."
             )
-        compared.append(kept)
+        compared.append(_with_all_marks(runs.on(kept)))
         results = tuple(
             replace(y, rounding=compact(y.rounding.maximum(r))) for y, r in zip(results, roundings, strict=True)
         )
     records.write(compilation, replace(runs.signature, results=results))
     records.write(compilation, Calibration(compared[0], runs.calibration.count, *compared[1:]))
+
+
+def _with_all_marks(runs: CalibrationRuns) -> Samples:
+    """The function shows only which index it takes. The program has marked that one, so its other marks now count."""
+    chosen = [at for at, result in enumerate(runs.signature.results) if result.choice]
+    for numbers, calls in runs.every() if chosen else ():
+        results = runs.run(numbers, calls=calls)
+        for at in chosen:
+            known, marks = runs.samples.results[at], results[at][:, [0, -1][:calls]]
+            is_known = ~known[numbers, : marks.shape[1]].isnan().all(-1, keepdim=True)
+            known[numbers, : marks.shape[1]] = marks.where(is_known, math.nan).to(known.dtype)
+    return runs.samples
 
 
 def _coarsest(traced: Trace) -> torch.dtype:

@@ -41,7 +41,7 @@ def encode_inputs(
         if not (each.dtype.is_floating_point or each.public or position in fed)
     }
     uses: dict[int, dict[Operation, Origin]] = {}
-    for op in [op for op in block.walk() if isinstance(op, OneHotOp)]:
+    for op in [op for op in block.walk() if isinstance(op, OneHotOp) and not op.get("bits")]:
         x = Traced(Emitter.before(op, materials), op.operands[0])
         origin, radix = indices.origin(x), get_attribute(op, "radix")
         low, high = ends.get(block.args[origin.position], (0, math.inf)) if origin else (0, math.inf)

@@ -75,15 +75,18 @@ class Indices:
             arguments[position] = replace(argument, low=compact(low), high=compact(high))
         return tuple(arguments)
 
-    def origin(self, x: Traced) -> Origin | None:
+    def argument(self, origin: Origin) -> Argument:
+        return self._arguments[origin.position]
+
+    def origin(self, x: Traced, floats: bool = False) -> Origin | None:
         if (position := self._positions.get(x.value)) is not None:
             places = torch.arange(math.prod(x.shape)).reshape(x.shape)
-            is_whole = not self._arguments[position].dtype.is_floating_point
+            is_whole = floats or not self._arguments[position].dtype.is_floating_point
             return Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
         op, materials = x.value.owner, x.emitter.materials
         if not isinstance(op, LinearOp | semantic.Add | calls.Call) or not op.operands:
             return None
-        if (origin := self.origin(Traced(x.emitter, op.operands[0]))) is None:
+        if (origin := self.origin(Traced(x.emitter, op.operands[0]), floats)) is None:
             return None
         if isinstance(op, LinearOp):
             move, places = material_of(op, materials).apply, origin.places.double()

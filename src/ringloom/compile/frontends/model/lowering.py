@@ -243,7 +243,7 @@ def _by_definition(call: Call) -> Any:
 
 
 def _by_rule(call: Call, encrypted: bool = True) -> Any:
-    rule = RULES.get(call.name) if call.op.namespace in ("aten", "prims") else None
+    rule = RULES.get(call.name) if call.op.namespace in ("aten", "prims", "ringloom") else None
     if rule is None or not (encrypted or rule.public):
         return NotImplemented
     result = rule.function(call, *call.args, **call.kwargs)

@@ -1,47 +1,65 @@
 """From a traced graph to a program of whole tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from xdsl.ir import Block
 
+from ringloom.client.choices import Choice
+from ringloom.compile.frontends.model.comparisons import Doubt, compare_exactly
 from ringloom.compile.frontends.model.encodings import encode_inputs
 from ringloom.compile.frontends.model.integers import refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
+from ringloom.compile.frontends.model.rules.order import as_marks, refuse_blends
 from ringloom.compile.frontends.model.tracing import Trace
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
-from ringloom.compile.tensor.signature import Argument
+from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program
 from ringloom.ir.locations import source_of
 from ringloom.pipeline import Compilation
 
 
+class Lowered(NamedTuple):
+    """`choices` has an entry for each result. One that is not None says that the result has become marks."""
+
+    compilation: Compilation
+    arguments: tuple[Argument, ...]
+    choices: tuple[Choice | None, ...]
+
+
 def lower_trace(
     trace: Trace,
     arguments: Sequence[Argument],
     given: Collection[int] | None = None,
-    fed: Collection[int] = (),
-    plain: Collection[int] = (),
+    fed: Mapping[int, int] | None = None,
+    earlier: Signature | None = None,
+    doubt: Doubt | None = None,
     kind: type[Lowering] = Lowering,
-) -> tuple[Compilation, tuple[Argument, ...]]:
-    """The program and its arguments. An index takes the range of its table, unless `given` has it or is None.
+) -> Lowered:
+    """An index takes the range of its table, unless `given` has it or is None.
 
-    `fed` and `plain` are those of `encode_inputs`.
+    `fed` maps results to the inputs that take them. An `earlier` signature's inputs keep their encodings.
     """
-    block = Block(arg_types=[tensor_type(argument.shape, not argument.public) for argument in arguments])
+    block, fed = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments]), fed or {}
     emitter = Emitter({}, Builder(block))
     lowering = kind(emitter, [Traced(emitter, value) for value in block.args], arguments)
-    emitter.builder.finish(*(result.value for result in lowering.run(trace)))
+    results = [(y, None) if at in fed else as_marks(y) for at, y in enumerate(lowering.run(trace))]
+    emitter.builder.finish(*(result.value for result, _ in results))
     arguments = tuple(arguments) if given is None else lowering.indices.accepted(given)
     refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
     remove_dead_operations(block)
-    encode_inputs(block, emitter.materials, lowering.indices, arguments, fed, plain)
+    refuse_blends(emitter)
+    kept = {at: x.layout and x.layout.digits for at, x in enumerate(earlier.arguments if earlier else ())}
+    plain = [at for at, digits in kept.items() if not digits or digits.bits]
+    compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()), doubt)
+    encode_inputs(block, emitter.materials, lowering.indices, arguments, fed.values(), plain)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
     share_equal_materials(compilation := Compilation(Program.from_function(block), material_bindings=emitter.materials))
-    return compilation, arguments
+    return Lowered(compilation, arguments, tuple(choice for _, choice in results))
 
 
 def _refuse_infinities(block: Block, emitter: Emitter) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,24 @@ from ringloom.compile.tensor.signature import Signature
 from ringloom.progress import announce
 
 
+class _Labels(UserList[tuple[Any, ...]]):
+    """Not a list, as a trace takes back what a module does to its own lists."""
+
+
+class StandIn(nn.Module):
+    """A model from another library: `forward` is its translation, and `original` runs the model itself.
+
+    Once it has run, `labels` has for each result the classes that it numbers, if any.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.labels = _Labels()
+
+    def original(self, *inputs: Tensor) -> Any:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class UserFunction:
     """The function as the user gave it, on flat lists of tensors."""
@@ -40,10 +59,11 @@ class UserFunction:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """The results, or None if the function refuses these inputs. It gets copies, in the example's dtypes."""
+        function = self.function.original if isinstance(self.function, StandIn) else self.function
         leaves = [x.to(dtype, copy=True) for x, dtype in zip(inputs, self.dtypes, strict=True)]
         try:
             with one_at_a_time(), _leaving_modules_untouched(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                return trees.leaves(without_objects(self.form.call(self.function, leaves))[0])
+                return trees.leaves(without_objects(self.form.call(function, leaves))[0])
         except MemoryError:
             raise
         except Exception:
@@ -68,6 +88,11 @@ def _leaving_modules_untouched() -> Iterator[None]:
             restore_attributes(module, attributes)
 
 
+def marks_of(indices: Tensor, length: int) -> Tensor:
+    """1 at each index along a new last axis. The others are NaN, as a tie would mark them too."""
+    return torch.where(indices[..., None] == torch.arange(length), 1.0, math.nan)
+
+
 def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: Signature, request: Request) -> Samples:
     """The samples with what the function gives on each, and NaN where that is no finite number."""
     total, ends = len(inputs[0]), min(request.calls, 2)
@@ -83,7 +108,13 @@ def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: 
             announce()
             chosen = following(torch.tensor(number), call, total) if call else number
             outputs = function([fed.get(position, x[chosen]) for position, x in enumerate(inputs)])
-            if outputs is None or [y.shape for y in outputs] != [y.shape for y in signature.results]:
+            if outputs is None or len(outputs) != len(results):
+                break
+            outputs = [
+                marks_of(y, spec.shape[-1]) if spec.choice else y
+                for y, spec in zip(outputs, signature.results, strict=True)
+            ]
+            if [y.shape for y in outputs] != [y.shape for y in signature.results]:
                 break
             fed = {position: outputs[output] for output, position in request.feedback.items()}
             for result, y in zip(results, outputs, strict=True) if call in (0, request.steps) else ():

@@ -58,7 +58,7 @@ def row_inputs(
     examples = [torch.zeros(x.shape, dtype=dtype) for x, dtype in zip(batch(0, other), function.dtypes, strict=True)]
     arguments = [replace(each, shape=tuple(x.shape)) for each, x in zip(signature.arguments, examples, strict=True)]
     try:
-        wider, _ = lower_trace(trace(function.function, examples, function.form), arguments)
+        wider = lower_trace(trace(function.function, examples, function.form), arguments).compilation
     except RingloomError:
         return ()
     is_proved = independent_rows(wider.program.function(), wider.material_bindings) == positions

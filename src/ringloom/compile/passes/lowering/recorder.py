@@ -131,6 +131,8 @@ class _RecordingRunner(Runner):
         if isinstance(argument, _Integer):
             return (self.recorder.emit(rns.Constant, basis=argument.basis, value=argument.value),)
         if isinstance(argument, Residues):
+            if len(rows := argument.data.split(1, -3)) > 1:
+                return tuple(self._stand_in(Residues(row, argument.basis))[0] for row in rows)
             if argument not in self._bound:
                 # Its depth and scale have been accounted for: from here on it is only a polynomial.
                 symbol = self._compilation.bind("encoded", Plaintext(self._config, State(0, 1.0, 1), argument))

@@ -13,7 +13,7 @@ from torch import Tensor
 from xdsl.ir import Operation
 
 from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
-from ringloom.compile.tensor.approximation.fits import Fit, broken_line
+from ringloom.compile.tensor.approximation.fits import Fit, broken_line, on_nodes
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.ranges.agreement import leave_out
 from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
@@ -22,10 +22,16 @@ from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
 from ringloom.compile.tensor.request import Calibration
 from ringloom.errors import PlanningError
+from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
 
 # Approximation may take this much of the tolerance. Each halving of the rest costs the noise only one bit of scale.
 SHARE = 0.85
+# A program of many functions needs bootstraps, whose precision costs far more, so it leaves the noise more.
+_MANY_FUNCTIONS = 24
+_DEEP_SHARE = 0.6
+# A relative error is bounded on the samples' range, widened by this factor at both ends.
+_NEAR = 2.0
 # New inputs meet larger errors than the samples did, by up to this factor.
 _UNSEEN = 1.5
 # The search runs on at most this many samples, and on fewer if they pass `_WORK` elements. Both bound the build's time.
@@ -55,7 +61,8 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     runs = ranges.runs
     domains = {op: ranges.domain(op) for op in functions}
     sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high, _) in domains.items()}
-    lines = {op: broken_line(formula_of(op), *domains[op][:2], runs.request.tolerance * sizes[op]) for op in functions}
+    gaps = {op: runs.request.tolerance * sizes[op] * get_attribute(op, "gap", 1.0) for op in functions}
+    lines = {op: broken_line(formula_of(op), *domains[op][:2], gaps[op]) for op in functions}
     sets = runs.with_extremes()
     if any(domains[op].trimmed or _gaps(lines[op]) for op in functions):
         doubtful = {op: partial(_is_doubtful, domains[op], lines[op]) for op in functions}
@@ -93,7 +100,8 @@ def _choose(
     runs, functions = ranges.runs, list(domains)
     guarded = {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
     candidates = _candidates(ranges, sets, domains, lines, guarded)
-    steps = dict.fromkeys(functions, 0)
+    steps = {op: _first_close(op, candidates[op], ranges) for op in functions}
+    allowed = SHARE if len(functions) < _MANY_FUNCTIONS else _DEEP_SHARE
     judge = _Judge(sets, guarded)
 
     def current() -> dict[Operation, Candidate]:
@@ -112,8 +120,8 @@ def _choose(
                 steps[op], sizes[op], improved = steps[op] + 1, _size(candidate, measure), True
         return improved
 
-    improve("worst", SHARE)
-    improve("error", 2 * SHARE)
+    improve("worst", allowed)
+    improve("error", 2 * allowed)
     while True:
         chosen = current()
         fits = {op: candidate.fit for op, candidate in chosen.items()}
@@ -128,9 +136,9 @@ def _choose(
             max(_UNSEEN * error + jumps, worst[group_of(position)].item())
             for position, error in enumerate(measured[:-1])
         ]
-        excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / SHARE
+        excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / allowed
         if excess <= 1 and overrun is None:
-            if judge.add_worst_samples(fits):
+            if judge.add_worst_samples(fits, allowed):
                 continue
             return Choice(fits, shares)
         total = math.hypot(*(candidate.error for candidate in chosen.values()))
@@ -147,6 +155,18 @@ def _choose(
         elif improve("error", total / min(excess**0.8, 8)):
             continue
         raise PlanningError(_unreachable(runs, chosen, excess, overrun))
+
+
+def _first_close(op: Operation, candidates: CandidateFits, ranges: Ranges) -> int:
+    """The first candidate within the relative error that a function of a positive operand asks for."""
+    bound, seen = get_attribute(op, "relative"), ranges.seen.get(op.operands[0])
+    index = 0
+    while bound and seen and (candidate := candidates.candidate(index)) and candidates.candidate(index + 1):
+        x = on_nodes(max(candidate.fit.low, seen.low / _NEAR), min(candidate.fit.high, seen.high * _NEAR), 1024)
+        if (candidate.fit(x) / formula_of(op)(x) - 1).abs().max() <= bound:
+            break
+        index += 1
+    return index
 
 
 def _is_undersampled(runs: CalibrationRuns) -> bool:
@@ -178,7 +198,14 @@ def _candidates(
         gain = 10 / (runs.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
         known = [each for influences in probes for each in influences[op] if each.gradients.any()]
         candidates[op] = CandidateFits(
-            formula_of(op), *domains[op][:2], lines[op], known, groups, _is_undersampled(runs), gain
+            formula_of(op),
+            *domains[op][:2],
+            lines[op],
+            known,
+            groups,
+            _is_undersampled(runs),
+            gain,
+            "relative" in op.attributes,
         )
     return candidates
 
@@ -197,6 +224,7 @@ class _Judge:
 
     def __init__(self, sets: Sequence[CalibrationRuns], guarded: Mapping[Operation, float]) -> None:
         self._runs, self._guarded = sets[0], guarded
+        self._exact: dict[tuple[tuple[int, ...], int], _Piece] = {}
         self._pieces = [self._exactly(each, numbers) for each in sets for numbers in each.pieces(_WORK, _SAMPLES)]
 
     def _exactly(self, runs: CalibrationRuns, numbers: Tensor, calls: int | None = None) -> _Piece:
@@ -214,18 +242,21 @@ class _Judge:
         errors, _, overruns = zip(*(self._measure(piece, fits) for piece in self._pieces), strict=True)
         return torch.cat(errors).amax(0).tolist(), next(filter(None, overruns), None)
 
-    def add_worst_samples(self, fits: Mapping[Operation, Fit]) -> bool:
+    def add_worst_samples(self, fits: Mapping[Operation, Fit], allowed: float) -> bool:
         """Runs all the other samples, and keeps for the search any that are worse than its own. Says if there were."""
         runs, worst = self._runs, self(fits)[0]
         known = torch.cat([piece.numbers for piece in self._pieces if piece.runs is runs])
         scores: dict[tuple[int, int], float] = {}
         for numbers, calls in runs.every():
             if len(numbers := numbers[~torch.isin(numbers, known)]):
-                errors, outside, _ = self._measure(self._exactly(runs, numbers, calls), fits)
+                piece = self._exact.get(key := (tuple(numbers.tolist()), calls)) or self._exactly(runs, numbers, calls)
+                if not self._guarded:
+                    self._exact[key] = piece
+                errors, outside, _ = self._measure(piece, fits)
                 shares = errors.amax(1).where(~outside, math.inf)
                 scores |= {(n, calls): share for n, share in zip(numbers.tolist(), shares.tolist(), strict=True)}
         # The factor for unseen inputs is there for errors like these, so only a sample that uses it up counts.
-        failed = [key for key, share in scores.items() if share > max(worst) and share * math.sqrt(_UNSEEN) > SHARE]
+        failed = [key for key, share in scores.items() if share > max(worst) and share * math.sqrt(_UNSEEN) > allowed]
         for number, calls in sorted(failed, key=scores.__getitem__, reverse=True)[:_ADDED]:
             self._pieces.append(self._exactly(runs, torch.tensor([number]), calls))
         return bool(failed)

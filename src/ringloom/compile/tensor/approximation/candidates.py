@@ -41,7 +41,10 @@ class Candidate(NamedTuple):
 
 
 class CandidateFits:
-    """Makes candidates as they are asked for. `line` is the formula as a broken line, if it is one."""
+    """Makes candidates as they are asked for. `line` is the formula as a broken line, if it is one.
+
+    One that is no better for the results than the one before is skipped, unless it `keeps_all`.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,9 @@ class CandidateFits:
         groups: int,
         undersampled: bool,
         unseen_gain: float,
+        keeps_all: bool = False,
     ) -> None:
+        self._keeps_all = keeps_all
         self._formula, self._low, self._high, self._line, self._undersampled = formula, low, high, line, undersampled
         self._influences = [(each.operands, formula(each.operands), each.gradients) for each in influences]
         self._grid = on_nodes(low, high, _GRID)
@@ -81,7 +86,7 @@ class CandidateFits:
             candidate = next(self._more, None)
             if candidate is None:
                 return None
-            if not self._known or candidate.error < 0.9 * self._known[-1].error:
+            if not self._known or self._keeps_all or candidate.error < 0.9 * self._known[-1].error:
                 self._known.append(candidate)
         return self._known[index]
 

@@ -13,6 +13,8 @@ from ringloom.pipeline import Compilation, Rewriter
 
 ROUGH = 0.5
 """The share by which a sum of squares may be off after a rough normalisation, which a precise one follows."""
+ROUGH_FIT = 0.2
+"""The share by which that normalisation's own factor may be off, which is then squared."""
 # Past this ratio of the largest variance to the least, a bootstrap's noise would drown the least.
 _WIDE_RATIO = 128
 # That ratio is taken from no fewer samples, whatever they cost.
@@ -30,7 +32,7 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
         x, axes = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0]), op.get("axes")
         x = x - x.mean(axes, keepdim=True) if op.get("centre") else x
         variance = (x * x).mean(axes, keepdim=True) + op.get("epsilon")
-        scale = variance**-0.5
+        scale = variance.apply("power", -0.5, relative=ROUGH_FIT) if op in wide else variance**-0.5
         if op in wide:
             scale = scale * (variance * scale * scale).roughly(ROUGH) ** -0.5
         bound = math.sqrt(math.prod(x.shape[axis] for axis in axes))

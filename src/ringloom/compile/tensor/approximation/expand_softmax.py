@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, expand_normalizations
+from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, ROUGH_FIT, expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.evaluate import aligned
@@ -172,7 +172,7 @@ def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced]:
             total = powers.sum([axis], keepdim=True).within(1 / x.shape[axis], 1)
         else:
             # The next division makes up for this one's error, so a rough reciprocal will do.
-            powers = (powers / total) ** 2
+            powers = (powers * total.apply("power", -1, relative=ROUGH_FIT)) ** 2
             total = powers.sum([axis], keepdim=True).roughly(ROUGH)
         logarithm = logarithm + total.apply("log") * 2**left
     return (powers / total).within(0, 1), logarithm

@@ -189,8 +189,9 @@ class Convolution:
         return Entries(rows, columns, values) if kept.all() else Entries(rows[kept], columns[kept], values[kept])
 
     def apply(self, x: Tensor) -> Tensor:
-        images, weight = x.reshape(-1, *self.input_shape), self.scaled().to(x.dtype)
-        return torch.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups).flatten(1)
+        images, weight = _times(x.reshape(-1, *self.input_shape), self.column_scale, 1), self.weight.to(x.dtype)
+        y = torch.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups)
+        return _times(y, self.row_scale, 1).flatten(1)
 
 
 def _times(x: Tensor, scale: Tensor | None, axis: int) -> Tensor:

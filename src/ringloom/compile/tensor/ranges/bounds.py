@@ -12,6 +12,7 @@ from ringloom.compile.tensor.ranges.margins import widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.values import roughness
 from ringloom.errors import PlanningError
+from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.locations import source_of
@@ -98,7 +99,7 @@ class Ranges:
         """The value's bounds with some slack, stopping short of where the formula is infinite or undefined."""
         # A test for equality has to hold for every accepted index, whichever of them the samples have.
         is_lookup = any(step.name == "sinc" for step in formula.steps) and self._follows_integers(value)
-        ends = list(self.proven[value].extent if is_lookup else self.bounds(value))
+        ends = list(self.proven[value].extent if is_lookup or get_attribute(op, "whole") else self.bounds(value))
         seen = self.seen.get(value)
         inner = (seen.low, seen.high) if seen else ((ends[0] + ends[1]) / 2,) * 2
         width = max(ends[1] - ends[0], 1e-3 * max(map(abs, ends))) or 1.0

@@ -17,7 +17,7 @@ from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
 from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.formula import Formula
-from ringloom.compile.tensor.one_hot import table_of
+from ringloom.compile.tensor.one_hot import digits_of, table_of
 from ringloom.compile.tensor.ranges.margins import widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, Seen
 from ringloom.compile.tensor.values import shape_of, within
@@ -193,7 +193,11 @@ class _Prover:
                 corners = torch.stack(torch.broadcast_tensors(*(a * b for a in operands[0] for b in operands[1])))
                 return [Interval(corners.amin(0), corners.amax(0))]
             case tensor.OneHotOp:
-                return [_between(0, 1)]
+                digits = digits_of(op)
+                ends = [torch.full((*shape, digits.size), end, dtype=torch.float64) for end in (0, 1) if digits.units]
+                for end, bound in zip(ends, operands[0], strict=False):
+                    end[..., digits.radix - 1] = bound / torch.tensor(digits.units).squeeze()
+                return [Interval(*ends) if ends else _between(0, 1)]
             case tensor.LinearOp if (rows := self._rows_of_table(op)) is not None:
                 return [rows]
             case tensor.LinearOp:
@@ -224,6 +228,8 @@ class _Prover:
         """For a look-up, the least and the greatest entry in each column."""
         source, linear = producer(op.operands[0]), material_of(op, self._materials)
         if source is None or meaning_of(source) is not tensor.OneHotOp or (table := table_of(linear)) is None:
+            return None
+        if digits_of(source).bits:
             return None
         return Interval(*(table.scaled() * linear.gain).aminmax(dim=1))
 

@@ -24,11 +24,12 @@ def measure_values(compilation: Compilation) -> int:
     runs, signature = ranges.runs, ranges.runs.signature
     polynomials = [op for op in compilation.program.walk() if meaning_of(op) is PolynomialOp]
     margins = {op.operands[0]: Leeway(size / 2) for op in polynomials if (size := get_attribute(op, "margin"))}
+    lengths = {op.operands[0]: len(coefficients_of(op, compilation.material_bindings)) for op in polynomials}
+    operands = {x: min(_SLACK, _OVERSHOOT / length**2) for x, length in lengths.items()}
+    margins = {x: Leeway(low=-1 - beyond, high=1 + beyond) for x, beyond in operands.items()} | margins
     norms = probe(runs, [result.allowed - result.approximation for result in signature.results], margins).norms
-    operands = {op.operands[0] for op in polynomials}
-    for op in polynomials:
-        floor = max(1 / _SLACK, len(coefficients_of(op, compilation.material_bindings)) ** 2 / _OVERSHOOT)
-        norms[op.operands[0]] = max(norms[op.operands[0]], floor)
+    for x, beyond in operands.items():
+        norms[x] = max(norms[x], 1 / beyond)
     values = encrypted_values(runs.block)
     typical = max((norms[value] * ranges.peak(value) for value in values if value in ranges.seen), default=0.0)
     for value in values:

@@ -31,6 +31,8 @@ from ringloom.progress import announce
 
 # Work is counted in tensor elements, summed over a program's values. One piece holds this many, 64 MB of float64.
 PIECE = 2**23
+# From this work on, a program with a loose tolerance runs its weights in single precision.
+_LARGE = 2**22
 SURVEY_WORK = 2**26
 """That of a look at the samples which only chooses between algorithms."""
 # The samples that go through all the steps of feedback take this much between them.
@@ -54,9 +56,12 @@ class CalibrationRuns:
         self.request, self.signature = records.read(compilation, Request), records.read(compilation, Signature)
         self.calibration = records.read(compilation, Calibration)
         self.samples = self.calibration.typical
+        self.shares = torch.zeros(len(self.samples), dtype=torch.float64)
+        """After a `survey`, the share of the allowed error by which the program misses each sample."""
         self.materials, self.evaluator = materials, Evaluator(program, materials)
         self.block = self.evaluator.block
         self.work = work_of(self.block) * self.request.calls
+        self.evaluator.single = self.work > _LARGE and self.request.is_loose
         self.branches = has_branches(self.block)
         if any(isinstance(op, scf.ForOp) and (rounds_of(op) or 0) >= LONG_LOOP for op in self.block.walk()):
             plain, finder = self.evaluator, ConvergenceFinder(program, materials)
@@ -68,7 +73,7 @@ class CalibrationRuns:
 
     def on(self, samples: Samples) -> Self:
         other = copy.copy(self)
-        other.samples = samples
+        other.samples, other.shares = samples, torch.zeros(len(samples), dtype=torch.float64)
         return other
 
     def with_extremes(self) -> list[Self]:
@@ -78,13 +83,16 @@ class CalibrationRuns:
     def pieces(self, work: int, most: int = 2**20, least: int = 1, fewest: int = 1) -> Iterator[Tensor]:
         """The numbers of as many evenly spread samples as `work` allows, and of `fewest` whatever they cost.
 
-        They repeat to make up `least`, if the work allows that.
+        They repeat to make up `least`, if the work allows that. Once a survey has shown which samples errors move
+        most, it takes those.
         """
         total = len(self.samples)
         count = max(
             min(total, fewest),
             min(max(total, least), work // self.work, _SINGLE_SAMPLES if self.branches else most, most),
         )
+        if count < total and self.shares.any():
+            return self.split(self.shares.argsort(descending=True, stable=True)[:count])
         return self.split(torch.arange(count) * total // count)
 
     def split(self, numbers: Tensor, calls: int | None = None) -> Iterator[Tensor]:
@@ -176,32 +184,35 @@ def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] 
     A sum whose terms cancel counts as zero, as `zeros` do: what rounding leaves of it is no size to scale it by.
     """
     seen: dict[SSAValue, Seen] = {}
-    extremes: dict[SSAValue, tuple[Tensor, Tensor]] = {}
+    parts: dict[SSAValue, Seen] = {}
     # Independent rows are samples of their own.
     rows = runs.signature.results[0].shape[0] if runs.signature.rows and not runs.request.proven else 1
 
     def watch(value: SSAValue, tensor: Tensor) -> Tensor:
         tensor = torch.zeros_like(tensor) if value in zeros else tensor
-        if (known := extremes.get(value)) is None:
-            extremes[value] = tensor, tensor
-        else:
-            extremes[value] = torch.minimum(known[0], tensor), torch.maximum(known[1], tensor)
+        x = tensor.double()
+        by_group = x.reshape(len(x) * (rows if x.shape[1:2] == (rows,) else 1), -1)
+        ends = by_group.amin(1), by_group.amax(1), x.abs().amax(0) if len(x) > 1 else x[0].abs()
+        if (known := parts.get(value)) is not None:
+            ends = known.lowest.minimum(ends[0]), known.highest.maximum(ends[1]), known.peaks.maximum(ends[2])
+        parts[value] = Seen(*ends, len(ends[0]) * len(x) // len(by_group))
         return tensor
 
     for numbers, calls in runs.every() if work is None else ((piece, None) for piece in runs.pieces(work)):
-        extremes.clear()
-        runs.run(numbers, watch, calls=calls)
-        for value, (least, most) in extremes.items():
-            least, most = least.double(), most.double()
-            groups = len(least) * (rows if least.shape[1:2] == (rows,) else 1)
-            lowest, highest = least.reshape(groups, -1).amin(1), most.reshape(groups, -1).amax(1)
-            peaks = torch.maximum(-least.amin(0), most.amax(0))
-            if not (lowest.isfinite() & highest.isfinite()).all():
+        parts.clear()
+        results = runs.run(numbers, watch, calls=calls)
+        if runs.samples.results:
+            shares = zip(runs.errors(numbers, results), runs.signature.results, strict=True)
+            runs.shares[numbers] = torch.stack([(e / y.allowed).reshape(len(e), -1).amax(1) for e, y in shares]).amax(0)
+        for value, part in parts.items():
+            if not (part.lowest.isfinite() & part.highest.isfinite()).all():
                 raise PlanningError(_not_finite(value, runs.request.proven))
             if (before := seen.get(value)) is not None:
-                lowest, highest = torch.cat([before.lowest, lowest]), torch.cat([before.highest, highest])
-                peaks = torch.maximum(before.peaks, peaks)
-            seen[value] = Seen(lowest, highest, peaks, len(least) + (before.samples if before else 0))
+                ends = torch.cat([before.lowest, part.lowest]), torch.cat([before.highest, part.highest])
+                part = Seen(
+                    *ends, torch.maximum(before.peaks, part.peaks, out=part.peaks), before.samples + part.samples
+                )
+            seen[value] = part
     cancelled = {value for value in seen if _cancels(value, seen, runs.materials)}
     return survey(runs, work, zeros | cancelled) if cancelled else seen
 

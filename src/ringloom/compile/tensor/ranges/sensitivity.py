@@ -25,6 +25,7 @@ _FEWEST = 3
 _BACKWARD_PASSES = 6
 # A second run moves each value by this share of its size, to find the element of a result that noise moves most.
 _NUDGE = 1e-9
+_SINGLE_NUDGE = 1e-6
 # A polynomial bears this share of its interval beyond the ends.
 _LEAST_ROOM = 1e-4
 
@@ -76,7 +77,7 @@ def probe(
     """
     found = Sensitivities()
     generator = torch.Generator().manual_seed(0)
-    for numbers in runs.pieces(_WORK, _SAMPLES, _REPEATS, _FEWEST if recorded else 1):
+    for numbers in runs.pieces(_WORK, _SAMPLES, _REPEATS, _FEWEST):
         _probe_piece(runs, numbers, allowed, guarded, recorded, generator, found)
     return found
 
@@ -90,7 +91,7 @@ def _probe_piece(
     generator: torch.Generator,
     found: Sensitivities,
 ) -> None:
-    count = len(numbers)
+    count, nudge = len(numbers), _SINGLE_NUDGE if runs.evaluator.single else _NUDGE
     guards: list[Tensor] = []
     watched: list[tuple[SSAValue, Tensor]] = []
     latest: dict[SSAValue, Tensor] = {}
@@ -101,7 +102,7 @@ def _probe_piece(
         if not is_encrypted(value):
             return tensor
         if nudged:
-            tensor = tensor + torch.randn(tensor.shape, generator=generator) * (_NUDGE * tensor.abs().max())
+            tensor = tensor + torch.randn(tensor.shape, generator=generator) * (nudge * tensor.abs().max())
         elif recorded and value not in outputs:
             latest[value] = tensor
         else:

@@ -16,6 +16,8 @@ from ringloom.compile.tensor.request import Samples
 from ringloom.ir.dialects.tensor import FunctionOp, LinearOp
 from ringloom.ir.types import is_encrypted
 
+# A client reads an index from marks of 0 and 1 by whether they pass ½, whatever the tolerance.
+_MARK_ERROR = 1 / 8
 # A result below this share of the program's largest value may be nothing but rounding.
 _FAR_BELOW = 1e-9
 # The relative error that stands for float64's rounding in one operation: that of a sum of some hundred terms.
@@ -40,7 +42,8 @@ def allowed_errors(runs: CalibrationRuns) -> list[Tensor]:
         peaks = peaks.maximum(torch.stack([y.nan_to_num(0, 0, 0).abs().max().double() for y in results]))
     zeros = _are_zero(runs, peaks)
     relative = runs.request.tolerance * peaks.where(~zeros, 1.0)
-    return [share if atol is None else atol for share, atol in zip(relative, runs.request.atol, strict=True)]
+    given = zip(relative, runs.request.atol, runs.signature.results, strict=True)
+    return [share.new_tensor(_MARK_ERROR) if y.choice else share if atol is None else atol for share, atol, y in given]
 
 
 def _are_zero(runs: CalibrationRuns, peaks: Tensor) -> Tensor:

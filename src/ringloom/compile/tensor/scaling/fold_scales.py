@@ -287,6 +287,9 @@ class _Folder:
                 if telling or not is_one(sizes / nearest_power(sizes)):
                     profile = _coarse_profile(sizes) if telling else _profile(sizes)
                     sizes = profile * self._stored(value, profile)
+                if sizes.numel() > 1:
+                    # An element that is all but zero may still be off by the allowed error, which has to fit its slot.
+                    sizes = sizes.maximum(signature.results[index].allowed / _PUBLIC_STEP)
                 fixed[index] = StorageScale(compact(nearest_power(sizes)))
                 equate(self._scales[value], fixed[index])
                 self._demand(end, index, fixed[index])

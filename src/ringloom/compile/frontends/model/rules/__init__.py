@@ -5,10 +5,12 @@ from ringloom.compile.frontends.model.rules import (
     gradients,
     images,
     layers,
+    order,
     probing,
     products,
     rearrangements,
     reductions,
+    tables,
 )
 from ringloom.compile.frontends.model.rules.table import RULES, Call, Complex, Unsupported, explain_missing
 
@@ -22,8 +24,10 @@ __all__ = [
     "gradients",
     "images",
     "layers",
+    "order",
     "probing",
     "products",
     "rearrangements",
     "reductions",
+    "tables",
 ]

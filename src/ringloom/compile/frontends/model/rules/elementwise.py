@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ringloom.compile.frontends.model.comparisons import Comparison
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
@@ -190,11 +191,28 @@ def _where(call: Call, condition: Value, x: Value, y: Value) -> Value:
 
 @rule("gt greater ge greater_equal lt less le less_equal")
 def _compare(call: Call, x: Value, y: Value) -> Value:
-    difference = _number(x) - _number(y) if call.name[0] == "g" else _number(y) - _number(x)
+    x, y = (x, y) if call.name[0] == "g" else (y, x)
     strict = call.name in ("gt", "greater", "lt", "less")
-    if not call.on_integers:
-        return difference.apply("step") if strict else 1 - (-difference).apply("step")
-    return (difference + (-0.5 if strict else 0.5)).apply("step", 0.5)
+    return exceeds(call, x, y) if strict else 1 - exceeds(call, y, x)
+
+
+def exceeds(call: Call, x: Value, y: Value) -> Traced:
+    """x > y. Where one is an input and the other a constant, that is noted for `compare_exactly`."""
+    difference = _number(x) - _number(y)
+    result: Traced = (difference - 0.5).apply("step", 0.5) if call.on_integers else difference.apply("step")
+    secret, constant = (x, y) if is_secret(x) else (y, x)
+    origin = None if isinstance(constant, Traced) else call.indices.origin(secret, floats=True)
+    if origin is None or origin.offset.any() or (own := call.indices.argument(origin).dtype).itemsize < 4:
+        return result
+    bounds = torch.as_tensor(constant, dtype=torch.float64)
+    dtype = next(dtype for tensor, dtype in zip(call.tensors, call.dtypes, strict=True) if is_secret(tensor))
+    if dtype in (own, torch.float64) and (own.is_floating_point or call.on_integers):
+        # PyTorch rounds a lone number to the tensor's dtype. And x < t unless x exceeds the number before t.
+        bounds = bounds.to(dtype).double() if dtype.is_floating_point and not bounds.dim() else bounds
+        bounds = bounds if secret is x else bounds.nextafter(bounds.new_tensor(-math.inf))
+        places, bounds = torch.broadcast_tensors(origin.places, bounds)
+        call.emitter.comparisons[result.value] = Comparison(origin.position, places, bounds, secret is not x)
+    return result
 
 
 def is_zero(integer: Traced) -> Traced:

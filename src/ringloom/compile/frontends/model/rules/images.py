@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -138,5 +139,10 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
         # A tap outside the window repeats one inside, which leaves the maximum as it is.
         window = window.where(inside, window.gather(1, inside.int().argmax(1, keepdim=True)))
         numbers = torch.arange(math.prod(x.shape)).reshape(x.shape).movedim(axis, -1)
-        x = fold_gathered(x, numbers[..., window].movedim(-2, axis - 1), maximum)
+        source = numbers[..., window].movedim(-2, axis - 1)
+        if source.shape[-1] == 3:
+            # A tournament would compare the middle tap twice.
+            x = reduce(maximum, [x.gather(tap) for tap in source.unbind(-1)])  # type: ignore[arg-type]
+        else:
+            x = fold_gathered(x, source, maximum)
     return x if alone else (x, None)

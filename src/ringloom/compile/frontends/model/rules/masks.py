@@ -67,7 +67,8 @@ def _of_constant(constant: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _of_rearranged(x: Traced, source: Value) -> tuple[Value, Value]:
-    assert (op := producer(x.value)) is not None
+    op = producer(x.value)
+    assert op is not None
     linear = material_of(op, x.emitter.materials)
     inner, mask = without_mask(source) if linear.is_gather and linear.gain == 1 else (x, None)
     if mask is None:

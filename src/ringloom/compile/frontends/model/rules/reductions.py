@@ -8,7 +8,8 @@ import torch
 
 from ringloom.compile.frontends.model.rules.elementwise import absolute, maximum, minimum
 from ringloom.compile.frontends.model.rules.masks import without_mask
-from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
+from ringloom.compile.frontends.model.rules.order import extreme_index
+from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.compile.tensor.maps.blocks import Sparse
 
@@ -78,7 +79,7 @@ def fold_gathered(
 
 def refuse_indices(call: Call) -> None:
     if any(user.args[1] == 1 and user.users for user in call.node.users):
-        raise Unsupported(explain_missing("argmin" if "min" in call.name else "argmax"))
+        raise Unsupported(f"the indices of {call.name} are not supported on encrypted data; use unfold and argmax")
 
 
 @rule("amax amin max min")
@@ -89,8 +90,8 @@ def _extreme(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     result = fold(x, _axes(call, x), combine)
     if isinstance(call.result, torch.Tensor):
         return result.reshape(call.shape)
-    refuse_indices(call)
-    return result.reshape(call.result[0].shape), None
+    index = extreme_index(x, named["dim"], call.name.endswith("max"))
+    return result.reshape(call.result[0].shape), index.reshape(call.result[1].shape)
 
 
 @rule("aminmax")

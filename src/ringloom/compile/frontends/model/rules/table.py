@@ -167,7 +167,7 @@ def rule(names: str, public: bool = False) -> Callable[[Function], Function]:
 
 
 _ADVICE = {
-    "argmax argmin topk sort argsort median kthvalue mode": "return the scores and apply {} after decrypt",
+    "mode": "return the scores and apply {} after decrypt",
     "nonzero masked_select unique _unique2": "keep the shape, and mask with torch.where",
     "index": "mask with torch.where, or make the Boolean mask outside the function or in a buffer",
     "item _local_scalar_dense": "keep the value in a tensor",

@@ -1,28 +1,22 @@
-"""The saved form of a circuit: interface, report, program text and materials.
+"""The saved form of a circuit: interface, report, program text and materials."""
 
-The compiler is imported only when a circuit is read or written, so that a client never loads it.
-"""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.report import Report
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.client.saved.interface import CODECS, INTERFACE
+from ringloom.compile.saved import programs
 from ringloom.errors import FormatError
+from ringloom.ir.attributes import get_attribute
+from ringloom.ir.program import VERSIONS, Program
+from ringloom.pipeline import Compilation, CompileWorkspace
 from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
 from ringloom.storage.records import Records
-
-if TYPE_CHECKING:
-    from ringloom.circuit.circuit import Circuit
 
 _RECORDS = Records(CODECS)
 
 
 def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
-    from ringloom.compile.saved import programs
 
     reference = circuit.reference
     return {
@@ -37,11 +31,6 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
 
 
 def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
-    from ringloom.circuit.circuit import Circuit
-    from ringloom.compile.saved import programs
-    from ringloom.ir.attributes import get_attribute
-    from ringloom.ir.program import VERSIONS, Program
-    from ringloom.pipeline import Compilation, CompileWorkspace
 
     interface, report = INTERFACE.read(fields["interface"], reader), _RECORDS.read(Report, fields["report"], reader)
     if report.config != interface.config or not len(report.errors) == len(report.allowed) == len(interface.outputs):
@@ -62,4 +51,5 @@ def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
     return Circuit(interface, compilation, report, reference, plan, guard=guard)
 
 
-FORMATS = (Format("circuit", "Circuit", _write_circuit, _read_circuit),)
+def formats() -> tuple[Format[Circuit], ...]:
+    return (Format("circuit", "Circuit", _write_circuit, _read_circuit),)

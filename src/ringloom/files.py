@@ -1,21 +1,29 @@
 """`load` and `from_bytes`, over the saved forms of every kind of file."""
 
 import os
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any
 
-from ringloom.circuit.saved import circuit
-from ringloom.ckks import saved as ckks
-from ringloom.client import saved as client
 from ringloom.client.saved.warnings import with_warnings
-from ringloom.compile import saved as compiler
 from ringloom.errors import InputError
-from ringloom.storage import Format, open_bytes, open_file, read_as
+from ringloom.storage import Format, Reader, open_bytes, open_file, read_as
 
-T = TypeVar("T")
+# From the lightest to import to the heaviest, so that a client's files never load the compiler.
+_LAYERS = ("ckks", "client", "compile", "circuit")
 
 
-def formats() -> tuple[Format[Any], ...]:
-    return *circuit.FORMATS, *compiler.formats(), *client.formats(), *ckks.formats()
+def formats(kind: str | None = None) -> list[Format[Any]]:
+    """All of them, or enough to hold that kind."""
+    found: list[Format[Any]] = []
+    for layer in _LAYERS:
+        found += import_module(f"ringloom.{layer}.saved").formats()
+        if any(form.kind == kind for form in found):
+            break
+    return found
+
+
+def read_any(reader: Reader) -> Any:
+    return read_as(reader, *formats(reader.kind))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -26,7 +34,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes a path, not {type(path).__name__}. For bytes, use from_bytes.")
     with open_file(path) as reader:
-        return with_warnings(read_as(reader, *formats()))
+        return with_warnings(read_any(reader))
 
 
 def from_bytes(data: bytes | bytearray | memoryview) -> Any:
@@ -34,12 +42,4 @@ def from_bytes(data: bytes | bytearray | memoryview) -> Any:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"from_bytes takes bytes, not {type(data).__name__}. For a file, use load.")
     with open_bytes(bytes(data)) as reader:
-        return with_warnings(read_as(reader, *formats()))
-
-
-def load_as(path: str | os.PathLike[str], *types: type[T]) -> T:
-    """As `load`, but a file of any other kind is refused before its content is read."""
-    names = [kind.__name__ for kind in types]
-    with open_file(path) as reader:
-        value: T = read_as(reader, *(form for form in formats() if form.class_name in names))
-        return value
+        return with_warnings(read_any(reader))

@@ -1,0 +1,267 @@
+"""Rules for calls that put values in order, from all their pairs at once (Mazzone, Everts, Hahn and Peter 2025).
+
+A comparison is exact for a tie, and anywhere between 0 and 1 for two values within the tolerance. So an element gets a
+*mark* for place k unless more than k others beat it, or too many lose to it. The right element always has the mark 1,
+and one that is not close to it has 0. The value in a place is the mean of the marked elements, and a client reads the
+index from the marks.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringloom.client.choices import Choice
+from ringloom.compile.frontends.model.rules.elementwise import exceeds
+from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
+from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
+from ringloom.compile.tensor.maps.blocks import Dense, Sparse
+from ringloom.errors import CaptureError
+from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
+from ringloom.ir.locations import source_of
+
+# The most values whose pairs are all compared. Of more, the best few are found in groups of about this size.
+_MOST_PAIRED = 2048
+_GROUPED_FROM = 257
+_GROUP = 32
+# exp(−4) is near enough to 0 for a mark that a client reads.
+_DECAY = 4.0
+# Differences span twice the values' range, and the errors of several rounds add up.
+_GAP = 0.25
+
+
+class _Index(NamedTuple):
+    """The marks of an index along a last axis. Along `distinct` no index repeats. If it `blends`, it can only leave."""
+
+    marks: Traced
+    distinct: int | None
+    blends: bool = False
+
+
+def _beats(x: Traced, whole: bool, gap: float = 1.0) -> Traced:
+    """[..., i, j]: whether element j exceeds element i."""
+    *leading, count = x.shape
+    if count > _MOST_PAIRED:
+        raise Unsupported(f"putting {count} values in order is too costly; {_MOST_PAIRED} can be, or use topk")
+    difference = x.reshape((*leading, 1, count)) - x.reshape((*leading, count, 1))
+    return (difference - 0.5).apply("step", 0.5) if whole else difference.apply("step", gap=gap)
+
+
+def _at_most(count: Traced, limits: Tensor) -> Traced:
+    """[..., k, i]: whether count[..., i] is at most limits[k]."""
+    wide = count.reshape((*count.shape[:-1], 1, count.shape[-1]))
+    return (limits[:, None] + 0.5 - wide).apply("step", 0.5, whole=True)
+
+
+def _marks(beats: Traced, places: Sequence[int]) -> Traced:
+    """[..., k, i]: whether element i may stand in place k, counted from the greatest."""
+    limits = torch.tensor(places, dtype=torch.float64)
+    return _at_most(beats.sum([-1]), limits) * _at_most(beats.sum([-2]), beats.shape[-1] - 1 - limits)
+
+
+def _values(marks: Traced, x: Traced) -> Traced:
+    count = marks.sum([-1], keepdim=True).within(1, x.shape[-1])
+    shares = (marks * count.apply("power", -1, whole=True)).within(0, 1)
+    return (shares * x.reshape((*x.shape[:-1], 1, x.shape[-1]))).sum([-1])
+
+
+def _numbers(beats: Traced, places: Sequence[int]) -> Traced:
+    """The indices as numbers, for use in the circuit. Ties go to the earlier element, and a near tie is undecided."""
+    *leading, count, _ = beats.shape
+    later = torch.ones(count, count, dtype=torch.float64).triu(1)
+    wins = beats * later
+    rank = (wins.sum([-1]) - wins.sum([-2]) + torch.arange(count)).within(0, count - 1).reshape((*leading, 1, count))
+    is_there = (rank - torch.tensor(places)[:, None]).apply("sinc", whole=True)
+    return is_there.along({is_there.ndim - 1: Dense(torch.arange(count).double()[None])}).reshape(
+        (*leading, len(places))
+    )
+
+
+def _take(x: Traced, axis: int, indices: Tensor, length: int | None = None, start: int = 0) -> Traced:
+    """The elements at `indices` along an axis, placed from `start` on in an axis of `length`."""
+    shape, ones = (length or len(indices), x.shape[axis]), torch.ones(len(indices), dtype=torch.float64)
+    return x.along({axis % x.ndim: Sparse(shape, torch.arange(len(indices)) + start, indices, ones)})
+
+
+def _best(x: Traced, count: int, whole: bool) -> tuple[Traced, Traced]:
+    """The greatest values of many and their marks, by rounds in which each group passes on its own greatest."""
+    *leading, length = x.shape
+    if length < max(_GROUPED_FROM, 8 * count):
+        marks = _marks(_beats(x, whole, _GAP), range(count))
+        return _values(marks, x), marks
+    size = max(_GROUP, 1 << (4 * count - 1).bit_length())
+    groups, left = divmod(length, size)
+    head, passed = groups * size, groups * count
+    values, inner = _best(_take(x, -1, torch.arange(head)).reshape((*leading, groups, size)), count, whole)
+    following = _take(values.reshape((*leading, passed)), -1, torch.arange(passed), passed + left)
+    if left:
+        following = following + _take(x, -1, torch.arange(head, length), passed + left, passed)
+    values, outer = _best(following, count, whole)
+    of_groups = _take(outer, -1, torch.arange(passed)).reshape((*leading, count, groups, count, 1))
+    marks = (of_groups * inner.reshape((*leading, 1, groups, count, size))).sum([-2]).reshape((*leading, count, head))
+    marks = _take(marks, -1, torch.arange(head), length)
+    if left:
+        marks = marks + _take(outer, -1, torch.arange(passed, passed + left), length, head)
+    # Ties add up to more than 1.
+    return values, 1 - (marks.within(0, count) * -_DECAY).apply("exp", whole=True)
+
+
+def _to_end(x: Traced, dim: int | None) -> tuple[Traced, list[int]]:
+    """x with that axis last, or flattened; and the order that puts the last axis back."""
+    x = x.reshape((math.prod(x.shape),)) if dim is None or not x.ndim else x
+    order = [axis for axis in range(x.ndim) if axis != (dim or 0) % x.ndim] + [(dim or 0) % x.ndim]
+    return x.permute(order), [order.index(axis) for axis in range(x.ndim)]
+
+
+def in_places(
+    x: Traced, dim: int | None, places: Sequence[int], whole: bool = False, greatest: bool = True
+) -> tuple[Value, Value]:
+    """The values that stand in these places along an axis once it is sorted, and their indices."""
+    (x, back), sign = _to_end(x, dim), 1 if greatest else -1
+    if (length := x.shape[-1]) == 1:
+        return x.permute(back), torch.zeros(x.permute(back).shape, dtype=torch.int64)
+    if is_grouped := length >= max(_GROUPED_FROM, 8 * len(places)) and list(places) == list(range(len(places))):
+        values, marks = _best(x * sign, len(places), whole)
+        values, numbers = values * sign, marks.sum([-1])
+    else:
+        beats = _beats(x * sign, whole, _GAP)
+        marks = _marks(beats, places)
+        values, numbers = _values(marks, x), _numbers(beats, places)
+    x.emitter.choices[numbers.value] = _Index(marks, x.ndim - 1 if len(places) > 1 else None, is_grouped)
+    return values.permute(back), numbers.permute(back)
+
+
+def extreme_index(x: Traced, dim: int | None, greatest: bool = True, whole: bool = False) -> Value:
+    """With the axis kept. It needs no values, so a smooth function of the losses serves as a mark."""
+    op = x.value.owner
+    if isinstance(op, SoftmaxOp) and x.value is op.results[0] and dim is not None and op.get("axis") == dim % x.ndim:
+        mask = x.emitter.wrap(op.operands[1])
+        x = Traced(x.emitter, op.operands[0]) if isinstance(mask, Tensor) and mask.all() else x
+    moved, back = _to_end(x, dim)
+    if not 1 < (length := moved.shape[-1]) < _GROUPED_FROM:
+        return in_places(x, dim, [0], whole, greatest)[1]
+    beats = _beats(moved if greatest else -moved, whole)
+    losses = beats.sum([-1]).reshape((*moved.shape[:-1], 1, length))
+    numbers = _numbers(beats, [0])
+    marks = 1 - losses if length == 2 else (losses * -_DECAY).apply("exp", whole=True)
+    x.emitter.choices[numbers.value] = _Index(marks, None)
+    return numbers.permute(back)
+
+
+def as_marks(result: Traced) -> tuple[Traced, Choice | None]:
+    """For a result that is only a rearrangement of indices, their marks; and else the result itself."""
+    emitter, maps, value = result.emitter, [], result.value
+    while value not in emitter.choices:
+        if not isinstance(op := value.owner, LinearOp):
+            return result, None
+        maps.append(material_of(op, emitter.materials))
+        value = op.operands[0]
+    marks, distinct, _ = emitter.choices[value]
+    places = torch.arange(1.0, math.prod(marks.shape[:-1]) + 1, dtype=torch.float64).reshape(marks.shape[:-1])
+    for linear in reversed(maps):
+        if not linear.is_gather or linear.gain != 1 or not (places := linear.apply(places)).all():
+            return result, None
+    length, places = marks.shape[-1], places.long() - 1
+    moved = Traced(emitter, marks.value).gather(places[..., None] * length + torch.arange(length))
+    if distinct is not None:
+        # The places of one sort are consecutive, so they lie along the axis on which the numbers of the sorts agree.
+        sorts = places // marks.shape[distinct]
+        axes = (axis for axis, size in enumerate(places.shape) if size > 1 and not sorts.diff(dim=axis).any())
+        distinct = next((axis for axis in axes if places.sort(axis).values.diff(dim=axis).all()), None)
+    return moved, Choice(distinct)
+
+
+def refuse_blends(emitter: Emitter) -> None:
+    for value, index in emitter.choices.items():
+        if index.blends and value.uses:
+            raise CaptureError(
+                f"{source_of(value.owner)}: an index among more than {_GROUPED_FROM - 1} values can only be returned; "
+                "compute with it after decrypt"
+            )
+
+
+@rule("argmax argmin")
+def _argument(call: Call, x: Traced, dim: int | None = None, keepdim: bool = False) -> Value:
+    return extreme_index(x, dim, call.name == "argmax", call.on_integers).reshape(call.shape)
+
+
+def _both(call: Call, pair: tuple[Value, Value]) -> Value:
+    if isinstance(call.result, Tensor):
+        return pair[call.name == "argsort"].reshape(call.shape)
+    return [each.reshape(like.shape) for each, like in zip(pair, call.result, strict=True)]
+
+
+def _length(x: Traced, dim: int | None) -> int:
+    return math.prod(x.shape) if dim is None or not x.ndim else x.shape[dim]
+
+
+@rule("topk")
+def _topk(call: Call, x: Traced, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Value:
+    if not k:
+        raise Unsupported("topk of no values gives tensors with no elements; leave it out")
+    return _both(call, in_places(x, dim, range(k), call.on_integers, largest))
+
+
+@rule("sort argsort msort")
+def _sort(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
+    dim, descending = call.named.get("dim", 0), bool(call.named.get("descending"))
+    return _both(call, in_places(x, dim, range(_length(x, dim)), call.on_integers, descending))
+
+
+@rule("median nanmedian kthvalue")
+def _median(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
+    dim = call.named.get("dim")
+    place = call.named["k"] - 1 if call.name == "kthvalue" else (_length(x, dim) - 1) // 2
+    return _both(call, in_places(x, dim, [place], call.on_integers, greatest=False))
+
+
+@rule("quantile nanquantile")
+def _quantile(call: Call, x: Value, q: Value, dim: int | None = None, keepdim: bool = False, **options: Any) -> Value:
+    if isinstance(q, Traced):
+        raise Unsupported("quantile needs a q that is known at build")
+    length = _length(x, dim)
+    # Each quantile is a weighted sum of sorted values. Its weight for one is how far it moves when the later all do.
+    steps = (torch.arange(length) >= torch.arange(length + 1)[:, None]).to(call.dtypes[0])
+    shares = torch.as_tensor(q, dtype=call.dtypes[0]).reshape(-1)
+    weights = -steps.quantile(shares, 1, **options).double().diff()
+    places = weights.any(0).nonzero().flatten()
+    values, _ = _to_end(in_places(x, dim, places.tolist(), greatest=False)[0], dim)
+    result = values.along({values.ndim - 1: Dense(weights[:, places])})
+    return result.permute([result.ndim - 1, *range(result.ndim - 1)]).reshape(call.shape)
+
+
+@rule("bucketize searchsorted")
+def _bucketize(call: Call, *args: Any, **kwargs: Any) -> Value:
+    named = call.named
+    x, bounds = named["self"], named.get("boundaries", named.get("sorted_sequence"))
+    if named.get("sorter") is not None:
+        raise Unsupported("searchsorted with a sorter is not supported; sort the boundaries")
+    if not bounds.shape[-1]:
+        return torch.zeros((), dtype=torch.int64)
+    x = x.reshape((*x.shape, 1)) if isinstance(x, Traced | Tensor) else x
+    bounds = bounds.reshape((*bounds.shape[:-1], 1, bounds.shape[-1])) if bounds.ndim > 1 else bounds
+    passed = (
+        1 - exceeds(call, bounds, x) if named["right"] or named.get("side") == "right" else exceeds(call, x, bounds)
+    )
+    return passed.sum([-1]).reshape(call.shape)
+
+
+@rule("histc")
+def _histogram(call: Call, x: Traced, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    if min >= max or not call.dtypes[0].is_floating_point:
+        raise Unsupported("histc needs floats, and min < max, as it cannot read the range from encrypted data")
+    flat, dtype = x.reshape((math.prod(x.shape), 1)), call.dtypes[0]
+    # PyTorch rounds as it bins, so each edge is the least float that it puts in that bin.
+    edges = torch.linspace(min, max, bins + 1, dtype=torch.float64)[:-1].to(dtype)
+    candidates = [edges]
+    for direction in (-math.inf, math.inf):
+        near = edges
+        candidates += [near := near.nextafter(edges.new_tensor(direction)) for _ in range(4)]
+    table = torch.stack(candidates).sort(0).values
+    reached = ((table - min) * bins / (max - min) >= torch.arange(bins)) & (table >= min)
+    edges = table.gather(0, reached.int().argmax(0, keepdim=True))[0].where(reached.any(0), edges)
+    edges = torch.cat([edges, torch.tensor([max], dtype=dtype).nextafter(edges.new_tensor(math.inf))])
+    below = exceeds(call, edges.double(), flat).sum([0])
+    return _take(below, 0, torch.arange(1, bins + 1)) - _take(below, 0, torch.arange(bins))

@@ -1,0 +1,1 @@
+"""Imports ONNX graphs, and the estimators that convert to those, as PyTorch functions that the rules then lower."""

@@ -1,0 +1,178 @@
+"""The operators of `ai.onnx.ml` other than trees: linear models, support vector machines and scalers."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ringloom.compile.frontends.onnx.operators import OPERATORS, defines, tensor
+from ringloom.errors import CaptureError
+
+# Coupling takes 2^this steps towards its fixed point, by squaring the matrix of one step.
+_SQUARINGS = 8
+_TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "NONE": lambda scores: scores,
+    "LOGISTIC": torch.sigmoid,
+    "SOFTMAX": lambda scores: scores.softmax(-1),
+}
+
+
+class Labelled(NamedTuple):
+    """`labels[index]`, kept apart, so that the labels may be strings and a client can choose between tied ones."""
+
+    index: Tensor
+    labels: np.ndarray
+
+    def as_numbers(self) -> Tensor:
+        labels = tensor(self.labels)
+        if np.array_equal(self.labels, np.arange(len(labels))):
+            return self.index.to(labels.dtype)
+        return ((self.index[..., None] == torch.arange(len(labels))) * labels).sum(-1)  # type: ignore[no-any-return]
+
+
+def constant(values: Any, *shape: int) -> Tensor:
+    return torch.tensor(np.reshape(values, shape or -1), dtype=torch.float64)
+
+
+def transformed(scores: Tensor, post_transform: str) -> Tensor:
+    if post_transform not in _TRANSFORMS:
+        raise CaptureError(f"its post_transform is {post_transform}, and may be one of {', '.join(_TRANSFORMS)}")
+    return _TRANSFORMS[post_transform](scores).float()
+
+
+def classified(scores: Tensor, post_transform: str, labels: Any, threshold: float = 0.0) -> tuple[Labelled, Tensor]:
+    """The label and the scores of each row. With two classes, one score may stand for the second."""
+    if scores.shape[1] == 1 and len(labels) == 2:
+        if post_transform == "LOGISTIC":
+            second = transformed(scores, post_transform)
+            return Labelled(torch.cat([-scores, scores], 1).float().argmax(1), np.array(labels)), torch.cat(
+                [1 - second, second], 1
+            )
+        scores = torch.cat([2 * threshold - scores, scores], 1)
+    return Labelled(scores.float().argmax(1), np.array(labels)), transformed(scores, post_transform)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return (x if x.ndim > 1 else x[None]).double()
+
+
+@defines("LinearRegressor")
+def _regress(
+    x: Tensor, coefficients: Any, intercepts: Any = 0, targets: int = 1, post_transform: str = "NONE"
+) -> Tensor:
+    return transformed(F.linear(_rows(x), constant(coefficients, targets, -1)) + constant(intercepts), post_transform)
+
+
+@defines("LinearClassifier")
+def _classify(
+    x: Tensor,
+    coefficients: Any,
+    intercepts: Any = 0,
+    classlabels_ints: Any = None,
+    classlabels_strings: Any = None,
+    multi_class: int = 0,
+    post_transform: str = "NONE",
+) -> Any:
+    scores = F.linear(_rows(x), constant(coefficients, -1, x.shape[-1])) + constant(intercepts)
+    return classified(scores, post_transform, classlabels_ints or classlabels_strings)
+
+
+def _kernel(x: Tensor, support_vectors: Any, kernel_type: str, kernel_params: Any) -> Tensor:
+    x, vectors, (gamma, offset, degree) = _rows(x), constant(support_vectors, -1, x.shape[-1]), kernel_params
+    products = F.linear(x, vectors)
+    if kernel_type == "RBF":
+        return (gamma * (2 * products - x.square().sum(1, True) - vectors.square().sum(1))).exp()
+    shifted = gamma * products + offset
+    return (
+        products if kernel_type == "LINEAR" else shifted.tanh() if kernel_type == "SIGMOID" else shifted ** int(degree)
+    )
+
+
+@defines("SVMRegressor")
+def _regress_by_vectors(
+    x: Tensor,
+    coefficients: Any,
+    rho: Any,
+    support_vectors: Any = None,
+    kernel_type: str = "LINEAR",
+    kernel_params: Any = (0, 0, 0),
+    n_supports: int = 0,
+    one_class: int = 0,
+    post_transform: str = "NONE",
+) -> Tensor:
+    features = _kernel(x, support_vectors, kernel_type, kernel_params) if n_supports else _rows(x)
+    scores = F.linear(features, constant(coefficients, 1, -1)) + constant(rho)
+    return transformed(2.0 * (scores > 0) - 1 if one_class else scores, post_transform)
+
+
+@defines("SVMClassifier")
+def _classify_by_vectors(
+    x: Tensor,
+    coefficients: Any,
+    rho: Any,
+    support_vectors: Any,
+    vectors_per_class: Any,
+    classlabels_ints: Any = None,
+    classlabels_strings: Any = None,
+    kernel_type: str = "LINEAR",
+    kernel_params: Any = (0, 0, 0),
+    prob_a: Any = None,
+    prob_b: Any = None,
+    post_transform: str = "NONE",
+) -> Any:
+    """One decision for each pair of classes, which is positive for the first, and then a vote, as in LIBSVM."""
+    labels, count = np.array(classlabels_ints or classlabels_strings), len(vectors_per_class)
+    owners, own = np.repeat(np.arange(count), vectors_per_class), np.reshape(coefficients, (count - 1, -1))
+    pairs = list(itertools.combinations(range(count), 2))
+    weights = [own[second - 1] * (owners == first) + own[first] * (owners == second) for first, second in pairs]
+    kernel = _kernel(x, support_vectors, kernel_type, kernel_params)
+    decisions = F.linear(kernel, constant(weights, len(pairs), -1)) + constant(rho)
+    firsts, seconds = (constant(np.eye(count)[list(side)], len(pairs), count) for side in zip(*pairs, strict=True))
+    if count == 2:
+        votes = torch.cat([decisions, -decisions], 1)
+    else:
+        votes = (decisions > 0).double() @ (firsts - seconds) + seconds.sum(0)
+    if prob_a:
+        scores = _coupled((-decisions * constant(prob_a) - constant(prob_b)).sigmoid(), firsts, seconds)
+    else:
+        scores = -votes if count == 2 else decisions
+    return Labelled(votes.float().argmax(1), labels), transformed(scores, post_transform)
+
+
+def _coupled(wins: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
+    """The probabilities p of sum 1 that minimise Σ (r_ji·p_i − r_ij·p_j)² (Wu, Lin and Weng 2004)."""
+    if (count := firsts.shape[1]) == 2:
+        return torch.cat([wins, 1 - wins], 1)
+    residuals = (1 - wins)[..., None] * firsts - wins[..., None] * seconds
+    identity = torch.eye(count, dtype=torch.float64)
+    step = identity - (identity - 1 / count) @ (residuals.mT @ residuals) * (1.5 / count)
+    for _ in range(_SQUARINGS):
+        step = step @ step
+    return step.mean(-1)
+
+
+@defines("Scaler")
+def _scale(x: Tensor, offset: Any, scale: Any) -> Tensor:
+    return ((x - constant(offset)) * constant(scale)).float()
+
+
+@defines("Normalizer")
+def _normalize(x: Tensor, norm: str = "MAX") -> Tensor:
+    return F.normalize(x, {"MAX": torch.inf, "L1": 1, "L2": 2}[norm], -1)
+
+
+@defines("ArrayFeatureExtractor")
+def _extract(x: Any, indices: Any) -> Any:
+    if isinstance(indices, Tensor) and x.ndim == 1 and not isinstance(x, Tensor):
+        return Labelled(indices.reshape(1, -1), x)
+    picked = OPERATORS["Gather"](x, indices.reshape(-1), -1)
+    return picked if x.ndim > 1 else picked[None]
+
+
+OPERATORS["Binarizer"] = lambda x, threshold=0.0: (x > threshold).to(x.dtype)
+OPERATORS["ZipMap"] = lambda x, classlabels_int64s=None, classlabels_strings=None: x
+OPERATORS["FeatureVectorizer"] = lambda *xs, inputdimensions: torch.cat([x.flatten(1).float() for x in xs], 1)

@@ -1,0 +1,57 @@
+"""How many threads work may take, and the pool that they come from."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_local = threading.local()
+
+
+@cache
+def workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ringloom")
+
+
+# Threads do not survive a fork.
+os.register_at_fork(after_in_child=workers.cache_clear)
+
+
+def allowed() -> int:
+    """As `torch.set_num_threads` says where PyTorch is loaded, and else one for each core. Inside `share`, it is 1."""
+    if getattr(_local, "is_sharing", False):
+        return 1
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch else os.cpu_count() or 1
+
+
+def share(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """The function of each item, on up to so many threads, of which the caller's is one."""
+    if min(threads, len(items)) < 2:
+        return list(map(function, items))
+    numbers, results = iter(range(len(items))), {}
+
+    def work() -> None:
+        _local.is_sharing = True
+        try:
+            for number in numbers:
+                results[number] = function(items[number])
+        finally:
+            _local.is_sharing = False
+            deque(numbers, maxlen=0)  # after an error or an interrupt, the others stop too
+
+    futures = [workers().submit(work) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        work()
+    finally:
+        for future in futures:
+            if not future.cancel():
+                future.result()
+    return [results[number] for number in range(len(items))]
