@@ -86,7 +86,7 @@ class Records:
     """
 
     def __init__(self, codecs: Mapping[Any, Codec]) -> None:
-        self._codecs = {**_BASIC, **codecs}
+        self._codecs = _BASIC | {_plain_annotation(annotation): codec for annotation, codec in codecs.items()}
 
     def write(self, annotation: Any, value: Any, tensors: Tensors) -> Any:
         origin, arguments = get_origin(annotation), get_args(annotation)

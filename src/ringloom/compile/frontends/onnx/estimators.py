@@ -123,8 +123,8 @@ def _to_onnx(steps: Sequence[Any], types: list[Any], method: str) -> onnx.ModelP
     last = _for_conversion(last)
     pipeline = Pipeline([(f"step{at}", step) for at, step in enumerate([*others, last])]) if others else last
     plain = {"zipmap": False} if is_classifier(last) else {}
-    tries = [{**plain, "raw_scores": True}, plain] if method == "decision_function" else [plain]
-    for options in tries:
+    raw = {"raw_scores": True} if method == "decision_function" else {}
+    for options in ({**plain, **raw}, raw, plain, {}):
         try:
             return skl2onnx.convert_sklearn(  # type: ignore[no-any-return]
                 pipeline, initial_types=types, options={id(last): options}, target_opset={"": 18, "ai.onnx.ml": 3}
