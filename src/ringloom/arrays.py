@@ -42,7 +42,7 @@ def is_tensor(x: object) -> bool:
 
 def on_host(x: Any) -> NDArray[Any]:
     """A tensor or an array as an array. On the CPU it is the same memory."""
-    return x if isinstance(x, np.ndarray) else x.detach().cpu().numpy()  # type: ignore[no-any-return]
+    return x if isinstance(x, np.ndarray) else x.detach().cpu().numpy()
 
 
 def on_device(x: Any, device: Any) -> Any:

@@ -37,7 +37,7 @@ def test_columns_are_matched_by_name_also_after_saving(pipeline, circuit):
     ("column", "value", "message"),
     [
         ("origin", "Mars", "'Mars' is not among"),
-        ("weight", np.nan, "the value is missing"),
+        ("year", np.nan, "the value is missing"),
         ("weight", 1e7, "outside the accepted range"),
         ("weight", "heavy", "'heavy' is not a number"),
         ("year", 77.5, "not a whole number"),

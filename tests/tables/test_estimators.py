@@ -9,7 +9,12 @@ from tests.tables.frames import NUMBERS, cars, prepared, run, words
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore::FutureWarning")
 TRAIN, HELD_OUT, MILES = cars()
-TARGETS = {"number": MILES, "two": (MILES > 23).astype(int), "three": np.digitize(MILES, [18, 28]), "words": words(MILES)}
+TARGETS = {
+    "number": MILES,
+    "two": (MILES > 23).astype(int),
+    "three": np.digitize(MILES, [18, 28]),
+    "words": words(MILES),
+}
 SMALL = {"n_estimators": 6, "max_depth": 3, "random_state": 0}
 
 

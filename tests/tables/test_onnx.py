@@ -49,7 +49,9 @@ def verdict(case):
     """The first input is encrypted, and the others become constants of the model."""
     model, (inputs, expected) = onnx.ModelProto(), case.data_sets[0]
     model.CopyFrom(case.model)
-    arrays = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" and x.size for x in [*inputs, *expected])
+    arrays = all(
+        isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" and x.size for x in [*inputs, *expected]
+    )
     if not inputs or not arrays or not all(np.isfinite(x).all() for x in [inputs[0], *expected]):
         return "not finite numbers"
     for value, array in zip(model.graph.input[1:], inputs[1:], strict=True):

@@ -9,7 +9,9 @@ from tests.circuit.running import run
 def apart(*shape, seed=0):
     """Values in [-1, 1] of which no two are close."""
     count = torch.Size(shape).numel()
-    return torch.linspace(-1, 1, count)[torch.randperm(count, generator=torch.Generator().manual_seed(seed))].view(shape)
+    return torch.linspace(-1, 1, count)[torch.randperm(count, generator=torch.Generator().manual_seed(seed))].view(
+        shape
+    )
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ def write_results(
         raise InputError("The results are words, which a .safetensors file cannot hold. Write .csv or .npy.")
     with atomic_write(path, private=True) as file:
         if suffix == ".npy":
-            np.save(file, *(x.astype(str) if x.dtype == object else x for x in results.values()))
+            (x,) = results.values()
+            np.save(file, x.astype(str) if x.dtype == object else x)
         elif suffix == ".safetensors":
             file.write(safetensors.numpy.save({name: np.array(x, order="C") for name, x in results.items()}))
         else:

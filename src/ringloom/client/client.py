@@ -138,7 +138,7 @@ class Client(Saveable):
 
         Raises `KeyMismatchError` for another client's result, and `DecryptionError` for rows that the guard flags or
         that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and whole numbers as floats.
-        With `numpy`, or where PyTorch is not installed, the results are NumPy arrays. Labels that are strings always are.
+        With `numpy`, or where PyTorch is not installed, the results are NumPy arrays. String labels always are.
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
         and those NaNs from it: flooding does not cover them.
         """

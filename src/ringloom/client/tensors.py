@@ -92,9 +92,8 @@ def count_rows(interface: Interface, position: int, shape: tuple[int, ...]) -> i
         advice = f"Use .reshape{expected} if the elements are in that order."
     else:
         advice = "Give that shape" + (", with any number of rows." if position in interface.row_inputs else ".")
-    raise InputError(
-        f"Input {label(interface.names, position)} has shape {shape}, but the circuit was built for {expected}. {advice}"
-    )
+    name = label(interface.names, position)
+    raise InputError(f"Input {name} has shape {shape}, but the circuit was built for {expected}. {advice}")
 
 
 def common_rows(interface: Interface, shapes: dict[int, tuple[int, ...]]) -> int | None:

@@ -29,7 +29,7 @@ from ringloom.ir.types import is_encrypted
 
 Watch = Callable[[SSAValue, Tensor], Tensor]
 """Sees each value that depends on an input, each time that it is computed, and returns what takes its place."""
-Functions = Mapping[Operation, Callable[..., Tensor]]
+Functions = Mapping[Operation, Callable[..., Any]]
 """Stand-ins for operations."""
 Round = Callable[[list[Tensor]], list[Tensor]]
 

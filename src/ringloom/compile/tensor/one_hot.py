@@ -37,7 +37,9 @@ def digits_of(op: Operation) -> Digits:
 
 def table_of(linear: LinearMap) -> Dense | None:
     """The block of a map that multiplies the last axis by a matrix, and leaves all else as it is."""
-    *others, (inputs, outputs, block) = sorted(linear.factors, key=lambda factor: factor.inputs) or [((), (), None)]
+    if not linear.factors:
+        return None
+    *others, (inputs, outputs, block) = sorted(linear.factors, key=lambda factor: factor.inputs)
     last = (len(linear.input_shape) - 1,)
     in_place = all(isinstance(each.block, Identity) and each.inputs == each.outputs for each in others)
     same_rank = linear.input_shape[:-1] == linear.output_shape[:-1]

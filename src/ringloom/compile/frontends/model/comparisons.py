@@ -145,8 +145,9 @@ def _rewrite(
         result = _exceeds(Traced(Emitter.before(op, emitter.materials), entries.value), digits, comparison)
         rewriting.replace(op, [(1 - result if comparison.negated else result).value])
     remove_dead_operations(block)
-    assert isinstance(entries.value.owner, Operation)
-    if others := [use for use in x.uses if use.operation is not entries.value.owner]:
+    encoding = entries.value.owner
+    assert isinstance(encoding, Operation)
+    if others := [use for use in x.uses if use.operation is not encoding]:
         if is_kept and not digits.units:
             raise PlanningError("The interface has only the digits of an input that this model computes with.")
         entries = Traced(Emitter(emitter.materials, Builder.after(entries.value)), entries.value)
@@ -155,7 +156,7 @@ def _rewrite(
         for use in others:
             use.operation.operands[use.index] = number.value
     elif not (is_kept and digits.units):
-        del entries.value.owner.attributes["units"]
+        del encoding.attributes["units"]
 
 
 def _entries(shape: tuple[int, int], rows: object, columns: object) -> Sparse:
@@ -189,7 +190,7 @@ def _exceeds(entries: Traced, digits: Digits, comparison: Comparison) -> Traced:
 
 
 def _distinct(table: Traced, digits: Digits, columns: np.ndarray, bounds: np.ndarray) -> tuple[Traced, np.ndarray]:
-    """The comparisons of sorted columns with their bounds, as a tensor of three axes; and the place of each in a row."""
+    """Compares sorted columns with their bounds. Gives a tensor of three axes, and each result's place in a row."""
     rows, width, size = table.shape
     ranks = np.arange(len(columns)) - np.searchsorted(columns, columns)
     longest = int(ranks.max()) + 1

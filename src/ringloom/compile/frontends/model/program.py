@@ -52,7 +52,7 @@ def lower_trace(
     refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
     remove_dead_operations(block)
     refuse_blends(emitter)
-    kept = {at: x.layout and x.layout.digits for at, x in enumerate(earlier.arguments if earlier else ())}
+    kept = {at: x.layout.digits if x.layout else None for at, x in enumerate(earlier.arguments if earlier else ())}
     plain = [at for at, digits in kept.items() if not digits or digits.bits]
     compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()), doubt)
     encode_inputs(block, emitter.materials, lowering.indices, arguments, fed.values(), plain)

@@ -53,7 +53,7 @@ class Table:
     def ranges(self, given: object) -> Floats:
         """[2, columns]: as `ranges` says, by name or for all, and else generously around the calibration."""
         ends = np.array([_observed(x[~np.isnan(x)]) for x in self.values.T]).T
-        by_name = given if isinstance(given, Mapping) else {} if given is None else {0: given}
+        by_name: Mapping[Any, Any] = given if isinstance(given, Mapping) else {} if given is None else {0: given}
         for key, pair in by_name.items():
             places = [at for at, column in enumerate(self.columns) if key in (0, column.name)]
             try:

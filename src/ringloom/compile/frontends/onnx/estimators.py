@@ -126,7 +126,7 @@ def _to_onnx(steps: Sequence[Any], types: list[Any], method: str) -> onnx.ModelP
     raw = {"raw_scores": True} if method == "decision_function" else {}
     for options in ({**plain, **raw}, raw, plain, {}):
         try:
-            return skl2onnx.convert_sklearn(  # type: ignore[no-any-return]
+            return skl2onnx.convert_sklearn(
                 pipeline, initial_types=types, options={id(last): options}, target_opset={"": 18, "ai.onnx.ml": 3}
             )
         except Exception as error:  # Converters raise many kinds.
@@ -234,7 +234,7 @@ def _matching(
     def shaping(column: int | None) -> Callable[[Any], Any]:
         def shape(y: Any) -> Any:
             if isinstance(y, Labelled):
-                return y._replace(index=y.index.reshape(-1, *tail))
+                return y._replace(indices=y.indices.reshape(-1, *tail))
             return (y if column is None else y[..., column]).reshape(-1, *tail).to(dtype)
 
         return shape

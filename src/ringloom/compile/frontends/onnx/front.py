@@ -87,7 +87,9 @@ class Front:
         column, (low, high) = self._columns[at], self._ranges[:, at]
         near = np.concatenate([np.linspace(low, high, _GRID), seen[:: len(seen) // _MOST_SEEN + 1], [0.0, -1.0]])
         far = np.geomspace(1 / LARGEST_KEY, LARGEST_KEY, 31)
-        tries = [np.arange(len(column.categories))] if column.categories else [[*near, *far, *-far], near, seen]
+        tries: list[Any] = (
+            [np.arange(len(column.categories))] if column.categories else [[*near, *far, *-far], near, seen]
+        )
         for number, values in enumerate(tries):
             x = np.unique(
                 np.round(values)
@@ -166,7 +168,7 @@ class Front:
             start, stop = self._starts[number : number + 2]
             results = range(start, stop) if tests is None else [start + test.column for test in tests]
             self._sums[number, tests] = self._describe(results, tests)
-        return self._sums[number, tests]  # type: ignore[no-any-return]
+        return self._sums[number, tests]
 
     @property
     def terms(self) -> set[tuple[str, int, float]]:

@@ -64,10 +64,10 @@ class Graph:
     def evaluate(self, nodes: Sequence[onnx.NodeProto], given: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
         """By ONNX's own evaluator, on arrays."""
         values = {**self.constants, **given}
-        ends = (
+        inputs, outputs = (
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (values, wanted)
         )
-        graph = onnx.helper.make_graph(nodes, "part", *ends)
+        graph = onnx.helper.make_graph(nodes, "part", inputs, outputs)
         with np.errstate(all="ignore"):
             return list(ReferenceEvaluator(graph, opsets=self.opsets).run([name for name in wanted if name], values))
 

@@ -22,16 +22,16 @@ _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Labelled(NamedTuple):
-    """`labels[index]`, kept apart, so that the labels may be strings and a client can choose between tied ones."""
+    """`labels[indices]`, kept apart, so that the labels may be strings and a client can choose between tied ones."""
 
-    index: Tensor
+    indices: Tensor
     labels: np.ndarray
 
     def as_numbers(self) -> Tensor:
         labels = tensor(self.labels)
         if np.array_equal(self.labels, np.arange(len(labels))):
-            return self.index.to(labels.dtype)
-        return ((self.index[..., None] == torch.arange(len(labels))) * labels).sum(-1)  # type: ignore[no-any-return]
+            return self.indices.to(labels.dtype)
+        return ((self.indices[..., None] == torch.arange(len(labels))) * labels).sum(-1)
 
 
 def constant(values: Any, *shape: int) -> Tensor:

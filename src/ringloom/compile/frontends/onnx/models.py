@@ -25,36 +25,9 @@ _ENCODERS = ("CategoryMapper", "Imputer", "IsNaN", "LabelEncoder", "OneHotEncode
 # With these, the front of a graph mostly goes on column by column.
 _BY_COLUMN = (
     *_ENCODERS,
-    *[
-        "Add",
-        "And",
-        "ArrayFeatureExtractor",
-        "Binarizer",
-        "Cast",
-        "Clip",
-        "Concat",
-        "Constant",
-        "Div",
-        "Equal",
-        "FeatureVectorizer",
-        "Flatten",
-    ],
-    *[
-        "Gather",
-        "Greater",
-        "Identity",
-        "Less",
-        "Mul",
-        "Not",
-        "Or",
-        "Reshape",
-        "Scaler",
-        "Slice",
-        "Squeeze",
-        "Sub",
-        "Unsqueeze",
-        "Where",
-    ],
+    *("Add", "And", "Binarizer", "Cast", "Clip", "Div", "Equal", "Greater", "Less", "Mul", "Not", "Or", "Scaler"),
+    *("Sub", "Where", "ArrayFeatureExtractor", "Concat", "Constant", "FeatureVectorizer", "Flatten", "Gather"),
+    *("Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"),
 )
 Feeds = Callable[[Floats], dict[str, np.ndarray]]
 """From the values of a table to the graph's inputs."""
@@ -96,7 +69,7 @@ class Imported(StandIn):
 
     def _results(self, results: Sequence[Any]) -> Any:
         self.labels[:] = [tuple(y.labels.tolist()) if isinstance(y, Labelled) else () for y in results]
-        tensors = tuple(y.index if isinstance(y, Labelled) else y for y in results)
+        tensors = tuple(y.indices if isinstance(y, Labelled) else y for y in results)
         return tensors if len(tensors) > 1 else tensors[0]
 
     def _as_tensors(self, results: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -279,8 +252,8 @@ def import_table(
     if not as_tensors(model.columns, table.values[:1]):
         raise CaptureError("the model's result depends on no column of the table")
     if untried:
-        wrong = model.misses(np.concatenate(list(map(without, untried))), tolerance).reshape(len(untried), -1)
-        model.columns = with_missing(model.columns, np.array(untried)[wrong.any(1)].tolist(), False)
+        misread = model.misses(np.concatenate(list(map(without, untried))), tolerance).reshape(len(untried), -1)
+        model.columns = with_missing(model.columns, np.array(untried)[misread.any(1)].tolist(), False)
     wrong = np.flatnonzero(model.misses(table.values, tolerance))
     if len(wrong) > _TIES * len(table.values) * any(model.labels):
         raise CaptureError(

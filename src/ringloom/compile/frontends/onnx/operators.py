@@ -166,8 +166,8 @@ OPERATORS |= {name: _on_tensors(function) for name, function in _ON_TENSORS.item
 def _clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     low, high = (each if isinstance(each, Tensor) else known(each) for each in (min, max))
     if isinstance(low, Tensor) or isinstance(high, Tensor):
-        return _clip(_clip(x, low), None, high) if low is not None is not high else tensor(x).clamp(low, high)  # type: ignore[no-any-return]
-    return x if low is None is high else x.clamp(low, high)  # type: ignore[no-any-return]
+        return _clip(_clip(x, low), None, high) if low is not None is not high else tensor(x).clamp(low, high)
+    return x if low is None is high else x.clamp(low, high)
 
 
 @defines("Dropout")
@@ -253,7 +253,7 @@ def _size(x: Tensor) -> Any:
 def _gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
     x, axis = tensor(x), axis % x.ndim
     if not isinstance(indices, Tensor):
-        return x[(slice(None),) * axis + (tensor(indices).long(),)]  # type: ignore[no-any-return]
+        return x[(slice(None),) * axis + (tensor(indices).long(),)]
     table = x.movedim(axis, 0)
     rows = F.embedding(indices, table.reshape(len(table), -1)).reshape(*indices.shape, *table.shape[1:])
     return rows.movedim(list(range(indices.ndim)), list(range(axis, axis + indices.ndim)))
@@ -263,7 +263,7 @@ def _gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
 def _one_hot(indices: Tensor, depth: Any, values: Any, axis: int = -1) -> Tensor:
     off, on = tensor(values).unbind()
     marks = F.one_hot(indices.long(), int(np.ravel(known(depth))[0]))
-    return (marks * (on - off) + off).movedim(-1, axis)  # type: ignore[no-any-return]
+    return (marks * (on - off) + off).movedim(-1, axis)
 
 
 def _moving(function: Operator) -> Operator:
@@ -376,7 +376,7 @@ def _convolve(
     if any(before != after for before, after in sides):
         x, sides = F.pad(x, [size for side in reversed(sides) for size in side]), [(0, 0)] * len(ones)
     function = (F.conv1d, F.conv2d, F.conv3d)[len(ones) - 1]
-    return function(x, weight, tensor(bias), strides or 1, [before for before, _ in sides], dilations or 1, group)  # type: ignore[no-any-return]
+    return function(x, weight, tensor(bias), strides or 1, [before for before, _ in sides], dilations or 1, group)
 
 
 @defines("ConvTranspose")
@@ -393,7 +393,7 @@ def _convolve_back(
 ) -> Tensor:
     function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.ndim - 3]
     y = function(tensor(x), tensor(weight), tensor(bias), strides or 1, 0, output_padding or 0, group, dilations or 1)
-    return _pad(y, [-size for size in pads], axes=range(2, y.ndim)) if pads else y  # type: ignore[no-any-return]
+    return _pad(y, [-size for size in pads], axes=range(2, y.ndim)) if pads else y
 
 
 def _windows(

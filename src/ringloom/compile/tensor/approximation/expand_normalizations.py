@@ -41,7 +41,7 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
 
 def _with_wide_variances(compilation: Compilation, ops: Sequence[Operation]) -> set[Operation]:
     runs = CalibrationRuns(compilation)
-    ends = {op.results[1]: (math.inf, 0.0) for op in ops}
+    ends: dict[SSAValue, tuple[float, float]] = {op.results[1]: (math.inf, 0.0) for op in ops}
 
     def watch(value: SSAValue, x: Tensor) -> Tensor:
         if value in ends:

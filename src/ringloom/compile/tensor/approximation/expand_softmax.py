@@ -102,7 +102,7 @@ class ExpandSoftmaxPass(RewritePass):
             logs[op].append(torch.stack([plain, plain - torch.stack([mean * each for each in halvings])]))
             function = runs.evaluator.function_of(op)
             assert function is not None
-            return function(x, mask)  # type: ignore[no-any-return]
+            return function(x, mask)
 
         for numbers in runs.pieces(SURVEY_WORK, fewest=_FEWEST):
             runs.run(numbers, functions={op: partial(record, op) for op in ops})

@@ -209,11 +209,11 @@ class _Prover:
                 return [_image(formula_of(op), operands[0])]
             case tensor.SoftmaxOp:
                 axis = get_attribute(op, "axis")
-                ends = low.expand(shape).amin(axis, keepdim=True), high.expand(shape).logsumexp(axis, keepdim=True)
-                return [_between(0, 1), Interval(*ends)]
+                logs = low.expand(shape).amin(axis, keepdim=True), high.expand(shape).logsumexp(axis, keepdim=True)
+                return [_between(0, 1), Interval(*logs)]
             case tensor.NormalizeOp:
-                bound = math.sqrt(math.prod(shape[axis] for axis in get_attribute(op, "axes")))
-                return [_between(-bound, bound), _between(0, (get_attribute(op, "epsilon") or UNBOUNDED**-2) ** -0.5)]
+                root = math.sqrt(math.prod(shape[axis] for axis in get_attribute(op, "axes")))
+                return [_between(-root, root), _between(0, (get_attribute(op, "epsilon") or UNBOUNDED**-2) ** -0.5)]
             case tensor.ContractOp:
                 return [_contracted(op, operands)]
             case tensor.PolynomialOp:

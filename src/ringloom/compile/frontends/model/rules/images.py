@@ -142,7 +142,7 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
         source = numbers[..., window].movedim(-2, axis - 1)
         if source.shape[-1] == 3:
             # A tournament would compare the middle tap twice.
-            x = reduce(maximum, [x.gather(tap) for tap in source.unbind(-1)])  # type: ignore[arg-type]
+            x = reduce(maximum, [x.gather(tap) for tap in source.unbind(-1)])
         else:
             x = fold_gathered(x, source, maximum)
     return x if alone else (x, None)

@@ -49,7 +49,7 @@ def without_mask(x: Value) -> tuple[Value, Value]:
     if isinstance(op, LinearOp):
         return _of_rearranged(x, first)
     if isinstance(op, semantic.Multiply):
-        if is_masking(rest[0]) and _is_whole(first.value, x.emitter):
+        if isinstance(first, Traced) and is_masking(rest[0]) and _is_whole(first.value, x.emitter):
             return torch.zeros(()), 1 - first
         inner, mask = without_mask(first) if isinstance(rest[0], Tensor) and (rest[0] > 0).all() else (x, None)
         return (x, None) if mask is None else (inner * rest[0], mask)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from xdsl.ir import Operation
 
 from ringloom.client.choices import Choice
 from ringloom.compile.frontends.model.rules.elementwise import exceeds
@@ -175,7 +176,7 @@ def as_marks(result: Traced) -> tuple[Traced, Choice | None]:
 
 def refuse_blends(emitter: Emitter) -> None:
     for value, index in emitter.choices.items():
-        if index.blends and value.uses:
+        if index.blends and value.uses and isinstance(value.owner, Operation):
             raise CaptureError(
                 f"{source_of(value.owner)}: an index among more than {_GROUPED_FROM - 1} values can only be returned; "
                 "compute with it after decrypt"
@@ -235,7 +236,7 @@ def _quantile(call: Call, x: Value, q: Value, dim: int | None = None, keepdim: b
 @rule("bucketize searchsorted")
 def _bucketize(call: Call, *args: Any, **kwargs: Any) -> Value:
     named = call.named
-    x, bounds = named["self"], named.get("boundaries", named.get("sorted_sequence"))
+    x, bounds = named["self"], named["boundaries" if call.name == "bucketize" else "sorted_sequence"]
     if named.get("sorter") is not None:
         raise Unsupported("searchsorted with a sorter is not supported; sort the boundaries")
     if not bounds.shape[-1]:

@@ -1,7 +1,5 @@
 """Operators of our own, in which imported trees and encoders are written, and their rules."""
 
-import math
-
 import numpy as np
 import torch
 from numpy.polynomial import chebyshev
@@ -59,6 +57,6 @@ def _is_none(call: Call, counts: Traced, most: int) -> Traced:
     if most < 2:
         return 1 - counts
     series = chebyshev.chebinterpolate(
-        lambda u: math.prod(1 - (u + 1) * most / 2 / k for k in range(1, most + 1)), most
+        lambda u: np.prod([1 - (u + 1) * most / 2 / k for k in range(1, most + 1)], 0), most
     )
     return (counts * (2 / most) - 1).within(-1, 1).polynomial(torch.from_numpy(np.asarray(series))).within(0, 1)
