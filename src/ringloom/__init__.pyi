@@ -13,6 +13,7 @@ from ringloom.ckks import PublicKey as PublicKey
 from ringloom.ckks import SecretKey as SecretKey
 from ringloom.client.client import Client as Client
 from ringloom.client.client import Encryptor as Encryptor
+from ringloom.client.connection.connection import connect as connect
 from ringloom.client.encrypted import EncryptedTensor as EncryptedTensor
 from ringloom.client.interface import Interface as Interface
 from ringloom.compile.frontends.model.loops import repeat as repeat
@@ -26,6 +27,7 @@ from ringloom.errors import MissingKeyError as MissingKeyError
 from ringloom.errors import PlanningError as PlanningError
 from ringloom.errors import RingloomError as RingloomError
 from ringloom.errors import SecurityError as SecurityError
+from ringloom.errors import ServiceError as ServiceError
 from ringloom.errors import StateError as StateError
 from ringloom.files import from_bytes as from_bytes
 from ringloom.files import load as load

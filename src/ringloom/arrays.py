@@ -4,7 +4,6 @@ Their memory on the CPU is always NumPy's. Once PyTorch is loaded, they show it 
 """
 
 import importlib
-import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,7 +22,12 @@ def loaded_torch() -> Any:
 
 def installed_torch() -> Any:
     """PyTorch, imported now if need be, or None where it is not installed."""
-    return importlib.import_module("torch") if sys.modules.get("torch") or importlib.util.find_spec("torch") else None
+    try:
+        return importlib.import_module("torch")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        return None
 
 
 def shown(x: Any) -> Any:

@@ -56,3 +56,18 @@ class FormatError(RingloomError):
 
 class DeviceError(RingloomError):
     """The requested device, CPU target or memory is not available."""
+
+
+class ServiceError(RingloomError):
+    """A service cannot be reached, refuses a request, or is not the one that a secret key was made for.
+
+    `status` is the HTTP status of its answer, where there was one.
+    """
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class MissingPackageError(RingloomError, ModuleNotFoundError):
+    """What was asked for needs more than is installed."""

@@ -7,6 +7,8 @@ from importlib import import_module
 from importlib.resources import files
 from typing import Any
 
+from ringloom.installation import naming_what_to_install
+
 
 def declared_in_stub(package: str) -> dict[str, str]:
     """The exports that a package's `__init__.pyi` imports, so that type checkers and Python read one list."""
@@ -24,7 +26,8 @@ def on_first_use(package: str, exports: Mapping[str, str]) -> tuple[list[str], C
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = getattr(import_module(homes[name]), name)
+        with naming_what_to_install(f"{package}.{name}"):
+            value = getattr(import_module(homes[name]), name)
         setattr(sys.modules[package], name, value)
         return value
 

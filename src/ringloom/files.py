@@ -6,6 +6,7 @@ from typing import Any
 
 from ringloom.client.saved.warnings import with_warnings
 from ringloom.errors import InputError
+from ringloom.installation import naming_what_to_install
 from ringloom.storage import Format, Reader, open_bytes, open_file, read_as
 
 # From the lightest to import to the heaviest, so that a client's files never load the compiler.
@@ -16,7 +17,8 @@ def formats(kind: str | None = None) -> list[Format[Any]]:
     """All of them, or enough to hold that kind."""
     found: list[Format[Any]] = []
     for layer in _LAYERS:
-        found += import_module(f"ringloom.{layer}.saved").formats()
+        with naming_what_to_install("Reading this kind of file"):
+            found += import_module(f"ringloom.{layer}.saved").formats()
         if any(form.kind == kind for form in found):
             break
     return found

@@ -1,11 +1,13 @@
 """Progress bars for long work: on standard error, on a terminal only, and only once the work has proved slow."""
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +16,39 @@ _DELAY_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
 _terminal = threading.Lock()
 _open_bar: ContextVar["_Bar | None"] = ContextVar("open_bar", default=None)
+_listener: ContextVar["_Listener | None"] = ContextVar("listener", default=None)
+
+
+@dataclass(eq=False)
+class _Count:
+    description: str
+    total: float
+    done: float = 0.0
+
+
+class _Listener:
+    """Joins nested work into one share: inner work of the same description is part of one step of the outer."""
+
+    def __init__(self, hear: Callable[[str, float], None]) -> None:
+        self._hear, self._open = hear, list[_Count]()
+
+    @contextmanager
+    def counting(self, count: _Count) -> Iterator[Callable[..., None]]:
+        def advance(steps: float = 1) -> None:
+            count.done += steps
+            share = 0.0
+            description = self._open[0].description
+            for each in reversed(self._open):
+                if each.description == description:
+                    share = min((each.done + share) / each.total, 1.0)
+            self._hear(description, share)
+
+        self._open.append(count)
+        try:
+            advance(0)
+            yield advance
+        finally:
+            self._open.remove(count)
 
 
 class _Bar:
@@ -44,9 +79,28 @@ class _Bar:
 
 
 @contextmanager
+def listening(hear: Callable[[str, float], None]) -> Iterator[None]:
+    """In place of bars, this thread calls `hear(description, share done)` at each step. Raising ends the work."""
+    token = _listener.set(_Listener(hear))
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def is_watched() -> bool:
+    """Whether steps are worth counting: there is a listener or a terminal."""
+    return _listener.get() is not None or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
     """Yields `advance(steps=1)`. While one bar is open, nested and concurrent ones stay silent."""
-    if not (sys.stderr is not None and sys.stderr.isatty() and _terminal.acquire(blocking=False)):
+    if (listener := _listener.get()) is not None:
+        with listener.counting(_Count(description, total or math.inf)) as advance:
+            yield advance
+        return
+    if not (is_watched() and _terminal.acquire(blocking=False)):
         yield lambda steps=1: None
         return
     with ExitStack() as stack:

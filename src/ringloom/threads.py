@@ -28,8 +28,20 @@ def allowed() -> int:
     """As `torch.set_num_threads` says where PyTorch is loaded, and else one for each core. Inside `share`, it is 1."""
     if getattr(_local, "is_sharing", False):
         return 1
+    if (count := getattr(_local, "count", None)) is not None:
+        return int(count)
     torch = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if torch else os.cpu_count() or 1
+    return int(torch.get_num_threads()) if torch else cores()
+
+
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allow(count: int) -> None:
+    """Sets `allowed` for the calling thread alone."""
+    _local.count = count
 
 
 def share(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

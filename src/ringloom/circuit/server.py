@@ -11,10 +11,12 @@ import torch
 
 from ringloom.circuit.execution import cache_within, link_circuit
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
+from ringloom.ckks.cache import Cache
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin, split
+from ringloom.client.interface import Interface
 from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
@@ -23,6 +25,25 @@ from ringloom.trees import nest
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit
+
+
+def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
+    """Raises unless these keys serve the circuits behind that interface."""
+    config, way_out = interface.config, "made from this circuit's interface"
+    if not isinstance(keys, EvaluationKeys):
+        raise InputError(f"A server takes client.evaluation_keys, not a {type(keys).__name__}.")
+    if keys.config != config:
+        raise KeyMismatchError(
+            f"These keys belong to another interface: they are for {keys.config}, and the circuit has {config}. "
+            f"Use the keys of a client {way_out}."
+        )
+    if lacking := keys.request.lacks(interface.keys).depths:
+        names = [f"rotation by {signed_shift(config, n)}" if isinstance(n, int) else n for n, _ in lacking]
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        raise MissingKeyError(
+            f"The circuit needs keys that are missing or start too deep: {listed}. "
+            f"These may belong to another interface: use the keys of a client {way_out}."
+        )
 
 
 class Server:
@@ -35,11 +56,13 @@ class Server:
         device: str | torch.device = "cpu",
         *,
         memory: float | None = None,
+        cache: Cache | None = None,
     ) -> None:
+        """Servers that are given one `cache` share its budget, and the encoded weights in it."""
         self.circuit, self.evaluation_keys, self.device = circuit, evaluation_keys, device
         self._interface, self._memory = circuit.interface, memory
-        self._check_keys()
-        self._cache = cache_within(memory, circuit.compilation, circuit.interface)
+        check_keys(circuit.interface, evaluation_keys)
+        self._cache = cache or cache_within(memory, circuit.compilation, circuit.interface)
         self._link()
 
     @reports_exhaustion
@@ -108,23 +131,6 @@ class Server:
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         return [self._run(*call) for call in (track(calls, "Running") if len(calls) > 1 else calls)]
-
-    def _check_keys(self) -> None:
-        keys, config, way_out = self.evaluation_keys, self._interface.config, "made from this circuit's interface"
-        if not isinstance(keys, EvaluationKeys):
-            raise InputError(f"A server takes client.evaluation_keys, not a {type(keys).__name__}.")
-        if keys.config != config:
-            raise KeyMismatchError(
-                f"These keys belong to another interface: they are for {keys.config}, and the circuit has {config}. "
-                f"Use the keys of a client {way_out}."
-            )
-        if lacking := keys.request.lacks(self._interface.keys).depths:
-            names = [f"rotation by {signed_shift(config, n)}" if isinstance(n, int) else n for n, _ in lacking]
-            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-            raise MissingKeyError(
-                f"The circuit needs keys that are missing or start too deep: {listed}. "
-                f"These may belong to another interface: use the keys of a client {way_out}."
-            )
 
     def _in_order(self, inputs: tuple[object, ...]) -> list[object]:
         def is_bundle(value: object) -> bool:

@@ -11,8 +11,9 @@ import typer
 
 from ringloom import __version__
 from ringloom.errors import RingloomError
+from ringloom.installation import naming_what_to_install
 
-COMMANDS = ("build", "keygen", "encrypt", "run", "decrypt", "inspect", "info", "opt")
+COMMANDS = ("build", "keygen", "encrypt", "run", "decrypt", "serve", "query", "inspect", "info", "opt")
 
 # A traceback with local variables could show a secret key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,10 +31,16 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run PyTorch models on encrypted data. The two sides share nothing but files.
+    """Run PyTorch models on encrypted data. The two sides talk over HTTP, or share nothing but files.
 
     \b
     server$ ringloom build model.pt2 --calibration x.npy -o model.circuit --interface model.interface
+
+    \b
+    server$ ringloom serve model.circuit --state state
+    client$ ringloom query http://127.0.0.1:8000 x.npy --secret me.secret -o y.npy
+
+    \b
     client$ ringloom keygen model.interface -o me.secret --evaluation-keys me.keys
     client$ ringloom encrypt me.secret x.npy -o x.enc
     server$ ringloom run model.circuit me.keys x.enc -o y.enc
@@ -48,7 +55,8 @@ for _name in COMMANDS:
 def execute(arguments: Sequence[str] | None = None) -> None:
     """Runs one command, and exits with 0 for success, 1 for a `RingloomError` and 2 for a wrong call."""
     try:
-        app(arguments, prog_name="ringloom")
+        with naming_what_to_install("This command"):
+            app(arguments, prog_name="ringloom")
     except (RingloomError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

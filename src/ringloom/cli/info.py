@@ -13,21 +13,22 @@ def info() -> None:
     Example:
       RINGLOOM_TARGET=avx2 ringloom info
     """
-    import torch
-
+    from ringloom import threads
+    from ringloom.arrays import installed_torch
     from ringloom.kernels.cpu import cache, targets
     from ringloom.storage import VERSION
 
     folder = cache.directory()
     sizes = [path.stat().st_size for path in folder.glob("*") if path.is_file()]
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    torch = installed_torch()
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())] if torch else []
     facts = {
         "ringloom": f"{__version__}, file format {VERSION}",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{package: _version(package) for package in ("torch", "llvmlite", "triton")},
         "code path": targets.current_target().name,
         "this CPU runs": ", ".join(target.name for target in targets.runnable_targets()),
-        "threads": torch.get_num_threads(),
+        "threads": threads.allowed(),
         "GPUs": ", ".join(gpus) or "none",
         "kernel cache": f"{folder} ({len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB)",
     }

@@ -1,7 +1,17 @@
 """The one container that every ringloom file uses. It knows bytes and bit widths, and no cryptography."""
 
 from ringloom.storage.atomic import atomic_write, check_path
-from ringloom.storage.container import VERSION, Contents, Reader, Stream, Unsuitable, kind_of, open_bytes, open_file
+from ringloom.storage.container import (
+    VERSION,
+    Contents,
+    Reader,
+    Stream,
+    Unsuitable,
+    kind_of,
+    open_bytes,
+    open_file,
+    open_stream,
+)
 from ringloom.storage.fields import Fields
 from ringloom.storage.packing import packed_bytes
 from ringloom.storage.saveable import (
@@ -33,6 +43,7 @@ __all__ = [
     "load_as",
     "open_bytes",
     "open_file",
+    "open_stream",
     "packed_bytes",
     "protect_secret",
     "read_as",

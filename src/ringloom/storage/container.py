@@ -11,8 +11,9 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
@@ -97,24 +98,30 @@ class Contents:
     @property
     def size(self) -> int:
         """The exact size of the file."""
-        return len(self._header()) + sum(tensor.size for tensor in self.tensors.values()) + _CHECKSUM_BYTES
+        return len(self._header) + sum(tensor.size for tensor in self.tensors.values()) + _CHECKSUM_BYTES
 
     def write(self, file: BinaryIO) -> None:
-        header = self._header()
+        for piece in self.pieces():
+            file.write(piece)
+
+    def pieces(self, verb: str = "Writing") -> Iterator[bytes]:
+        """The file's bytes, each piece made when it is asked for."""
+        header = self._header
         checksum = hashlib.sha256(header)
-        file.write(header)
-        with progress(f"Writing {self.kind}", self.size) as advance:
+        yield header
+        with progress(f"{verb} {self.kind}", self.size) as advance:
             for name, tensor in self.tensors.items():
                 written = 0
                 for chunk in tensor.chunks():
                     checksum.update(chunk)
-                    file.write(chunk)
+                    yield chunk
                     advance(len(chunk))
                     written += len(chunk)
                 if written != tensor.size:
                     raise FormatError(f"The {self.kind} cannot be saved: {name} does not have its stated shape.")
-        file.write(checksum.digest())
+        yield checksum.digest()
 
+    @cached_property
     def _header(self) -> bytes:
         metadata = {"format": "ringloom", "version": str(VERSION), "kind": self.kind, "fields": _compact(self.fields)}
         header: dict[str, object] = {"__metadata__": metadata}
@@ -319,7 +326,12 @@ def open_file(path: str | os.PathLike[str]) -> Iterator[Reader]:
 
 
 @contextmanager
-def open_bytes(data: bytes) -> Iterator[Reader]:
+def open_stream(file: BinaryIO, name: str) -> Iterator[Reader]:
+    """Reads a container from a file that is open and can seek. Messages call it by `name`."""
+    with _explaining(name):
+        yield Reader(file)
+
+
+def open_bytes(data: bytes) -> AbstractContextManager[Reader]:
     """Reads a container from memory."""
-    with _explaining("The data"):
-        yield Reader(io.BytesIO(data))
+    return open_stream(io.BytesIO(data), "The data")

@@ -1,6 +1,5 @@
 """`ProgramExecutable`: a linked program."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -22,7 +21,7 @@ from ringloom.ir.analysis.control import STRUCTURED, CallGraph, blocks_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.analysis.weights import weight_values
 from ringloom.memory import reports_exhaustion
-from ringloom.progress import progress
+from ringloom.progress import is_watched, progress
 
 _CONTAINERS = frozenset((tuple, list, dict))
 
@@ -64,7 +63,7 @@ class ProgramExecutable:
     @contextmanager
     def showing_progress(self, description: str) -> Iterator[None]:
         """A call made meanwhile shows a progress bar on a terminal, once it has proved slow."""
-        if sys.stderr is None or not sys.stderr.isatty() or is_observed() or self.context.device != "cpu":
+        if not is_watched() or is_observed() or self.context.device != "cpu":
             yield
             return
         with progress(description, self._steps) as advance:

@@ -12,13 +12,13 @@ from ringloom.ir.types import is_encrypted
 from ringloom.kernels.cpu.memory import IDLE_LIMIT
 
 # Of the compiler's modules, the kernels and their first buffers.
-_FIXED_BYTES = 60 << 20
+FIXED_BYTES = 60 << 20
 
 
 def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
     """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the pool's idle buffers."""
     peak = _peak_bytes(program.function().body.block, config, work)
-    return _FIXED_BYTES + peak + min(peak // 2, IDLE_LIMIT)
+    return FIXED_BYTES + peak + min(peak // 2, IDLE_LIMIT)
 
 
 def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:

@@ -1,0 +1,1 @@
+"""The client of `ringloom serve`, and the messages that the two exchange."""

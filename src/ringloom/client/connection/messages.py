@@ -1,0 +1,111 @@
+"""The bodies that a client and a service exchange, and the sizes that an interface implies for them."""
+
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.layout import Floats
+from ringloom.client import tensors
+from ringloom.client.encrypted import EncryptedTensor
+from ringloom.client.interface import Interface
+from ringloom.client.saved.encrypted import FORMATS
+from ringloom.errors import FormatError
+from ringloom.storage import Contents, Fields, Format, Reader, Stream, Tensors, open_stream, packed_bytes, read_as
+from ringloom.trees import leaves
+
+MEDIA_TYPE = "application/octet-stream"
+
+# A job takes as many runs of the program as keep its inputs within these bytes of memory, and at least one.
+_JOB_BYTES = 16 << 20
+_MOST_RUNS = 64
+# What a container's header may take: for the parameters of each tensor, and for each ciphertext or key.
+_OWNER_BYTES = 16 << 10
+_PART_BYTES = 512
+
+_SINGLE, _NESTED = FORMATS
+
+
+class Call(NamedTuple):
+    """The encrypted inputs and the public ones, each in the order of their positions."""
+
+    encrypted: Sequence[EncryptedTensor]
+    public: Sequence[Floats] = ()
+
+
+def _write_call(call: Call, streams: Tensors) -> dict[str, object]:
+    streams.update({f"public.{number}": Stream.of_array(x) for number, x in enumerate(call.public)})
+    return {"encrypted": _NESTED.write(list(call.encrypted), streams), "public": len(call.public)}
+
+
+def _read_call(fields: Fields, reader: Reader) -> Call:
+    public: list[Any] = [reader.array(f"public.{number}", "F64") for number in range(fields["public"].integer())]
+    return Call(leaves(_NESTED.read(fields["encrypted"], reader)), public)
+
+
+_CALL = Format("call", "Call", _write_call, _read_call)
+
+
+def call_contents(call: Call) -> Contents:
+    return _CALL.contents(call)
+
+
+def read_call(file: BinaryIO) -> Call:
+    """A call, or for a circuit without public inputs also the file that `ringloom encrypt` writes."""
+    with open_stream(file, "The request") as reader:
+        value: Any = read_as(reader, _CALL, *FORMATS)
+    return value if isinstance(value, Call) else Call(leaves(value))
+
+
+def result_contents(result: Any) -> Contents:
+    """The file that `ringloom decrypt` reads."""
+    return (_SINGLE if isinstance(result, EncryptedTensor) else _NESTED).contents(result)
+
+
+def read_results(file: BinaryIO, interface: Interface) -> list[EncryptedTensor]:
+    with open_stream(file, "The service's answer") as reader:
+        results = leaves(read_as(reader, *FORMATS))
+        if [(y.role, y.position) for y in results] != [("result", at) for at in range(len(interface.outputs))]:
+            raise FormatError("it does not hold the circuit's results")
+    return results
+
+
+def input_memory(interface: Interface) -> int:
+    """The bytes that the inputs of one run take once they are read."""
+    config = interface.config
+    return sum(
+        16 * config.n * len(config.basis(x.depth)) * x.layout.count if x.layout else 8 * int(np.prod(x.shape))
+        for x in interface.inputs
+    )
+
+
+def runs_per_job(interface: Interface) -> int:
+    """A client splits a call with more rows into several jobs."""
+    return max(1, min(_JOB_BYTES // input_memory(interface), _MOST_RUNS)) if interface.row_inputs else 1
+
+
+def _ciphertext_bytes(config: CkksConfig, depth: int) -> int:
+    basis = config.basis(depth)
+    return 2 * packed_bytes(config.n, config.ring.moduli[basis.start : basis.stop]) + _PART_BYTES
+
+
+def most_key_bytes(interface: Interface) -> int:
+    return interface.keys.saved_bytes(interface.config) + _OWNER_BYTES + _PART_BYTES * len(interface.keys.depths)
+
+
+def most_call_bytes(interface: Interface, evidence: int) -> int:
+    """A result that is fed back brings so many ciphertexts of `evidence` with it."""
+    config, total = interface.config, 0
+    for position, x in enumerate(interface.inputs):
+        size = x.layout.count * _ciphertext_bytes(config, x.depth) if x.layout else 8 * int(np.prod(x.shape))
+        if any(y.feeds == position for y in interface.outputs):
+            size += evidence * _ciphertext_bytes(config, 0)
+        total += _OWNER_BYTES + size * (runs_per_job(interface) if position in interface.row_inputs else 1)
+    return total
+
+
+def most_result_bytes(interface: Interface) -> int:
+    """The interface does not state the results' depths, nor the guard's ciphertexts: at worst there is one a row."""
+    count = sum(y.layout.count + tensors.rows_of_chunk(interface) for y in interface.outputs)
+    return runs_per_job(interface) * count * (_OWNER_BYTES + 2 * _ciphertext_bytes(interface.config, 0))

@@ -1,0 +1,1 @@
+"""`ringloom serve`: a circuit behind HTTP, for many clients."""

@@ -1,0 +1,54 @@
+"""Who a request comes from. Keys and jobs are filed under their owner, so no name reaches those of another."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ringloom.client.connection.transport import TOKEN, is_loopback
+from ringloom.errors import InputError
+from ringloom.service.refusals import Refusal, log
+
+# With fewer letters, a token may be guessed.
+_SOUND_LENGTH = 16
+
+
+def _owner_of(token: str) -> str:
+    """A digest: the state folder holds no token, and the time of a look-up says nothing about one."""
+    return hashlib.sha256(token.encode()).hexdigest()[:32]
+
+
+class Access:
+    """With a file of tokens, each is an owner. Without one, everyone on this machine is the same owner."""
+
+    def __init__(self, tokens: Path | None) -> None:
+        self._owners = None if tokens is None else frozenset(map(_owner_of, _read_tokens(tokens)))
+
+    def owner(self, token: str | None, host: str) -> str:
+        """From a request's bearer token and its Host header."""
+        if self._owners is None:
+            # A web page can point its own name at loopback, and a proxy opens loopback to everyone.
+            with suppress(ValueError):
+                if is_loopback(urlsplit(f"//{host}").hostname or ""):
+                    return "local"
+            raise Refusal(403, "not_local", "Under another name than that of loopback, the service needs --tokens.")
+        if token is None or (owner := _owner_of(token)) not in self._owners:
+            detail = "The token is missing or unknown. Give token= (--token-file) one from the service's operator."
+            raise Refusal(401, "no_access", detail, {"WWW-Authenticate": "Bearer"})
+        return owner
+
+
+def _read_tokens(path: Path) -> list[str]:
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    except OSError as error:
+        raise InputError(f"Cannot read the tokens in {path}: {error.strerror}. Check the path.") from None
+    tokens = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    for number, token in tokens.items():
+        if not TOKEN.fullmatch(token):
+            raise InputError(f"{path}, line {number}: a token is one word of ASCII. Put each on a line of its own.")
+        if len(token) < _SOUND_LENGTH:
+            log.warning("%s, line %d: this token is short enough to guess. Use `openssl rand -hex 24`.", path, number)
+    if not tokens:
+        raise InputError(f"{path} holds no token. Add one with: openssl rand -hex 24 >> {path}")
+    return list(tokens.values())

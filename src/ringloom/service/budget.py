@@ -1,0 +1,70 @@
+"""Divides the service's memory among running jobs, encoded weights and clients' keys."""
+
+from dataclasses import dataclass
+
+from ringloom.circuit.circuit import Circuit
+from ringloom.ckks.cache import Cache
+from ringloom.client.connection import messages
+from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.memory import FIXED_BYTES, reused_bytes, working_bytes
+from ringloom.errors import DeviceError
+from ringloom.ir import state_of
+from ringloom.ir.dialects import ckks
+
+SPOOL_BYTES = 1 << 19
+"""A request or a result waits in memory up to this size, and beyond it on disk."""
+# The Python objects of a linked program, for each CKKS operation.
+_LINKED_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class Budget:
+    """So many jobs run at once, and so many clients stay in memory. They all share `cache`."""
+
+    workers: int
+    clients: int
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes. A client needs its `keys`; with what is `reused` and the `weights` at hand, a job is faster."""
+
+    fixed: int
+    job: int
+    keys: int
+    reused: int
+    weights: int
+
+    @classmethod
+    def of(cls, circuit: Circuit, queue: int) -> "Needs":
+        interface, config, main = circuit.interface, circuit.config, circuit.program.function()
+        costs = Costs(config, circuit.compilation.material_bindings)
+        work = {op: costs.ckks(op) for op in main.body.walk()}
+        limb = 8 * config.n
+        results = sum(2 * limb * len(config.basis(state_of(y)["depth"])) for y in main.function_type.outputs)
+        ciphertexts = messages.runs_per_job(interface) * (messages.input_memory(interface) + results)
+        public_key = 2 * limb * len(config.ring.moduli)
+        return cls(
+            fixed=FIXED_BYTES + queue * min(SPOOL_BYTES, messages.most_call_bytes(interface, 0)),
+            job=working_bytes(circuit.program, config, work) - FIXED_BYTES + ciphertexts + 2 * SPOOL_BYTES,
+            keys=interface.keys.memory_bytes(config) + public_key + _LINKED_BYTES * len(work),
+            reused=reused_bytes(config, interface.keys, work),
+            weights=sum(each.encoded_bytes for op, each in work.items() if not isinstance(op, ckks.Bootstrap)),
+        )
+
+    def for_clients(self, clients: int, workers: int) -> int:
+        """The memory with which so many clients run at full speed."""
+        return self.fixed + workers * self.job + self.weights + clients * (self.keys + self.reused)
+
+    def within(self, memory: int, workers: int) -> Budget:
+        """With too little for full speed, the cache shrinks first, and then the number of workers."""
+        if memory < (least := self.fixed + self.job + self.keys):
+            raise DeviceError(
+                f"Serving this circuit takes at least --memory {-(-least // 10**6)}MB, and {memory / 1e6:,.0f} MB are "
+                "allowed. Allow more, or build it for a smaller example."
+            )
+        workers = min(workers, (memory - self.fixed) // (self.job + self.keys))
+        clients = max(workers, (memory - self.for_clients(0, workers)) // (self.keys + self.reused))
+        cached = memory - self.fixed - workers * self.job - clients * self.keys
+        return Budget(workers, clients, Cache(cached, min(cached, clients * self.reused)))

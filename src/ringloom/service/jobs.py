@@ -1,0 +1,201 @@
+"""The queue of jobs and its workers.
+
+A job that ends while its request is still open is answered there, and never touches the disk. Any other is published
+in the state folder, where every replica can follow it, fetch its result or cancel it. All but `_work` runs on the
+event loop.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ringloom import threads
+from ringloom.progress import listening
+from ringloom.service import refusals
+from ringloom.service.budget import SPOOL_BYTES
+from ringloom.service.computing import Computer
+from ringloom.service.folder import StateFolder, new_id
+from ringloom.service.monitoring import Metrics
+from ringloom.service.refusals import Refusal
+from ringloom.storage import Contents
+
+# Seconds between two updates of a published status, and between two looks at one of another replica.
+_UPDATE_SECONDS = 0.25
+_POLL_SECONDS = 0.05
+
+Outcome = bytes | Path | Refusal
+"""A small result, the draft of a large one, or the reason why there is none."""
+
+
+@dataclass(eq=False)
+class Job:
+    owner: str
+    keys: str
+    request: BinaryIO
+    id: str = field(default_factory=new_id)
+    state: str = "queued"
+    progress: float = 0.0
+    cancellation: Refusal | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}-{self.id}"
+
+    def status(self) -> dict[str, Any]:
+        return {"id": self.id, "state": self.state, "progress": self.progress}
+
+
+class Jobs:
+    """A job takes `each` threads. Without that number, the running jobs share all that the process has."""
+
+    def __init__(
+        self, computer: Computer, folder: StateFolder, metrics: Metrics, workers: int, queue: int, each: int | None
+    ) -> None:
+        self._computer, self._folder, self._metrics = computer, folder, metrics
+        self._workers, self._places = workers, workers + queue
+        self._threads, self._all_threads = each, threads.allowed()
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="job")
+        self._active: dict[Job, Future[Outcome]] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._arriving, self._typical_seconds = 0, 1.0
+        self.is_stopping = False
+
+    def count(self, state: str) -> int:
+        return sum(job.state == state for job in list(self._active))
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Holds a place in the queue while a request's body arrives."""
+        if self.is_stopping:
+            raise refusals.stopping()
+        if len(self._active) + self._arriving >= self._places:
+            seconds = math.ceil(self._typical_seconds / self._workers)
+            raise Refusal(429, "busy", "The queue is full. Try again later.", {"Retry-After": str(seconds)})
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    async def run(self, job: Job, wait: float) -> bytes | None:
+        """The result, if it is small and comes within `wait` seconds. Otherwise the job is published."""
+        if self.is_stopping:
+            job.request.close()
+            raise refusals.stopping()
+        self._active[job] = self._pool.submit(self._work, job)
+        ended = asyncio.wrap_future(self._active[job])
+        ended.add_done_callback(lambda _: self._retire(job))
+        if wait:
+            await asyncio.wait([ended], timeout=wait)
+        if wait and ended.done() and not isinstance(outcome := _outcome(job, ended), Path):
+            if isinstance(outcome, Refusal):
+                raise outcome
+            return outcome
+        try:
+            self._folder.add_job(job.name, job.status())
+        except OSError as error:
+            self._cancel(job, refusals.refusal_for(error))
+            raise
+        finally:
+            self._followers[job.name] = asyncio.create_task(self._follow(job, ended))
+        return None
+
+    async def status(self, name: str, wait: float) -> dict[str, Any]:
+        """Of a published job of any replica: as soon as it has ended, or else after `wait` seconds."""
+        deadline = time.monotonic() + wait
+        while (status := self._folder.job_status(name))["state"] in ("queued", "running"):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            if follower := self._followers.get(name):
+                await asyncio.wait([follower], timeout=min(left, _UPDATE_SECONDS))
+            else:
+                await asyncio.sleep(min(left, _POLL_SECONDS))
+        return status
+
+    async def stop(self, grace: float) -> None:
+        """Running jobs get `grace` seconds. The clients of all others are told to send them again."""
+        self.is_stopping, deadline = True, time.monotonic() + grace
+        while self._active or self._followers:
+            for job in list(self._active):
+                if job.state == "queued" or time.monotonic() >= deadline:
+                    self._cancel(job, refusals.lost())
+            await asyncio.sleep(_POLL_SECONDS)
+        self._pool.shutdown()
+
+    def _cancel(self, job: Job, reason: Refusal) -> None:
+        """A running job ends at its next step."""
+        job.cancellation = job.cancellation or reason
+        if future := self._active.get(job):
+            future.cancel()
+
+    def _retire(self, job: Job) -> None:
+        del self._active[job]
+        job.request.close()
+
+    async def _follow(self, job: Job, ended: "asyncio.Future[Outcome]") -> None:
+        """Keeps the published status current, and stores the outcome."""
+        try:
+            while not (await asyncio.wait([ended], timeout=_UPDATE_SECONDS))[0]:
+                with suppress(OSError):
+                    if not self._folder.update_job(job.name, job.status()):
+                        self._cancel(job, refusals.no_job())
+            self._store(job, _outcome(job, ended))
+        except OSError as error:
+            refusals.refusal_for(error)
+            # Its client must not wait for a status that will never change.
+            with suppress(Refusal, OSError):
+                self._folder.delete_job(job.name)
+        finally:
+            del self._followers[job.name]
+
+    def _store(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome, Refusal):
+            error = {"status": outcome.status, "code": outcome.code, "detail": outcome.detail}
+            self._folder.update_job(job.name, {**job.status(), "state": "failed", "error": error})
+            return
+        with self._folder.draft() as draft:
+            draft.write_bytes(outcome) if isinstance(outcome, bytes) else outcome.replace(draft)
+            self._folder.update_job(job.name, {**job.status(), "state": "done", "progress": 1.0}, draft)
+
+    def _work(self, job: Job) -> Outcome:
+        def hear(description: str, share: float) -> None:
+            if job.cancellation is not None:
+                raise job.cancellation
+            if description == "Running":
+                job.progress = share
+            running = min(len(self._active), self._workers)
+            threads.allow(self._threads or max(self._all_threads // max(running, 1), 1))
+
+        job.state, started = "running", time.monotonic()
+        try:
+            with listening(hear):
+                hear("Starting", 0)
+                outcome = self._written(self._computer.answer(job.keys, job.request))
+        except Exception as error:
+            # A new one, as a traceback would keep the job's ciphertexts and keys alive.
+            cause = refusals.refusal_for(error)
+            cause.__traceback__ = None
+            self._metrics.jobs.labels("cancelled" if job.cancellation else "failed").inc()
+            return Refusal(cause.status, cause.code, cause.detail)
+        self._typical_seconds = time.monotonic() - started
+        self._metrics.jobs.labels("done").inc()
+        self._metrics.job_seconds.observe(self._typical_seconds)
+        return outcome
+
+    def _written(self, result: Contents) -> bytes | Path:
+        if result.size <= SPOOL_BYTES:
+            return b"".join(result.pieces())
+        with self._folder.draft() as draft:
+            with draft.open("xb") as file:
+                result.write(file)
+            return draft.rename(draft.with_suffix(".result"))
+
+
+def _outcome(job: Job, ended: "asyncio.Future[Outcome]") -> Outcome:
+    return (job.cancellation or refusals.lost()) if ended.cancelled() else ended.result()
