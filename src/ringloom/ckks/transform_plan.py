@@ -48,6 +48,15 @@ class Band(NamedTuple):
     steps: tuple[tuple[int, int], ...]
 
 
+class Visit(NamedTuple):
+    """One tile of a band. No later tile reads the inputs that are `spent`, and the bands that are `done` are whole."""
+
+    band: int
+    tile: Tile
+    spent: tuple[int, ...]
+    done: range
+
+
 @dataclass(frozen=True)
 class TransformPlan:
     """`babies` has the shifts of each input, `blocks` the diagonals in use, and `width` their share of the slots.
@@ -70,6 +79,32 @@ class TransformPlan:
     @property
     def tiles(self) -> list[Tile]:
         return [tile for band in self.bands for tile in band.tiles]
+
+    @cached_property
+    def visits(self) -> tuple[Visit, ...]:
+        """Band by band, which holds all the baby steps, or input by input, which holds all the sums: what is less."""
+        by_band = [(number, tile) for number, band in enumerate(self.bands) for tile in band.tiles]
+        by_input = sorted(by_band, key=lambda pair: pair[1].babies[0][0])
+        return min(_visits(by_band), _visits(by_input), key=self._most_held)
+
+    @cached_property
+    def held(self) -> int:
+        """The most baby steps and sums that are in memory at once."""
+        return self._most_held(self.visits)
+
+    def _most_held(self, visits: tuple[Visit, ...]) -> int:
+        inputs: dict[int, int] = {}
+        sums: dict[int, int] = {}
+        most = 0
+        for band, tile, spent, done in visits:
+            inputs |= {source: len(self.babies[source]) for source, _ in tile.babies}
+            replaced, sums[band] = len(tile.rows) * (band in sums), len(self.bands[band].steps)
+            most = max(most, sum(inputs.values()) + sum(sums.values()) + replaced)
+            for source in spent:
+                del inputs[source]
+            for number in done:
+                del sums[number]
+        return most
 
     @cached_property
     def traffic(self) -> tuple[int, int, int, int]:
@@ -97,6 +132,20 @@ class TransformPlan:
     def is_encoded_on_use(self) -> bool:
         """Whether its plaintexts are too many to count on their staying in memory: a gigabyte, in a large ring."""
         return self.plaintexts * self.width >= 4 * _MOST_PLAINTEXTS
+
+
+def _visits(tiles: list[tuple[int, Tile]]) -> tuple[Visit, ...]:
+    """Bands are done in their own order, which a chain of giant steps needs."""
+    last_of_input = {source: at for at, (_, tile) in enumerate(tiles) for source, _ in tile.babies}
+    last_of_band = {band: at for at, (band, _) in enumerate(tiles)}
+    visits, stop = [], 0
+    for at, (band, tile) in enumerate(tiles):
+        start = stop
+        while last_of_band.get(stop, len(tiles)) <= at:
+            stop += 1
+        spent = {source for source, _ in tile.babies if last_of_input[source] == at}
+        visits.append(Visit(band, tile, tuple(spent), range(start, stop)))
+    return tuple(visits)
 
 
 _plans: weakref.WeakKeyDictionary[BlockMatrix, dict[int, TransformPlan]] = weakref.WeakKeyDictionary()

@@ -1,8 +1,9 @@
 """The evaluator that computes on ciphertexts: each primitive is one or a few calls of a `Runner`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -188,22 +189,39 @@ class KernelEvaluator(CkksEvaluator[Value]):
             find_key(self.config, self.keys, shift, depth)
         switching = self.config.switching(depth)
         basis = switching.basis if plan.stays_raised(switching) else switching.modulus
-        babies: dict[tuple[int, int], Residues] = {}
-        for index, (x, shifts) in enumerate(zip(inputs, plan.babies, strict=True)):
-            rotated = (x.residues, *self._rotated(x, shifts, basis))
-            babies |= {(index, shift): one for shift, one in zip((0, *shifts), rotated, strict=True)}
-        totals = self._giant_steps(plan, babies, self._diagonals(matrix, diagonal_scale, basis), basis, depth)
+        sums = self._inner_sums(plan, inputs, self._diagonals(matrix, diagonal_scale, basis), basis)
         target = self.config.basis(result.depth)
+        totals = self._giant_steps(sums, plan.chained, depth)
         return [self._result(result, self.runner.run(operations.divide, x, target), *inputs) for x in totals]
 
-    def _giant_steps(
+    def _inner_sums(
         self,
         plan: TransformPlan,
-        babies: dict[tuple[int, int], Residues],
+        inputs: Sequence[Value],
         diagonals: Callable[[Sequence[Block]], list[Residues]],
         basis: range,
-        depth: int,
-    ) -> list[Residues]:
+    ) -> Iterator[tuple[Residues, tuple[int, int]]]:
+        """Each sum with its output and its giant step. Baby steps are made when first read, and dropped when last."""
+        babies: dict[int, dict[int, Residues]] = {}
+        sums: dict[int, list[Any]] = {}
+        for band, tile, spent, done in plan.visits:
+            for source in {source for source, _ in tile.babies} - babies.keys():
+                x, shifts = inputs[source], plan.babies[source]
+                babies[source] = {0: x.residues, **dict(zip(shifts, self._rotated(x, shifts, basis), strict=True))}
+            own = sums.setdefault(band, [()] * len(plan.bands[band].steps))
+            operands, earlier = [babies[x][shift] for x, shift in tile.babies], [own[row] for row in tile.rows]
+            more = self.runner.run(operations.inner_sums, operands, diagonals(tile.blocks), tile.products, earlier, basis)
+            for row, total in zip(tile.rows, more, strict=True):
+                own[row] = total
+            del operands, earlier, more
+            for source in spent:
+                del babies[source]
+            for number in done:
+                yield from zip(sums.pop(number), plan.bands[number].steps, strict=True)
+
+    def _giant_steps(
+        self, sums: Iterator[tuple[Residues, tuple[int, int]]], chained: bool, depth: int
+    ) -> Iterator[Residues]:
         """Each output before its division. They stay raised from their first rotation on, so each is divided once."""
         run, switching = self.runner.run, self.config.switching(depth)
 
@@ -214,24 +232,16 @@ class KernelEvaluator(CkksEvaluator[Value]):
             by = Automorphism(galois_element(self.config, shift))
             return run(operations.rotate_raised, x, self.key(shift, depth), by, switching, addend or ())
 
-        totals: dict[int, Residues] = {}
-        # In a chain, the rotation that a total still owes is done together with the addition of the next sum.
-        owed: dict[int, int] = {}
-        for band in plan.bands:
-            sums: list[Any] = [()] * len(band.steps)
-            for tile in band.tiles:
-                operands, earlier = [babies[step] for step in tile.babies], [sums[row] for row in tile.rows]
-                more = run(operations.inner_sums, operands, diagonals(tile.blocks), tile.products, earlier, basis)
-                for row, total in zip(tile.rows, more, strict=True):
-                    sums[row] = total
-            for inner, (output, shift) in zip(sums, band.steps, strict=True):
-                if not plan.chained:
-                    total = totals.get(output)
-                    totals[output] = rotate(inner, shift, total) if shift else add(total, inner)
+        for _, own in groupby(sums, key=lambda each: each[1][0]):
+            # In a chain, the rotation that the total still owes is done together with the addition of the next sum.
+            total, owed = None, 0
+            for inner, (_, shift) in own:
+                if chained:
+                    total, owed = inner if total is None else rotate(total, owed, inner), shift
                 else:
-                    totals[output] = rotate(totals[output], owed[output], inner) if output in totals else inner
-                    owed[output] = shift
-        return [rotate(total, owed[key], None) if owed.get(key) else total for key, total in sorted(totals.items())]
+                    total = rotate(inner, shift, total) if shift else add(total, inner)
+            assert total is not None
+            yield rotate(total, owed, None) if owed else total
 
     def conceal(self, x: Ciphertext) -> Ciphertext:
         """x, plus a fresh encryption of zero if it would show its values without the key, as x - x does."""

@@ -107,9 +107,10 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
 
     op: Operation
     for op in [op for op in function.walk() if type(op) is tensor.LinearOp]:
-        x = op.operands[0]
-        if middle := router.detour(material_of(op, materials), layout_of(x), layout_of(op.results[0])):
-            op.operands[0] = _converted(Builder.before(op), x, middle, compilation)
+        linear = material_of(op, materials)
+        for stop in router.detour(linear, layout_of(op.operands[0]), layout_of(op.results[0])):
+            op.operands[0] = _converted(Builder.before(op), op.operands[0], stop, compilation, linear)
+            set_attribute(op, "material", compilation.bind("map", linear := identity_map(stop.shape)))
     ops = list(filter(has_recipe, function.walk()))
     for op in [op for op in ops if type(op) is tensor.LinearOp]:
         _choose_route(op, router, materials)

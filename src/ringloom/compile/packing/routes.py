@@ -1,9 +1,10 @@
 """Any linear map between any two layouts: what it would cost, and the steps that do it."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -58,28 +59,29 @@ class Router:
 
     def cost(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> float:
         """An estimate from a sample of the entries, in rotations. An overflow needs a mask unless it is allowed."""
-        if (middle := self.detour(linear, source, target)) is not None:
-            return self._choose(linear, source, middle, False)[0] + self._choose(linear, middle, target, False)[0]
+        if stops := self.detour(linear, source, target):
+            return self._cost_through(linear, [source, *stops, target])
         return self._choose(linear, source, target, may_overflow)[0]
 
-    def detour(self, linear: LinearMap, source: Layout, target: Layout) -> Layout | None:
-        """A layout to pass through, for a conversion that takes a tensor apart and fills the slots with its pieces.
+    def detour(self, linear: LinearMap, source: Layout, target: Layout) -> list[Layout]:
+        """Layouts to pass through, for a map that takes a tensor apart and fills the slots with its pieces.
 
-        Making 8 ciphertexts of one and then 8 of each takes a quarter of the keys and products that making 64 does.
+        The map itself leads to the first of them. One that permutes the elements is best done while they lie close.
         """
-        if target.count < _MANY_PIECES * source.count or source.gather or linear is not identity_map(source.shape):
-            return None
-        own, wanted = split_view(source).layout, split_view(target).layout
-        bits = [*wanted.bits, *["copy"] * len(own.bits)]
-        leaving = [
-            at
-            for at, bit in enumerate(own.bits)
-            if isinstance(bit, IndexBit) and bit not in bits and bits[at] == "copy"
-        ]
-        if own.view != wanted.view or len(leaving) < width(_MANY_PIECES):
-            return None
-        first = leaving[len(leaving) // 2 :]
-        return replace(own, bits=trimmed("copy" if at in first else bit for at, bit in enumerate(own.bits)))
+        if target.count < _MANY_PIECES * source.count or source.gather:
+            return []
+        if linear is identity_map(source.shape):
+            return _halfway(source, target)
+        if not (linear.is_gather and linear.count == math.prod(source.shape) == math.prod(target.shape)):
+            return []
+        dense = _without_copies(target)
+        stops = [dense, *_halfway(dense, target)]
+        is_cheaper = self._cost_through(linear, [source, *stops, target]) < self._choose(linear, source, target, False)[0]
+        return stops if is_cheaper else []
+
+    def _cost_through(self, linear: LinearMap, layouts: Sequence[Layout]) -> float:
+        maps = [linear] + [identity_map(layouts[-1].shape)] * (len(layouts) - 2)
+        return sum(self._choose(each, *ends, False)[0] for each, ends in zip(maps, pairwise(layouts), strict=True))
 
     def spreads(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> bool:
         """Whether it is cheaper to broadcast by rotating and adding than by diagonals."""
@@ -160,6 +162,26 @@ class Router:
         work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs / copies, outputs)
         once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
         return groups * work + once
+
+
+def _without_copies(layout: Layout) -> Layout:
+    """With the index bits that number its ciphertexts in the place of its copies, as far as those go."""
+    every = (IndexBit(axis, place) for axis, size in enumerate(layout.view) for place in range(width(size)))
+    outer = (bit for bit in every if bit not in layout.bits)
+    return replace(layout, bits=tuple(next(outer, bit) if bit == "copy" else bit for bit in layout.bits))
+
+
+def _halfway(source: Layout, target: Layout) -> list[Layout]:
+    """Making 8 ciphertexts of one and then 8 of each takes a quarter of the keys and products that making 64 does."""
+    own, wanted = split_view(source).layout, split_view(target).layout
+    bits = [*wanted.bits, *["copy"] * len(own.bits)]
+    leaving = [
+        at for at, bit in enumerate(own.bits) if isinstance(bit, IndexBit) and bit not in bits and bits[at] == "copy"
+    ]
+    if own.view != wanted.view or len(leaving) < width(_MANY_PIECES):
+        return []
+    first = leaving[len(leaving) // 2 :]
+    return [replace(own, bits=trimmed("copy" if at in first else bit for at, bit in enumerate(own.bits)))]
 
 
 def _estimate_distinct(hits: Integers) -> float:

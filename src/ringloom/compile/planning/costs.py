@@ -197,8 +197,7 @@ def _ciphertexts_held(op: Op, last_operand: object, slots: int) -> int:
     if isinstance(last_operand, BlockMatrix):
         plan = plan_transform(last_operand, slots)
         plaintexts = max(sum(map(len, tile.blocks)) for tile in plan.tiles) * plan.width
-        sums = max(len(band.steps) * min(len(band.tiles), 2) for band in plan.bands)
-        return plan.baby_steps + sums + last_operand.outputs + math.ceil(plaintexts / 2) + _HELD_BY_A_SWITCH
+        return plan.held + last_operand.outputs + math.ceil(plaintexts / 2) + _HELD_BY_A_SWITCH
     return 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
 
 
