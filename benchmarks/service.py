@@ -28,6 +28,10 @@ print(peak_bytes())
 """
 
 
+def size(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+
+
 def _build(folder: Path) -> "rl.Circuit":
     import torch
 
@@ -121,9 +125,9 @@ def main(arguments: list[str]) -> None:
             python = str(folder / "venv" / "bin" / "python")
             environment.pop("PYTHONPATH", None)
             subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+            empty = size(folder / "venv")
             subprocess.run(
                 [python, "-m", "pip", "install", "-q", ROOT / "packages/client"], check=True, env=environment
             )
-            size = sum(path.lstat().st_size for path in (folder / "venv").rglob("*") if not path.is_dir())
-            print(f"An environment with ringloom-client and pip: {size / 1e6:.0f} MB")
+            print(f"ringloom-client adds {(size(folder / 'venv') - empty) / 1e6:.0f} MB to an empty {empty / 1e6:.0f} MB")
         _start(python, folder, environment)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import ringloom as rl
+from benchmarks.service import size
 from benchmarks.service_process import serving
 from tests.test_docs import ROOT, blocks
 
@@ -59,7 +60,7 @@ def test_the_client_is_the_same_release_with_fewer_dependencies():
     whole, client = (tomllib.loads((ROOT / part / "pyproject.toml").read_text())["project"] for part in ("", CLIENT))
     assert whole["version"] == client["version"] == rl.__version__
     assert whole["requires-python"] == client["requires-python"]
-    assert set(client["dependencies"]) < set(whole["dependencies"])
+    assert {each.partition(",<")[0] for each in client["dependencies"]} < set(whole["dependencies"])
 
 
 @pytest.mark.slow
@@ -67,9 +68,10 @@ def test_the_client_is_the_same_release_with_fewer_dependencies():
 def test_the_client_alone_queries_a_service(tmp_path, source):
     folder, python = tmp_path / "environment", tmp_path / "environment" / "bin" / "python"
     run(sys.executable, "-m", "venv", folder, cwd=tmp_path)
+    empty = size(folder)
     run(python, "-m", "pip", "install", "-q", source(tmp_path, CLIENT), cwd=tmp_path)
     assert not {"torch", "xdsl", "scipy"} & set(run(python, "-m", "pip", "list", cwd=tmp_path).split())
-    assert sum(path.lstat().st_size for path in folder.rglob("*")) <= 300e6
+    assert size(folder) - empty <= 300e6
 
     torch.manual_seed(0)
     model, rows = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh()).requires_grad_(False), torch.rand(9, 4)

@@ -44,8 +44,13 @@ def _description(target: Target) -> tuple[str, str, str]:
 
 
 def _machine(triple: str, cpu: str = "", features: str = "") -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    # Each further target brings more of LLVM into memory.
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
 
 
