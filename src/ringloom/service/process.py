@@ -128,6 +128,7 @@ def _assemble(circuit: Circuit, settings: Settings, access: Access, folder: Stat
     sweep()
     config = uvicorn.Config(
         create_app(access, folder, computer, jobs, metrics, settings.keys_per_token if settings.tokens else None),
+        http="h11",  # Unlike httptools, it bounds the size of headers.
         ws="none",
         lifespan="off",
         log_config=None,

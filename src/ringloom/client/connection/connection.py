@@ -185,4 +185,4 @@ def _pinned_client(served: Interface, url: str, secret: str | os.PathLike[str], 
             f"The interface at {url} has changed: it is not the one that {os.fspath(secret)} was made for, so nothing "
             "was sent. If the service's operator confirms the change, connect with a new file for the secret key."
         )
-    return client
+    return Client(served, client.secret)
