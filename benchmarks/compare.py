@@ -44,11 +44,14 @@ VARIANTS = {
 }
 
 
-def measure(python: Path | str, module: str, part: str, threads: int = 1, target: str | None = None) -> Figures | None:
+def measure(
+    python: Path | str, module: str, part: str, threads: int = 1, target: str | None = None, source: Path | None = None
+) -> Figures | None:
     """Runs one contender on one part. On failure it reports the cause and returns None."""
     print(f"{module} {part} {target or ''}", file=sys.stderr, flush=True)
     limits = {"OMP_NUM_THREADS": str(threads), "GOMAXPROCS": str(threads), "GOMEMLIMIT": "12GiB", "GOGC": "25"}
     environment = {**os.environ, **limits, **({"RINGLOOM_TARGET": target} if target else {})}
+    environment |= {"PYTHONPATH": str(source)} if source else {}
     command = [str(python), "-m", "benchmarks.contenders", module, part]
     done = subprocess.run(command, cwd=peer_environment.ROOT, env=environment, stdout=subprocess.PIPE, check=False)
     if done.returncode:
@@ -75,7 +78,7 @@ def cell(figure: dict[str, float] | None, baseline: float | None = None) -> str:
     seconds = figure["seconds"]
     time = f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
     notes = [f"{name.replace('_', ' ')} {value:.3g}" for name, value in figure.items() if name != "seconds"]
-    return "\n".join([time + (f"  {baseline / seconds:.1f}×" if baseline else ""), *notes])
+    return "\n".join([time + (f"  {baseline / seconds:.3g}×" if baseline else ""), *notes])
 
 
 def tabulate(part: str, peers: dict[str, Figures | None], ours: dict[str, Figures | None]) -> Table:

@@ -50,10 +50,10 @@ def operations(log_n: int, depth: int) -> Figures:
 
 
 def bootstrap() -> Figures:
-    return {"bootstrap": _bootstrap(precision_bits=16), "precise bootstrap": _bootstrap(precision_bits=24)}
+    return {"bootstrap": timed_bootstrap(precision_bits=16), "precise bootstrap": timed_bootstrap(precision_bits=24)}
 
 
-def _bootstrap(precision_bits: int) -> dict[str, float]:
+def timed_bootstrap(precision_bits: int) -> dict[str, float]:
     config = rl.CkksConfig.for_bootstrapping(log_n=BOOTSTRAP_LOG_N, precision_bits=precision_bits)
     secret, values = rl.SecretKey.generate(config), workloads.message(BOOTSTRAP_LOG_N)
     keys = secret.evaluation_keys(bootstrap=True)

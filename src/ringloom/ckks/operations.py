@@ -168,6 +168,21 @@ def inner_sums(
     return sums
 
 
+def rotated_sums(
+    ev: RnsEvaluator[P],
+    x: Parts[P],
+    keys: Sequence[Key[P]],
+    automorphisms: Sequence[Automorphism],
+    switching: Switching,
+    blocks: Sequence[Parts[P]],
+    products: Products,
+    earlier: Sequence[Parts[P]],
+) -> list[Parts[P]]:
+    """`inner_sums` of x and its raised rotations, in that order. Those are never stored: each limb is used at once."""
+    babies = [x, *rotate(ev, x, keys, automorphisms, switching, switching.basis)]
+    return inner_sums(ev, babies, blocks, products, earlier, switching.basis)
+
+
 def raise_modulus(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
     """The same small coefficients modulo more primes. The message gains a small multiple of the old modulus."""
     return tuple(ev.extend(part, basis, exact=True) for part in x)

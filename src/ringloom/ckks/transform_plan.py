@@ -19,6 +19,8 @@ from ringloom.ckks.parameters.config import Switching
 # A tile has at most this many sums and baby steps. A larger one takes long to compile, and leaves the cache.
 _MOST_SUMS = 16
 _MOST_BABIES = 64
+# A tile that rotates its own input takes at most this many keys.
+_MOST_KEYS = 32
 # It reads at most this many plaintexts that fill the ring, as they are all in memory at once.
 _MOST_PLAINTEXTS = 64
 # A tile that they limit has about this many baby steps.
@@ -105,6 +107,16 @@ class TransformPlan:
             for number in done:
                 del sums[number]
         return most
+
+    def has_all_steps(self, tile: Tile) -> bool:
+        """Whether a tile reads one input alone, with all its baby steps, whose keys are few enough to hold at once."""
+        shifts = self.babies[tile.babies[0][0]]
+        return tile.babies[-1][0] == tile.babies[0][0] and 1 < len(shifts) <= min(len(tile.babies), _MOST_KEYS)
+
+    def products_by_step(self, tile: Tile) -> Products:
+        """Those of a tile that has all the steps, with the input itself as step 0 whether it is read or not."""
+        skipped = int(tile.babies[0][1] != 0)
+        return Products(tuple(tuple((i + skipped, j) for i, j in pairs) for pairs in tile.products.sums))
 
     @cached_property
     def traffic(self) -> tuple[int, int, int, int]:

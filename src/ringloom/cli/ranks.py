@@ -31,12 +31,14 @@ def joined(device: str, timeout: float) -> Iterator[Place]:
     import torch
     import torch.distributed as dist
 
+    from ringloom.backend.operations.communicator import BLOCKING_WAIT
     from ringloom.kernels import open_device
 
     device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
     memory = open_device(device).torch_device
     if memory.type == "cuda":
         torch.cuda.set_device(memory)
+        os.environ.setdefault(BLOCKING_WAIT, "1")
     try:
         dist.init_process_group("nccl" if memory.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
     except (RuntimeError, ValueError) as error:

@@ -55,6 +55,8 @@ def _signature(x: Value) -> tuple[object, ...]:
 class _Replayed:
     """For each signature, the first call encodes weights and loads keys, the second is recorded, and the rest replay.
 
+    The third loads the merged plan's kernels, so the fourth is the first that is a single graph launch.
+
     A call with clear arguments, which are encoded on the host, runs as it is: there each plan is a graph of its own.
     """
 

@@ -5,6 +5,8 @@ that are out of step, or that hold different keys or states, into an error inste
 """
 
 import json
+import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
@@ -22,6 +24,8 @@ from ringloom.rns import Residues
 
 MAX_RANKS = 1 << (63 - MAX_PRIME_BITS)
 """As many residues as add up in an int64."""
+BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+"""With this variable set to 1, a timeout of NCCL raises in the thread that waits."""
 _HEADER_BYTES = 512
 
 Header = dict[str, Any]
@@ -37,6 +41,19 @@ def _describe(x: Ciphertext) -> Header:
     }
 
 
+def _wire(backends: str, device: torch.device) -> torch.device:
+    """Where data has to lie to be sent, for backends such as "cpu:gloo,cuda:nccl". NCCL carries only a GPU's memory."""
+    if "cuda:nccl" not in backends or (device.type == "cpu" and "cpu:" in backends):
+        return torch.device("cpu")
+    if os.environ.get(BLOCKING_WAIT) != "1":
+        warnings.warn(
+            f"When a rank stalls, NCCL will kill this process instead of raising. Set {BLOCKING_WAIT}=1 before "
+            "init_process_group.",
+            stacklevel=1,
+        )
+    return device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+
 class Communicator:
     """This rank's end of a group, for ciphertexts of one configuration that live on `device`."""
 
@@ -50,8 +67,7 @@ class Communicator:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.size > MAX_RANKS:
             raise DeviceError(f"A group has at most {MAX_RANKS} ranks, and this one has {self.size}.")
-        # NCCL carries only a GPU's memory, and gloo sends only the host's.
-        self._wire = device if device.type == "cuda" and "nccl" in dist.get_backend(group) else torch.device("cpu")
+        self._wire = _wire(dist.get_backend_config(group), device)
 
     @contextmanager
     def _exchange(self, what: str) -> Iterator[None]:

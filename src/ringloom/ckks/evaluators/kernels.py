@@ -21,7 +21,7 @@ from ringloom.ckks.keys.encryption import uniform_rows
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, find_key, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import Block, TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.rns import Automorphism, Residues, Runner
 
@@ -111,10 +111,14 @@ class KernelEvaluator(CkksEvaluator[Value]):
         kernels = -(-len(names) // _ROTATIONS_PER_KERNEL)
         for index in range(kernels):
             part = names[index * len(names) // kernels : (index + 1) * len(names) // kernels]
-            keys = [self.key(name, x.depth) for name in part]
-            automorphisms = [Automorphism(galois_element(self.config, name)) for name in part]
-            results += self.runner.run(operations.rotate, x.residues, keys, automorphisms, switching, basis)
+            results += self.runner.run(operations.rotate, x.residues, *self._steps(part, x.depth), switching, basis)
         return results
+
+    def _steps(
+        self, names: Sequence[KeyName], depth: int
+    ) -> tuple[list[tuple[Residues, Residues]], list[Automorphism]]:
+        keys = [self.key(name, depth) for name in names]
+        return keys, [Automorphism(galois_element(self.config, name)) for name in names]
 
     def _automorphisms(self, x: Value, names: Sequence[KeyName]) -> list[Value]:
         return [self._result(x.state, one, x) for one in self._rotated(x, names, self.config.basis(x.depth))]
@@ -204,18 +208,27 @@ class KernelEvaluator(CkksEvaluator[Value]):
         """Each sum with its output and its giant step. Baby steps are made when first read, and dropped when last."""
         babies: dict[int, dict[int, Residues]] = {}
         sums: dict[int, list[Any]] = {}
-        for band, tile, spent, done in plan.visits:
+        switching = self.config.switching(inputs[0].depth)
+
+        def add_products(tile: Tile, earlier: list[Residues], spent: Sequence[int]) -> list[Residues]:
+            (first, _), *_ = tile.babies
+            shifts, blocks = plan.babies[first], diagonals(tile.blocks)
+            if basis == switching.basis and first in spent and first not in babies and plan.has_all_steps(tile):
+                steps = self._steps(shifts, inputs[first].depth)
+                given = inputs[first].residues, *steps, switching, blocks, plan.products_by_step(tile), earlier
+                return self.runner.run(operations.rotated_sums, *given)
             for source in {source for source, _ in tile.babies} - babies.keys():
                 x, shifts = inputs[source], plan.babies[source]
                 babies[source] = {0: x.residues, **dict(zip(shifts, self._rotated(x, shifts, basis), strict=True))}
-            own = sums.setdefault(band, [()] * len(plan.bands[band].steps))
-            operands, earlier = [babies[x][shift] for x, shift in tile.babies], [own[row] for row in tile.rows]
-            more = self.runner.run(operations.inner_sums, operands, diagonals(tile.blocks), tile.products, earlier, basis)
-            for row, total in zip(tile.rows, more, strict=True):
-                own[row] = total
-            del operands, earlier, more
+            operands = [babies[source][shift] for source, shift in tile.babies]
             for source in spent:
                 del babies[source]
+            return self.runner.run(operations.inner_sums, operands, blocks, tile.products, earlier, basis)
+
+        for band, tile, spent, done in plan.visits:
+            own = sums.setdefault(band, [()] * len(plan.bands[band].steps))
+            for row, total in zip(tile.rows, add_products(tile, [own[row] for row in tile.rows], spent), strict=True):
+                own[row] = total
             for number in done:
                 yield from zip(sums.pop(number), plan.bands[number].steps, strict=True)
 

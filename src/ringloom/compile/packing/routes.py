@@ -19,7 +19,7 @@ from ringloom.compile.packing.gathers import after_gather
 from ringloom.compile.packing.products import identity_map
 from ringloom.compile.packing.reduction import Reduction, reduce_map
 from ringloom.compile.packing.steps import Keys
-from ringloom.compile.tensor.maps.blocks import Ones
+from ringloom.compile.tensor.maps.blocks import Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.scaling.merging import has_weights
 from ringloom.errors import PlanningError
@@ -76,7 +76,9 @@ class Router:
             return []
         dense = _without_copies(target)
         stops = [dense, *_halfway(dense, target)]
-        is_cheaper = self._cost_through(linear, [source, *stops, target]) < self._choose(linear, source, target, False)[0]
+        is_cheaper = (
+            self._cost_through(linear, [source, *stops, target]) < self._choose(linear, source, target, False)[0]
+        )
         return stops if is_cheaper else []
 
     def _cost_through(self, linear: LinearMap, layouts: Sequence[Layout]) -> float:
@@ -151,9 +153,7 @@ class Router:
             work += ratios.decomposition * len(np.unique(terms.inputs[terms.babies != 0]))
             work += count_rotations(terms.outputs, terms.giants) + ratios.division * outputs
             diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
-            # The masks of a sum or a broadcast are the same few, for every pair of ciphertexts.
-            is_shared = any(isinstance(factor.block, Ones) and factor.block.count > 1 for factor in core.factors)
-            distinct = min(products, 2 * max(inputs, outputs)) if is_shared and has_only_ones(core) else products
+            distinct = min(products, 2 * max(inputs, outputs)) if _shares_masks(core) else products
             work += products * ratios.product + distinct * diagonal * reduction.diagonal_period / self.keys.slots
             levels = 1 + needs_mask
         shifts = np.unique(
@@ -162,6 +162,13 @@ class Router:
         work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs / copies, outputs)
         once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
         return groups * work + once
+
+
+def _shares_masks(core: LinearMap) -> bool:
+    """The masks of a sum or a broadcast are the same few for every pair of ciphertexts, unless a skew mixes axes."""
+    is_spread = any(isinstance(factor.block, Ones) and factor.block.count > 1 for factor in core.factors)
+    is_skewed = any(isinstance(factor.block, Sparse) and len(factor.inputs) > 1 for factor in core.factors)
+    return is_spread and not is_skewed and has_only_ones(core)
 
 
 def _without_copies(layout: Layout) -> Layout:

@@ -21,12 +21,12 @@ from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.scaling.merging import has_weights, merge_linear_maps
 from ringloom.compile.tensor.scaling.storage import (
-    FREE,
     GAIN,
     INPUT,
     INVARIANT,
     StorageScale,
     Variable,
+    balance,
     equate,
     is_one,
     nearest_power,
@@ -45,8 +45,6 @@ Scaled = TypeVar("Scaled", Traced, Tensor)
 _WORK = 2**24
 # A product or sum that is stored outside these sizes is scaled back, at the cost of a level.
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**12
-# A product this small has factors that cancel, as a value and its reciprocal do.
-_CANCELLED = 2.0**-5
 # Columns this far apart get scales of their own.
 _COLUMN_RATIO, _FAR_APART, _ENOUGH_VALUES = 8, 256, 16
 # A result's units are public. With weights behind them, they tell apart only elements that differ by this factor.
@@ -175,7 +173,7 @@ class _Folder:
             constant = constant_of(other, self._materials)
             self._holds_weights |= constant is not None and compact(constant).numel() > 1
             if is_encrypted(other):
-                scale, cost = self._enlarged(result, given * self._scales[other]), 1
+                scale, cost = given * self._scales[other], 1
             elif constant is not None and is_one(constant):
                 scale = given * StorageScale(_ONE, {Variable(next(self._numbers), INVARIANT): 1})
             elif constant is not None and constant.all():
@@ -196,18 +194,6 @@ class _Folder:
         for index in order:
             self._demand(op, index, scale)
         return scale, 0
-
-    def _enlarged(self, product: SSAValue, scale: StorageScale) -> StorageScale:
-        """Stores one factor of a small product larger, where that is free. The product would else drown in noise."""
-        size = self._stored(product, scale.factor)
-        free = [each for each, power in scale.powers.items() if each.kind is FREE and power == each.exponent == 1]
-        if size >= _CANCELLED or not free:
-            return scale
-        old = max(free, key=lambda variable: variable.number)
-        new = Variable(old.number, accepts=old.accepts)
-        old.solution = StorageScale(nearest_power(_ONE * max(size, 1 / FREE.freedom)), {new: 1})
-        self._scales |= {value: each.solved() for value, each in self._scales.items() if old in each.powers}
-        return scale.solved()
 
     def _common(self, value: SSAValue, sources: list[SSAValue]) -> StorageScale:
         """A free scale for a value that joins others, with the columns of the one whose columns differ most."""
@@ -308,6 +294,7 @@ class _Folder:
                 fixed[index] = StorageScale(compact(nearest_power(sizes)))
                 equate(self._scales[value], fixed[index])
                 self._demand(end, index, fixed[index])
+        balance([(scale, self._stored(x, scale.solved().factor)) for x, scale in self._scales.items()])
 
         def unit(scale: StorageScale) -> Tensor:
             return nearest_power(scale.solved().factor)

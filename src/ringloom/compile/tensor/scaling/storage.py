@@ -7,10 +7,12 @@ equal scales for the terms of a sum, eliminates one variable if it can.
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ringloom.compile.tensor.maps.constructors import compact
@@ -30,6 +32,10 @@ INVARIANT = Kind(2, 2.0**4)
 """A factor on a value before a loop. It costs a level, and so serves only to save one in every round."""
 GAIN = Kind(3, 2.0**40)
 """A factor on a sum or a padding. It costs a level only if that needs no mask, and so beats a multiplication."""
+
+
+# A value that is stored smaller than this wastes bits of every level.
+_TOO_SMALL = 2.0**-6
 
 
 @dataclass(eq=False)
@@ -114,3 +120,24 @@ def equate(first: StorageScale, second: StorageScale, in_loop: bool = False) -> 
             other.exponent = max(other.exponent, variable.exponent * abs(others[other] // power))
         return True
     return not ratio.powers and is_one(ratio.factor)
+
+
+def balance(values: Sequence[tuple[StorageScale, float]]) -> None:
+    """Spends the variables that no demand has taken on values that are stored too small. Each comes with its size.
+
+    The product of a value and its reciprocal is such a one: both have a size of 1, but never in the same element.
+    """
+    logs = [math.log2(size) for _, size in values]
+    powers: dict[Variable, dict[int, int]] = defaultdict(dict)
+    for at, (scale, _) in enumerate(values):
+        for variable, power in scale.solved().powers.items():
+            powers[variable][at] = power
+    most = round(math.log2(FREE.freedom))
+    for variable, own in sorted(powers.items(), key=lambda item: item[0].number):
+        if variable.kind is FREE and min(logs[at] for at in own) < math.log2(_TOO_SMALL):
+            moved = {step: [logs[at] + step * power for at, power in own.items()] for step in range(most + 1)}
+            allowed = (step for step, sizes in moved.items() if not step or max(sizes) <= most)
+            best = min(allowed, key=lambda step: sum(4 ** -min(size + 1, 0) for size in moved[step]))
+            variable.solution = StorageScale(torch.tensor(2.0**-best, dtype=torch.float64))
+            for at, size in zip(own, moved[best], strict=True):
+                logs[at] = size
