@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from examples import breast_cancer, mnist, pooled_statistics, resnet20
+from examples import breast_cancer, federated_averaging, mnist, pooled_statistics, resnet20
 
 
 def printed(example, capsys, monkeypatch, *arguments):
@@ -43,10 +43,19 @@ def test_breast_cancer(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_pooled_statistics(capsys, monkeypatch):
-    mean, variance, correlation = figures("relative error {}", printed(pooled_statistics, capsys, monkeypatch))
-    assert max(mean, variance) <= 1e-3
-    # The tolerance is a share of the largest calibrated correlation, 0.66, and this one is 0.44.
-    assert correlation <= 1.5e-3
+    errors = figures("relative error {}", printed(pooled_statistics, capsys, monkeypatch))
+    assert len(errors) == 6
+    for mean, variance, correlation in (errors[:3], errors[3:]):
+        assert max(mean, variance) <= 1e-3
+        # The tolerance is a share of the largest calibrated correlation, 0.66, and this one is 0.44.
+        assert correlation <= 1.5e-3
+
+
+@pytest.mark.slow
+def test_federated_averaging(capsys, monkeypatch):
+    output = printed(federated_averaging, capsys, monkeypatch)
+    encrypted, clear = (figures(pattern, output)[-1] for pattern in ("{}% encrypted", "{}% in the clear"))
+    assert clear >= 90 and abs(encrypted - clear) <= 0.5
 
 
 @pytest.mark.slow

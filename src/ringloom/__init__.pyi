@@ -16,6 +16,7 @@ from ringloom.client.client import Encryptor as Encryptor
 from ringloom.client.connection.connection import connect as connect
 from ringloom.client.encrypted import EncryptedTensor as EncryptedTensor
 from ringloom.client.interface import Interface as Interface
+from ringloom.client.parties.group import Group as Group
 from ringloom.compile.frontends.model.loops import repeat as repeat
 from ringloom.errors import CaptureError as CaptureError
 from ringloom.errors import DecryptionError as DecryptionError

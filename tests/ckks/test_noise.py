@@ -97,5 +97,5 @@ def test_flooding_adds_fresh_noise_of_the_width_asked_for(bits):
 def test_flooding_is_never_narrower_than_asked_and_leaves_no_gaps():
     for sigma in np.geomspace(100, 2.0**90, 500):
         weights = list(_weights(sigma))
-        assert sigma * (1 - 1e-12) <= _BASE_SIGMA * math.hypot(*weights) < 1.5 * sigma
-        assert all(b % a == 0 and b <= 8 * a for a, b in pairwise(weights))
+        assert sigma * (1 - 1e-12) <= _BASE_SIGMA * math.hypot(*weights) < (1.03 if sigma > 1e4 else 1.5) * sigma
+        assert weights[0] == 1 and all(b <= 8 * a for a, b in pairwise(weights))

@@ -13,6 +13,7 @@ from ringloom import compile as fc
 from ringloom.errors import DeviceError
 from ringloom.files import formats
 from ringloom.storage import VERSION, kind_of, open_file
+from tests.parties.specimens import SAMPLES as PARTY_SAMPLES
 from tests.storage.mutation import mutate_container
 from tests.storage.specimens import FOLDERS, SHIFT, X, function
 
@@ -49,7 +50,8 @@ def assert_right(results):
 def test_every_kind_has_a_sample(folder, samples):
     with open_file(folder / "circuit") as reader:
         later = {"compilation"} if reader.version == 1 else set()
-    assert set(samples) == {form.kind for form in formats()} - later
+    of_parties = set(map(kind_of, PARTY_SAMPLES.iterdir()))
+    assert set(samples) | of_parties == {form.kind for form in formats()} - later
 
 
 def test_every_version_has_samples_with_and_without_a_bootstrap():

@@ -32,6 +32,7 @@ def build(
     pipeline: Pipeline | None = None,
     costs: CostModel | None = None,
     guard: bool = True,
+    parties: int | None = None,
 ) -> Circuit:
     """Builds a module, a function on tensors or an `ExportedProgram` for encrypted inputs. It is left untouched.
 
@@ -56,6 +57,8 @@ def build(
         pipeline: Passes of your own, in place of `ringloom.compile.default_circuit_pipeline()`.
         costs: A machine to plan for, from `ringloom.compile.CostModel.measure()`. The default is a fixed one.
         guard: Results carry an encrypted check that no fitted range was left, which `decrypt` reads.
+        parties: So many, from 2 to 32, hold the secret together, and only all of them can decrypt. Each starts from
+            `interface.new_party`. The circuit is then shareable, and cannot bootstrap.
 
     Raises:
         CaptureError: The function uses something that cannot run under encryption.
@@ -83,6 +86,7 @@ def build(
             config=config,
             costs=costs,
             guard=guard,
+            parties=parties,
         )
         advance()
         return Circuit.from_compilation(pipeline.run(compilation, observer=lambda _: advance()))

@@ -148,7 +148,8 @@ class Circuit(Saveable):
             raise FormatError("The circuit's plan does not fit its interface. Build it again.")
         found = []
         for spec, values in zip(interface.outputs, computed, strict=False):
-            flooded = values + random.normal(0, spec.flooding, values.shape) if noisy and spec.flooding else values
+            deviation = spec.flooding * interface.parties**0.5
+            flooded = values + random.normal(0, deviation, values.shape) if noisy and deviation else values
             found.append(results.from_chunks(spec, flooded, rows))
         if invalid is None:
             return found, [None] * len(found)
@@ -157,7 +158,9 @@ class Circuit(Saveable):
             validity.out_of_bounds(y, y.layout.pack(x), size) for y, x in zip(interface.outputs, computed, strict=False)
         ]
         if self.guard is not None:
-            evidence = validity.flagged(self.guard, self._wrapped(self.guard.pack(computed[-1])), size)
+            evidence = validity.flagged(
+                self.guard, self._wrapped(self.guard.pack(computed[-1])), size, interface.parties
+            )
             flags = [each | evidence for each in flags]
         return found, validity.screen(found, flags, rows is not None, invalid)
 

@@ -38,7 +38,12 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
     layers = _layers(work, profile, accuracy)
     decisions = (decision for report in compilation.reports for decision in report.decisions)
     notes = [*signature.notes, *_notes_on_samples(request, signature, accuracy)]
-    if interface.floods_enough():
+    if config.parties:
+        notes.append(
+            f"{config.parties} parties hold the key, and only all of them can decrypt. The flooding of each one's "
+            f"shares gives {STATISTICAL_BITS} bits of statistical security over {DECRYPTIONS} decryptions."
+        )
+    elif interface.floods_enough():
         notes.append(f"Noise flooding gives {STATISTICAL_BITS} bits over {DECRYPTIONS} shared results for each key.")
     return Report(
         config,
@@ -98,6 +103,6 @@ def _layers(work: dict[Operation, Work], profile: Profile, accuracy: Accuracy) -
 
 def _input_bytes(config: CkksConfig, depth: int, count: int) -> int:
     basis = config.basis(depth)
-    return _HEADER_BYTES + count * (
-        packed_bytes(config.n, config.ring.moduli[basis.start : basis.stop]) + _CIPHERTEXT_BYTES
-    )
+    # Parties encrypt with the public key, so no seed stands for the second component.
+    size = packed_bytes(config.n, config.ring.moduli[basis.start : basis.stop]) * (2 if config.parties else 1)
+    return _HEADER_BYTES + count * (size + _CIPHERTEXT_BYTES)

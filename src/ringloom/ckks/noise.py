@@ -26,23 +26,34 @@ def fresh(config: CkksConfig) -> float:
     return math.hypot(SIGMA * math.sqrt(config.slots), encoding(config.slots))
 
 
+def _secret_weight(config: CkksConfig) -> float:
+    """The sum of the squares of the secret's coefficients."""
+    return config.holders * 2 * config.n / 3
+
+
 def rounding(config: CkksConfig, components: int = 2) -> float:
     """Of a division: a rescale, the end of a key switch, or an encryption under the public key."""
-    weight = 2 * config.n / 3
+    weight = _secret_weight(config)
     return math.sqrt(config.slots / 12 * sum((1, weight, 2 * weight**2)[:components]))
 
 
-def key_error(config: CkksConfig, depth: int) -> float:
+def key_coefficient(config: CkksConfig, relinearization: bool = False) -> float:
+    """Of a coefficient of a key's error, and not of a slot. That of a joint relinearization key is s·e0 + u·e1 + e2."""
+    products = 2 * _secret_weight(config) if relinearization and config.parties else 0
+    return SIGMA * math.sqrt(config.holders * (1 + products))
+
+
+def key_error(config: CkksConfig, depth: int, relinearization: bool = False) -> float:
     """Of the digits times the key's error, over P."""
     switching, ring = config.switching(depth), config.ring
     special = ring.product(range(switching.basis.start, switching.modulus.start))
     digits = sum(len(digit) * (ring.product(digit) / special) ** 2 for digit in switching.digits)
-    return SIGMA * math.sqrt(config.slots * config.n * digits / 12)
+    return key_coefficient(config, relinearization) * math.sqrt(config.slots * config.n * digits / 12)
 
 
-def key_switch(config: CkksConfig, depth: int) -> float:
+def key_switch(config: CkksConfig, depth: int, relinearization: bool = False) -> float:
     """Of a rotation, a conjugation or a relinearization."""
-    return math.hypot(key_error(config, depth), rounding(config))
+    return math.hypot(key_error(config, depth, relinearization), rounding(config))
 
 
 def bootstrap(config: CkksConfig, levels: BootstrapLevels) -> float:

@@ -22,6 +22,7 @@ from ringloom.ckks.keys.evaluation import (
     KeyRequest,
     PublicKey,
     SwitchingKey,
+    UnseededKey,
 )
 from ringloom.ckks.keys.secret import SecretKey
 from ringloom.ckks.parameters.chain import MAX_PRIMES, Chain, Level
@@ -47,7 +48,8 @@ def write_config(config: CkksConfig) -> dict[str, object]:
 def read_config(fields: Fields) -> CkksConfig:
     """Holds the parameters to the security table again, whatever their writer believed."""
     options: dict[str, Any] = {name: fields[name].integer() for name in ("log_n", "max_depth", "scale_bits")}
-    options |= {name: fields[name].integer() for name in ("first_bits", "digits", "precision_bits") if fields[name]}
+    optional = ("first_bits", "digits", "precision_bits", "parties")
+    options |= {name: fields[name].integer() for name in optional if fields[name]}
     options["level_bits"] = fields["level_bits"].integers(most=MAX_DEPTH) if fields["level_bits"] else None
     options["security"] = None if fields["security"].value == "none" else fields["security"].integer()
     if unknown := [name for name, value in fields.members().items() if value and name not in (*options, "chain")]:
@@ -87,7 +89,7 @@ def _primes(config: CkksConfig, basis: range) -> tuple[int, ...]:
     return config.ring.moduli[basis.start : basis.stop]
 
 
-def _write_polynomials(config: CkksConfig, basis: range, data: Array) -> Stream:
+def write_polynomials(config: CkksConfig, basis: range, data: Array) -> Stream:
     """`data` is [..., limbs, N], on any device."""
 
     def polynomials() -> Iterator[NDArray[np.int64]]:
@@ -96,7 +98,7 @@ def _write_polynomials(config: CkksConfig, basis: range, data: Array) -> Stream:
     return Stream.of_residues(math.prod(data.shape[:-2]), config.n, _primes(config, basis), polynomials)
 
 
-def _read_polynomials(reader: Reader, name: str, config: CkksConfig, basis: range, count: int) -> NDArray[np.int64]:
+def read_polynomials(reader: Reader, name: str, config: CkksConfig, basis: range, count: int) -> NDArray[np.int64]:
     """[count, limbs, N]. The size is held to the file's before anything is allocated."""
     polynomials = reader.residues(name, count, config.n, _primes(config, basis))
     data = np.empty((count, len(basis), config.n), np.int64)
@@ -126,7 +128,7 @@ def write_values(x: Ciphertext, tensors: Tensors, name: str) -> dict[str, object
     """All of a ciphertext but its parameters and key."""
     seeds = x.seeds if _seeds_hold(x) else None
     data = x.residues.data
-    tensors[name] = _write_polynomials(x.config, x.residues.basis, data if seeds is None else data[..., 0, :, :])
+    tensors[name] = write_polynomials(x.config, x.residues.basis, data if seeds is None else data[..., 0, :, :])
     if seeds is not None:
         tensors[f"{name}.seeds"] = Stream.of_seeds(seeds, SEED_BYTES)
     return {**asdict(x.state), "batch": x.batch_shape, "seeded": seeds is not None, **x.content._asdict()}
@@ -142,7 +144,7 @@ def read_values(fields: Fields, reader: Reader, name: str, config: CkksConfig, k
         fields["scale"].refuse("a scale that fits the modulus")
     content = Content(fields["real"].boolean(), fields["length"].integer(0, config.slots) if fields["length"] else None)
     basis, count, seeds = config.basis(depth), math.prod(batch), None
-    data = _read_polynomials(reader, name, config, basis, count * (1 if seeded else components))
+    data = read_polynomials(reader, name, config, basis, count * (1 if seeded else components))
     if seeded:
         seeds = reader.seeds(f"{name}.seeds", count, SEED_BYTES)
         stored, data = data, np.empty((count, 2, *data.shape[1:]), np.int64)
@@ -183,14 +185,14 @@ def _read_secret(fields: Fields, reader: Reader) -> SecretKey:
 
 
 def _write_public(key: PublicKey, tensors: Tensors) -> dict[str, object]:
-    tensors["public"] = _write_polynomials(key.config, key.basis, key.data)
+    tensors["public"] = write_polynomials(key.config, key.basis, key.data)
     return {**write_owner(key), "depth": key.depth, "seed": key.seed.hex()}
 
 
 def _read_public(fields: Fields, reader: Reader) -> PublicKey:
     config, key_id = read_owner(fields)
     depth = fields["depth"].integer(0, config.max_depth)
-    data = _read_polynomials(reader, "public", config, encryption.public_basis(config, depth), 1)
+    data = read_polynomials(reader, "public", config, encryption.public_basis(config, depth), 1)
     return PublicKey(config, key_id, depth, data, fields["seed"].hexadecimal(SEED_BYTES))
 
 
@@ -213,14 +215,18 @@ def _write_keys(keys: EvaluationKeys, tensors: Tensors) -> dict[str, object]:
         raise FormatError(f"A file holds at most {MAX_KEYS} switching keys. Compose rotations from fewer.")
     fields = _write_public(keys.public, tensors)
     for name, key in keys.switching.items():
-        tensors[f"key.{name}"] = _write_polynomials(keys.config, keys.config.switching(key.depth).basis, key.data)
-        tensors[f"key.{name}.seeds"] = Stream.of_seeds(key.seeds, SEED_BYTES)
+        basis = keys.config.switching(key.depth).basis
+        tensors[f"key.{name}"] = write_polynomials(keys.config, basis, key.data)
+        if isinstance(key, UnseededKey):
+            tensors[f"key.{name}.second"] = write_polynomials(keys.config, basis, key.second)
+        else:
+            tensors[f"key.{name}.seeds"] = Stream.of_seeds(key.seeds, SEED_BYTES)
     return {**fields, "keys": keys.request.depths}
 
 
-def _read_digits(reader: Reader, config: CkksConfig, name: KeyName, depth: int) -> Array:
+def _read_digits(reader: Reader, config: CkksConfig, name: KeyName | str, depth: int) -> Array:
     switching = config.switching(depth)
-    return shown(_read_polynomials(reader, f"key.{name}", config, switching.basis, len(switching.digits)))
+    return shown(read_polynomials(reader, f"key.{name}", config, switching.basis, len(switching.digits)))
 
 
 class _DeferredKey(SwitchingKey):
@@ -246,6 +252,10 @@ def _read_keys(fields: Fields, reader: Reader, deferred_path: str | None = None)
     public, switching = _read_public(fields, reader), dict[KeyName, SwitchingKey]()
     config = public.config
     for name, depth in track(read_request(fields["keys"], config).depths, "Reading keys"):
+        if name == "relinearization" and config.parties:
+            data, second = (_read_digits(reader, config, each, depth) for each in (name, f"{name}.second"))
+            switching[name] = UnseededKey(depth, data, (), second)
+            continue
         seeds = reader.seeds(f"key.{name}.seeds", len(config.switching(depth).digits), SEED_BYTES)
         if deferred_path is None:
             switching[name] = SwitchingKey(depth, _read_digits(reader, config, name, depth), seeds)

@@ -13,7 +13,7 @@ from ringloom import __version__
 from ringloom.errors import RingloomError
 from ringloom.installation import naming_what_to_install
 
-COMMANDS = ("build", "keygen", "encrypt", "run", "decrypt", "serve", "query", "inspect", "info", "opt")
+COMMANDS = ("build", "keygen", "encrypt", "run", "decrypt", "party", "serve", "query", "inspect", "info", "opt")
 
 # A traceback with local variables could show a secret key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -49,7 +49,10 @@ def _root(
 
 
 for _name in COMMANDS:
-    app.command(_name)(getattr(import_module(f"{__name__}.{_name}"), _name))
+    if isinstance(_command := getattr(import_module(f"{__name__}.{_name}"), _name), typer.Typer):
+        app.add_typer(_command, name=_name)
+    else:
+        app.command(_name)(_command)
 
 
 def execute(arguments: Sequence[str] | None = None) -> None:

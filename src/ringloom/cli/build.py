@@ -43,6 +43,7 @@ def build(
     steps: Annotated[int | None, typer.Option(help="How many calls may be chained by feedback.")] = None,
     shareable: Annotated[bool, typer.Option("--shareable", help="Let clients show results to the server.")] = False,
     guard: Annotated[bool, typer.Option(help="Let results carry a check that no fitted range was left.")] = True,
+    parties: Annotated[int | None, typer.Option(help="So many hold the key together: see `ringloom party`.")] = None,
     decimal: Decimal = None,
     skip_rows: SkipRows = None,
     columns: Columns = None,
@@ -92,6 +93,7 @@ def build(
         steps=steps,
         shareable=shareable,
         guard=guard,
+        parties=parties,
     )
     circuit.save(output, force=force)
     if interface:

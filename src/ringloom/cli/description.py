@@ -10,6 +10,9 @@ from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, Pu
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client.client import Client, Encryptor
 from ringloom.client.interface import Input, Interface, Output
+from ringloom.client.parties.group import Group
+from ringloom.client.parties.messages import DecryptionShare, FirstMessage, Message, SecondMessage, key_id_of
+from ringloom.client.parties.party import Party
 from ringloom.files import read_any
 from ringloom.storage import open_file
 from ringloom.storage.saveable import SECRET_KINDS
@@ -30,10 +33,11 @@ def describe_file(path: Path) -> Facts:
 def _config(config: CkksConfig) -> Facts:
     sizes = {name: getattr(config, name) for name in ("log_n", "max_depth", "scale_bits", "modulus_bits")}
     security = config.security or "none: toy parameters that protect nothing"
-    return {"security": security, "parameters": {**sizes, "bootstraps": config.precision_bits is not None}}
+    facts: Facts = {"security": security, "parameters": {**sizes, "bootstraps": config.precision_bits is not None}}
+    return facts | ({"parties": config.parties} if config.parties else {})
 
 
-def _owner(value: Ciphertext | SecretKey | PublicKey | EvaluationKeys) -> Facts:
+def _owner(value: Ciphertext | SecretKey | PublicKey | EvaluationKeys | DecryptionShare) -> Facts:
     return {**_config(value.config), "key_id": value.key_id.hex()}
 
 
@@ -95,6 +99,27 @@ def _encryptor(encryptor: Encryptor) -> Facts:
     return {**_owner(encryptor.public_key), **_interface(encryptor.interface)}
 
 
+def _sender(sender: Message | Party) -> Facts:
+    return {"group": sender.group, "index": sender.index}
+
+
+def _party(party: Party) -> Facts:
+    joined = {} if party.key_id is None else {"key_id": party.key_id.hex()}
+    return {**_sender(party), **joined, "shares_left": party.decryptions_left, **_interface(party.interface)}
+
+
+def _first(message: FirstMessage) -> Facts:
+    return {**_sender(message), **_interface(message.interface)}
+
+
+def _second(message: SecondMessage) -> Facts:
+    return {**_sender(message), **_config(message.config), "key_id": key_id_of(message.transcript).hex()}
+
+
+def _group(group: Group) -> Facts:
+    return {"group": group.name, **_owner(group.evaluation_keys), **_interface(group.interface)}
+
+
 def _encrypted(tree: Any) -> Facts:
     leaves = trees.leaves(tree)
     tensors = [
@@ -116,6 +141,11 @@ _KINDS: dict[str, Callable[[Any], Facts]] = {
     "interface": _interface,
     "client": _client,
     "encryptor": _encryptor,
+    "party": _party,
+    "first message": _first,
+    "second message": _second,
+    "decryption share": lambda share: {**_sender(share), **_owner(share), "ciphertexts": len(share.parts)},
+    "group": _group,
     "encrypted tensor": _encrypted,
     "encrypted tensors": _encrypted,
     "secret key": _owner,

@@ -11,7 +11,7 @@ from ringloom.errors import InputError
 
 
 def encrypt(
-    key: Annotated[Path, typer.Argument(help="The secret key or the public key that `keygen` wrote.")],
+    key: Annotated[Path, typer.Argument(help="The secret key or the public key that `keygen` wrote, or a group.")],
     data: Annotated[list[Path], typer.Argument(help="A .npy, .safetensors or CSV file for each encrypted input.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to send to the server.")],
     position: Annotated[int | None, typer.Option("--input", min=0, help="Encrypt only this input, from 0.")] = None,
@@ -29,11 +29,12 @@ def encrypt(
     """
     from ringloom.cli.data import read_inputs
     from ringloom.client.client import Client, Encryptor
+    from ringloom.client.parties.group import Group
     from ringloom.client.saved.encrypted import save_nested
     from ringloom.storage import load_as
 
     check_outputs([output], [key, *data], force)
-    holder = cast("Client | Encryptor", load_as(key, Client, Encryptor))
+    holder = cast("Client | Encryptor | Group", load_as(key, Client, Encryptor, Group))
     interface = holder.interface
     warn_of_risks(holder)
     positions = interface.encrypted_positions

@@ -8,30 +8,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
-from ringloom.ckks.layout import Floats
-from ringloom.client import results, tensors, validity
-from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin, joined
+from ringloom.client import decryption, tensors, validity
+from ringloom.client.encrypted import EncryptedTensor, joined
 from ringloom.client.names import position_of
 from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 from ringloom.storage import Saveable
-from ringloom.trees import leaves, map_leaves
+from ringloom.trees import leaves
 
 if TYPE_CHECKING:
-    from ringloom.client.interface import Interface, Output
+    from ringloom.client.interface import Interface
 
 # A call of so many runs gets advice, if a larger example would save at least this factor.
 _MANY_RUNS = 100
 _WORTH_A_BUILD = 8
 
 
-def _encrypt(
+def encrypt_inputs(
     interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], chosen: int | str | None
 ) -> Any:
     positions, names = interface.encrypted_positions, interface.names
@@ -98,7 +94,7 @@ class Encryptor(Saveable):
     @reports_exhaustion
     def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
         """As `Client.encrypt`."""
-        return _encrypt(self.interface, self.public_key, inputs, input)
+        return encrypt_inputs(self.interface, self.public_key, inputs, input)
 
 
 class Client(Saveable):
@@ -130,7 +126,7 @@ class Client(Saveable):
         Named inputs come in one mapping, in any order; it may hold the public ones too, which are left out.
         A wrong shape, NaN, infinity or a value outside `interface.ranges` raises `InputError`.
         """
-        return _encrypt(self.interface, self.secret, inputs, input)
+        return encrypt_inputs(self.interface, self.secret, inputs, input)
 
     @reports_exhaustion
     def decrypt(self, result: Any, invalid: validity.Invalid = "raise", *, numpy: bool = False) -> Any:
@@ -142,46 +138,9 @@ class Client(Saveable):
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
         and those NaNs from it: flooding does not cover them.
         """
-        validity.check_option(invalid)
-        pairs = [self._decrypt(leaf) for leaf in leaves(result)]
-        values, flags = [y for y, _ in pairs], [each for _, each in pairs]
-        rest = zip(values, validity.screen(values, flags, bool(self.interface.row_inputs), invalid), strict=True)
-        return map_leaves(
-            lambda leaf: results.as_given(self.interface.outputs[leaf.position], *next(rest), numpy), result
-        )
-
-    def _decrypt(self, result: object) -> tuple[Floats, validity.Flags]:
-        if not isinstance(result, EncryptedTensor):
-            raise InputError(f"decrypt takes what a server returned, not a {type(result).__name__}.")
-        check_origin(result, self.interface, self.secret.key_id, "This result", "this client")
-        if result.role != "result":
-            raise InputError(f"This is encrypted input {result.position}, not a result. Give it to the server first.")
-        (spec, rows), size = self._expected(result), tensors.rows_of_chunk(self.interface)
-        slots = self._slots(result.chunks, spec.flooding)
-        flags = validity.out_of_bounds(spec, slots, size)
-        if result.evidence is not None:
-            flags |= validity.flagged(result.evidence.layout, self._slots(result.evidence.chunks), size)
-        return results.from_chunks(spec, spec.layout.unpack(slots.real), rows), flags
-
-    def _slots(self, chunks: Chunks, flooding: float = 0.0) -> NDArray[np.complex128]:
-        return np.array([[self.secret.slots_of(x, flooding) for x in each] for each in chunks])
-
-    def _expected(self, result: EncryptedTensor) -> tuple[Output, int | None]:
-        interface, damaged = self.interface, "It is damaged: ask the server for it again."
-        if result.position not in range(len(interface.outputs)):
-            raise InputError(f"The circuit has no result {result.position}. {damaged}")
-        spec = interface.outputs[result.position]
-        rows = result.shape[0] if interface.row_inputs and result.shape else None
-        if result.shape != (spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])) or not result.holds(
-            tensors.count_chunks(interface, rows), spec.layout.count
-        ):
-            raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
-        layout, size = result.evidence and result.evidence.layout, tensors.rows_of_chunk(interface)
-        if layout and (
-            layout.shape != ((size,) if size > 1 else ()) or layout.gather or layout.period > interface.config.slots
-        ):
-            raise InputError(f"The evidence of {result!r} does not fit its rows. {damaged}")
-        return spec, rows
+        for leaf in leaves(result):
+            decryption.check_result(self.interface, self.secret.key_id, "this client", leaf)
+        return decryption.decrypt(self.interface, self.secret.slots_of, result, invalid, numpy)
 
     def __repr__(self) -> str:
         return f"Client({self.interface!r}, key_id={self.secret.key_id.hex()})"

@@ -89,8 +89,9 @@ def check_origin(tensor: EncryptedTensor, interface: Interface, key_id: bytes, s
             f"{subject} belongs to another interface ({tensor.interface.hex()[:8]}) than {holder} "
             f"({interface.identity.hex()[:8]}). Use the circuit that it was made for, or build with interface=."
         )
+    owner = "client" if interface.parties == 1 else "group"
     if other := next((x.key_id for x in ciphertexts if x.key_id != key_id), None):
         raise KeyMismatchError(
-            f"{subject} is encrypted for another client's key ({other.hex()[:8]}) than that of {holder} "
-            f"({key_id.hex()[:8]}). Each client needs a server made from its own evaluation keys."
+            f"{subject} is encrypted for another {owner}'s key ({other.hex()[:8]}) than that of {holder} "
+            f"({key_id.hex()[:8]}). Each {owner} needs a server made from its own evaluation keys."
         )

@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING
 
 from ringloom.arrays import Array, DType, for_user, on_host, showing_tensors
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
-from ringloom.ckks.keys.flooding import hiding_factor
+from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.ckks.layout import Layout
 from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
 from ringloom.client.identity import digest
 from ringloom.errors import SecurityError
+from ringloom.rns import sampling
 from ringloom.storage import Saveable
 from ringloom.trees import Structure
 
 if TYPE_CHECKING:
     from ringloom.client.client import Client
+    from ringloom.client.parties.party import Party
 
 
 @showing_tensors
@@ -53,7 +55,7 @@ class Output:
     """One returned tensor: the program's result, unpacked by `layout`, times `unit`.
 
     In the program's units, no slot exceeds `bound` and no slot's noise exceeds `noise`; both are powers of two.
-    `decrypt` adds Gaussian noise of deviation `flooding` to each element. `feeds` is the input that accepts it.
+    `decrypt`, or else each party, adds Gaussian noise of deviation `flooding`. `feeds` is the input that accepts it.
     With a `choice` the user gets indices, and the last axis of `shape` has their marks. `names` head a table's columns.
     """
 
@@ -104,6 +106,11 @@ class Interface(Saveable):
     def encrypted_positions(self) -> tuple[int, ...]:
         return tuple(position for position, spec in enumerate(self.inputs) if not spec.public)
 
+    @property
+    def parties(self) -> int:
+        """How many hold the secret together. It is 1 for a circuit with a client."""
+        return self.config.holders
+
     @cached_property
     def identity(self) -> bytes:
         """A digest of the content, which encrypted tensors carry."""
@@ -111,8 +118,12 @@ class Interface(Saveable):
 
     def floods_enough(self) -> bool:
         """Whether results are shareable: each one's flooding drowns its stated noise, and that of any ciphertext."""
-        factor = hiding_factor(sum(math.prod(spec.shape) for spec in self.outputs))
-        least = noise.fresh(self.config) / self.config.scale
+        config, elements = self.config, sum(math.prod(spec.shape) for spec in self.outputs)
+        least = noise.fresh(config) / config.scale
+        if config.parties:
+            elements = shared_elements(config, sum(spec.layout.count for spec in self.outputs))
+            least = max(least, noise.rounding(config) / config.scale)
+        factor = hiding_factor(elements)
         # The stated noise was rounded up to a power of two.
         return all(spec.flooding >= factor * max(spec.noise / 2, least) for spec in self.outputs)
 
@@ -123,12 +134,26 @@ class Interface(Saveable):
         """
         from ringloom.client.client import Client
 
+        self._check_security(allow_insecure)
+        return Client(self, SecretKey.generate(self.config))
+
+    def new_party(self, index: int, *, group: str, allow_insecure: bool = False) -> Party:
+        """Party number `index`, from 0, with a fresh share of the secret. The circuit is one built with `parties`.
+
+        All parties give the same name as `group`. `allow_insecure` is that of `new_client`.
+        """
+        from ringloom.client.parties.ledger import Ledger
+        from ringloom.client.parties.party import Party
+
+        self._check_security(allow_insecure)
+        return Party(self, index, group, sampling.fresh_seed(), Ledger())
+
+    def _check_security(self, allow_insecure: bool) -> None:
         if self.config.security is None and not allow_insecure:
             raise SecurityError(
                 "This interface was built with security=None, and data encrypted for it is not safe. "
                 "Ask for one built with security=128, or pass allow_insecure=True for a test."
             )
-        return Client(self, SecretKey.generate(self.config))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{'public ' * x.public}{f'{x.name}=' if x.name else ''}{x.shape}" for x in self.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -25,6 +26,9 @@ _SPILL = 256
 _NOISE_OVERRUN = 64
 # Evidence is never negative but for noise. One that has wrapped around its modulus may be.
 _LEAST_EVIDENCE = -0.25
+# The deviation that the shares of all parties together add to the evidence, and how many of those it may be off by.
+_EVIDENCE_BLUR = 2.0**-6
+_BLUR_TAIL = 8
 _ROWS_NAMED = 10
 
 
@@ -42,9 +46,14 @@ def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int) -> Flags:
     return _by_row(spec.layout, ~(np.abs(slots.real) <= _OVERRUN * spec.bound + noise), ~whole.all(-1), rows)
 
 
-def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int) -> Flags:
+def evidence_flooding(parties: int) -> float:
+    """The deviation that each party adds to the evidence. One key holder adds none."""
+    return _EVIDENCE_BLUR / math.sqrt(parties) if parties > 1 else 0.0
+
+
+def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int, parties: int = 1) -> Flags:
     """From the slots of the evidence."""
-    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < 1)
+    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < 1 - (parties > 1) * _BLUR_TAIL * _EVIDENCE_BLUR)
     return _by_row(layout, ~below_one, ~(np.abs(slots.imag) < 1).all(-1), rows)
 
 
@@ -54,7 +63,9 @@ def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bo
     return np.asarray(marks.reshape(len(marks), rows, -1).any(-1))
 
 
-def screen(results: Sequence[Floats], flags: Sequence[Flags], has_rows: bool, invalid: Invalid) -> list[Flags | None]:
+def screen(
+    results: Sequence[Floats], flags: Sequence[Flags], has_rows: bool, invalid: Invalid, parties: int = 1
+) -> list[Flags | None]:
     """With "nan", the flagged rows of each result. Otherwise a `DecryptionError` if there are any."""
     wrong = [each.ravel()[: len(y) if has_rows else 1] for y, each in zip(results, flags, strict=True)]
     if invalid == "nan":
@@ -63,10 +74,13 @@ def screen(results: Sequence[Floats], flags: Sequence[Flags], has_rows: bool, in
         raise DecryptionError(
             f"{name_rows(rows) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an unusual "
             "input took a value outside the bounds that the circuit was planned for. "
-            + 'decrypt(result, invalid="nan") returns the other rows. '
-            * has_rows
+            + 'decrypt(result, invalid="nan") returns the other rows. ' * has_rows
             + "circuit.check(input) names the layer; build again with such inputs in the calibration. "
-            "Do not tell the server about this failure, even if results are shareable.",
+            + (
+                "Or a share is damaged. The flooding does not cover such a result: make new parties before you go on."
+                if parties > 1
+                else "Do not tell the server about this failure, even if results are shareable."
+            ),
             rows if has_rows else None,
         )
     return [None] * len(results)

@@ -13,6 +13,7 @@ from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
 from ringloom.compile.frontends.foreign import translate
 from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.frontends.model.options import checked_parties, for_parties
 from ringloom.compile.frontends.model.tracing import one_at_a_time
 from ringloom.compile.packing.pack import Layouts
 from ringloom.compile.planning.accuracy import Estimates
@@ -81,13 +82,18 @@ def capture_model(
     config: CkksConfig | None = None,
     costs: CostModel | None = None,
     guard: bool = True,
+    parties: int | None = None,
 ) -> ModelCompilation:
     """The first step of `ringloom.build`, whose options it takes: a compilation for `default_circuit_pipeline()`.
 
     It runs the function on the samples, and keeps the results for the passes to be held to.
     """
     _check_options(security, interface, config, costs)
-    request = Request(security=security, shareable=bool(shareable), guard=bool(guard), config=config, costs=costs)
+    parties = checked_parties(parties, interface.config if interface else config, interface is not None)
+    shareable, config = bool(shareable or parties), for_parties(config, parties)
+    request = Request(
+        security=security, shareable=shareable, guard=bool(guard), config=config, costs=costs, parties=parties
+    )
     options = {"function": function, "example": example, "kwargs": kwargs, "calibration": calibration, "ranges": ranges}
     options |= {"public": public, "tolerance": tolerance, "atol": atol, "feedback": feedback, "steps": steps}
     captured = capture_circuit(
@@ -95,7 +101,7 @@ def capture_model(
         request=request if interface is None else keeping_to(interface, request),
     )
     if interface is not None:
-        check_same_form(interface, captured, bool(shareable))
+        check_same_form(interface, captured, shareable)
         records.attach(captured, interface)
     return ModelCompilation(captured.program, captured.workspace, (), captured.material_bindings)
 

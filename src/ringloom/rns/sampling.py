@@ -4,8 +4,10 @@ Bits come from AES-256 in counter mode. No generator outlives a call, so there i
 a fork. A seed serves one purpose: one that is published, for a uniform polynomial, never yields a secret or an error.
 """
 
+import hmac
 import math
 import os
+from collections.abc import Callable
 from decimal import Decimal, localcontext
 from functools import cache
 from itertools import accumulate
@@ -15,6 +17,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from ringloom.bits import is_power_of_two
+
+Seeds = Callable[[str], bytes]
+"""Gives a seed for a label. No two draws may have the same label."""
 
 SEED_BYTES = 32
 # The deviation of an error, as the security tables assume it.
@@ -34,6 +39,17 @@ def _entropy(count: int) -> bytes:
 def fresh_seed() -> bytes:
     """A seed from the operating system."""
     return _entropy(SEED_BYTES)
+
+
+def fresh(label: str) -> bytes:
+    """The `Seeds` that never repeat."""
+    return fresh_seed()
+
+
+def derived(seed: bytes, purpose: str) -> Seeds:
+    """Seeds that follow from this one by HMAC-SHA-256, and are independent for each purpose and label."""
+    own = hmac.digest(seed, purpose.encode(), "sha256")
+    return lambda label: hmac.digest(own, label.encode(), "sha256")
 
 
 class _Stream:

@@ -157,6 +157,7 @@ class Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self.path: str | None = getattr(file, "name", None)
         self.size = file.seek(0, os.SEEK_END)
         file.seek(0)
         start = file.read(9)

@@ -15,7 +15,7 @@ from ringloom.storage.fields import Fields
 T = TypeVar("T")
 Tensors = dict[str, Stream]
 
-SECRET_KINDS = frozenset({"secret key", "client"})
+SECRET_KINDS = frozenset({"secret key", "client", "party"})
 # These hold the user's data.
 _PRIVATE_KINDS = frozenset({"compilation"})
 

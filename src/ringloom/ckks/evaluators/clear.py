@@ -102,11 +102,12 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
     def _negate(self, x: ClearValue) -> ClearValue:
         return ClearValue(x.state, -x.slots)
 
-    def _switched(self, slots: Slots, state: State) -> ClearValue:
-        return ClearValue(state, self._perturbed(slots, noise.key_switch(self.config, state.depth) / state.scale))
+    def _switched(self, slots: Slots, state: State, relinearization: bool = False) -> ClearValue:
+        deviation = noise.key_switch(self.config, state.depth, relinearization)
+        return ClearValue(state, self._perturbed(slots, deviation / state.scale))
 
     def _relinearize(self, x: ClearValue, result: State) -> ClearValue:
-        return self._switched(x.slots, result)
+        return self._switched(x.slots, result, relinearization=True)
 
     def _automorphisms(self, x: ClearValue, names: Sequence[KeyName]) -> list[ClearValue]:
         moved = (np.roll(x.slots, name, -1) if isinstance(name, int) else x.slots.conj() for name in names)

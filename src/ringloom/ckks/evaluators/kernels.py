@@ -18,7 +18,7 @@ from ringloom.ckks.encoding import Slots, encode_rows
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.encryption import uniform_rows
-from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, find_key, galois_element
+from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, UnseededKey, find_key, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
@@ -65,8 +65,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
         def halves(at: int) -> tuple[Residues, Residues]:
             whole, wanted = self.config.switching(key.depth).basis, self.config.switching(at)
             basis, digits = wanted.basis, len(wanted.digits)
-            stored = on_device(key.data[:digits, basis.start - whole.start : basis.stop - whole.start], runner.device)
-            return Residues(stored, basis), Residues(uniform_rows(runner, key.seeds[:digits], basis), basis)
+            part = slice(digits), slice(basis.start - whole.start, basis.stop - whole.start)
+            if isinstance(key, UnseededKey):
+                second = on_device(key.second[part], runner.device)
+            else:
+                second = uniform_rows(runner, key.seeds[:digits], basis)
+            return Residues(on_device(key.data[part], runner.device), basis), Residues(second, basis)
 
         nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
         return self.cache.get(key, runner.device, nbytes, lambda: halves(key.depth), runner.device) or halves(depth)

@@ -69,15 +69,20 @@ class KeyRequest:
 
     def saved_bytes(self, config: CkksConfig, public_depth: int = 0) -> int:
         """The size of the evaluation keys' file, but for its header."""
-        parts = [(config.switching(depth).basis, len(config.switching(depth).digits)) for _, depth in self]
+        parts = [(config.switching(depth).basis, len(config.switching(depth).digits)) for depth in self._halves(config)]
         parts.append((encryption.public_basis(config, public_depth), 1))
         moduli = config.ring.moduli
         return sum(count * (packed_bytes(config.n, moduli[b.start : b.stop]) + SEED_BYTES) for b, count in parts)
 
     def memory_bytes(self, config: CkksConfig) -> int:
         """Of the stored halves. The uniform halves take as much again while an evaluator keeps them."""
-        switchings = (config.switching(depth) for _, depth in self)
+        switchings = map(config.switching, self._halves(config))
         return sum(8 * config.n * len(switching.digits) * len(switching.basis) for switching in switchings)
+
+    def _halves(self, config: CkksConfig) -> list[int]:
+        """The depth of each stored half."""
+        unseeded = [depth for name, depth in self if name == "relinearization" and config.parties]
+        return [depth for _, depth in self] + unseeded
 
 
 @showing_tensors
@@ -88,6 +93,14 @@ class SwitchingKey:
     depth: int
     data: Array
     seeds: tuple[bytes, ...]
+
+
+@showing_tensors
+@dataclass(frozen=True, eq=False, repr=False)
+class UnseededKey(SwitchingKey):
+    """A key whose `second` half is stored too, as no seed gives it: the relinearization key of several parties."""
+
+    second: Array
 
 
 @showing_tensors

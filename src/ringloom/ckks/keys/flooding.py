@@ -1,4 +1,4 @@
-"""Noise flooding: fresh Gaussian noise, wide enough to drown a decryption's own (Li et al. 2022)."""
+"""Noise flooding: Gaussian noise, wide enough to drown a decryption's own (Li et al. 2022)."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import numpy as np
 
 from ringloom.bits import lowest_bit
 from ringloom.ckks import operations
+from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.rns import Residues, Runner, sampling
 
 # Flooding gives this many bits of statistical security, over this many shared results for each key.
@@ -18,7 +19,10 @@ DECRYPTIONS = 2**10
 # theorem of Peikert (2010), applied again and again.
 _BASE_SIGMA = 64.0
 _RADIX = 8
-_EXACT_BITS = 36
+# The last weight is rounded up to a multiple of this part of the one before, which adds at most 2% to the deviation.
+_STEPS = 32
+# Weights whose lowest bits lie within so many of each other have draws that add up exactly in a float64.
+_EXACT_BITS = 33
 
 
 def hiding_factor(elements: int) -> float:
@@ -30,26 +34,41 @@ def hiding_factor(elements: int) -> float:
     return math.sqrt(12 * DECRYPTIONS * 2**STATISTICAL_BITS * elements)
 
 
+def shared_elements(config: CkksConfig, ciphertexts: int) -> int:
+    """What `hiding_factor` counts for so many ciphertexts that parties decrypt.
+
+    Shares show both parts of every slot, used or not. They count twice: half of the budget is for the guard's evidence.
+    """
+    return 2 * config.n * ciphertexts
+
+
+def coefficient_deviation(config: CkksConfig, scale: float, flooding: float) -> float:
+    """That which gives the real part of a slot the deviation `flooding`."""
+    return flooding * scale / math.sqrt(config.slots)
+
+
 def _weights(sigma: float) -> Iterator[int]:
     """Integers, each at most 8 times the one before, whose Gaussians add up to at least `sigma`."""
     missing, weight = (sigma / _BASE_SIGMA) ** 2 - 1, 1
     yield weight
     while missing > 0:
-        weight *= max(1, min(_RADIX, math.floor(math.sqrt(missing) / weight)))
+        step = max(weight // _STEPS, 1)
+        weight = min(_RADIX * weight, step * (math.floor(math.sqrt(missing) / step) + 1))
         missing -= weight**2
         yield weight
 
 
-def flood(runner: Runner, message: Residues, sigma: float) -> Residues:
+def flood(runner: Runner, message: Residues, sigma: float, seeds: sampling.Seeds = sampling.fresh) -> Residues:
     """The message plus a discrete Gaussian of standard deviation at least `sigma` in each coefficient.
 
     It is added modulo Q, as whole numbers, so that no rounding of floats lets the message's low bits through.
     """
     shape = (*message.data.shape[:-2], runner.ring.n)
     pieces: dict[int, np.ndarray] = {}
-    for weight in _weights(sigma):
+    weights = list(_weights(sigma))
+    for number, weight in enumerate(weights):
         place = lowest_bit(weight).bit_length() // _EXACT_BITS
-        draws = sampling.gaussian(sampling.fresh_seed(), shape, _BASE_SIGMA) * float(weight)
+        draws = sampling.gaussian(seeds(f"draw {number} of {weights}"), shape, _BASE_SIGMA) * float(weight)
         pieces[place] = pieces[place] + draws if place in pieces else draws
     for piece in pieces.values():
         message = runner.run(operations.add, message, runner.from_integers(piece, message.basis), message.basis)

@@ -22,20 +22,16 @@ from ringloom.ckks.keys.evaluation import (
     KeyName,
     KeyRequest,
     PublicKey,
-    SwitchingKey,
-    galois_element,
 )
-from ringloom.ckks.keys.flooding import flood
+from ringloom.ckks.keys.flooding import coefficient_deviation, flood
+from ringloom.ckks.keys.generation import KeyMaker
 from ringloom.ckks.operands import as_shifts
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ckks.parameters.security import SPARSE_WEIGHT
 from ringloom.ckks.state import fresh
 from ringloom.ckks.values import Ciphertext, check_ciphertext
 from ringloom.errors import InputError, SecurityError
-from ringloom.kernels.cpu.memory import pool
 from ringloom.memory import reports_exhaustion
-from ringloom.progress import progress
-from ringloom.rns import Automorphism, Residues, Runner, sampling
+from ringloom.rns import Residues, Runner, sampling
 from ringloom.storage import Saveable
 
 
@@ -63,6 +59,11 @@ class SecretKey(Saveable):
         refuse_in_capture("Key generation")
         if not isinstance(config, CkksConfig):
             raise InputError(f"A secret key is generated from a CkksConfig, not from {type(config).__name__}.")
+        if config.parties:
+            raise InputError(
+                f"These parameters are for {config.parties} parties, and nobody may hold their whole secret. "
+                "Each takes its share from interface.new_party(index, group=...), or from `ringloom party new`."
+            )
         coefficients = sampling.ternary(sampling.fresh_seed(), config.n).astype(np.int8)
         return cls(config, sampling.fresh_seed()[:KEY_ID_BYTES], coefficients)
 
@@ -107,17 +108,14 @@ class SecretKey(Saveable):
         residues = residues if x.state.ntt else runner.run(operations.to_ntt, residues)
         message = runner.run(operations.decrypt, residues, self._residues)
         if flooding:
-            message = flood(runner, message, flooding * x.scale / math.sqrt(self.config.slots))
+            message = flood(runner, message, coefficient_deviation(self.config, x.scale, flooding))
         return to_slots(runner.to_floats(message)[..., 0, :], x.scale)
 
     @reports_exhaustion
     def public_key(self, depth: int = 0) -> PublicKey:
         """A key with which others can encrypt, at `depth` or deeper."""
         refuse_in_capture("Key generation")
-        depth = fresh(self.config, depth).depth
-        basis, seed = encryption.public_basis(self.config, depth), sampling.fresh_seed()
-        data = self._key_digit(seed, basis, self._residues, self._residues, 0)
-        return PublicKey(self.config, self.key_id, depth, data, seed)
+        return KeyMaker(self.config).public_key(self._residues, self.key_id, fresh(self.config, depth).depth)
 
     def evaluation_keys(
         self, rotations: Iterable[int] | Mapping[int, int] = (), *, conjugation: bool = False, bootstrap: bool = False
@@ -140,43 +138,4 @@ class SecretKey(Saveable):
     def keys_for(self, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
         """Exactly the keys of a request, and a public key."""
         refuse_in_capture("Key generation")
-        config, runner, secret = self.config, self._runner, self._residues
-        request.check(config)
-        pool.require(request.memory_bytes(config), "the evaluation keys")
-        # The sparse secret lives only here. It encrypts nothing but the last depth's key.
-        weight = min(SPARSE_WEIGHT, config.n // 2)
-        coefficients = sampling.sparse_ternary(sampling.fresh_seed(), config.n, weight)
-        sparse = runner.from_integers(coefficients[None], secret.basis)
-
-        def source_and_target(name: KeyName) -> tuple[Residues, Residues]:
-            if name == "relinearization":
-                return runner.run(operations.multiply, secret, secret, secret.basis), secret
-            if name in ("to_sparse", "from_sparse"):
-                return (secret, sparse) if name == "to_sparse" else (sparse, secret)
-            return runner.run(operations.automorphism, secret, Automorphism(galois_element(config, name))), secret
-
-        keys = {}
-        with progress("Generating keys", request.memory_bytes(config)) as advance:
-            for name, depth in request:
-                keys[name] = self._switching_key(*source_and_target(name), depth)
-                advance(keys[name].data.nbytes)
-        return EvaluationKeys(self.public_key(public_depth), keys)
-
-    def _key_digit(self, seed: bytes, basis: range, target: Residues, source: Residues, weight: int) -> Array:
-        runner = self._runner
-        error = runner.from_integers(encryption.errors((1, self.config.n)), basis, ntt=False)
-        operands = error, runner.uniform(seed, basis), target, source, runner.constant(weight, basis)
-        data: Array = runner.run(operations.key_digit, *operands).data
-        return data
-
-    def _switching_key(self, source: Residues, target: Residues, depth: int) -> SwitchingKey:
-        """Digit j encrypts P·source under `target` on its own limbs, and zero on all others."""
-        config, switching = self.config, self.config.switching(depth)
-        seeds = tuple(sampling.fresh_seed() for _ in switching.digits)
-        data = self._runner.empty((len(seeds), len(switching.basis), config.n))
-        for row, seed, digit in zip(data, seeds, switching.digits, strict=True):
-            own = config.ring.product(digit)
-            others = config.ring.product(switching.basis) // own
-            weight = math.prod(config.special_primes) * others * pow(others, -1, own)
-            on_host(row)[:] = on_host(self._key_digit(seed, switching.basis, target, source, weight))[0]
-        return SwitchingKey(depth, data, seeds)
+        return KeyMaker(self.config).keys(self._residues, self.key_id, request, public_depth)

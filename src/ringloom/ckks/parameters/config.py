@@ -16,6 +16,7 @@ from ringloom.errors import InputError, SecurityError, StateError
 from ringloom.rns import Ring
 
 MAX_DEPTH = 200
+MAX_PARTIES = 32
 _LIMITS = {
     "log_n": (4, 17),
     "max_depth": (0, MAX_DEPTH),
@@ -23,6 +24,7 @@ _LIMITS = {
     "first_bits": (20, 400),
     "digits": (1, 2 * MAX_DEPTH),
     "precision_bits": (4, 26),
+    "parties": (2, MAX_PARTIES),
 }
 # By default the last modulus holds values up to 2^10 at the usual scale.
 _SPARE_BITS = 10
@@ -51,6 +53,7 @@ class CkksConfig:
     For experts: `first_bits` is the width of the modulus that is left at the last depth (10 more than the scale unless
     given), `level_bits` the width of each level's group, and `digits` the largest number of digits in a key.
     `precision_bits` adds the levels of a bootstrap, which `max_depth` does not count: see `for_bootstrapping`.
+    `build` sets `parties` where the secret is a sum of so many ternary ones, which makes all noise larger.
     """
 
     log_n: int
@@ -62,6 +65,7 @@ class CkksConfig:
     level_bits: tuple[int, ...] | None = None
     digits: int | None = None
     precision_bits: int | None = None
+    parties: int | None = None
 
     def __post_init__(self) -> None:
         self._check_arguments()
@@ -79,6 +83,8 @@ class CkksConfig:
             object.__setattr__(self, "level_bits", widths)
         if self.first_bits is not None and self.precision_bits is not None:
             raise InputError("A configuration that bootstraps chooses its own first modulus. Leave first_bits out.")
+        if self.parties is not None and self.precision_bits is not None:
+            raise InputError("Several parties cannot make the keys of a bootstrap. Leave precision_bits out.")
         modulus_limit(self.log_n, self.security)
 
     @classmethod
@@ -133,6 +139,11 @@ class CkksConfig:
     def slots(self) -> int:
         """The number of values in a ciphertext."""
         return self.n // 2
+
+    @property
+    def holders(self) -> int:
+        """How many hold the secret together: the parties, or one."""
+        return self.parties or 1
 
     @cached_property
     def ring(self) -> Ring:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ringloom.client.saved import encrypted, interface
+from ringloom.client.saved import encrypted, interface, parties
 from ringloom.storage import Format
 
 
 def formats() -> tuple[Format[Any], ...]:
-    return *interface.FORMATS, *encrypted.FORMATS
+    return *interface.FORMATS, *encrypted.FORMATS, *parties.FORMATS

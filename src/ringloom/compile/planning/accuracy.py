@@ -10,6 +10,7 @@ from torch import Tensor
 from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.plan import Noisy, Plan
@@ -19,6 +20,7 @@ from ringloom.compile.tensor.ranges.agreement import Departure, find_departure
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import describe
@@ -40,6 +42,8 @@ _FLOAT_ROUNDINGS = 4
 _LEAST_ROOM = 2.0**-40
 # Noise below this share of a value is not yet said to grow.
 _VISIBLE = 1e-6
+# The ring that the first guess at the flooding of several parties assumes.
+_USUAL_DEGREE = 2**14
 # Encoding and decoding work in float64, whatever the scale.
 _FLOAT64_ERROR = 2.0**-47
 
@@ -49,7 +53,7 @@ class Accuracy:
     """A record of the program. `share` is the part of the tolerance that the noise takes: the plan is good up to 1.
 
     `extreme_share` is the same with the extreme samples of the ranges. For each result, `noise` bounds the noise of a
-    slot and `flooding` is the deviation that `decrypt` adds, both in the program's units; `errors` is the largest
+    slot and `flooding` is the deviation that each key holder adds, both in the program's units; `errors` is the largest
     error in the user's. Of the typical samples, `noisiest` is the number of one, and `compared` and `undecided` count,
     as the user would, those that were compared with the function and those that could not be in full.
     """
@@ -93,7 +97,7 @@ def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, 
         sets = [_measure(each, plan, config) for each in runs.with_extremes()]
         if sets[0].departure is not None:
             raise sets[0].departure.blame(blame)
-        accuracy = _sum_up(runs, sets)
+        accuracy = _sum_up(runs, sets, _hiding(plan, config, runs.signature.results))
         culprit = (
             "" if accuracy.share <= 1 else _culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy)
         )
@@ -122,24 +126,44 @@ def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured
         : min(max(affordable // (1 + draws), 1), _NOISIEST[-1])
     ]
     found.noisiest = int(chosen[0])
-    _measure_tails(runs, Noisy(runs.evaluator, plan.materials, config, 1 + draws), chosen, draws, found)
+    _measure_tails(runs, Noisy(runs.evaluator, plan.materials, config, 1 + draws, gain_of(runs)), chosen, draws, found)
     return found
 
 
+def gain_of(runs: CalibrationRuns) -> float:
+    """The noise that several parties may have is about as small as the rounding of a float64, so it is magnified."""
+    return noise.magnification(_strictness(runs.request, runs.signature.results)) if runs.request.parties else 1.0
+
+
+def _hiding(plan: Plan, config: CkksConfig, results: tuple[Result, ...]) -> float:
+    """By how much the flooding has to exceed TAIL deviations of the noise."""
+    if not config.parties:
+        return noise.flooding_factor(results)
+    ends = returned(plan.program.function())[: len(results)]
+    return hiding_factor(shared_elements(config, sum(layout_of(value).count for value in ends)))
+
+
 def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: int, found: _Measured) -> None:
-    """A step function is flat, so noise has only to stay within the margin of each stage, and goes no further."""
+    """A step function is flat, so noise has only to stay within the margin of each stage, and goes no further.
+
+    The little that does go further counts where parties have to hide it.
+    """
     margins = {op.operands[0]: size for op in runs.block.walk() if (size := get_attribute(op, "margin"))}
 
     def tail(x: Tensor) -> Tensor:
         copies = x.unflatten(0, (-1, 1 + draws))
-        return noise.TAIL * (copies[:, 1:] - copies[:, :1]).square().mean(1).sqrt().nan_to_num(math.inf, math.inf)
+        return (
+            noise.TAIL
+            / noisy.gain
+            * (copies[:, 1:] - copies[:, :1]).square().mean(1).sqrt().nan_to_num(math.inf, math.inf)
+        )
 
     def watch(value: SSAValue, x: Tensor) -> Tensor:
         x = noisy.watch(value, x)
         if value not in margins:
             return x
         found.tipping = max(found.tipping, tail(x).max().item() / margins[value])
-        return x[:: 1 + draws].repeat_interleave(1 + draws, 0)
+        return x if runs.request.parties else x[:: 1 + draws].repeat_interleave(1 + draws, 0)
 
     found.tails = [torch.zeros_like(each) for each in found.clean]
     for numbers in chosen.split(1) if runs.branches or (1 + draws) * runs.work * len(chosen) > _WORK else [chosen]:
@@ -164,7 +188,7 @@ def _culprit(runs: CalibrationRuns, noisy: Noisy, accuracy: Accuracy) -> str:
     return place
 
 
-def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured]) -> Accuracy:
+def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured], factor: float) -> Accuracy:
     request, results, typical = runs.request, runs.signature.results, sets[0]
     bounds = noise.result_bounds(runs.signature, request)
     rooms = [
@@ -174,9 +198,11 @@ def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured]) -> Accuracy:
     noises = tuple((tail / result.unit).max().item() for tail, result in zip(tails, results, strict=True))
 
     flooding = tuple(result.flooding for result in (request.earlier or runs.signature).results)
+    # All parties but one may know their own flooding, so each adds the whole of it.
+    together = math.sqrt(request.parties or 1)
     if request.shareable and not any(flooding):
-        flooding = tuple(_flooding(room / result.unit) for room, result in zip(rooms, results, strict=True))
-    parts = zip(results, flooding, bounds, strict=True)
+        flooding = tuple(_flooding(room / result.unit / together) for room, result in zip(rooms, results, strict=True))
+    parts = zip(results, (together * each for each in flooding), bounds, strict=True)
     added = [result.unit * (noise.TAIL * deviation + _FLOAT64_ERROR * bound) for result, deviation, bound in parts]
 
     shares, errors = [], [0.0] * len(results)
@@ -191,7 +217,7 @@ def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured]) -> Accuracy:
             errors[at] = max(errors[at], _error(result, approximation + spread))
         shares.append(share)
     if request.shareable:
-        hiding = noise.flooding_factor(results) * max(size / each for size, each in zip(noises, flooding, strict=True))
+        hiding = factor * max(size / each for size, each in zip(noises, flooding, strict=True))
         # More bits would not shrink the flooding's own share, so that counts only when it is too large.
         shares = [max(hiding, share if share > 1 else 0) for share in shares]
     return Accuracy(shares[0], max(shares), noises, flooding, tuple(errors), typical.noisiest, *_counts(runs))
@@ -229,13 +255,23 @@ def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> Pla
         f"No plan meets the tolerance. The best, with {config}, has {accuracy.share:.3g} times the noise that is "
         f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
         + (f"The error grows most at {accuracy.culprit}. " if accuracy.culprit else "")
+        + "Several parties cannot bootstrap, and their flooding takes about 40 bits of each level. "
+        * bool(config.parties)
         + advice
     )
 
 
 def strictness(compilation: Compilation) -> float:
     """How many times smaller than the tolerance allows the noise has to be: 1, but for flooding."""
-    if not records.read(compilation, Request).shareable:
+    return _strictness(records.read(compilation, Request), records.read(compilation, Signature).results)
+
+
+def _strictness(request: Request, results: tuple[Result, ...]) -> float:
+    if not request.shareable:
         return 1.0
-    results = records.read(compilation, Signature).results
-    return 2 * noise.TAIL / noise.FLOODING_SHARE * noise.flooding_factor(results)
+    factor = noise.flooding_factor(results)
+    if request.parties:
+        # Both the noise and the flooding grow with the root of their number. Two real numbers make a slot.
+        elements = 2 * sum(max(2 * math.prod(result.shape), _USUAL_DEGREE) for result in results)
+        factor = request.parties * hiding_factor(elements)
+    return 2 * noise.TAIL / noise.FLOODING_SHARE * factor

@@ -4,14 +4,17 @@ import hashlib
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.evaluators.clear import ClearEvaluator
-from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, missed_tolerance
+from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
+from ringloom.client.validity import evidence_flooding
+from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.plan import Plan
-from ringloom.compile.planning.simulation import ExactEvaluator, SlotSimulator
+from ringloom.compile.planning.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.evaluate import encrypted_values
 from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, first_departure
@@ -31,6 +34,8 @@ _CALL_IN_SLOTS = 4096
 _SLOT_SAMPLES = 4
 # The noisiest sample runs this many times with noise.
 _SLOT_DRAWS = 4
+# The noise of a whole ciphertext is taken to be at most this many times what those runs show on average.
+_NORM_MARGIN = 2
 _DIGESTS: WeakKeyDictionary[Program, tuple[object, str]] = WeakKeyDictionary()
 
 
@@ -70,10 +75,13 @@ def check_circuit(compilation: Compilation) -> Accuracy:
         way = "build without interface= and make new keys" if request.earlier else "use a larger scale in config="
         raise missed_tolerance(accuracy, config, f"Allow more with tolerance= or atol=, or {way}.")
     if request.shareable and signature.doubts:
+        option = f"parties={request.parties}" if request.parties else "shareable=True"
         raise PlanningError(
-            "The flooding of shareable=True cannot hide the noise of every accepted input, as that has no known bound "
-            f"here. {' '.join(signature.doubts)} Keep the operand away from there, or build without shareable=True."
+            f"The flooding of {option} cannot hide the noise of every accepted input, as that has no known bound "
+            f"here. {' '.join(signature.doubts)} Keep the operand away from there, or build without {option}."
         )
+    if request.parties:
+        accuracy = slots.with_every_slot(accuracy)
     return replace(accuracy, checked=digest)
 
 
@@ -108,10 +116,12 @@ class _Slots:
         simulator = SlotSimulator(
             self._compilation, evaluator, [x.layout for x in arguments], [y.layout for y in results]
         )
-        inputs = [x[sample].double() / each.unit for x, each in zip(self.runs.samples.inputs, arguments, strict=True)]
-        return [
-            torch.from_numpy(y)[:, None] * each.unit for y, each in zip(simulator(inputs, draws), results, strict=True)
-        ]
+        computed = zip(simulator(self._inputs(sample), draws), results, strict=True)
+        return [torch.from_numpy(y)[:, None] * each.unit for y, each in computed]
+
+    def _inputs(self, sample: int) -> list[torch.Tensor]:
+        given = zip(self.runs.samples.inputs, self.runs.signature.arguments, strict=True)
+        return [x[sample].double() / each.unit for x, each in given]
 
     def departure(self, first: int) -> Departure | None:
         """From the function; or where that cannot be compared, from the plan."""
@@ -141,8 +151,33 @@ class _Slots:
             share = max(
                 share, excess if (excess := (error / (result.allowed + result.rounding)).max().item()) > 1 else 0
             )
-            if runs.request.shareable:
+            if runs.request.shareable and not runs.request.parties:
                 share = max(
                     share, accuracy.share * ((noisy - clean) / result.unit).abs().max().item() / accuracy.noise[at]
                 )
         return replace(accuracy, share=share, errors=tuple(errors))
+
+    def with_every_slot(self, accuracy: Accuracy) -> Accuracy:
+        """Decryption shares show the unused slots too, and the evidence. Raises unless the flooding hides all that."""
+        config, signature, gain = self._config, self.runs.signature, gain_of(self.runs)
+        layouts = [x.layout for x in signature.arguments], [*(y.layout for y in signature.results), signature.guard]
+        inputs = self._inputs(accuracy.noisiest)
+        clean = SlotSimulator(self._compilation, ExactEvaluator(config, self._period), *layouts).slots(inputs)
+        noisy = SlotSimulator(self._compilation, MagnifyingEvaluator(config, gain, self._period), *layouts)
+        draws = _SLOT_DRAWS if self._affordable else 1
+        pairs = zip(noisy.slots(inputs, draws), clean, strict=True)
+        sizes = [_NORM_MARGIN * float(np.sqrt(np.square(a - b).mean())) / gain for a, b in pairs]
+        counts, results = [x.shape[-2] for x in clean], len(signature.results)
+
+        def require(what: str, size: float, flooding: float, ciphertexts: int, way_out: str) -> None:
+            if not (excess := hiding_factor(shared_elements(config, ciphertexts)) * size / flooding) <= 1:
+                raise PlanningError(
+                    f"With {config}, {what} has {excess:.3g} times the noise that the parties' flooding hides. "
+                    f"Give config= with a larger scale{way_out}."
+                )
+
+        for at, flooding in enumerate(accuracy.flooding):
+            require(f"result {at} with its unused slots", sizes[at], flooding, sum(counts[:results]), "")
+        if signature.guard is not None:
+            require("the guard", sizes[-1], evidence_flooding(config.holders), counts[-1], ", or pass guard=False")
+        return replace(accuracy, noise=tuple(map(max, accuracy.noise, sizes)))

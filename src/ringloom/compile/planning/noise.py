@@ -16,6 +16,8 @@ TAIL = 7.0
 SPARE_BITS = 10
 """In the modulus of a result, above its largest value: a wrong result then shows as a huge one."""
 FLOODING_SHARE = 0.75
+# Magnified noise stays at this share of the tolerance, where a program still responds to it in proportion.
+_MAGNIFIED_SHARE = 2.0**-12
 # A value is not bootstrapped where that alone would take more than this share of the tolerance.
 _LARGEST_BOOTSTRAP_SHARE = 0.5
 
@@ -65,6 +67,11 @@ def result_bounds(signature: Signature, request: Request) -> tuple[float, ...]:
 def flooding_factor(results: tuple[Result, ...]) -> float:
     """By how much the flooding has to exceed TAIL deviations of the noise of each element."""
     return hiding_factor(sum(math.prod(result.shape) for result in results))
+
+
+def magnification(strictness: float) -> float:
+    """The factor on noise that has to be so many times below the tolerance, under which a float64 still shows it."""
+    return power_of_two_above(max(strictness * _MAGNIFIED_SHARE, 1))
 
 
 def power_of_two_above(value: float) -> float:

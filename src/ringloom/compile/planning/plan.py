@@ -101,10 +101,14 @@ class Plan:
 class Noisy:
     """Stand-ins that add a plan's noise to a run of its evaluator, as `watch` and `functions`.
 
-    With `copies`, the samples come in runs of so many equal ones, of which the first gets no noise.
+    With `copies`, the samples come in runs of so many equal ones, of which the first gets no noise. All noise is `gain`
+    times its real size.
     """
 
-    def __init__(self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1) -> None:
+    def __init__(
+        self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1, gain: float = 1.0
+    ) -> None:
+        self.gain = gain
         self._block, self._config, self._copies, self._materials = evaluator.block, config, copies, materials
         self._generator = torch.Generator().manual_seed(0)
         self._drawn = torch.empty(0)
@@ -136,6 +140,7 @@ class Noisy:
         return self._drawn[start : start + size].view(like.shape)
 
     def _perturbed(self, x: Tensor, deviation: Tensor | float, bias: Tensor | None = None) -> Tensor:
+        deviation = deviation if self.gain == 1 else deviation * self.gain
         if self._copies == 1 and bias is None and isinstance(deviation, float):
             return x.add(self._normal(x), alpha=deviation)
         error = self._normal(x) * deviation

@@ -129,6 +129,12 @@ class Problem:
                 f"{config} cannot run this model: a polynomial needs more levels than lie between two bootstraps, or a "
                 "bootstrap's error would pass the tolerance. Raise max_depth or precision_bits, or leave config= out."
             )
+        if config.parties:
+            return (
+                f"The model needs a depth of {self.depth}, and {noise.SPARE_BITS} spare bits above its results. "
+                f"{config} does not have that without a bootstrap, and several parties cannot make the keys of one. "
+                "Raise max_depth or first_bits, or leave config= out."
+            )
         if self.graph.has_bootstraps:
             return f"The program has bootstraps, and {config} cannot run them. Use CkksConfig.for_bootstrapping()."
         loops = " in each step, without end" if depth_without_bootstrapping(self.graph) is None else ""

@@ -199,6 +199,8 @@ class Search:
                     outweighed = min(outweighed, log_n + math.log2(config.max_depth + 1))
                 if seconds > _WORTH_A_RING * earlier or not self._may_gain_from_a_larger_ring(option):
                     break
+        if self._request.parties:
+            return
         for log_n in [toy] if security is None else SPARSE_LIMITS.get(security, ()):
             least = least_bootstrap_seconds(log_n, self._request.cost_model(self._source.workspace))
             if log_n >= outweighed or fastest < least:
@@ -258,10 +260,11 @@ class Search:
             depth = depth_without_bootstrapping(problem.graph)
         if depth is None or depth > MAX_DEPTH:
             return None
+        security, parties = self._request.security, self._request.parties
         # Wider scales come last: they serve where the ring has too few primes of the narrower ones.
         for each in (*range(bits, least - 1, -1), *range(bits + 1, min(bits + 8, _SCALE_BITS.stop))):
             try:
-                config = CkksConfig(log_n, depth, each, self._request.security, first_bits=each + self._headroom)
+                config = CkksConfig(log_n, depth, each, security, first_bits=each + self._headroom, parties=parties)
             except (SecurityError, InputError):
                 continue
             return self._widened(option) if (option := self._fit(config)) else None
@@ -352,6 +355,12 @@ class Search:
     def _nothing_fits(self) -> str:
         forecast, security = self._forecast, self._request.security
         need = f"a depth of at least {forecast.depth}" + (" in each step" if self._request.feedback else "")
+        if self._request.parties:
+            return (
+                f"The model needs {need}, at about {self._bits(16)} bits a level. No ring has room for that without a "
+                "bootstrap, and several parties cannot make the keys of one. Use fewer layers or smoother activations, "
+                "or let the parties decrypt between the steps."
+            )
         reason = (
             "bootstrapping is not precise enough for this tolerance" + " and noise flooding" * self._request.shareable
             if security is None or security in SPARSE_LIMITS

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ringloom.backend.running.context import ExecutionContext
 from ringloom.ckks import CkksConfig
+from ringloom.ckks.encoding import Slots
 from ringloom.ckks.evaluators.clear import ClearEvaluator, ClearValue
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.ckks.state import fresh
@@ -29,6 +30,17 @@ class ExactEvaluator(ClearEvaluator):
         return [self.bootstrap(x, **options) for x in (a, b)]
 
 
+class MagnifyingEvaluator(ClearEvaluator):
+    """With `gain` times the noise, for noise that is too small to show in a float64."""
+
+    def __init__(self, config: CkksConfig, gain: float, period: int | None = None) -> None:
+        super().__init__(config, period=period)
+        self._gain = gain
+
+    def _perturbed(self, slots: Slots, deviation: float | Slots, laplace: bool = True) -> Slots:
+        return super()._perturbed(slots, deviation * self._gain, laplace)
+
+
 class SlotSimulator:
     """Takes and gives whole tensors in the program's units. An input's layout is None where it is public."""
 
@@ -47,10 +59,13 @@ class SlotSimulator:
 
     def __call__(self, inputs: Sequence[Tensor], draws: int = 1) -> list[Floats]:
         """Each result as [draws, *shape], with one entry for each draw of the noise."""
+        return [layout.unpack(each) for layout, each in zip(self._results, self.slots(inputs, draws), strict=True)]
+
+    def slots(self, inputs: Sequence[Tensor], draws: int = 1) -> list[Floats]:
+        """Each result as [draws, ciphertexts, slots], the unused ones included."""
         with np.errstate(all="ignore"):
             flat = iter(self._run(*self._encrypt(inputs, draws)))
-        parts = ([next(flat).slots.real for _ in range(layout.count)] for layout in self._results)
-        return [layout.unpack(np.stack(each, axis=-2)) for layout, each in zip(self._results, parts, strict=True)]
+        return [np.stack([next(flat).slots.real for _ in range(layout.count)], axis=-2) for layout in self._results]
 
     def _encrypt(self, inputs: Sequence[Tensor], draws: int) -> list[Any]:
         """With the noise of the public key, which is the larger."""

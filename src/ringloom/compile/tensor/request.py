@@ -16,7 +16,7 @@ class Request:
 
     `config` is the caller's own choice of parameters, or that of an interface to keep. Such an interface also gives
     the `earlier` signature, and the `rotations` that its clients have keys for. `calibrated` are the inputs whose
-    accepted ranges come from the samples.
+    accepted ranges come from the samples. With several `parties`, results are always `shareable`.
     """
 
     proven: bool = False
@@ -32,6 +32,7 @@ class Request:
     earlier: Signature | None = None
     rotations: tuple[int, ...] | None = None
     calibrated: tuple[int, ...] = ()
+    parties: int | None = None
 
     @property
     def is_guarded(self) -> bool:

@@ -1,15 +1,18 @@
-"""Checks the options of `build` that name positions and accuracies."""
+"""Checks the options of `build` that name positions, accuracies and parties."""
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
+from ringloom.ckks import CkksConfig
+from ringloom.ckks.parameters.config import MAX_PARTIES, with_chain
 from ringloom.client.names import Names, position_of
 from ringloom.compile.tensor.signature import Signature
-from ringloom.errors import InputError
+from ringloom.errors import InputError, PlanningError
 from ringloom.trees import nest, walk
 
 
@@ -66,6 +69,34 @@ def checked_tolerance(tolerance: object) -> float:
     if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 < float(tolerance) < math.inf:
         raise InputError(f"tolerance must be a positive number, such as 1e-3, not {tolerance!r}")
     return float(tolerance)
+
+
+def checked_parties(parties: object, fixed: CkksConfig | None, is_interface: bool) -> int | None:
+    """None for one key holder. `fixed` are the parameters of `config=` or of `interface=`."""
+    if parties is None:
+        return None if fixed is None else fixed.parties
+    if (
+        isinstance(parties, bool)
+        or not isinstance(parties, Integral)
+        or not 1 <= (count := int(parties)) <= MAX_PARTIES
+    ):
+        raise InputError(f"parties must be a whole number from 2 to {MAX_PARTIES}, or 1 for a client, not {parties!r}")
+    if fixed is not None and (is_interface or fixed.parties) and fixed.holders != count:
+        given = "interface" if is_interface else "config"
+        raise PlanningError(f"The {given} has parties={fixed.holders}, not {count}. Leave parties= or {given}= out.")
+    return count if count > 1 else None
+
+
+def for_parties(config: CkksConfig | None, parties: int | None) -> CkksConfig | None:
+    """The same primes, with the noise of so many parties."""
+    if config is None or parties is None:
+        return config
+    if config.precision_bits is not None:
+        raise PlanningError(
+            f"{config} is for bootstrapping, and several parties cannot make the keys of a bootstrap. "
+            "Give parameters with enough levels, or leave config= out."
+        )
+    return with_chain(config.chain, **asdict(config) | {"parties": parties})
 
 
 def absolute_bounds(atol: object, signature: Signature) -> tuple[Tensor | None, ...]:

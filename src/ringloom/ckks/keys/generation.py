@@ -1,0 +1,77 @@
+"""Makes the public key and the switching keys of a secret: a whole one, or one party's share of it."""
+
+import math
+
+from ringloom.arrays import Array, on_host
+from ringloom.ckks import operations
+from ringloom.ckks.keys.encryption import public_basis
+from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey, galois_element
+from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.parameters.security import SPARSE_WEIGHT
+from ringloom.kernels.cpu.memory import pool
+from ringloom.progress import progress
+from ringloom.rns import Automorphism, Residues, Runner, sampling
+from ringloom.rns.sampling import Seeds
+
+PUBLIC = "public"
+"""Names the public key among the switching keys."""
+
+
+def digit_seeds(seeds: Seeds, name: KeyName | str, count: int) -> tuple[bytes, ...]:
+    """One for each digit of the key of that name."""
+    return tuple(seeds(f"key {name}, digit {digit}") for digit in range(count))
+
+
+class KeyMaker:
+    """`uniform` gives the published seeds of the keys' second halves, and `errors` the secret seeds of their errors."""
+
+    def __init__(self, config: CkksConfig, uniform: Seeds = sampling.fresh, errors: Seeds = sampling.fresh) -> None:
+        self._config, self._runner, self._uniform, self._errors = config, Runner(config.ring), uniform, errors
+
+    def keys(self, secret: Residues, key_id: bytes, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
+        config, runner = self._config, self._runner
+        request.check(config)
+        pool.require(request.memory_bytes(config), "the evaluation keys")
+        # The sparse secret lives only here. It encrypts nothing but the last depth's key.
+        weight = min(SPARSE_WEIGHT, config.n // 2)
+        coefficients = sampling.sparse_ternary(sampling.fresh_seed(), config.n, weight)
+        sparse = runner.from_integers(coefficients[None], secret.basis)
+
+        def source_and_target(name: KeyName) -> tuple[Residues, Residues]:
+            if name == "relinearization":
+                return runner.run(operations.multiply, secret, secret, secret.basis), secret
+            if name in ("to_sparse", "from_sparse"):
+                return (secret, sparse) if name == "to_sparse" else (sparse, secret)
+            return runner.run(operations.automorphism, secret, Automorphism(galois_element(config, name))), secret
+
+        keys = {}
+        with progress("Generating keys", request.memory_bytes(config)) as advance:
+            for name, depth in request:
+                keys[name] = self.switching_key(name, *source_and_target(name), depth)
+                advance(keys[name].data.nbytes)
+        return EvaluationKeys(self.public_key(secret, key_id, public_depth), keys)
+
+    def public_key(self, secret: Residues, key_id: bytes, depth: int) -> PublicKey:
+        runner, basis = self._runner, public_basis(self._config, depth)
+        (seed,), (error,) = digit_seeds(self._uniform, PUBLIC, 1), digit_seeds(self._errors, PUBLIC, 1)
+        data = self.digit(error, runner.uniform(seed, basis), secret, secret, runner.constant(0, basis))
+        return PublicKey(self._config, key_id, depth, data, seed)
+
+    def switching_key(self, name: KeyName, source: Residues, target: Residues, depth: int) -> SwitchingKey:
+        """Digit j encrypts P·source under `target` on its own limbs, and zero on all others."""
+        config, runner, switching = self._config, self._runner, self._config.switching(depth)
+        basis, count = switching.basis, len(switching.digits)
+        seeds, errors = digit_seeds(self._uniform, name, count), digit_seeds(self._errors, name, count)
+        data = runner.empty((count, len(basis), config.n))
+        for row, seed, error, digit in zip(data, seeds, errors, switching.digits, strict=True):
+            own = config.ring.product(digit)
+            others = config.ring.product(basis) // own
+            weight = runner.constant(math.prod(config.special_primes) * others * pow(others, -1, own), basis)
+            on_host(row)[:] = on_host(self.digit(error, runner.uniform(seed, basis), target, source, weight))[0]
+        return SwitchingKey(depth, data, seeds)
+
+    def digit(self, error: bytes, uniform: Residues, target: Residues, source: Residues, weight: Residues) -> Array:
+        """e - uniform·target + weight·source, for the error e of that seed."""
+        small = self._runner.from_integers(sampling.gaussian(error, (1, self._config.n)), uniform.basis, ntt=False)
+        data: Array = self._runner.run(operations.key_digit, small, uniform, target, source, weight).data
+        return data

@@ -1,0 +1,72 @@
+"""From encrypted results to checked tensors, for a client and for a group of parties alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringloom.ckks import Ciphertext
+from ringloom.ckks.layout import Floats
+from ringloom.client import results, tensors, validity
+from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin
+from ringloom.errors import InputError
+from ringloom.trees import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from ringloom.client.interface import Interface
+
+SlotsOf = Callable[[Ciphertext, float], NDArray[np.complex128]]
+"""Decrypts one ciphertext, with that flooding."""
+
+
+def check_result(interface: Interface, key_id: bytes, holder: str, result: object) -> EncryptedTensor:
+    """Raises unless it is one result of that interface under that key, in the form that the circuit gives."""
+    if not isinstance(result, EncryptedTensor):
+        raise InputError(f"Decryption takes what a server returned, not a {type(result).__name__}.")
+    check_origin(result, interface, key_id, "This result", holder)
+    if result.role != "result":
+        raise InputError(f"This is encrypted input {result.position}, not a result. Give it to the server first.")
+    damaged = "It is damaged: ask the server for it again."
+    if result.position not in range(len(interface.outputs)):
+        raise InputError(f"The circuit has no result {result.position}. {damaged}")
+    spec, rows = interface.outputs[result.position], _rows(interface, result)
+    if result.shape != (spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])) or not result.holds(
+        tensors.count_chunks(interface, rows), spec.layout.count
+    ):
+        raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
+    layout, size = result.evidence and result.evidence.layout, tensors.rows_of_chunk(interface)
+    if layout and (
+        layout.shape != ((size,) if size > 1 else ()) or layout.gather or layout.period > interface.config.slots
+    ):
+        raise InputError(f"The evidence of {result!r} does not fit its rows. {damaged}")
+    return result
+
+
+def _rows(interface: Interface, result: EncryptedTensor) -> int | None:
+    return result.shape[0] if interface.row_inputs and result.shape else None
+
+
+def decrypt(interface: Interface, slots_of: SlotsOf, result: Any, invalid: validity.Invalid, numpy: bool) -> Any:
+    """Each leaf of `result` has passed `check_result`."""
+    validity.check_option(invalid)
+    pairs = [_decrypt_one(interface, slots_of, leaf) for leaf in leaves(result)]
+    values, flags = [y for y, _ in pairs], [each for _, each in pairs]
+    screened = validity.screen(values, flags, bool(interface.row_inputs), invalid, interface.parties)
+    rest = zip(values, screened, strict=True)
+    return map_leaves(lambda leaf: results.as_given(interface.outputs[leaf.position], *next(rest), numpy), result)
+
+
+def _decrypt_one(interface: Interface, slots_of: SlotsOf, result: EncryptedTensor) -> tuple[Floats, validity.Flags]:
+    def opened(chunks: Chunks, flooding: float) -> NDArray[np.complex128]:
+        return np.array([[slots_of(x, flooding) for x in each] for each in chunks])
+
+    spec, size = interface.outputs[result.position], tensors.rows_of_chunk(interface)
+    slots = opened(result.chunks, spec.flooding)
+    flags = validity.out_of_bounds(spec, slots, size)
+    if (evidence := result.evidence) is not None:
+        found = opened(evidence.chunks, validity.evidence_flooding(interface.parties))
+        flags |= validity.flagged(evidence.layout, found, size, interface.parties)
+    return results.from_chunks(spec, spec.layout.unpack(slots.real), _rows(interface, result)), flags
