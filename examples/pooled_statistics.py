@@ -1,8 +1,8 @@
 """Three parties pool a million rows, and everyone learns only means, variances and a correlation.
 
-Each party holds a share of the key, so nobody can decrypt the rows. A party may have any number of rows up to `LIMIT`:
-it pads them with zeros, and encrypts their number too. The rows are drawn from a seeded distribution: an age in years
-and an income.
+Each party holds a share of the key, so nobody can decrypt what another sends. It adds up its own rows, of which it may
+have any number up to `LIMIT`, and encrypts those sums and their count. The server pools them, divides and takes the
+root. The rows are drawn from a seeded distribution: an age in years and an income.
 """
 
 import time
@@ -14,45 +14,43 @@ import ringloom as rl
 
 PARTIES = 3
 LIMIT = 500_000
+# The circuit divides by the number of rows, so it needs to know the least that a party has.
+LEAST = 50_000
 STUDIES = ((500_000, 300_000, 200_000), (120_000, 450_000, 64_001))
-LARGEST = torch.tensor([90.0, 150_000.0], dtype=torch.float64)
+LOW, HIGH = torch.tensor([[18.0, 0.0], [90.0, 150_000.0]], dtype=torch.float64)
 
 
-def statistics(*inputs: Tensor) -> dict[str, Tensor]:
-    """The inputs are each party's padded rows and their number, in turn. Rows of zeros add nothing to a sum."""
-    tables, count = inputs[::2], sum(inputs[1::2])
-    weight = 1 / count
-    mean = sum(table.sum(0) for table in tables) * weight
-    variance = sum((table * table).sum(0) for table in tables) * weight - mean * mean
-    covariance = sum((table[:, 0] * table[:, 1]).sum() for table in tables) * weight - mean[0] * mean[1]
+def sums(rows: Tensor) -> Tensor:
+    """What a party encrypts: the sums of 1, age, income, their squares and their product."""
+    return torch.cat([torch.ones_like(rows[:, :1]), rows, rows * rows, rows.prod(1, keepdim=True)], 1).sum(0)
+
+
+def statistics(*contributions: Tensor) -> dict[str, Tensor]:
+    total = torch.stack(contributions).sum(0)
+    moments = total[1:] / total[0]
+    mean = moments[:2]
+    variance, covariance = moments[2:4] - mean * mean, moments[4] - mean[0] * mean[1]
     return {"mean": mean, "variance": variance, "correlation": covariance / (variance[0] * variance[1]).sqrt()}
 
 
-def padded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.cat([rows, rows.new_zeros(LIMIT - len(rows), 2)]), rows.new_tensor(len(rows))
+def draw_rows(count: int, age: float, spread: float, slope: float) -> Tensor:
+    noise = torch.randn(2, count, dtype=torch.float64)
+    ages = age + spread * noise[0]
+    return torch.stack([ages, 50_000 + slope * (ages - age) + 1_000 * spread * noise[1]], 1).clamp(LOW, HIGH)
 
 
-def draw_rows(seed: int, counts: tuple[int, ...], age: float, spread: float, slope: float) -> tuple[Tensor, ...]:
-    noise = torch.randn(2, sum(counts), dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    ages = (age + spread * noise[0]).clamp(18, 90)
-    incomes = (50_000 + slope * (ages - age) + 1_000 * spread * noise[1]).clamp(0, 150_000)
-    return torch.stack([ages, incomes], 1).split(counts)
-
-
-def build() -> rl.Circuit:
-    # Made-up populations tell the compiler how large the statistics can get. It never sees the real rows.
-    populations = [
-        draw_rows(1, (200_000,) * PARTIES, 38, 9, -300),
-        draw_rows(2, (350_000,) * PARTIES, 45, 12, 300),
-        draw_rows(3, (LIMIT,) * PARTIES, 52, 15, 900),
-    ]
-    samples = [tuple(x for rows in population for x in padded(rows)) for population in populations]
-    ranges = dict(enumerate([(0, LARGEST), (0, LIMIT)] * PARTIES))
-    return rl.build(statistics, samples[0], calibration=samples, ranges=ranges, parties=PARTIES)
+def made_up_study(number: int) -> tuple[Tensor, ...]:
+    """It tells the compiler how large the statistics can get. The compiler never sees the real rows."""
+    a, b, c = torch.rand(3).tolist()
+    counts = ([LEAST] * PARTIES, [LIMIT] * PARTIES, torch.randint(LEAST, LIMIT, (PARTIES,)).tolist())[number % 3]
+    return tuple(sums(draw_rows(1000, 38 + 14 * a, 9 + 6 * b, 1200 * c - 300)) * count / 1000 for count in counts)
 
 
 def main() -> None:
-    circuit = build()
+    torch.manual_seed(0)
+    samples = [made_up_study(number) for number in range(300)]
+    bounds = (LEAST * sums(LOW[None]), LIMIT * sums(HIGH[None]))
+    circuit = rl.build(statistics, samples[0], calibration=samples, ranges=bounds, parties=PARTIES)
     print(circuit.report())
 
     # In earnest each party runs on its own machine, and these lists are the files that they send each other.
@@ -62,10 +60,9 @@ def main() -> None:
     server = circuit.server(group.evaluation_keys)
 
     for counts in STUDIES:
-        held = draw_rows(0, counts, 44, 13, 500)
+        held = [draw_rows(count, 44, 13, 500) for count in counts]
         started = time.perf_counter()
-        inputs = (x for rows in held for x in padded(rows))
-        result = server(*[group.encrypt(x, input=position) for position, x in enumerate(inputs)])
+        result = server(*[group.encrypt(sums(rows), input=index) for index, rows in enumerate(held)])
         answers = group.decrypt(result, [party.decryption_share(result) for party in parties])
         print(f"{' + '.join(f'{count:,}' for count in counts)} rows in {time.perf_counter() - started:.1f} s")
 
