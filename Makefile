@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-slow bench
+.PHONY: demo test lint test-slow test-arm test-newest bench docs
 
 demo: $(READY)
 	$(BIN)/python examples/mnist.py
@@ -18,6 +18,18 @@ lint: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
+
+test-arm: $(READY)
+	tests/arm/run.sh $(BIN)/python
+
+# The newest release of every dependency, where the other targets take those of constraints.txt.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --disable-pip-version-check --upgrade --upgrade-strategy eager -e ".[dev]"
+	.venv-newest/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict --quiet
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -129,5 +129,7 @@ def main(arguments: list[str]) -> None:
             subprocess.run(
                 [python, "-m", "pip", "install", "-q", ROOT / "packages/client"], check=True, env=environment
             )
-            print(f"ringloom-client adds {(size(folder / 'venv') - empty) / 1e6:.0f} MB to an empty {empty / 1e6:.0f} MB")
+            print(
+                f"ringloom-client adds {(size(folder / 'venv') - empty) / 1e6:.0f} MB to an empty {empty / 1e6:.0f} MB"
+            )
         _start(python, folder, environment)

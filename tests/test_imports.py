@@ -53,3 +53,9 @@ def test_one_module_has_every_private_name_of_pytorch():
     root = Path(ringloom.__file__).parent
     found = {path for path in root.rglob("*.py") if any(private_torch_names(path.read_text()))}
     assert found == {root / "torch_private.py"}
+
+
+def test_windows_gets_a_clear_message():
+    code = "import os, pathlib, shutil; os.name = 'nt'; del os.register_at_fork; import ringloom"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.stderr.splitlines()[-1].startswith("ImportError: ringloom runs on Linux")

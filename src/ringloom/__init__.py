@@ -5,6 +5,9 @@ Names load on first use, so that a command which only encrypts never imports the
 
 import os as _os
 
+if _os.name == "nt":
+    raise ImportError("ringloom runs on Linux, and not on Windows itself. Install it under WSL 2.")
+
 from ringloom.exports import declared_in_stub, on_first_use
 from ringloom.forking import end_idle_threads as _end_idle_threads
 

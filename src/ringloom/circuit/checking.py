@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ringloom.circuit.report import format_table
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
 from ringloom.client.interface import Interface
 from ringloom.errors import InputError
+from ringloom.markup import Table, as_html, as_text
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.model.reference import UserFunction
@@ -43,15 +43,21 @@ class Check:
         return not self.overruns and all(error <= most for error, most in zip(self.errors, self.allowed, strict=True))
 
     def __str__(self) -> str:
+        return as_text(self._parts())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts())
+
+    def _parts(self) -> list[str | Table]:
         rows = [(x.layer, os.path.basename(x.source), f"{x.magnitude:.3g}", f"{x.error:.2g}") for x in self.layers]
         results = (
             f"Result {position}: error {error:.2g}, {'within' if error <= most else 'ABOVE'} the allowed {most:.2g}"
             for position, (error, most) in enumerate(zip(self.errors, self.allowed, strict=True))
         )
-        table = format_table(("Layer", "Source", "Largest value", "Approximation error"), rows)
-        return "\n".join([table, *results, *(f"Overrun: {overrun}" for overrun in self.overruns)])
-
-    __repr__ = __str__
+        table = Table(("Layer", "Source", "Largest value", "Approximation error"), rows)
+        return [table, *results, *(f"Overrun: {overrun}" for overrun in self.overruns)]
 
 
 def to_calls(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ringloom.circuit import overview
 from ringloom.ckks import CkksConfig
 from ringloom.errors import RingloomError
+from ringloom.markup import Table, as_html, as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,11 +31,13 @@ class Layer:
     bootstraps: int
     seconds: float
     noise: float
+    memory_bytes: int = 0
+    """The most that the ciphertexts in memory take while it runs."""
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The costs of one call with inputs of the example's shape. It prints as a table with a row for each layer.
+    """The costs of one call with inputs of the example's shape. It prints as a table of its layers, grouped if many.
 
     `multiplications` counts products of two ciphertexts, and `rotations` leaves out those inside bootstraps.
     `key_bytes` and `input_bytes` are sizes as saved. `memory_bytes` (the least that a server needs, keys included),
@@ -64,47 +66,60 @@ class Report:
     """Whether the times are those of a measured machine, and so need no scaling to this one."""
 
     def __str__(self) -> str:
+        return as_text(self._parts())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts())
+
+    def _parts(self) -> list[str | Table]:
         config = self.config
         security = "INSECURE (security=None)" if config.security is None else f"{config.security}-bit security"
         errors = (f"{error:.2g} ({most:.2g} allowed)" for error, most in zip(self.errors, self.allowed, strict=True))
-        lines = [
+        return [
             f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, "
             f"log2(QP) = {config.modulus_bits}, {security}",
-            self._table(),
+            *self._table(),
             f"Keys {_size(self.key_bytes)}, inputs {_size(self.input_bytes)}, server memory {_size(self.memory_bytes)}",
             f"Largest error: {', '.join(errors)}"
             + f", against the function on {self.samples:,} inputs" * (self.samples > 0),
             *(f"{'Weighed' if number else 'Chosen'}: {choice}" for number, choice in enumerate(self.choices)),
             *self.notes,
         ]
-        return "\n".join(lines)
-
-    __repr__ = __str__
 
     def plot(self) -> Figure:
-        """A Matplotlib figure of depth, levels left and noise along the model."""
+        """A Matplotlib figure of depth, levels left, noise, time and memory along the model."""
         try:
             from matplotlib.figure import Figure
         except ImportError:
             raise RingloomError("plot() needs Matplotlib. Install it with: pip install 'ringloom[plot]'") from None
 
         places = range(len(self.layers))
-        figure = Figure(figsize=(max(6.0, 0.22 * len(places)), 6), layout="constrained")
-        above, below = figure.subplots(2, sharex=True)
+        figure = Figure(figsize=(max(6.0, 0.22 * len(places)), 10), layout="constrained")
+        above, below, times, sizes = figure.subplots(4, sharex=True)
         above.step(places, [layer.depth for layer in self.layers], where="mid", label="depth")
         above.step(places, [layer.levels_left for layer in self.layers], where="mid", label="levels left")
         if restored := [(place, layer.levels_left) for place, layer in enumerate(self.layers) if layer.bootstraps]:
             above.plot(*zip(*restored, strict=True), "^", label="bootstrap")
         above.legend()
         below.plot(places, [layer.noise for layer in self.layers], marker=".")
-        below.set(ylabel="noise, as a share of the allowed error", ylim=(0, None))
-        below.set_xticks(places, [layer.name or layer.source for layer in self.layers], rotation=90)
+        below.set(ylabel="noise / allowed error", ylim=(0, None))
+        times.bar(places, [layer.seconds for layer in self.layers])
+        times.set(ylabel="time, s")
+        sizes.step(places, [layer.memory_bytes / 1e6 for layer in self.layers], where="mid")
+        sizes.set(ylabel="ciphertexts, MB", ylim=(0, None))
+        sizes.set_xticks(places, [layer.name or layer.source for layer in self.layers], rotation=90, parse_math=False)
         return figure
 
-    def _table(self) -> str:
+    def _table(self) -> list[str | Table]:
+        """A long one is grouped. `layers` always has every row."""
+        is_long = len(self.layers) > overview.MOST_ROWS
+        layers = overview.grouped(self.layers) if is_long else self.layers
         header = ("Layer", "Source", "Depth", "Rotations", "Products", "Bootstraps", "Time", "Share")
-        rows = [(layer.name, layer.source, *self._cells(layer)) for layer in self.layers]
-        return format_table(header, rows, ("Total", "", *self._cells(self)))
+        rows = [(layer.name, layer.source, *self._cells(layer)) for layer in layers]
+        table = Table(header, rows, ("Total", "", *self._cells(self)))
+        return [table, overview.advice(layers[0])] if is_long else [table]
 
     def _cells(self, part: Layer | Report) -> tuple[object, ...]:
         share = f"{part.seconds / self.seconds:.0%}" if self.seconds else ""
@@ -115,23 +130,6 @@ def slowed(report: Report, factor: float) -> Report:
     """For a machine on which everything takes `factor` times as long."""
     layers = tuple(replace(layer, seconds=layer.seconds * factor) for layer in report.layers)
     return replace(report, layers=layers, seconds=report.seconds * factor)
-
-
-def format_table(header: tuple[str, ...], rows: Sequence[tuple[object, ...]], footer: tuple[object, ...] = ()) -> str:
-    """Plain text, with the first two columns to the left and the others to the right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=box.SIMPLE, show_footer=bool(footer), show_edge=False, pad_edge=False)
-    for column, title in enumerate(header):
-        table.add_column(title, str(footer[column]) if footer else "", justify="left" if column < 2 else "right")
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    text = io.StringIO()
-    Console(file=text, width=240, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def duration(seconds: float) -> str:

@@ -16,7 +16,7 @@ from ringloom.compile.planning.accuracy import Accuracy
 from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
 from ringloom.compile.planning.depths import times_run
-from ringloom.compile.planning.memory import working_bytes
+from ringloom.compile.planning.memory import held_bytes, working_bytes
 from ringloom.compile.planning.select_parameters import PARAMETERS
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
@@ -35,7 +35,7 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
     signature, profile = records.read(compilation, Signature), records.read(compilation, Profile)
     costs = Costs(config, compilation.material_bindings, request.costs or DEFAULT_COSTS)
     work = {op: costs.ckks(op) for op in compilation.program.function().body.walk()}
-    layers = _layers(work, profile, accuracy)
+    layers = _layers(work, dict(held_bytes(compilation.program.function().body.block, config, work)), profile, accuracy)
     decisions = (decision for report in compilation.reports for decision in report.decisions)
     notes = [*signature.notes, *_notes_on_samples(request, signature, accuracy)]
     if config.parties:
@@ -79,12 +79,16 @@ def _notes_on_samples(request: Request, signature: Signature, accuracy: Accuracy
         yield "The tolerance holds on typical inputs, but not at the extremes of the ranges: see the largest error."
 
 
-def _layers(work: dict[Operation, Work], profile: Profile, accuracy: Accuracy) -> tuple[Layer, ...]:
+def _layers(
+    work: dict[Operation, Work], held: dict[Operation, int], profile: Profile, accuracy: Accuracy
+) -> tuple[Layer, ...]:
     """Operations that belong to no layer, such as a drop of an input, count towards the first row."""
     totals: dict[Source, list[float]] = defaultdict(lambda: [0.0] * 4)
+    peaks: dict[Source, int] = {}
     stages = {stage.source: stage for stage in profile.stages}
     for op, each in work.items():
-        total = totals[source if (source := source_of(op)) in stages else Source()]
+        source = source_of(op) if source_of(op) in stages else Source()
+        total, peaks[source] = totals[source], max(peaks.get(source, 0), held.get(op, 0))
         for index, amount in enumerate((each.rotations, each.multiplications, each.bootstraps, each.seconds)):
             total[index] += amount * times_run(op)
     layers, squares = [], 0.0
@@ -95,9 +99,8 @@ def _layers(work: dict[Operation, Work], profile: Profile, accuracy: Accuracy) -
         name = source.layer or ("" if line else "inputs")
         noise = accuracy.share * math.sqrt(squares) / (profile.share or 1.0)
         rotations, multiplications, bootstraps = map(int, counts)
-        layers.append(
-            Layer(name, line, stage.depth, stage.levels_left, rotations, multiplications, bootstraps, seconds, noise)
-        )
+        costs = rotations, multiplications, bootstraps, seconds, noise, peaks.get(source, 0)
+        layers.append(Layer(name, line, stage.depth, stage.levels_left, *costs))
     return tuple(layers)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ringloom.arrays import Array, DType, for_user, on_host, showing_tensors
+from ringloom.arrays import Array, DType, dtype_name, for_user, on_host, showing_tensors
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.ckks.layout import Layout
@@ -15,6 +15,7 @@ from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
 from ringloom.client.identity import digest
 from ringloom.errors import SecurityError
+from ringloom.markup import Table, as_html
 from ringloom.rns import sampling
 from ringloom.storage import Saveable
 from ringloom.trees import Structure
@@ -154,6 +155,21 @@ class Interface(Saveable):
                 "This interface was built with security=None, and data encrypted for it is not safe. "
                 "Ask for one built with security=128, or pass allow_insecure=True for a test."
             )
+
+    def _repr_html_(self) -> str:
+        def span(spec: Input) -> str:
+            return f"{on_host(spec.low).min():.4g} to {on_host(spec.high).max():.4g}"
+
+        tensors: list[tuple[object, ...]] = [
+            (x.name or f"input {at}", "public" if x.public else "encrypted", x.shape, dtype_name(x.dtype), span(x))
+            for at, x in enumerate(() if self.columns else self.inputs)
+        ]
+        tensors += [(x.name, "encrypted", "column", x.dtype, ", ".join(map(str, x.categories))) for x in self.columns]
+        for at, y in enumerate(self.outputs):
+            shape, labels = (y.shape[:-1], y.choice.labels) if y.choice else (y.shape, ())
+            tensors.append((f"result {at}", "encrypted", shape, dtype_name(y.dtype), ", ".join(map(str, labels))))
+        keys = f"{len(self.keys.depths)} keys of {self.keys.saved_bytes(self.config) / 1e6:,.1f} MB in all"
+        return as_html([repr(self.config), Table(("Name", "Sent", "Shape", "Type", "Values"), tensors), keys])
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{'public ' * x.public}{f'{x.name}=' if x.name else ''}{x.shape}" for x in self.inputs)

@@ -23,6 +23,7 @@ from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
+from ringloom.ir.dialects import logical
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
@@ -70,6 +71,10 @@ class Accuracy:
     """The digest of the CKKS program that was found to agree."""
     culprit: str = ""
     """In a plan that misses the tolerance, the place where the error grows most."""
+
+    @property
+    def blames_a_bootstrap(self) -> bool:
+        return self.culprit.startswith(logical.Bootstrap.name)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Estimates the memory that a server needs for a lowered program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -17,7 +17,7 @@ FIXED_BYTES = 60 << 20
 
 def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
     """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the pool's idle buffers."""
-    peak = _peak_bytes(program.function().body.block, config, work)
+    peak = max(size for _, size in held_bytes(program.function().body.block, config, work))
     return FIXED_BYTES + peak + min(peak // 2, IDLE_LIMIT)
 
 
@@ -27,22 +27,24 @@ def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, 
     return keys.memory_bytes(config) + sum(by_period.values())
 
 
-def _peak_bytes(block: Block, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
+def held_bytes(block: Block, config: CkksConfig, work: Mapping[Operation, Work]) -> Iterator[tuple[Operation, int]]:
+    """Each operation from the last, with the bytes of the ciphertexts that are alive while it runs."""
+
     def size(value: SSAValue) -> int:
         facts = state_of(value)
         return 8 * config.n * facts["components"] * len(config.basis(facts["depth"])) if is_encrypted(value) else 0
 
     # The caller holds the arguments throughout.
     live: set[SSAValue] = set(block.args)
-    peak = total = sum(map(size, live))
+    total = sum(map(size, live))
     for op in reversed(block.ops):
         used = {operand for each in op.walk() for operand in each.operands if _is_defined_in(operand, block)} - live
         total += sum(map(size, used))
-        inner = (_peak_bytes(each, config, work) for region in op.regions for each in region.blocks)
-        peak = max(peak, total + max(inner, default=work[op].working_bytes))
+        for inner in (each for region in op.regions for each in region.blocks):
+            yield from ((each, total + held) for each, held in held_bytes(inner, config, work))
+        yield op, total + work[op].working_bytes
         total -= sum(size(result) for result in op.results if result in live)
         live |= used
-    return peak
 
 
 def _is_defined_in(value: SSAValue, block: Block) -> bool:

@@ -44,6 +44,7 @@ _BOOTSTRAP_AIM = 0.5
 _ROUNDING_AIM = 0.25
 # Where that scale does not fit the ring, up to this many bits fewer are tried, and the simulation decides.
 _DOUBTFUL_BITS = 4
+_DOUBTFUL_PRECISION_BITS = 2
 # A scale gets up to this many bits more than it needs, if the plan then takes at most this many times as long.
 _SPARE_BITS = 3
 _TIME_FOR_SPARE_BITS = 1.02
@@ -154,7 +155,7 @@ class Search:
             else:
                 typical = typical or ([best, *options] if accuracy.share <= 1 else [])
                 missed.append((accuracy, best.config))
-                options += filter(None, [self._more_precise(best, accuracy.extreme_share)])
+                options += filter(None, [self._more_precise(best, accuracy)])
         if typical:
             return typical
         if missed:
@@ -293,18 +294,23 @@ class Search:
             if probe is not None and excess <= 0:
                 break
             precision += excess
-        precision = max(precision + excess, least_precision)
+        needed = max(precision + excess, least_precision)
+        # Past some precision, each level of a bootstrap takes two primes. Just past it, the simulation decides.
+        nearby = range(needed, max(needed - _DOUBTFUL_PRECISION_BITS, least_precision) - 1, -1)
+        narrow = (each for each in nearby if BootstrapLevels(log_n, each, bits).reduction_bits <= MAX_PRIME_BITS)
+        precision = next(narrow, needed)
         # Only with levels as wide as its own can a bootstrap that restores fewer of them start lower.
         own_bits = BootstrapLevels(log_n, precision, bits).reduction_bits
         widths = [bits, own_bits] if bits < own_bits <= MAX_PRIME_BITS else [bits]
-        options = [option for width in widths for option in self._by_depth(log_n, width, precision, most)]
+        limit = 2.0 ** (needed - precision)
+        options = [option for width in widths for option in self._by_depth(log_n, width, precision, most, limit)]
         return min([probe, *options], key=lambda option: option.rank[1] * option.weight_of_keys)
 
-    def _by_depth(self, log_n: int, bits: int, precision: int, most: int) -> Iterator[Option]:
+    def _by_depth(self, log_n: int, bits: int, precision: int, most: int, limit: float) -> Iterator[Option]:
         """Fewer levels leave more room for P, which makes all else faster, until more bootstraps outweigh that."""
         fastest, patience = math.inf, _PATIENCE
         while patience and (config := self._bootstrap_config(log_n, bits, precision, most)):
-            if (option := self._fit(config)) is None or self._bootstrap_share(option) >= 1:
+            if (option := self._fit(config)) is None or self._bootstrap_share(option) >= limit:
                 return
             yield option
             placement = option.levels.placement
@@ -337,8 +343,8 @@ class Search:
         levels = problem.solve(config)
         return None if levels is None else Option(problem, config, levels, profile_of(problem.graph, levels, config))
 
-    def _more_precise(self, option: Option, share: float) -> Option | None:
-        config, profile = option.config, option.profile
+    def _more_precise(self, option: Option, accuracy: Accuracy) -> Option | None:
+        config, profile, share = option.config, option.profile, accuracy.extreme_share
         # Noise that sends a polynomial out of its interval may be only a little too large.
         more = math.ceil(math.log2(share) + 0.5) if share < _EXPLODED else 2 if config.precision_bits else 12
         bits = min(config.scale_bits + more, _SCALE_BITS[-1])
@@ -346,10 +352,14 @@ class Search:
             better = self._leveled(config.log_n, bits, min(more - 1, 1)) if bits > config.scale_bits else None
             larger = config.log_n + 1 in DENSE_LIMITS.get(self._request.security or 0, ())
             return better or (self._leveled(config.log_n + 1, min(bits + 1, _SCALE_BITS[-1])) if larger else None)
-        precision = config.precision_bits + (more if 2 * profile.bootstrap_share > profile.rounding_share else 0)
-        if config.scale_bits <= MAX_PRIME_BITS and profile.rounding_share < profile.bootstrap_share / 2:
+        # The forecast says which source of noise is the larger. The simulation says where the error has grown.
+        rounding, restoring = profile.rounding_share, profile.bootstrap_share
+        is_rounding = rounding > 2 * restoring or (not accuracy.blames_a_bootstrap and rounding > restoring / 4)
+        precision = config.precision_bits + (0 if is_rounding else more)
+        if config.scale_bits <= MAX_PRIME_BITS and rounding < restoring / 2:
             # A wider scale would take two primes for each level, and rounding is not what is too large.
             bits = min(bits, MAX_PRIME_BITS)
+            precision = config.precision_bits + more
         return self._bootstrapped(config.log_n, bits, precision, config.max_depth + 2)
 
     def _nothing_fits(self) -> str:

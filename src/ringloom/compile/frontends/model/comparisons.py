@@ -19,7 +19,7 @@ from ringloom.ckks.digits import RADICES, Digits
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.blocks import Identity, Sparse
-from ringloom.compile.tensor.maps.constructors import compact, make_map, zero_map
+from ringloom.compile.tensor.maps.constructors import compact, make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import PlanningError
@@ -201,27 +201,30 @@ def _distinct(table: Traced, digits: Digits, columns: np.ndarray, bounds: np.nda
         digits.split(bounds).astype(int),
     )
 
-    def above(place: int, levels: np.ndarray) -> Traced:
-        """Whether that digit exceeds these levels, from −1 up."""
-        read = (levels >= 0) & (levels < digits.radix - 1)
-        block = _entries(
-            (math.prod(shape[1:]), width * size), places[read], (columns * size + place * digits.radix + levels)[read]
-        )
-        factors = [Factor((0,), (0,), Identity(rows)), Factor((1, 2), (1, 2), block)]
-        always = torch.zeros(math.prod(shape[1:]), dtype=torch.float64)
-        always[places[levels < 0]] = 1
-        linear = make_map(table.shape, shape, factors, strides=[Stride(1, 1, 1)] * is_padded)
-        return table.linear(linear) + always.reshape(shape[1:]) if read.any() else always.reshape(shape[1:])  # type: ignore[return-value]
+    # Along two first axes stand whether a digit is greater and whether it is equal, and the digits from the highest.
+    stack, size_of_row = (2, digits.places), math.prod(shape[1:])
+    first = (columns * size)[:, None] + np.arange(digits.places) * digits.radix
+    greater = places[:, None] + np.arange(digits.places) * size_of_row
+    equal = greater + digits.places * size_of_row
+    can_exceed, can_fall_short = split < digits.radix - 1, split > 0
+    parts = [(greater, split, can_exceed, 1), (equal, split, can_exceed, -1), (equal, split - 1, can_fall_short, 1)]
+    to, read, signs = np.concatenate(
+        [np.stack([row, first + level, np.full_like(row, sign)])[:, kept] for row, level, kept, sign in parts], 1
+    )
+    sizes = math.prod(stack) * size_of_row, width * size
+    block = Sparse(sizes, torch.from_numpy(to), torch.from_numpy(read), torch.from_numpy(signs).double())
+    always = torch.zeros(block.shape[0], dtype=torch.float64)
+    always[equal[~can_fall_short]] = 1
+    factors = [Factor((0,), (2,), Identity(rows)), Factor((1, 2), (0, 1, 3, 4), block)]
+    both = table.linear(make_map(table.shape, (*stack, *shape), factors, strides=[Stride(3, 1, 1)] * is_padded))
+    both = both + always.reshape(*stack, 1, *shape[1:])
+    exceeds, equals = (_every_other(both, 0, start) for start in range(2))
+    while exceeds.shape[1] > 1:
+        (high, low), (is_tied, is_same) = ([_every_other(x, 1, start) for start in range(2)] for x in (exceeds, equals))
+        exceeds, equals = is_tied * low + high, is_tied * is_same
+    return exceeds.reshape(shape).within(0, 1), places
 
-    def joined(start: int, stop: int) -> tuple[Traced, Traced]:
-        """Whether that run of digits is greater, and whether it is equal."""
-        if stop - start == 1:
-            greater = above(start, split[:, start])
-            return greater, above(start, split[:, start] - 1) - greater
-        (high, equal), (low, same) = joined(start, (start + stop) // 2), joined((start + stop) // 2, stop)
-        return equal * low + high, equal * same
 
-    result = joined(0, digits.places)[0]
-    if isinstance(result, Tensor):
-        result = table.linear(zero_map(table.shape, shape)) + result
-    return result.within(0, 1), places
+def _every_other(x: Traced, axis: int, start: int) -> Traced:
+    half = x.shape[axis] // 2
+    return x.along({axis: _entries((half, 2 * half), torch.arange(half), 2 * torch.arange(half) + start)})

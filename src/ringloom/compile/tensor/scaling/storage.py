@@ -136,8 +136,8 @@ def balance(values: Sequence[tuple[StorageScale, float]]) -> None:
     for variable, own in sorted(powers.items(), key=lambda item: item[0].number):
         if variable.kind is FREE and min(logs[at] for at in own) < math.log2(_TOO_SMALL):
             moved = {step: [logs[at] + step * power for at, power in own.items()] for step in range(most + 1)}
-            allowed = (step for step, sizes in moved.items() if not step or max(sizes) <= most)
-            best = min(allowed, key=lambda step: sum(4 ** -min(size + 1, 0) for size in moved[step]))
+            # A value that is too large is as bad, since some constant has to shrink it again, and is then too small.
+            best = min(moved, key=lambda step: sum(4 ** min(abs(size), 100) for size in moved[step]))
             variable.solution = StorageScale(torch.tensor(2.0**-best, dtype=torch.float64))
             for at, size in zip(own, moved[best], strict=True):
                 logs[at] = size

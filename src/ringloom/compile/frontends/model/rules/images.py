@@ -14,10 +14,12 @@ from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import contract
 from ringloom.compile.frontends.model.rules.reductions import fold_gathered, refuse_indices
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
-from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.emitter import Traced, formula_of, is_secret
+from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
+from ringloom.ir.dialects.tensor import FunctionOp
 
 _PROBES = 256
 
@@ -119,6 +121,10 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     alone = isinstance(call.result, Tensor)
     if not alone:
         refuse_indices(call)
+    source_op = x.value.owner
+    if is_rectified := isinstance(source_op, FunctionOp) and formula_of(source_op) == Formula.of("relu"):
+        # The maximum commutes with a ReLU, which then has only the pooled values to work on.
+        x = Traced(x.emitter, source_op.operands[0])
     named, shape = call.named, (call.result if alone else call.result[0]).shape
     rank = int(call.name.removesuffix("_with_indices")[-2])
     for axis in range(-1, -rank - 1, -1):
@@ -145,4 +151,5 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
             x = reduce(maximum, [x.gather(tap) for tap in source.unbind(-1)])
         else:
             x = fold_gathered(x, source, maximum)
+    x = x.apply("relu") if is_rectified else x
     return x if alone else (x, None)

@@ -1,8 +1,6 @@
 """Operators of our own, in which imported trees and encoders are written, and their rules."""
 
-import numpy as np
 import torch
-from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from ringloom.compile.frontends.model.comparisons import Comparison
@@ -53,10 +51,17 @@ def _sparse_linear(call: Call, x: Traced, rows: Tensor, columns: Tensor, values:
 
 @rule("is_none")
 def _is_none(call: Call, counts: Traced, most: int) -> Traced:
-    """Π (1 − x / k) over k from 1 to `most`. It stays within ±1 in between, and so does not magnify noise."""
+    """Π (1 − x / k) over k from 1 to `most`. It stays within ±1 in between, and so does not magnify noise.
+
+    With n the first odd number above `most`, the factors for k and n − k multiply to 1 + x·(x − n) / (k·(n − k)).
+    """
     if most < 2:
         return 1 - counts
-    series = chebyshev.chebinterpolate(
-        lambda u: np.prod([1 - (u + 1) * most / 2 / k for k in range(1, most + 1)], 0), most
-    )
-    return (counts * (2 / most) - 1).within(-1, 1).polynomial(torch.from_numpy(np.asarray(series))).within(0, 1)
+    odd = most + 1 | 1
+    shared = counts * (counts - odd)
+    factors = [(shared + k * (odd - k)) / (k * (odd - k)) for k in range(1, odd // 2 + 1)]
+    while len(factors) > 1:
+        # The first factor grows most and the last least, so they go together.
+        half = len(factors) // 2
+        factors = [factors[at] * factors[-1 - at] for at in range(half)] + factors[half:-half]
+    return factors[0].within(0, 1)
