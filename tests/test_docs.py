@@ -11,16 +11,27 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, slow=False):
+    """A block that downloads a model comes after the comment <!-- slow -->."""
+    found = re.findall(r"(<!-- slow -->\n)?^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [code for mark, code in found if bool(mark) == slow]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
+CASES = [
+    pytest.param(page, slow, marks=[pytest.mark.slow] * slow, id=page.name + "-slow" * slow)
+    for page in PAGES
+    for slow in (False, True)
+    if blocks(page, slow)
+]
+
+
+@pytest.mark.parametrize(("page", "slow"), CASES)
+def test_code_runs(page, slow, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # From a file, so that capture finds source lines.
-    (tmp_path / "page.py").write_text("\n".join(blocks(page)))
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, slow)))
     runpy.run_path("page.py", run_name="__main__")
 
 

@@ -1,11 +1,14 @@
 """The examples of models, at 128-bit security, judged by what they print."""
 
 import re
+import runpy
 import sys
 
+import numpy as np
 import pytest
 
-from examples import breast_cancer, federated_averaging, mnist, pooled_statistics, resnet20
+from examples import breast_cancer, federated_averaging, mnist, pooled_statistics, resnet20, semantic_search, sentiment
+from tests.tables.frames import cars
 
 
 def printed(example, capsys, monkeypatch, *arguments):
@@ -63,3 +66,25 @@ def test_resnet20_on_random_weights(capsys, monkeypatch):
     output = printed(resnet20, capsys, monkeypatch)
     assert "weights are random" in output
     assert figures(r"largest error {},", output)[0] <= figures(r"\({} allowed\)", output)[0]
+
+
+def test_decisions_from_a_csv_file(tmp_path, capsys, monkeypatch):
+    train, _, miles = cars()
+    train.assign(thirst=np.where(miles > 23, "frugal", "thirsty"))[:120].to_csv(tmp_path / "cars.csv", index=False)
+    monkeypatch.setattr(sys, "argv", ["decisions.py", str(tmp_path / "cars.csv"), "thirst"])
+    runpy.run_module("examples.decisions")
+    output = capsys.readouterr().out
+    assert "128-bit security" in output and "30 of 30 decisions equal" in output
+
+
+@pytest.mark.slow
+def test_sentiment(capsys, monkeypatch):
+    output = printed(sentiment, capsys, monkeypatch, "a long and tedious evening", "--tokens=16")
+    assert "Encrypted: NEGATIVE" in output and "PyTorch: NEGATIVE" in output
+
+
+@pytest.mark.slow
+def test_semantic_search(capsys, monkeypatch):
+    output = printed(semantic_search, capsys, monkeypatch, "I forgot my login", "--tokens=16")
+    (found, clear, best), *_ = re.findall(r"([\d.]+) \(PyTorch ([\d.]+)\)  (.*)", output)
+    assert "password" in best and abs(float(found) - float(clear)) <= 2e-2
