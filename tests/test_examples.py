@@ -47,9 +47,9 @@ def test_breast_cancer(capsys, monkeypatch):
 @pytest.mark.slow
 def test_pooled_statistics(capsys, monkeypatch):
     errors = figures("relative error {}", printed(pooled_statistics, capsys, monkeypatch))
-    assert len(errors) == 6
-    for mean, variance, correlation in (errors[:3], errors[3:]):
-        assert max(mean, variance) <= 1e-3
+    assert len(errors) == 10
+    for *moments, correlation in (errors[:5], errors[5:]):
+        assert max(moments) <= 1e-3
         # The tolerance is a share of the largest calibrated correlation, 0.66, and this one is 0.44.
         assert correlation <= 1.5e-3
 

@@ -14,6 +14,7 @@ from ringloom.ckks.operations import from_ntt
 from ringloom.client.parties.messages import setting_of
 from ringloom.client.validity import evidence_flooding
 from ringloom.rns import Residues, Runner
+from ringloom.trees import leaves
 from tests.parties.groups import X, Y, form, function
 
 N, SIGMA = 1 << 10, 3.2
@@ -213,3 +214,39 @@ def test_unused_slots_show_no_partial_sums():
         slots = rl.SecretKey(x.config, x.key_id, s.astype(np.int8)).slots_of(x)
         expected = spec.layout.pack((function(X, Y)[name] / spec.unit).numpy(), x.config.slots)[0]
         assert np.abs(slots - expected).max() < 1e-12
+
+
+def _perceptron():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.ReLU(), torch.nn.Linear(7, 3)).double()
+
+
+ROWS = torch.randn(300, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+DEEP = {
+    "perceptron": (_perceptron(), ROWS[:3], {"calibration": ROWS, "tolerance": 1e-2}),
+    "root": (lambda x: (x + 0.1).rsqrt(), ROWS[:3].sigmoid(), {"ranges": (0, 1)}),
+    "quotient": (lambda x: x.sum(0) / (1 + x.sum()), ROWS[:3].sigmoid(), {"ranges": (0, 1)}),
+    "count": (lambda x: (x > 2).sum(), torch.arange(5), {"ranges": (0, 7)}),
+    "tight": (lambda x: x * x.roll(1), X, {"ranges": (-1, 1), "tolerance": 1e-7}),
+}
+
+
+def budget_spent(formed, *inputs):
+    """12·q·2^s·Σ (length of the noise / flooding)², which has to stay below 1. Two runs differ by their noise alone."""
+    interface, keys = formed.group.interface, formed.group.evaluation_keys
+    whole = rl.SecretKey(keys.config, keys.key_id, sum(map(secret_of, formed.parties)).astype(np.int8))
+    engine, squares = rl.CkksEngine(keys.config, keys=keys), 0.0
+    first, second = (leaves(formed.run(*inputs)) for _ in range(2))
+    parts = [(a.chunks, b.chunks, spec.flooding) for a, b, spec in zip(first, second, interface.outputs, strict=True)]
+    if first[0].evidence:
+        parts.append((first[0].evidence.chunks, second[0].evidence.chunks, evidence_flooding(interface.parties)))
+    for (a,), (b,), flooding in parts:
+        for x, y in zip(a, b, strict=True):
+            squares += np.square(np.abs(whole.slots_of(engine.subtract(x, y)))).sum() / 2 / flooding**2
+    return 12 * 2**10 * 2**30 * squares
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_the_flooding_covers_the_real_noise_of_deep_circuits(name):
+    model, x, options = DEEP[name]
+    assert 0 < budget_spent(form(rl.build(model, x, security=None, parties=5, **options)), x) < 1 / 4

@@ -11,7 +11,7 @@ import torch
 
 import ringloom as rl
 from ringloom.client.parties import ledger
-from tests.parties.groups import X, assert_right, circuit_for, form, new_parties
+from tests.parties.groups import X, Y, assert_right, circuit_for, form, new_parties
 
 
 def test_messages_and_shares_come_in_any_order(formed):
@@ -207,3 +207,20 @@ def test_a_party_is_guarded_like_a_secret_key(formed, tmp_path):
             duplicate(party)
     public = (*formed.first, *formed.second, formed.group, *formed.shares(formed.run()))
     assert all(party._seed not in each.to_bytes() + pickle.dumps(each) for each in public)
+
+
+def test_a_damaged_file_stops_the_answers_until_it_is_saved_again(formed, tmp_path):
+    party, path, result = formed.parties[0], tmp_path / "party", formed.run()
+    party.save(path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(rl.FormatError, match="damaged"):
+        party.decryption_share(result)
+    party.save(path, force=True)
+    party.decryption_share(result)
+    assert rl.load(path).decryptions_left == 1023
+
+
+def test_a_party_may_run_the_circuit_itself_and_answer_for_its_own_result(formed):
+    inputs = formed.group.encrypt(X, Y)
+    own = rl.from_bytes(circuit_for().to_bytes()).server(formed.group.evaluation_keys)(inputs)
+    assert_right(formed.group.decrypt(formed.server(inputs), formed.shares(own)))

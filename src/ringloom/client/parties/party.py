@@ -7,8 +7,8 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import cached_property, reduce
+from contextlib import ExitStack, suppress
+from functools import reduce
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,7 +19,7 @@ from ringloom.client.parties import messages
 from ringloom.client.parties.ledger import Ledger, locked, sync_folder
 from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
 from ringloom.client.parties.requests import requests_of
-from ringloom.errors import InputError, KeyMismatchError, SecurityError, StateError
+from ringloom.errors import FormatError, InputError, KeyMismatchError, SecurityError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
 from ringloom.storage import Saveable, check_path, kind_of, load_as
@@ -57,6 +57,7 @@ class Party(Saveable):
         self._files = set() if file is None else {os.path.realpath(file)}
         self._setting = messages.setting_of(interface, group)
         self._share = SecretShare(self._setting, seed)
+        self._first_digest: bytes | None = None
 
     @property
     def key_id(self) -> bytes | None:
@@ -71,11 +72,9 @@ class Party(Saveable):
     @reports_exhaustion
     def first_message(self) -> FirstMessage:
         """To be sent to all other parties, and to whoever forms the group."""
-        return self._first
-
-    @cached_property
-    def _first(self) -> FirstMessage:
-        return FirstMessage(self.group, self.index, self.interface, self._share.first_round())
+        message = FirstMessage(self.group, self.index, self.interface, self._share.first_round())
+        self._first_digest = message.digest
+        return message
 
     @reports_exhaustion
     def second_message(self, first: Iterable[FirstMessage]) -> SecondMessage:
@@ -84,7 +83,7 @@ class Party(Saveable):
         From then on the party belongs to these, and raises `SecurityError` for any others.
         """
         heard = messages.first_round(first, self.interface, self.group, "this party is")
-        if heard.digests[self.index] != self._first.digest:
+        if heard.digests[self.index] != (self._first_digest or self.first_message().digest):
             raise KeyMismatchError(
                 f"The first message of party {self.index} is not this party's own. Two parties may have that index, or "
                 "the message may be of an earlier party. Give the one that this party made."
@@ -123,12 +122,13 @@ class Party(Saveable):
         check_path(path)
         file = os.path.realpath(path)
         with self._lock:
-            self._enter(Ledger())
             with locked(file):
-                self._ledger |= self._ledger_in(file) or Ledger()
+                with suppress(FormatError):
+                    self._ledger |= self._ledger_in(file) or Ledger()
                 super().save(path, force=force)
             if os.path.isfile(file):
                 self._files.add(file)
+                self._enter(Ledger())
 
     def _enter(self, asked: Ledger) -> Ledger:
         """Catches up with its files, where another process may have answered, and enters the request in all of them."""
