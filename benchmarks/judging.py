@@ -1,6 +1,7 @@
 """What every benchmark of a pretrained model does: build it, simulate it on unseen inputs, and run it encrypted."""
 
 import argparse
+import gc
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 import ringloom as rl
+from benchmarks.loopback import results
 from benchmarks.machine import peak_bytes
+from ringloom.kernels.cpu.memory import pool
 
 TOLERANCE = 2e-2
 
@@ -22,6 +25,7 @@ def add_options(parser: argparse.ArgumentParser, calibration: int) -> None:
     parser.add_argument("--circuit", type=Path, help="a file to read the circuit from, or else to write it to")
     parser.add_argument("--memory", type=float, help="the server's, in bytes")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=0, help="how many ranks of one thread repeat the last call")
     parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
 
 
@@ -44,7 +48,7 @@ def judge(
             circuit.save(options.circuit)
     print(circuit.report(), flush=True)
     simulate(circuit, function, inputs[: simulated if options.simulate is None else options.simulate])
-    run(circuit, function, inputs[: encrypted if options.count is None else options.count], options.memory)
+    run(circuit, function, inputs[: encrypted if options.count is None else options.count], options)
     print(f"Peak memory: {peak_bytes() / 1e9:.1f} GB")
 
 
@@ -65,11 +69,13 @@ def simulate(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Seq
         )
 
 
-def run(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence[Any], memory: float | None) -> None:
+def run(
+    circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence[Any], options: argparse.Namespace
+) -> None:
     if not inputs:
         return
     started, client, allowed = time.perf_counter(), circuit.new_client(), circuit.report().allowed[0]
-    server = circuit.server(client.evaluation_keys, memory=memory)
+    server = circuit.server(client.evaluation_keys, memory=options.memory)
     print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
     for number, x in enumerate(inputs):
         request = client.encrypt(x)
@@ -79,3 +85,24 @@ def run(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence
         print(f"Call {number}: {seconds:.1f} s on {torch.get_num_threads()} threads, {error:.2f} of the allowed error")
         if not error <= 1:
             raise SystemExit("That misses the tolerance.")
+    if options.ranks:
+        del server
+        alone = client.decrypt(result)
+        for rank, (seconds, size, shared) in enumerate(on_ranks(circuit, client.evaluation_keys, request, options)):
+            apart = (client.decrypt(shared) - alone).abs().max() / allowed
+            print(f"Rank {rank}: {seconds:.1f} s and {size / 1e9:.1f} GB, {apart:.2f} of the allowed error apart")
+            if not apart <= 1:
+                raise SystemExit("The ranks give another result.")
+
+
+def on_ranks(circuit: rl.Circuit, keys: rl.EvaluationKeys, request: Any, options: argparse.Namespace) -> list[Any]:
+    def work(rank: int, group: Any) -> tuple[float, int, Any]:
+        torch.set_num_threads(1)
+        server, started = circuit.server(keys, group=group, memory=options.memory), time.perf_counter()
+        result = server(request)
+        return time.perf_counter() - started, peak_bytes(), result
+
+    # The ranks are forked, and so start with all that this process holds.
+    gc.collect()
+    pool.release()
+    return results(work, options.ranks, timeout=600)

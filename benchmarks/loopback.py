@@ -41,9 +41,9 @@ def outcomes(function, size=2, timeout=60, grace=60):
         return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
 
-def results(function, size=2):
+def results(function, size=2, timeout=60):
     """What `function(rank, group)` returned on each rank."""
-    found = outcomes(function, size)
+    found = outcomes(function, size, timeout)
     for outcome in found:
         if isinstance(outcome, Exception):
             raise outcome

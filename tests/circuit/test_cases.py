@@ -120,13 +120,14 @@ def test_two_clients_work_side_by_side_and_a_mix_up_is_named():
 
 
 def sixty_rounds(x):
+    """Its slope stays near 1, so an error in the first round still shows after the last."""
     for _ in range(60):
-        x = 0.5 * x * x + 0.25
+        x = x - x * x / 64
     return x
 
 
 @pytest.mark.parametrize("security", [None, pytest.param(128, marks=pytest.mark.slow)])
 def test_sixty_squarings_in_a_row(security):
     x = torch.linspace(0, 1, 8)
-    circuit = rl.build(sixty_rounds, x, ranges=(0, 1), security=security)
-    assert_within(run(circuit, x), torch.full((8,), 1 - math.sqrt(0.5)))
+    circuit = rl.build(sixty_rounds, x, calibration=torch.rand(64, 8), ranges=(0, 1), security=security)
+    assert_within(run(circuit, x), sixty_rounds(x))

@@ -1,5 +1,4 @@
 import math
-from dataclasses import astuple
 
 import pytest
 
@@ -27,14 +26,26 @@ def test_ratios_are_those_of_whole_operations_under_real_parameters(model):
 
 
 @pytest.mark.parametrize("machine", [DEFAULT_COSTS.scaled(3), fc.CostModel(200e-6, 8e-6, 10e-6, 90e-6)])
-def test_measuring_finds_the_prices_of_a_known_machine(machine, monkeypatch):
-    timings = measuring.timings
+def test_a_fit_on_noisy_timings_predicts_work_that_was_not_among_them(machine, monkeypatch):
+    timings, errors = measuring.timings, [1.05, 0.95, 1.04, 0.97, 1.05]
     monkeypatch.setattr(measuring, "_seconds", lambda *_: math.nan)
     monkeypatch.setattr(
         "ringloom.ckks.costs.model.timings",
-        lambda device: [each._replace(seconds=machine.seconds(each.work)) for each in timings(device)],
+        lambda device: [
+            each._replace(seconds=machine.seconds(each.work) * error)
+            for each, error in zip(timings(device), errors, strict=True)
+        ],
     )
-    assert astuple(fc.CostModel.measure()) == pytest.approx(astuple(machine), rel=0.02)
+    fitted, config = fc.CostModel.measure(), rl.CkksConfig.for_bootstrapping()
+    for work in (
+        lambda on, x: on.bootstrap(x),
+        lambda on, x: on.polynomial(x, [0.1] * 8),
+        lambda on, x: on.rotate(x, 1),
+    ):
+        counter = CostCounter(config)
+        work(counter, fresh(config, 0))
+        assert fitted.seconds(counter) == pytest.approx(machine.seconds(counter), rel=0.12)
+        assert DEFAULT_COSTS.seconds(counter) != pytest.approx(machine.seconds(counter), rel=0.12)
 
 
 def test_a_measured_model_predicts_an_operation_that_it_did_not_time():

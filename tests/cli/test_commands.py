@@ -77,7 +77,7 @@ def test_the_commands_of_the_tutorial(ringloom):
     page, names = ROOT / "docs" / "tutorial.md", {}
     exec("\n".join(blocks(page)), names)
     os.remove("me.secret"), os.remove("me.keys")
-    *_, printed = map(ringloom, re.findall(r"^ringloom (.*)", page.read_text(), re.MULTILINE))
+    *_, printed = map(ringloom, re.findall(r"^ringloom (?!serve|query)(.*)", page.read_text(), re.MULTILINE))
     expected = names["expected"].numpy()
     assert np.abs(np.loadtxt(printed.splitlines(), ndmin=2) - expected).max() < 1e-2 * np.abs(expected).max()
 

@@ -163,3 +163,24 @@ def test_the_ciphertexts_of_a_large_tensor_go_to_different_ranks(function, opera
     assert whole
     for result in results(lambda rank, group: circuit.server(keys, group=group)(encrypted, w)):
         torch.testing.assert_close(client.decrypt(result), function(x, w), atol=1e-3, rtol=0)
+
+
+def test_ranks_share_a_look_up_and_attention_with_a_mask(monkeypatch):
+    monkeypatch.setattr(ranks, "PartitionPass", partial(ranks.PartitionPass, **FREE))
+    torch.manual_seed(0)
+    table, config = nn.Embedding(600, 8).requires_grad_(False), rl.CkksConfig(8, 24, 40, None)
+
+    def function(ids, mask):
+        x = table(ids) / 2
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None])
+
+    ids, masks = torch.randint(600, (65, 16)), torch.arange(16) < torch.randint(4, 17, (65, 1))
+    options = {"calibration": (ids[1:], masks[1:]), "tolerance": 2e-2, "config": config, "security": None}
+    circuit = rl.build(function, (ids[:1], masks[:1]), **options)
+    client = circuit.new_client()
+    keys, encrypted = client.evaluation_keys, client.encrypt(ids[:1], masks[:1])
+    assert (
+        0 < count(partitioned(circuit.compilation, 1, 2, **FREE), "multiply") < count(circuit.compilation, "multiply")
+    )
+    for result in results(lambda rank, group: circuit.server(keys, group=group)(encrypted)):
+        assert (client.decrypt(result) - function(ids[:1], masks[:1])).abs().max() <= circuit.report().allowed[0]
