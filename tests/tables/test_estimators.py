@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from lightgbm import LGBMClassifier, LGBMRegressor
@@ -16,6 +18,7 @@ TARGETS = {
     "words": words(MILES),
 }
 SMALL = {"n_estimators": 6, "max_depth": 3, "random_state": 0}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def built(method, train=TRAIN, rows=32, **options):
@@ -26,15 +29,15 @@ def built(method, train=TRAIN, rows=32, **options):
     ("last", "target", "method"),
     [
         (linear_model.Ridge(), "number", "predict"),
-        (linear_model.LogisticRegression(), "two", "predict_proba"),
+        slow(linear_model.LogisticRegression(), "two", "predict_proba"),
         (linear_model.LogisticRegression(), "three", "predict_proba"),
-        (linear_model.LogisticRegression(), "three", "decision_function"),
-        (svm.LinearSVC(), "two", "decision_function"),
+        slow(linear_model.LogisticRegression(), "three", "decision_function"),
+        slow(svm.LinearSVC(), "two", "decision_function"),
         (svm.SVC(), "two", "decision_function"),
-        (svm.SVR(), "number", "predict"),
-        (neural_network.MLPClassifier((8,), max_iter=50, random_state=0), "two", "predict_proba"),
+        slow(svm.SVR(), "number", "predict"),
+        slow(neural_network.MLPClassifier((8,), max_iter=50, random_state=0), "two", "predict_proba"),
         (decomposition.PCA(3), "number", "transform"),
-        (ensemble.RandomForestClassifier(**SMALL), "three", "predict_proba"),
+        slow(ensemble.RandomForestClassifier(**SMALL), "three", "predict_proba"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
@@ -70,16 +73,16 @@ def on_thresholds(frame):
 @pytest.mark.parametrize(
     ("estimator", "target", "method"),
     [
-        (tree.DecisionTreeRegressor(max_depth=5, random_state=0), "number", "predict"),
+        slow(tree.DecisionTreeRegressor(max_depth=5, random_state=0), "number", "predict"),
         (tree.DecisionTreeClassifier(max_depth=4, random_state=0), "words", "predict"),
-        (ensemble.ExtraTreesRegressor(**SMALL), "number", "predict"),
-        (ensemble.RandomForestClassifier(**SMALL), "two", "predict_proba"),
-        (ensemble.HistGradientBoostingRegressor(max_iter=6, max_depth=3), "number", "predict"),
+        slow(ensemble.ExtraTreesRegressor(**SMALL), "number", "predict"),
+        slow(ensemble.RandomForestClassifier(**SMALL), "two", "predict_proba"),
+        slow(ensemble.HistGradientBoostingRegressor(max_iter=6, max_depth=3), "number", "predict"),
         (XGBRegressor(**SMALL, n_jobs=1), "number", "predict"),
-        (XGBClassifier(**SMALL, n_jobs=1), "two", "predict_proba"),
-        (XGBClassifier(**SMALL, n_jobs=1), "three", "predict_proba"),
+        slow(XGBClassifier(**SMALL, n_jobs=1), "two", "predict_proba"),
+        slow(XGBClassifier(**SMALL, n_jobs=1), "three", "predict_proba"),
         (LGBMRegressor(**SMALL, n_jobs=1, verbose=-1), "number", "predict"),
-        (LGBMClassifier(**SMALL, n_jobs=1, verbose=-1), "two", "predict_proba"),
+        slow(LGBMClassifier(**SMALL, n_jobs=1, verbose=-1), "two", "predict_proba"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
