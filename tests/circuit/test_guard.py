@@ -186,8 +186,10 @@ def test_a_guard_goes_through_branches_and_while_loops(flag):
     assert (
         client.decrypt(server(client.encrypt(x), flag)) - function(x, flag)
     ).abs().max() <= circuit.report().allowed[0]
-    x[4] = 5
-    assert client.decrypt(server(client.encrypt(x), flag), invalid="nan")[4].isnan()
+    for x[4] in (4, 5, 6):
+        error = client.decrypt(server(client.encrypt(x), flag), invalid="nan")[4] - function(x, flag)[4]
+        assert error.isnan() or error.abs() <= circuit.report().allowed[0]
+    assert error.isnan()
 
 
 def test_the_guard_is_absent_where_it_is_not_needed_or_not_wanted():

@@ -29,10 +29,8 @@ def lower_circuit(compilation: Compilation, config: CkksConfig, backend: Operati
     return by_device[backend.kernels]
 
 
-def cache_within(memory: float | None, compilation: Compilation, interface: Interface) -> Cache:
+def cache_within(memory: float, compilation: Compilation, interface: Interface) -> Cache:
     """The cache of a server that may add so many bytes to its process: what its working set leaves of them."""
-    if memory is None:
-        return shared_cache
     from ringloom.compile.planning.costs import Costs
     from ringloom.compile.planning.memory import reused_bytes, working_bytes
 

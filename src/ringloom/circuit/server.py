@@ -11,7 +11,7 @@ import torch
 
 from ringloom.circuit.execution import cache_within, link_circuit
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
-from ringloom.ckks.cache import Cache
+from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
@@ -62,7 +62,7 @@ class Server:
         self.circuit, self.evaluation_keys, self.device = circuit, evaluation_keys, device
         self._interface, self._memory = circuit.interface, memory
         check_keys(circuit.interface, evaluation_keys)
-        self._cache = cache or cache_within(memory, circuit.compilation, circuit.interface)
+        self._cache = cache or self._own_cache()
         self._link()
 
     @reports_exhaustion
@@ -124,6 +124,14 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self._interface!r}, key_id={self.evaluation_keys.key_id.hex()}, device='{self.device}')"
+
+    def _own_cache(self) -> Cache:
+        if self._memory is not None:
+            return cache_within(self._memory, self.circuit.compilation, self._interface)
+        if str(self.device) != "cpu":
+            return shared_cache
+        keys = self._interface.keys.memory_bytes(self._interface.config)
+        return shared_cache.leaving_room(self.circuit.summary.memory_bytes - keys, keys)
 
     @reports_exhaustion
     def _link(self) -> None:

@@ -17,16 +17,16 @@ from ringloom.errors import InputError
 T = TypeVar("T")
 
 # A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
-_LARGEST_PROCESS = 9 << 30
+_LARGEST_PROCESS = 11 * 10**9
 # The cache may have this share of the limit, however much else the process holds.
 _ASSURED_SHARE = 1 / 8
 # A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the limit to the keys.
-_WEIGHTS_SHARE = 0.75
+_WEIGHTS_SHARE = 0.7
 
 
 @cache
 def _host_limit() -> int:
-    """Half of the machine's memory, or of the container's, and at most 9 GiB."""
+    """Half of the machine's memory, or of the container's, and at most 11 GB."""
     return min(memory.total() // 2, _LARGEST_PROCESS)
 
 
@@ -52,13 +52,21 @@ class Cache:
     def __init__(self, budget: int | None = None, reserved: int = 0) -> None:
         if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(f"cache_bytes must be None or an integer from 0 up, not {budget!r}.")
-        self.budget, self._reserved = budget, reserved
+        self.budget, self._reserved, self._follows_process = budget, reserved, budget is None
         self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int, bool]]] = (
             weakref.WeakKeyDictionary()
         )
 
     def __reduce__(self) -> str | tuple[type, tuple[int | None, int]]:
         return "shared_cache" if self is shared_cache else (Cache, (self.budget, self._reserved))
+
+    def leaving_room(self, working: int, reused: int) -> "Cache":
+        """The same entries, for a program that will need `working` bytes of the host, and reads `reused` ones often."""
+        in_use, limit = _in_use_and_limit("cpu")
+        view = Cache()
+        view.budget = int(max(limit - (in_use - self.nbytes) - working, _ASSURED_SHARE * limit))
+        view._entries, view._reserved = self._entries, min(reused, view.budget)
+        return view
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +109,9 @@ class Cache:
     def _admits(self, nbytes: int, device: Place, is_weight: bool) -> bool:
         if self.budget is not None:
             weights = nbytes + sum(size for _, size, weight in self._all() if weight) if is_weight else -self._reserved
-            return max(self.nbytes + nbytes, weights + self._reserved) <= self.budget
+            fits = max(self.nbytes + nbytes, weights + self._reserved) <= self.budget
+            if not (fits and self._follows_process):
+                return fits
         (in_use, limit), share = _in_use_and_limit(device), _WEIGHTS_SHARE if is_weight else 1
         return in_use + nbytes <= share * limit or self.nbytes + nbytes <= _ASSURED_SHARE * limit
 

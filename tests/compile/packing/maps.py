@@ -19,7 +19,7 @@ class Clear:
 
     def __init__(self):
         self.rotations = 0
-        self.products = 0
+        self.products = self.baby_steps = 0
         self.shifts = set()
 
     def add(self, x, y):
@@ -35,6 +35,7 @@ class Clear:
 
     def transform(self, xs, matrix):
         self.rotations += matrix.counts.baby_steps + matrix.counts.giant_steps
+        self.baby_steps += matrix.counts.baby_steps
         self.products += matrix.counts.products
         self.shifts |= matrix.shifts
         return list(matrix.apply(np.stack(xs)))

@@ -112,7 +112,8 @@ def test_the_client_gathers_the_windows_of_a_first_convolution():
     done = check(small_cnn(), (1, 1, 28, 28), slots=8192)
     assert done.packing.inputs[0].gather
     assert done.depth == 5
-    assert done.clear.rotations <= 30
+    # A baby step costs a third of a rotation. The bound is 19 whole rotations and 11 baby steps.
+    assert done.clear.rotations - done.clear.baby_steps * 2 / 3 <= 19 + 11 / 3
     assert len(done.clear.shifts) <= 22
 
 

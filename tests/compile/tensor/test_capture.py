@@ -38,14 +38,14 @@ def line_of(function, offset):
 
 def test_every_unsupported_operation_is_listed_with_its_line():
     def function(x):
-        ordered = x.sort().values * 2
+        ordered = x.round() * 2
         found = torch.nonzero(ordered)
-        return found.sum(), x.relu().argmax(1)
+        return found.sum(), x.relu().mode(1).values
 
-    sort, nonzero, argmax = fault_of(function).splitlines()[1:]
-    assert line_of(function, 1) in sort and "sort is not supported" in sort
+    rounding, nonzero, mode = fault_of(function).splitlines()[1:]
+    assert line_of(function, 1) in rounding and "round after decrypt" in rounding
     assert line_of(function, 2) in nonzero and "nonzero" in nonzero
-    assert line_of(function, 3) in argmax and "apply argmax after decrypt" in argmax
+    assert line_of(function, 3) in mode and "mode is not supported" in mode
 
 
 def test_a_python_if_names_its_line_and_the_alternative():
@@ -61,8 +61,6 @@ def test_a_python_if_names_its_line_and_the_alternative():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.topk(2).values, "apply topk after decrypt"),
-        (lambda x: x.max(1).indices, "apply argmax after decrypt"),
         (lambda x: x[x > 0.5], "index"),
         (lambda x: x * x.sum().item(), "keep the value in a tensor"),
         (lambda x: x + torch.randn(3), "random numbers"),

@@ -30,7 +30,7 @@ from ringloom.ir.types import is_encrypted
 _LEAST_BOOTSTRAP_TRANSFORMS = 4000
 # The raised ciphertexts that a key switch holds at once: its digits, its sum and its result.
 _HELD_BY_A_SWITCH = 3
-# Those of a bootstrap, where the baby steps, plaintexts and inner sums of a Fourier stage are the most.
+# Those of a bootstrap, where the plaintexts, the inner sums and the keys of a Fourier stage are the most.
 _HELD_BY_A_BOOTSTRAP = 40
 
 
