@@ -1,4 +1,73 @@
-"""`load` and `from_bytes`, over the saved forms of every kind of file."""
+"""`load` and `from_bytes`, over the saved forms of every kind of file.
+
+The kinds of file:
+
+- `secret key`. Fields: `config`, `key_id`. Tensors: `secret`: N coefficients as `I8`.
+- `public key`. Fields: `config`, `key_id`, `depth`, `seed`. Tensors: `public`.
+- `evaluation keys`. Fields: those of the public key; `keys`, a list of [name or shift, depth]. Tensors: `public`;
+  `key.NAME` and `key.NAME.seeds`, a row for each digit. The relinearization key of several parties has
+  `key.NAME.second` in place of seeds.
+- `ciphertext`. Fields: `config`, `key_id`; its state: `depth`, `scale`, `components`, `ntt`, `batch`, `seeded`, `real`,
+  `length`. Tensors: `data`; `data.seeds` if seeded.
+- `encrypted tensor`. Fields: `config`, `key_id`, `interface`, `role`, `position`, `steps`, `shape`; `chunks`, rows of
+  states; for a guarded result `evidence`, with a `layout` and `chunks`. Tensors: `ROW.COLUMN`; `ROW.COLUMN.seeds` if
+  seeded; `evidence.ROW.COLUMN`.
+- `encrypted tensors`. Fields: `structure`; `tensors`, a list of the above. Tensors: as above, after `INDEX.`.
+- `interface`. Fields: `config`, `keys`, `inputs`, `outputs`, `structure`, `row_inputs`, `steps`. Tensors: ranges and
+  units, named by the fields.
+- `client`, `encryptor`. Fields: `interface`, `key`. Tensors: those of both.
+- `group`. Fields: `group`, which is its name; `interface`, `key`. Tensors: those of both.
+- `party`. Fields: `group`, `index`, `interface`; `transcript`, the digest of the first messages that it answered; the
+  count `answered`. Tensors: `seed`; `answered`, a position and a digest for each result.
+- `first message`. Fields: `group`, `index`, `interface`. Tensors: `part.public`; `part.NAME` for each key; `part.h0`
+  and `part.h1` for the relinearization key.
+- `second message`. Fields: `group`, `index`, `config`, `transcript`, `depths`. Tensors: `part.b`, if there is a
+  relinearization key.
+- `decryption share`. Fields: `group`, `index`, `config`, `key_id`, `depths`. Tensors: `names`, a digest for each
+  ciphertext; `part.NUMBER`.
+- `circuit`. Fields: `interface`, `report`, `program`, `materials`, `reference`, `plan`, and the layout of its `guard`.
+  Tensors: program text as UTF-8, and weights, named by the fields.
+
+Materials are the data that a program names. Each is a list of its kind and the names of its tensors:
+
+- `tensor`: `values`.
+- `linear map`: its shapes and gain, and for each block its axes, settings, weights and the factors of its rows and
+  columns.
+- `diagonals by formula`: first `terms`, a row for each product, and `values`, the ciphertexts and steps of each
+  diagonal. Then the tensors of a linear map, its two `layouts` as text, and `runs`: the period, and how many
+  neighbouring slots are equal.
+- `diagonals`: `terms`, and the diagonals themselves in `values`, or in `values` and `codes`. Earlier circuits have
+  these.
+
+The tensors of a map are named by a digest of their content, and several materials may name the same one, also in
+another shape (`NAME as 8 49`). So a circuit's program, plan and reference hold each weight tensor once, in the model's
+own precision. The reader checks that every block fits its axes, that every index is in range and that every weight is
+finite.
+
+A reader refuses a file past these limits:
+
+- Header: 16 MiB, about 50,000 ciphertexts.
+- Switching keys in a file or an interface: 4,096.
+- Keys that an interface may ask for: 64 GiB.
+- Elements, and slots, of one input or result in an interface: 2^28.
+- Slots on either side of a linear map: 2^28.
+- Primes in one set of parameters: 2,048.
+- Ciphertexts in one batch: 2^24.
+- Nesting of fields; members of one list or object: 64; 2^18.
+
+Earlier files keep working through each kind of change:
+
+- Cost models, kernels or the planner's choice of primes. A version 2 file lists its primes. A version 1 file lists the
+  arguments of `CkksConfig`, whose derivation is frozen and reads no cost model.
+- A report or an interface gains a field. A file that lacks the field reads as its default.
+- The content of an interface grows. Encrypted tensors name their interface by a digest. A new field enters that digest
+  only where it differs from its default.
+- An operation changes. Program text states its `ringloom.dialect_version`. Reading it applies each step in
+  `ir/migration.py` from that version on.
+
+`tests/storage/samples*` hold a small sample of each kind, in both versions, with and without bootstrapping. Those of
+several parties are in `tests/parties/samples`.
+"""
 
 import os
 from importlib import import_module

@@ -1,4 +1,9 @@
-"""How much memory the process can still have, and `DeviceError` in place of every other way to run out of it."""
+"""How much memory the process can still have, and `DeviceError` in place of every other way to run out of it.
+
+A call that runs out of memory raises `DeviceError`. On Linux, keys, batches and buffers of 64 MB or more are compared
+beforehand with what the machine, the container and the process's limits have left. The needs of `rl.build` cannot be
+foreseen, so it lowers the process's `RLIMIT_DATA` to the available memory while it runs.
+"""
 
 import math
 import os

@@ -2,6 +2,10 @@
 
 Coefficients of variance v give a slot's real part the variance v·N/2. Noise that is a product with the secret is
 Laplace-distributed across the slots, and the rest is Gaussian.
+
+Encryption under the secret key adds 2.3·√N. Encryption under the public key and a rescale add N/6, and a rotation N/6
+to N/3; the worst slot is then off by some eight deviations. The tests compare the noise after encryption,
+multiplication and rotation with SEAL's, and allow one bit more.
 """
 
 import math

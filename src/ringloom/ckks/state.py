@@ -1,6 +1,17 @@
 """The state equations: the depth, scale and components that each operation leaves, as pure functions.
 
 Every evaluator and every pass takes them from here. What cannot be done right raises `StateError`.
+
+Each value carries its actual scale, and nothing is rounded to a power of two. Every depth has a *usual* scale,
+`config.scale_at(depth)`: the one that a product of two usual values has after its rescale. Values that you encrypt,
+multiply and rescale in the ordinary way are always at it, so any two can be added.
+
+- Of two operands at different depths, the shallower is dropped. If its scale has to change, it is multiplied by an
+  integer and rescaled on the way, which costs the other operand nothing.
+- In a sum at equal depth, the operand of smaller scale is multiplied by the ratio of the scales, if that is an integer
+  to within the noise. So `x * x + x` works before the rescale.
+- Anything else raises `StateError`: a ratio that is no integer, a product too large for the modulus, a rescale of a
+  value that was not multiplied, a `scale=` so small that only noise would be left, a rotation of three components.
 """
 
 import math

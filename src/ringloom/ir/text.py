@@ -1,4 +1,15 @@
-"""Reads and writes program text."""
+"""Reads and writes program text.
+
+An operation reads `%result = name(%operands) {attributes} : result types`. MLIR's generic form also parses, and
+`to_text(generic=True)` prints it. The prefix `fhelium.` reads as `ringloom.`, also in the name of a handler or an
+implementation. `save` and `to_text(locations=True)` add source locations, which every pass keeps; an operation that has
+none is located in its text. Materials are never in the text.
+
+Parsing checks syntax and SSA structure only. It keeps unknown operations and types, with any aliases in such a type
+written out, and accepts one of ringloom's with wrong operands. A fault raises `FormatError` with line, column and
+cause, and so does text past a limit: 2^26 characters, 64 nested brackets, 4,096 bits in an integer type, 2^22 elements
+in all dense literals, or 2^22 characters of aliases written out.
+"""
 
 import math
 import re

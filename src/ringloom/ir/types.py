@@ -1,4 +1,17 @@
-"""The role types. Each holds an open state: the facts known so far about a value."""
+"""The role types. Each holds an open state: the facts known so far about a value.
+
+A type is `encrypted`, `message` or `plaintext`, which `value_role` names, or `material` or `resource`. Each holds the
+facts known so far, which `state_of` returns: `depth`, `scale`, `components`, `domain`, `shape`, or your own. An absent
+fact is open. A flag such as `{checked}` is a fact too. `ringloom.cast` changes facts and no bytes, or turns a message
+into an `index` or `i1`.
+
+Three more facts say how a ciphertext or a plaintext is held. `fc.AssignCkksStatesPass(storage=True)` writes them, and
+an argument that differs from those in its type raises `StateError`.
+
+- `primes`: the moduli of its limbs.
+- `residues`: `"standard"`. Montgomery's form never leaves a kernel.
+- `device`: `"cpu"` or `"cuda"`, from the workspace's `engine`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal, Self

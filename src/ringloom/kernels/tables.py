@@ -1,4 +1,12 @@
-"""The numbers that define the transform on every device: roots, twiddles and automorphism indices."""
+"""The numbers that define the transform on every device: roots, twiddles and automorphism indices.
+
+Word `i` of a transformed limb is the polynomial's value at ψ^(2·bitreverse(i) + 1). Here ψ = g^((q − 1) / 2N), for the
+least quadratic non-residue g modulo q. The order costs one more shuffle per vector than a private one, and in return:
+
+- an automorphism maps whole vectors to whole vectors, so it is one load and one shuffle;
+- a plaintext that repeats in the slots has runs of equal words, and is stored at a fraction of the size;
+- files and key seeds hold transformed values, so loading needs no transform.
+"""
 
 from functools import cache
 from itertools import count

@@ -1,4 +1,15 @@
-"""`Pipeline`: passes in a stated order."""
+"""`Pipeline`: passes in a stated order.
+
+A pipeline clones the program once, runs its passes in the order given, and verifies the structure after each. An
+invalid result raises `PassError` (in `jit`, `JitPassError`) with the pass's name. The workspace and the materials are
+shared with the caller. `then`, `before`, `after` and `replace` return new pipelines; a name must match exactly one of
+`names`.
+
+A pass visits every function, and leaves what it does not recognise, including all that stands in the region of an
+unknown operation. No optimisation bypasses an operation that requests an implementation by `ringloom.implementation`. A
+pass's report has diagnostics, `DecisionRecord`s (in `compile` only) and five counters: the candidates `matched`, those
+of them `transformed` or `skipped`, and the further operations `inserted` and `removed`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

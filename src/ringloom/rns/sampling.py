@@ -2,6 +2,11 @@
 
 Bits come from AES-256 in counter mode. No generator outlives a call, so there is no state to copy, save or inherit in
 a fork. A seed serves one purpose: one that is published, for a uniform polynomial, never yields a secret or an error.
+
+In files, seeds stand for uniform polynomials: the second half of a key, and of a ciphertext fresh from the secret key.
+The limb of prime q is the AES-256-CTR stream with the seed as key and the big-endian counter starting at q·2^64, read
+as N little-endian 64-bit words modulo q. Words at or above the largest multiple of q below 2^64 are replaced, in order,
+by the next words of the stream, until none is left.
 """
 
 import hmac

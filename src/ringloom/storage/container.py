@@ -2,6 +2,13 @@
 
 The safetensors library opens these files. It is not used to write or read them, because it holds a whole file in
 memory to write it, and maps a file to read it, so that a file which shrinks meanwhile kills the process.
+
+A file is the header's length in 8 little-endian bytes, the JSON header, then the tensors without gaps. The header
+starts with `__metadata__`, whose entries are, in order: `format`, which is `ringloom`; `version`, 2 or 1; `kind`; and
+`fields`, a JSON object as a string. The tensor `checksum` is the SHA-256 of all the bytes before it.
+
+A header that the safetensors library would refuse raises `FormatError`. It has to be UTF-8, every metadata value has to
+be a string, and a tensor has exactly `dtype`, `shape` and `data_offsets`. No JSON object may repeat a name.
 """
 
 import hashlib

@@ -1,4 +1,10 @@
-"""Residues packed to the width of their prime: a little-endian bit stream, eight values in `width` bytes."""
+"""Residues packed to the width of their prime: a little-endian bit stream, eight values in `width` bytes.
+
+Polynomials are a `U8` tensor with a row for each. A row holds its limbs in order, special primes first. A limb is N
+residues as a little-endian bit stream, each as wide as the limb's prime q. Unless `ntt` is false, residue i is the
+polynomial's value at ψ^(2·reverse(i) + 1). There `reverse` reverses log2(N) bits, ψ = g^((q − 1)/2N), and g is the
+least quadratic non-residue modulo q.
+"""
 
 from collections.abc import Iterable
 

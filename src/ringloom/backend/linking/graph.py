@@ -1,4 +1,17 @@
-"""Replays a linked program on a GPU as one CUDA graph, with no Python between its kernels."""
+"""Replays a linked program on a GPU as one CUDA graph, with no Python between its kernels.
+
+From its second run on, each plan is one graph launch. A whole linked program, a circuit's included, is one graph launch
+from its fourth call with arguments of the same states and shapes. Its temporaries then share one workspace. Changing a
+weight in place starts the count again.
+
+A program stays at one graph for each plan in these cases:
+
+- It has a clear argument, which the host encodes on each call.
+- It has an operation with an effect, such as a transfer, a handler or an exchange between ranks.
+- Its weights do not fit the GPU, and are encoded on use.
+- It is so long that its table of addresses would pass 256 MiB.
+- The profiler is watching its operations.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace

@@ -1,4 +1,26 @@
-"""The pure gate before execution. It reports every problem at once, and calls no resolver and no handler."""
+"""The pure gate before execution. It reports every problem at once, and calls no resolver and no handler.
+
+The keys of a workspace, each with the codes that report its lack:
+
+- `engine` (`missing-engine`, `incompatible-engine`): a `CkksEngine`. A subclass has its own methods called.
+- `evaluation_keys` (`missing-rotation-key` and the like, `incompatible-evaluation-keys`): keys for it, unless the
+  engine has them.
+- `public_key` (`missing-public-key`, `incompatible-public-key`): needed only once a tensor is given for an encrypted
+  argument.
+- `materials`, `resources` (`missing-material`, `missing-resource`): bindings by symbol.
+- `material_resolver`, `resource_resolver` (`invalid-resolver`): optional: `(symbol, kind, binding, workspace)` gives
+  the value, during a run.
+- `handlers` (`unsupported-operation`, `invalid-handler`): by operation name: `(op, operands, workspace)` gives `None`,
+  one value or a tuple, for no result, one or several.
+- `torch_handlers` (`missing-torch-handler`): by call target: takes the call's own arguments.
+
+The program itself can give `missing-entry`, `malformed-entry`, `malformed-operation`, `malformed-metadata`,
+`unresolved-obligation`, `unsupported-version`, and the warning `missing-version`.
+
+Text never causes an import. A `torch.call` runs by itself only if its operands and result are all messages and its
+target is one of the deterministic functions listed in `ir/dialects/torch.py`. No handler overrides a built-in operation
+or such a call. Handlers and passes are trusted code, and a program may still ask for any amount of time and memory.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -5,6 +5,28 @@
    is then t = I + 2^-ratio · z / bound, for a small integer I.
 3. The coefficients go back into the slots.
 4. sin(2πt) / 2π removes I: a cosine of a fraction of the angle, then double-angle steps (Han and Ki 2020).
+
+Step 1 comes first so that it runs on few limbs, and so that uniform, constant and ±1 inputs get the same error. The
+sparse secret has weight 32, so |I| ≤ 16, and step 4 covers every such I. For a period shorter than the slots, a trace
+averages its copies before step 3.
+
+The error has two parts. The sine shrinks a value z by (z / bound)² · 2^-(`precision_bits` + 1) of itself, in the same
+direction each time. The noise of step 4 is independent from one bootstrap to the next. So after n bootstraps the first
+has grown n times and the second √n times, and a bound twice as large as needed trades the first for the second.
+
+A bootstrap that returns at `depth` > 0 starts that many levels lower, and costs less, if your levels can stand in for
+its own. That is so when `scale_bits` is at least their width: 48 for 16 bits of precision, and 44 for 13. With a
+narrower scale it runs from the top and drops the result.
+
+The widths of the primes of Q at N = 2^16, from the bottom, for two precisions:
+
+| Levels | 16 bits | 24 bits | Used for |
+|---|---|---|---|
+| 1 | 37 | 49 | q_0, the modulus that is raised |
+| 3 | 36, 36, 48 | 44, 44, 50 | Slots to coefficients |
+| 12, or 8 | 40 | 40 | The caller's |
+| 8, or 9 | 48 | 2 × 30 | The modular reduction |
+| 3 | 48 | 2 × 30 | Coefficients to slots |
 """
 
 import math

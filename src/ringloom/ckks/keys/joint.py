@@ -8,6 +8,11 @@ of weight w:
     second round    b_i = e + s_i·h0 + (u_i - s_i)·h1, for the sums h0 and h1
 
 Then b + h1·s = w·s² + s·e0 + u·e1 + e2, where e0, e1 and e2 are the sums of those errors. So (b, h1) is the key.
+
+For n parties and errors of deviation σ, a coefficient of a joint public or rotation key has the error σ·√n, and one of
+the relinearization key σ·n·√(4N/3). A product is relinearized before it is rescaled, which divides that large error
+away. A party's share of the decryption of (c0, c1) is c1·s_i, flooded. The joint flooding, and the rounding of a
+rescale or a key switch, grow by √n.
 """
 
 import hashlib

@@ -1,4 +1,32 @@
-"""The modulus chain written out, and what any chain has to satisfy, whoever chose it."""
+"""The modulus chain written out, and what any chain has to satisfy, whoever chose it.
+
+In a file, `config` holds the arguments of `CkksConfig`, with `"none"` for `security=None`, and `chain`. In version 1,
+`chain` is a digest of the primes that the arguments derive. In version 2 it lists them, and the reader derives nothing:
+
+- `special_primes`: the primes of P.
+- `levels`: an entry for each depth from the top, a bootstrap's included.
+- `levels[i].primes`: the primes that a rescale from this depth drops. Those of the last level make q_0.
+- `levels[i].scale`: the usual scale at this depth.
+- `levels[i].specials`: how many special primes, counted from the last, a key switch at this depth uses.
+- `digits`: the number of primes in each digit, from q_0 up.
+
+Limbs are in this order: the special primes, then the primes of each level from the last level to the first. The reader
+checks:
+
+- Primes. Each is prime, is 1 modulo 2N, has 13 to 50 bits, and occurs once.
+- Security. The product of all primes is within the table for the stated level. With bootstrapping, so is the modulus of
+  the key under the sparse secret. A failure raises `SecurityError`.
+- Levels. There are as many as the arguments imply. Each scale, and each level's width, is near what the arguments
+  state: within 4 bits for a scale, and 4 bits a prime for a level, or 12 for a level as wide as the scale.
+- Scales. From depth 0 on, each follows from the level above.
+- Digits. They divide the primes of Q among them, and are no more than `digits` if that is given.
+- Special primes. A deeper level uses no more than a shallower one. Their product is at least about half the widest
+  digit, or eight times it with bootstrapping.
+
+Two configurations are equal when both their arguments and their chains are. One whose chain differs from what its
+arguments derive prints as `CkksConfig(...) with its own primes`. To make keys for it, pass on the loaded object's
+`.config`.
+"""
 
 import math
 from dataclasses import dataclass

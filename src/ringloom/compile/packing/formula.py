@@ -3,6 +3,12 @@
 A slot of a diagonal joins an element of the result, its row, to an element of the operand, its column. Whether the
 map has an entry there, and where that entry's weight lies, both follow from sums f(row) + g(column). So each slot of
 either layout gets its few numbers once, and a diagonal costs some additions of their rotations and one gather.
+
+A circuit stores weights and no diagonals, so the time of a build follows the size of the tensors and the number of
+diagonals, not the number of entries. Weights stay in the narrowest of float16, float32 and float64 that holds them
+exactly. A batch norm or a change of units becomes a float64 factor for each row or column, so folding it rounds no
+weight. Only a map that is merged with another gets new weights, in float64. Equal diagonals, such as those of the inner
+tiles of a large image, are encoded once.
 """
 
 import hashlib

@@ -6,6 +6,9 @@ In both, an operand is copied across the slot bits of the axes that it lacks, an
 - *Diagonals*: the top slot bits, along which a rotation is cyclic, hold a summed axis of the left operand and a free
   axis of the result. The right operand comes as diagonals, which multiply rotations of the left one in baby and giant
   steps (Halevi and Shoup 2018; for encrypted matrices, Jiang et al. 2018 and THOR, Moon et al. 2024).
+
+A product with a side shorter than 16, such as a matrix times a vector, is captured as broadcasts, a product and a sum.
+Those can then leave a loop, or merge with the maps around them.
 """
 
 import itertools

@@ -1,4 +1,16 @@
-"""Any linear map between any two layouts: what it would cost, and the steps that do it."""
+"""Any linear map between any two layouts: what it would cost, and the steps that do it.
+
+A route has up to four steps:
+
+1. If the map sums along an axis: add ciphertexts, then rotate and add once for each of the axis's slot bits.
+2. If weights or masks are needed: multiply by diagonals, for one level. Otherwise move whole ciphertexts, for none.
+3. If the result has a shorter period than the input: fold, with one rotation for each halving.
+4. If the map broadcasts along an axis: rotate and add once for each slot bit where the input is not copied already.
+
+Baby and giant steps are the low and the high bits of a shift, so layers of like size share their keys. Evenly spaced
+giant steps run by Horner's rule and need one key between them, except in a matrix of 2^22 entries or more, whose steps
+ranks can then share out.
+"""
 
 import math
 from collections.abc import Hashable, Sequence

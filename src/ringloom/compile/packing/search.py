@@ -2,6 +2,12 @@
 
 Tensors that elementwise operations join form one node and share a layout. Linear maps are the edges. A
 contraction is a node that takes a `Scheme` in place of a layout, with edges that convert its operands and its result.
+
+Each node's candidates are its axes in several orders and tilings, and whatever leaves in place the axes that a
+neighbouring map walks in step. A beam search goes along the program and prices each map from a sample of its entries;
+then each node in turn takes a cheaper candidate if it has one. The weights, in `compile/packing/costs.py`, count
+rotations, products, levels, keys and the ciphertexts to be sent. The search is a heuristic, and the same program always
+gets the same layouts.
 """
 
 import math

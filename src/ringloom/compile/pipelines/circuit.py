@@ -1,4 +1,24 @@
-"""The pipeline that `ringloom.build` runs."""
+"""The pipeline that `ringloom.build` runs.
+
+The passes on whole tensors, in order:
+
+- `reuse-intermediates`: computes equal values once, so a function that is written twice is fitted and run once. It runs
+  again whenever maps have merged.
+- `rebalance-products`: regroups a chain of products to the least depth.
+- `hoist-invariants`: moves out of a loop what is the same in every round.
+- `hoist-slices`: moves a slice up through the work before it, which then leaves out what the slice drops.
+- `expand-softmax`: writes out each layer, RMS or group norm, and each softmax, which until then are single operations.
+  A softmax subtracts the mean or an offset.
+- `equalize-columns`: brings the columns under a root, logarithm, ReLU or comparison to one size.
+- `fuse-functions`: makes one function of a chain on one variable, where that takes no more depth.
+- `approximate-functions`: shares the tolerance among the functions, and fits each.
+- `merge-linear-maps`: merges consecutive maps, and folds batch norm and other scalings into weights. A tensor that
+  `stack`, `cat` or assignments piece together takes one level, however many its pieces. A sum along a stack becomes a
+  sum of the pieces.
+- `fold-scales`: stores each value times a constant, chosen so that multiplications by constants vanish and values are
+  near 1.
+- `measure-values`: records each value's magnitude and its sensitivity to noise, from which the parameters follow.
+"""
 
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.passes.algebra import RebalanceProductsPass

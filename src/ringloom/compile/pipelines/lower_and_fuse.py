@@ -1,4 +1,31 @@
-"""The default recipe from any level to fused kernels, which `compile` and every server run."""
+"""The default recipe from any level to fused kernels, which `compile` and every server run.
+
+- `resolve-tensor-facts`, cleanup. Shapes and states of bound data enter the types. `keys` supply a missing
+  `workspace[CkksConfig]`.
+- Semantic and logical lowering, `resolve-key-operands`. Each key switch refers to its key, as `key.relinearization`,
+  `key.conjugation` or `key.rotation.SHIFT`.
+- `assign-ckks-states`, `lower-message-preparation`, `select-ntt-schedule`. The NTT schedules are timed once on each
+  machine. Another replaces the engine's if it saves 5%.
+- `hoist-invariants`, `hoist-rotations`, `prepare-operands`. Up to 16 rotations of one value share a decomposition.
+  Unbound references take `keys`, or `resources[symbol]`.
+- `select-execution`, `lower-ckks-to-rns`, `cancel-inverses`, `share-divisions`, `form-fusion-regions`. A region yields
+  whatever is used outside it, and never crosses an effect.
+- Cleanup, `schedule-for-memory`. The order with the lowest peak of live limbs.
+
+The type of a reference describes its material, and `prepare-operands` follows it. `{key = 1}` takes that key from
+`keys`. Clear values in `resources` are encoded at the depth and scale of a `plaintext` type. Data of another role,
+shape or state is refused.
+
+Each operation's attribute `ringloom.implementation` says how it runs:
+
+- A primitive one is lowered if its states are known and it has a neighbour to fuse with.
+- A polynomial, a linear transform or a bootstrap runs whole, since each fuses its own steps. So does an operation whose
+  states are open, as in a loop whose depth grows.
+- Past `SelectExecutionPass(budget=4096)` all run whole, to bound the compile time. An operation counts 1 and a key 6
+  more, and shallow depths are lowered first.
+- One that requests `"rns"` is lowered in any case, or the pass raises `PassError`.
+- One with a registered or requested implementation runs by that, whose failure reaches the caller.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,20 @@
-"""Measures a plan against the user's own function: on every sample, with and without its noise."""
+"""Measures a plan against the user's own function: on every sample, with and without its noise.
+
+A rescale or a key switch adds noise of deviation about N / 6 to a slot, before the division by the scale. The report's
+`errors` are the approximation's error plus 7 deviations of the noise in the worst element, for inputs encrypted with
+the public key, whose noise is the larger.
+
+The deviations come from a simulation on whole tensors, through all rounds of loops and steps of feedback. Every sample
+runs once with noise, and those that it moves most run up to 16 times. An operation's noise follows from its steps. That
+of a polynomial depends on where in its interval an element lies, and a comparison's stages must each keep their noise
+within a margin.
+
+Earlier stages are compared with the function too: the capture on every sample, each of ringloom's passes on as many as
+are quick to run, and a pass from outside on every sample, or on up to 16 once the program works on single ciphertexts.
+The finished plan also runs slot by slot on up to 4.
+
+The tests hold the simulated noise to between 0.7 and 3 times that of real encryption.
+"""
 
 import hashlib
 import math

@@ -2,6 +2,11 @@
 
 Loops, branches and feedback lie in the same graph as straight code. A *carry* is a set of values that must all have one
 level and one scale: those that enter a loop, start a round, end a round and leave; or a fed-back result and its input.
+
+Several levels are tried for a loop's carry, and what its body only reads is dropped or bootstrapped once, outside. A
+loop of known length that uses up levels is unrolled whole if that avoids bootstrapping and is faster. Otherwise it is
+unrolled until a round fills the levels between two bootstraps, up to 8 times for a long loop. Each side of a branch has
+its own bootstraps, and both end at one level.
 """
 
 import math

@@ -4,6 +4,17 @@ A *level* counts the rescalings that a value can still take. Every operation is 
 users accept, so a search that runs from the results to the inputs has one thing to choose: which users of a value
 take a bootstrapped copy of it. Its state is the set of levels demanded of each live value. On a chain this is the
 shortest path of Orion (Ebel, Garimella and Reagen 2025); on any other graph a beam keeps the states few.
+
+The beam has up to 128 states, and the tests hold it to 5% of exhaustive search on small random graphs. The rules:
+
+- An input is encrypted at the level that it needs, and a result leaves at the lowest with room for it (smaller files
+  and keys).
+- A bootstrap restores only the levels that are used before the next (less time).
+- Two ciphertexts of one tensor share a bootstrap, as its real and imaginary part (they share its transforms).
+- A tensor that repeats in the slots gets a sparse bootstrap (shorter transforms).
+- A value is not bootstrapped if that alone would take half of the noise budget (a bootstrap's error is a share of the
+  value's bound).
+- Nothing is bootstrapped inside a polynomial or a linear map (partial sums have no tight bound).
 """
 
 from collections.abc import Iterator, Sequence

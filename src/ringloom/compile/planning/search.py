@@ -2,6 +2,19 @@
 
 Each option is first priced at the scale that the sensitivities call for. Only the cheapest is then simulated
 on the samples; if it misses the tolerance, it is priced again with more bits, and competes again.
+
+Each value has a sensitivity: how much its noise moves a result. Together they give the scale at which noise takes a
+quarter of its budget. Where that does not fit a ring, up to 4 bits fewer are tried. The model is packed for each ring
+that can hold it, from the smallest up, and then for the rings that can bootstrap. A ring twice as large has to be 10%
+faster to win.
+
+Without bootstrapping, up to 3 more bits are added where they cost no time. They leave room for a retrained model. The
+last modulus has 10 spare bits above the largest result, so that a broken result comes out huge and `decrypt` refuses
+it.
+
+Rings that bootstrap take the lowest precision that the sensitivities allow. Then fewer and fewer levels between
+bootstraps are tried, since each level given up leaves more room for fast key switching. A plan whose keys pass 8 GB in
+memory is taken only if there is no other.
 """
 
 import math

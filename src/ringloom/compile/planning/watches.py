@@ -2,6 +2,10 @@
 
 Even powers are never negative, so a sum of them below 1 proves that every single |v| is below 1. A higher power costs a
 level and overflows sooner, so each takes the least at which the many typical elements do not add up to 1.
+
+Watched are the operand of each polynomial, unless earlier limits prove that it stays inside, and each bootstrapped
+value that could pass 1.5 times its bound. The powers are leaves of the program, so they run at the lowest levels. They
+are never bootstrapped, as that could fold a large value onto a small one.
 """
 
 import math

@@ -2,6 +2,16 @@
 
 A record is a frozen dataclass, such as the `Signature`, under the attribute `ringloom.signature`. Numbers stand in
 the text. Any larger tensor is a material, which the text names by its symbol.
+
+The records are:
+
+- `ringloom.signature`: each input's range and unit, each result's allowed error, and the layouts and depths of both.
+- `ringloom.request`: the options of `build`.
+- `ringloom.calibration`: the samples, and the function's results on them.
+- `ringloom.parameters`: the ring, its primes and its scale.
+- `ringloom.profile`, `ringloom.accuracy`: what the report shows of depth and noise.
+
+A circuit's program has none of them.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,13 @@
-"""Proves that a function treats the rows of its inputs one by one, and all alike."""
+"""Proves that a function treats the rows of its inputs one by one, and all alike.
+
+`encrypt` takes another number of rows than the example has only when rows are proved independent. The proof follows the
+first axis through the program. It holds if every linear map leaves that axis alone, and every constant or other input
+that meets it is the same along it. A mean over the rows, or a weight for each row, ends it.
+
+A program shows nothing of an axis of length 1, so for an example with one row the proof runs on a second capture with
+three. `build` also runs the function on a few calibration rows together and apart, which exposes a factor such as
+`len(x)`. A Python branch on a larger number of rows goes unseen.
+"""
 
 import itertools
 from collections import defaultdict

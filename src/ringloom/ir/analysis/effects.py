@@ -1,4 +1,13 @@
-"""Which operations may be removed, merged or moved, by their effects and the storage that they touch."""
+"""Which operations may be removed, merged or moved, by their effects and the storage that they touch.
+
+An operation's `OperationSpec` declares its effects, and a region or a call has those of its contents. An unknown
+operation, or a `torch.call` outside the audited set, may do anything.
+
+- Only an operation with no effect, or with `ALLOCATE` alone, is removed when unused. Only one with no effect is merged
+  or moved.
+- Two equal values stay apart if the caller would get both, or if an operation that may write can reach either.
+- What reads storage that may be written is neither moved, nor reused across the writer.
+"""
 
 from functools import cached_property
 

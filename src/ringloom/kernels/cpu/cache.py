@@ -1,4 +1,9 @@
-"""Compiled kernels on disk. The cache is only ever a short cut: whatever goes wrong with it costs a compilation."""
+"""Compiled kernels on disk. The cache is only ever a short cut: whatever goes wrong with it costs a compilation.
+
+Compiled functions are kept in `~/.cache/ringloom`, or in `RINGLOOM_CACHE`, named by a hash of their IR, the CPU's
+features and LLVM's version. Each entry has a checksum and is renamed into place, so processes can share the folder.
+Entries are machine code, so those of another ordinary user are not read.
+"""
 
 import hashlib
 import os

@@ -1,4 +1,18 @@
-"""The CPU code paths, and the choice among them."""
+"""The CPU code paths, and the choice among them.
+
+`RINGLOOM_TARGET` overrides the choice. Every target gives the same bits.
+
+- `avx512ifma`, 8 lanes: 52-bit integer multiply-add; Shoup products in transforms, Montgomery reduction after sums.
+- `avx512`, 8 lanes: as `avx2`, for a CPU with AVX-512 and no IFMA.
+- `avx2`, 4 lanes: whole numbers in doubles. A second FMA recovers what rounding lost, so a sum of products reduces
+  once.
+- `neon`, 2 lanes: the same.
+- `generic`, 1 lane: the integer code, from 128-bit products.
+
+Primes have at most 50 bits, which both kinds of arithmetic need. A wider scale is a group of primes. The generator
+tracks a bound for every register and reduces only where the next instruction would overflow. A forward transform with a
+prime of up to 44 bits reduces nowhere, so those are the fastest; the other classes are 47 bits (48 in doubles) and 50.
+"""
 
 import os
 import platform

@@ -1,4 +1,12 @@
-"""Shares the tolerance among a program's functions, so that together they meet it at the least depth."""
+"""Shares the tolerance among a program's functions, so that together they meet it at the least depth.
+
+Each function has candidate fits, of degrees 2^k − 1. A fit is the better of a minimax polynomial and a least-squares
+one, weighted by where the samples lie and how much they matter to the results. Comparisons, and kinks past degree 1023,
+use a chain of minimax polynomials for the sign (Lee, Lee, No and Kim 2021). Gradients give each fit's effect on the
+results. The search starts low, improves the fits with the largest effect, and stops when a run of the whole program on
+up to 1,024 samples meets the bound with a factor of 1.5 to spare. All the other samples then run, and any that come
+near the bound join the search.
+"""
 
 import math
 from collections import defaultdict, deque
