@@ -8,14 +8,13 @@ import os as _os
 if _os.name == "nt":
     raise ImportError("ringloom runs on Linux, and not on Windows itself. Install it under WSL 2.")
 
-from ringloom.exports import declared_in_stub, on_first_use
+from lazy_loader import attach_stub as _attach_stub
+
 from ringloom.forking import end_idle_threads as _end_idle_threads
+from ringloom.installation import with_advice as _with_advice
 
 __version__ = "0.1.0"
 
-__all__, __getattr__ = on_first_use(__name__, declared_in_stub(__name__))
+_load, __dir__, __all__ = _attach_stub(__name__, __file__)
+__getattr__ = _with_advice(__name__, _load)
 _os.register_at_fork(before=_end_idle_threads)
-
-
-def __dir__() -> list[str]:
-    return __all__

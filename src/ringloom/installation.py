@@ -1,6 +1,6 @@
 """Says what to install when an import fails, as it does in `ringloom-client` or without an extra."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ringloom.errors import MissingPackageError
@@ -15,6 +15,7 @@ _ADVICE = {
 
 @contextmanager
 def naming_what_to_install(subject: str) -> Iterator[None]:
+    """Turns a failed import into an error that says what `subject`, such as "This command", needs and how to get it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -23,3 +24,13 @@ def naming_what_to_install(subject: str) -> Iterator[None]:
             raise
         message = f"{subject} needs {package}, which is not installed. {_ADVICE[package]}."
         raise MissingPackageError(message, name=package) from None
+
+
+def with_advice(package: str, load: Callable[[str], object]) -> Callable[[str], object]:
+    """A package's `__getattr__`, which loads a name and says what to install if that fails."""
+
+    def attribute(name: str) -> object:
+        with naming_what_to_install(f"{package}.{name}"):
+            return load(name)
+
+    return attribute

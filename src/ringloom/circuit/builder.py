@@ -34,31 +34,33 @@ def build(
     guard: bool = True,
     parties: int | None = None,
 ) -> Circuit:
-    """Builds a module, a function on tensors or an `ExportedProgram` for encrypted inputs. It is left untouched.
+    """Compiles a model to a circuit that runs on encrypted inputs. The model is left untouched.
 
     Args:
-        function: The tensors that it holds or closes over are the server's weights.
-        example: A tensor or a tuple of them. It fixes shapes and dtypes; positions count the flattened tensors.
+        function: A module, a function on tensors, an `ExportedProgram`, an ONNX model or its path, or a fitted
+            estimator or one of its methods. The tensors that it holds or closes over are the server's weights.
+        example: A tensor or a tuple of them, or a table. It fixes shapes and dtypes. The position of an input is
+            its number among the flattened tensors, from 0.
         kwargs: Keyword arguments, such as a tokenizer's output. Its tensors are inputs with names, which serve
             wherever a position does; they count after those of `example`. Its other values are fixed.
         calibration: Typical inputs: an iterable of things like `example` or `kwargs`, a `DataLoader`, or one
             tensor or mapping with many rows.
         ranges: `(low, high)` for every input, or `{position: (low, high)}`. Alone, it gives proven bounds; with
-            `calibration` it only sets what `encrypt` accepts. One of the two is required.
+            `calibration` it only sets what `encrypt` accepts. Give `calibration`, `ranges` or both.
         tolerance: The largest error in each result, as a share of that result's largest magnitude.
-        atol: An absolute bound in its place: a number, a tensor, or `{position: ...}`.
+        atol: An absolute bound in place of `tolerance`: a number, a tensor, or `{position: ...}`.
         security: 128, 192 or 256. `None` allows toy rings for tests.
         public: The positions of the inputs that the server supplies in the clear.
-        interface: An earlier circuit's, whose keys and encrypted inputs are to stay valid.
+        interface: The interface of an earlier circuit, whose keys and encrypted inputs are to stay valid.
         feedback: `{output position: input position}`: the server accepts that output as that input.
-        steps: How many times it does.
+        steps: How many times in a row an output may be fed back.
         shareable: Plans for noise flooding, so that decrypted results may be shown to the server.
         config: Parameters of your own. They bring their own security level.
         pipeline: Passes of your own, in place of `ringloom.compile.default_circuit_pipeline()`.
         costs: A machine to plan for, from `ringloom.compile.CostModel.measure()`. The default is a fixed one.
         guard: Results carry an encrypted check that no fitted range was left, which `decrypt` reads.
-        parties: So many, from 2 to 32, hold the secret together, and only all of them can decrypt. Each starts from
-            `interface.new_party`. The circuit is then shareable, and cannot bootstrap.
+        parties: The number of parties, from 2 to 32, that hold the secret together. Only all of them can decrypt.
+            Each starts from `interface.new_party`. The circuit is then shareable, and cannot bootstrap.
 
     Raises:
         CaptureError: The function uses something that cannot run under encryption.

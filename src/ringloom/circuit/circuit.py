@@ -37,27 +37,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Saveable):
-    """A function built for encrypted inputs. It holds the weights, and its servers share their encoded form.
+    """A function compiled for encrypted inputs, as `build` returns it. It holds the weights, so it stays on the server.
 
-    `interface` is the part to give to clients. `compilation` holds the program of CKKS operations and its materials.
-    `summary` is the report in the times of the cost model. `plan` serves `simulate`. `reference` serves `check`, as
-    does `function` with the rounding of each of its results, which no saved or pickled copy has.
+    Give `interface` to clients. `compilation` holds the program of CKKS operations and its materials.
     """
 
     interface: Interface
     compilation: Compilation
     summary: Report
+    """The report with the cost model's times. `report()` scales those to this machine."""
     reference: "Reference | None" = None
+    """The captured program before any approximation, which `check` compares with."""
     plan: "Plan | None" = None
+    """The planned program on whole tensors, which `simulate` runs."""
     function: "tuple[UserFunction, tuple[Tensor, ...]] | None" = None
+    """The user's function and the rounding error of each result, for `check`. No saved or pickled copy has it."""
     guard: Layout | None = None
-    """That of the guard's evidence, which the program returns after the results. None if it has no guard."""
+    """The layout of the guard's evidence, which the program returns after the results. None without a guard."""
 
     @classmethod
     def from_compilation(cls, compilation: Compilation) -> "Circuit":
-        """The last step of `build`, for what `capture_model` and a circuit's pipeline gave.
+        """Makes a circuit of what `capture_model` and a circuit's pipeline gave. It is the last step of `build`.
 
-        It holds the program to the function once more, unless "check-accuracy" was the last to see it.
+        It checks the program's accuracy against the function once more, unless "check-accuracy" was the last pass to
+        see it.
         """
         from ringloom.circuit.finishing import parts_of_circuit
 
@@ -70,7 +73,7 @@ class Circuit(Saveable):
 
     @property
     def config(self) -> CkksConfig:
-        """The parameters."""
+        """The CKKS parameters."""
         return self.interface.config
 
     @property

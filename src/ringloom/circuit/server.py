@@ -47,7 +47,10 @@ def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
 
 
 class Server:
-    """Runs a circuit for the one client whose evaluation keys it has. Many threads may call it at once."""
+    """Runs a circuit for the one client whose evaluation keys it has. `Circuit.server` makes one.
+
+    Call it as the function itself, on what `Client.encrypt` gave. Many threads may call it at once.
+    """
 
     def __init__(
         self,

@@ -148,7 +148,7 @@ class CkksEngine:
 
     @reports_exhaustion
     def relinearize(self, x: Ciphertext) -> Ciphertext:
-        """x with two components."""
+        """Brings a product of ciphertexts from three components back to two, with the relinearization key."""
         return self._unary(self.evaluator.relinearize, x)
 
     @reports_exhaustion
@@ -167,7 +167,7 @@ class CkksEngine:
 
     @reports_exhaustion
     def rotate_many(self, x: Ciphertext, shifts: Iterable[int]) -> list[Ciphertext]:
-        """`rotate` by each shift, in less time than one by one."""
+        """The rotations of x by each of the shifts. They share work, so it is faster than `rotate` for each."""
         results = self.evaluator.rotate_many(self._operand(x), as_shifts(shifts))
         return [self._result(result, Content(x.content.real)) for result in results]
 

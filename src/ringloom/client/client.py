@@ -93,7 +93,7 @@ class Encryptor(Saveable):
 
     @reports_exhaustion
     def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
-        """As `Client.encrypt`."""
+        """Encrypts inputs for the client. It takes, returns and raises what `Client.encrypt` does."""
         return encrypt_inputs(self.interface, self.public_key, inputs, input)
 
 
@@ -114,7 +114,7 @@ class Client(Saveable):
         return self._keys[None]
 
     def encryptor(self) -> Encryptor:
-        """What others need to encrypt inputs for this client."""
+        """An `Encryptor` with a public key, with which others can encrypt inputs for this client."""
         return Encryptor(self.interface, self.secret.public_key())
 
     @reports_exhaustion

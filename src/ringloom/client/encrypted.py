@@ -21,7 +21,7 @@ Chunks = tuple[tuple[Ciphertext, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """What the guard has to say of each row of a result, under the same key."""
+    """The guard's encrypted output, which tells the client the rows of a result that left a fitted range."""
 
     layout: Layout
     chunks: Chunks
@@ -49,7 +49,7 @@ class EncryptedTensor(Saveable):
         return f"EncryptedTensor({self.role} {self.position}, shape={self.shape}, ciphertexts={count})"
 
     def holds(self, chunks: int, count: int) -> bool:
-        """Whether it has so many chunks, each of `count` single ciphertexts."""
+        """Whether it has `chunks` chunks, each of `count` ciphertexts without a batch axis."""
         parts = [(self.chunks, count), *([(self.evidence.chunks, self.evidence.layout.count)] if self.evidence else [])]
         return all(
             len(own) == chunks and all(len(chunk) == size and not any(x.batch_shape for x in chunk) for chunk in own)
@@ -58,6 +58,7 @@ class EncryptedTensor(Saveable):
 
     @property
     def ciphertexts(self) -> list[Ciphertext]:
+        """All its ciphertexts in order, with those of the guard's evidence last."""
         return [x for chunk in (*self.chunks, *(self.evidence.chunks if self.evidence else ())) for x in chunk]
 
 

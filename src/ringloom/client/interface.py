@@ -101,10 +101,12 @@ class Interface(Saveable):
 
     @property
     def names(self) -> tuple[str | None, ...]:
+        """The name of each input, by position. An input that was not given in `kwargs` has None."""
         return tuple(spec.name for spec in self.inputs)
 
     @property
     def encrypted_positions(self) -> tuple[int, ...]:
+        """The positions of the inputs that the client encrypts: all but the public ones."""
         return tuple(position for position, spec in enumerate(self.inputs) if not spec.public)
 
     @property
@@ -118,7 +120,11 @@ class Interface(Saveable):
         return digest(self)
 
     def floods_enough(self) -> bool:
-        """Whether results are shareable: each one's flooding drowns its stated noise, and that of any ciphertext."""
+        """Whether decrypted results may be shown to the server.
+
+        They may if the noise that decryption adds to each drowns both the result's stated noise and the least noise
+        that any ciphertext has.
+        """
         config, elements = self.config, sum(math.prod(spec.shape) for spec in self.outputs)
         least = noise.fresh(config) / config.scale
         if config.parties:

@@ -3,10 +3,9 @@
 Names load on first use, so that running a saved circuit never imports the capture code.
 """
 
-from ringloom.exports import declared_in_stub, on_first_use
+from lazy_loader import attach_stub as _attach_stub
 
-__all__, __getattr__ = on_first_use(__name__, declared_in_stub(__name__))
+from ringloom.installation import with_advice as _with_advice
 
-
-def __dir__() -> list[str]:
-    return __all__
+_load, __dir__, __all__ = _attach_stub(__name__, __file__)
+__getattr__ = _with_advice(__name__, _load)

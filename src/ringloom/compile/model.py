@@ -84,9 +84,10 @@ def capture_model(
     guard: bool = True,
     parties: int | None = None,
 ) -> ModelCompilation:
-    """The first step of `ringloom.build`, whose options it takes: a compilation for `default_circuit_pipeline()`.
+    """Captures a model as a compilation for `default_circuit_pipeline()`. It is the first step of `ringloom.build`.
 
-    It runs the function on the samples, and keeps the results for the passes to be held to.
+    It takes the options of `build`. It also runs the function on the samples, and keeps the results, against which the
+    passes check their accuracy.
     """
     _check_options(security, interface, config, costs)
     parties = checked_parties(parties, interface.config if interface else config, interface is not None)

@@ -73,6 +73,7 @@ class OperationSpec:
 
     @property
     def signature(self) -> str:
+        """The operands and results as `define_operation` takes them: "encrypted, message -> encrypted"."""
         return f"{', '.join(self.operands)} -> {', '.join(self.results)}".strip()
 
     def problems(self, op: Operation) -> list[str]:

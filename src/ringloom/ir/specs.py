@@ -59,26 +59,26 @@ def encrypted(
     slots: int | Literal["full"] = "full",
     batch_mode: Literal["none", "any"] = "none",
 ) -> InputSpec:
-    """A ciphertext, or a tensor to encrypt when the program runs.
+    """Declares an input of `capture` as encrypted: a ciphertext, or a tensor to encrypt when the program runs.
 
-    `level` is the depth already used and `scale=None` the configuration's. `slots` is the length of the last axis,
-    and `batch_mode="any"` allows leading axes.
+    `level` is the depth already used, and `scale=None` means the configuration's scale. `slots` is the length of the
+    last axis, and `batch_mode="any"` allows leading axes.
     """
     return InputSpec("encrypted", level, scale, slots, batch_mode)
 
 
 def message() -> InputSpec:
-    """A public tensor or number, given on each call."""
+    """Declares an input of `capture` as a public tensor or number, which is given on each call."""
     return InputSpec("message")
 
 
 def plaintext() -> InputSpec:
-    """A `Plaintext` that the caller has encoded."""
+    """Declares an input of `capture` as a `Plaintext` that the caller has encoded."""
     return InputSpec("plaintext")
 
 
 def static(value: object) -> InputSpec:
-    """A scalar that is fixed at capture. The program does not take it as an argument."""
+    """Declares an input of `capture` as a fixed scalar. The program does not take it as an argument."""
     return InputSpec("static", static_value=value)
 
 

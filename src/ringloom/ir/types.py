@@ -86,7 +86,7 @@ class State(Mapping[str, PlainData]):
 
 
 class OpenType(Data[State], TypeAttribute):
-    """A type with an open state, written `!ringloom.NAME<{fact = value, ...}>`."""
+    """A type whose facts, such as depth and scale, may each be unknown. In text: `!ringloom.NAME<{fact = value}>`."""
 
     role: ClassVar[Role | None] = None
     _interned: ClassVar["WeakValueDictionary[tuple[type, State], OpenType]"] = WeakValueDictionary()
@@ -102,6 +102,7 @@ class OpenType(Data[State], TypeAttribute):
 
     @property
     def state(self) -> State:
+        """The facts that are known of the value, by name, such as its "depth" and "scale"."""
         return self.data
 
     @property
@@ -115,6 +116,7 @@ class OpenType(Data[State], TypeAttribute):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> State:
+        """Reads the facts from program text. xDSL's parser calls it."""
         if parser.parse_optional_punctuation("<") is None:
             return State()
         facts = parser.parse_optional_dictionary_attr_dict()
@@ -122,6 +124,7 @@ class OpenType(Data[State], TypeAttribute):
         return State(facts)
 
     def print_parameter(self, printer: Printer) -> None:
+        """Writes the facts as program text. xDSL's printer calls it."""
         with printer.in_angle_brackets():
             print_value(printer, self.data)
 

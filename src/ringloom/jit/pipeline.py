@@ -21,9 +21,11 @@ class Pass(Protocol):
     """One step of a `PassPipeline`. It may edit the program, which the pipeline owns."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name in reports, and for `PassPipeline.before`, `after` and `replace`, such as "late-rescale"."""
 
-    def run(self, program: Program, workspace: MutableMapping[Any, Any], /) -> PassResult: ...
+    def run(self, program: Program, workspace: MutableMapping[Any, Any], /) -> PassResult:
+        """Returns the new program, or the edited one, with an account of the changes."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class PassResult:
 
     @property
     def changed(self) -> bool:
+        """Whether the pass transformed, inserted or removed anything."""
         return bool(self.stats.transformed or self.stats.inserted or self.stats.removed)
 
 

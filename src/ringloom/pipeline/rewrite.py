@@ -17,7 +17,11 @@ _MAX_DIAGNOSTICS = 100
 
 
 class Rewriter:
-    """A pass's account of its candidates. Report each by one call; insertions and removals are counted for you."""
+    """What a `RewritePass` edits a program with, and which counts its edits for the pass's report.
+
+    A candidate is an operation that the pass has matched. Call one method for each: `replace`, `erase`, `changed`,
+    `kept` or `skip`. Other insertions and removals are counted for you.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -56,6 +60,7 @@ class Rewriter:
             self.diagnostics.append(f"{describe(op)}: {reason}")
 
     def result(self) -> PassResult:
+        """The program with the counts so far. `RewritePass.run` calls it after `apply`."""
         current = set(self._program.walk())
         new, gone = current - self._original, self._original - current
         # An operation that takes the place of a candidate is that candidate, transformed.

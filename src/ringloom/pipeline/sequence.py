@@ -30,9 +30,11 @@ class Pass(Protocol):
     """One step of a pipeline. It may edit `compilation.program`, which the pipeline owns."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name in reports, and for `Pipeline.before`, `after` and `replace`, such as "inline-calls"."""
 
-    def run(self, compilation: Compilation, /) -> PassResult: ...
+    def run(self, compilation: Compilation, /) -> PassResult:
+        """Returns the new program, or the edited one, with an account of the changes."""
 
 
 AnyPass = TypeVar("AnyPass")

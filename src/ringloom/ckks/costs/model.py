@@ -57,6 +57,7 @@ class CostModel:
         return CostModel(*(price * factor for price in astuple(self)))
 
     def seconds(self, work: Tally) -> float:
+        """The time that the transforms, products, transfers and calls of a tally take."""
         transforms, products, transfers, calls = work.amounts
         return transforms * self.transform + products * self.product + transfers * self.transfer + calls * self.call
 

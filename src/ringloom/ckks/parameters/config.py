@@ -142,7 +142,7 @@ class CkksConfig:
 
     @property
     def holders(self) -> int:
-        """How many hold the secret together: the parties, or one."""
+        """The number of parties that hold the secret together, which is 1 for a single client."""
         return self.parties or 1
 
     @cached_property

@@ -38,7 +38,7 @@ class CallSignature:
 
     @classmethod
     def of(cls, named: Mapping[str, object]) -> "CallSignature":
-        """For the arguments of a call by name."""
+        """The signature of a call whose arguments are given by name."""
         found: list[ArgumentSignature] = []
         configs: list[CkksConfig] = []
 

@@ -20,11 +20,11 @@ from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class PartitionPass(RewritePass):
-    """Leaves of `main` what `rank` of `ranks` runs, with its transfers.
+    """Cuts `main` down to the part that process number `rank` of `ranks` runs, and adds its transfers to the others.
 
     Independent ciphertexts and bootstraps go to different ranks, and a linear transform is divided by its diagonals,
-    wherever that repays messages of `latency` seconds at `bandwidth` bytes a second. Every rank takes all the
-    arguments and gets all the results. Bind the process group to the resource "ranks".
+    wherever that repays messages of `latency` seconds at `bandwidth` bytes a second. Every rank takes all the arguments
+    and gets all the results. Bind the process group to the resource "ranks".
     """
 
     rank: int = 0

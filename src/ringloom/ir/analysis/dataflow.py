@@ -46,7 +46,11 @@ class Analysis(ABC, Generic[Fact]):
 
 
 class ForwardAnalysis(Analysis[Fact]):
-    """An analysis from definitions to uses. The solver follows `scf` operations and calls; `transfer` gets the rest."""
+    """An analysis that works from the definitions of values to their uses, as constant propagation does.
+
+    Subclass it and write `initial`, `transfer` and `join`. The solver itself follows `scf` operations and calls, and
+    calls `transfer` for all other operations.
+    """
 
     follows_calls: ClassVar[bool] = True
     """Whether facts enter a callee, joined over its calls. If not, `transfer` gets the calls too."""
@@ -61,7 +65,11 @@ class ForwardAnalysis(Analysis[Fact]):
 
 
 class BackwardAnalysis(Analysis[Fact]):
-    """An analysis from uses to definitions. `transfer` gets every operation; what is handed on joins that."""
+    """An analysis that works from the uses of values back to their definitions, as liveness does.
+
+    Subclass it and write `initial`, `transfer` and `join`. `transfer` is called for every operation. Where a value is
+    handed to a region or a function, the solver also joins in the fact of the value that receives it.
+    """
 
     def solve(self, program: Program) -> dict[SSAValue, Fact]:
         """The fact of each value."""

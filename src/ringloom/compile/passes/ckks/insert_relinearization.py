@@ -10,7 +10,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class InsertRelinearizationPass(RewritePass):
-    """Follows a product with `relinearize` if it owes one, or if none comes before its next product."""
+    """Puts `relinearize` after each product that is marked as owing one, or that reaches another product without."""
 
     name: ClassVar[str] = "insert-relinearization"
 

@@ -16,7 +16,7 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class InsertMultiplyNttTransitionsPass(RewritePass):
-    """Puts `to_ntt` on each factor known to be in the coefficient domain. Few are: they rest in the other."""
+    """Puts `to_ntt` on each factor known to be in the coefficient domain. Few are: results stay in the NTT domain."""
 
     name: ClassVar[str] = "insert-multiply-ntt-transitions"
 

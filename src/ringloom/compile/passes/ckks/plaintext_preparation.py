@@ -30,7 +30,11 @@ def needs_preparation(op: Operation) -> bool:
 
 @dataclass(frozen=True)
 class InsertPlaintextPreparationPass(RewritePass):
-    """Puts the encrypted operand first and a `ckks.prepare` second. A difference becomes a sum, with negations."""
+    """Readies arithmetic with a public operand: the encrypted one goes first, and the public one through
+    `ckks.prepare`.
+
+    A difference becomes a sum, with negations.
+    """
 
     name: ClassVar[str] = "insert-plaintext-preparation"
 

@@ -25,7 +25,10 @@ def _validate_equations(program: Program, workspace: MutableMapping[Any, Any]) -
 
 @dataclass(frozen=True)
 class ValidateCipherStatesPass(RewritePass):
-    """Calls `validator(program, workspace)`. The default raises `StateError` for what the state equations rule out."""
+    """Checks the depths, scales and components in a program, by calling `validator(program, workspace)`.
+
+    The default validator raises `StateError` for an operation that cannot succeed on the states of its operands.
+    """
 
     validator: StateValidator = _validate_equations
     name: ClassVar[str] = "validate-cipher-states"

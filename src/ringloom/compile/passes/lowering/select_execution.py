@@ -25,13 +25,14 @@ _BUDGET_PER_KEY = 6
 
 @dataclass(frozen=True)
 class SelectExecutionPass(RewritePass):
-    """Writes `ringloom.implementation` on each primitive `ckks` operation that has none and whose states are known.
+    """Chooses for each primitive `ckks` operation whether it runs whole in the engine, or is lowered and fused.
 
-    An operation is lowered if it has a neighbour to be fused with. It stays whole if it has none, since the engine's
-    kernels are then the same, or if the backend has an implementation of it from outside the package.
+    It writes `ringloom.implementation` on each that has none and whose states are known. An operation is lowered if it
+    has a neighbour to be fused with. It stays whole if it has none, since the engine's kernels are then the same, or if
+    the backend has an implementation of it from outside the package.
 
-    `budget` bounds the compile time of a large program. Lowering an operation spends one of it, and a key six more.
-    The operations with the most limbs come first.
+    `budget` bounds the compile time of a large program. Lowering an operation spends one unit of it, and six more if it
+    uses a key. The operations with the most limbs come first.
     """
 
     backend: OperationBackend = field(default_factory=OperationBackend)

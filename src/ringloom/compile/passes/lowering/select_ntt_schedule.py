@@ -14,10 +14,11 @@ from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class SelectNttSchedulePass(RewritePass):
-    """Writes the module's `ringloom.ntt_schedule`, unless it has one: the layers in each pass, and in the innermost.
+    """Chooses how the NTT's layers of butterflies are grouped into passes over memory.
 
-    The engine's schedule stays unless another saves the share `margin`, since its kernels are compiled already.
-    Below `min_log_n` a transform is too short for the choice to matter.
+    It writes the module's `ringloom.ntt_schedule`, unless it has one: the layers in each pass, and in the innermost.
+    The engine's schedule stays unless another saves the share `margin`, since its kernels are compiled already. Below
+    `min_log_n` a transform is too short for the choice to matter.
     """
 
     backend: OperationBackend = field(default_factory=OperationBackend)

@@ -35,9 +35,10 @@ class _Sum:
 
 @dataclass(frozen=True)
 class ShareDivisionsPass(RewritePass):
-    """Sums key switches, and multiplies them by plaintexts, modulo Q·P. One division serves, and any rescale too.
+    """Lets several key switches share one division by P, by summing them modulo Q·P first.
 
-    Fewer roundings remain, so results change within the noise, for the better. Depths and scales stay as they are.
+    Their products with plaintexts are taken modulo Q·P too, and a rescale that follows joins the same division. Fewer
+    roundings remain, so results change within the noise, for the better. Depths and scales stay as they are.
     """
 
     name: ClassVar[str] = "share-divisions"

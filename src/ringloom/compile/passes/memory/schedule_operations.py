@@ -22,9 +22,10 @@ from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class ScheduleForMemoryPass(RewritePass):
-    """Between effects, keeps the order of the lowest peak: as written, on demand, or freeing the most at each step.
+    """Reorders operations to lower the peak of memory. It moves none across an operation with an effect.
 
-    An executable returns each buffer to the pool at its last use, so that the next result of its size takes it.
+    It takes the best of three orders: as written, each value just before its use, or freeing the most at each step. An
+    executable returns each buffer to the pool at its last use, so that the next result of its size takes it.
     """
 
     name: ClassVar[str] = "schedule-for-memory"

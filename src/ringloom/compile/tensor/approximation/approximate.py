@@ -23,7 +23,11 @@ _THIN = 16
 
 @dataclass(frozen=True)
 class ApproximateFunctionsPass(RewritePass):
-    """Sets each result's error of approximation in the signature, and keeps the program as it was for `check`."""
+    """Replaces each function that is no polynomial, such as ReLU or exp, by polynomials that meet the tolerance.
+
+    It records each result's error of approximation in the signature, and keeps the program as it was before for
+    `Circuit.check`.
+    """
 
     name: ClassVar[str] = "approximate-functions"
 

@@ -31,7 +31,10 @@ _RESTORE: dict[str, Callable[[Traced, Tensor, float], Traced]] = {
 
 @dataclass(frozen=True)
 class EqualizeColumnsPass(RewritePass):
-    """One polynomial then serves columns whose sizes differ by more than `spread`, such as the variances of a table."""
+    """Scales the columns of a function's operand to one size, so that one polynomial serves them all.
+
+    It applies where their sizes differ by a factor of more than `spread`, as the variances of a table's columns may.
+    """
 
     name: ClassVar[str] = "equalize-columns"
     spread: float = 16.0

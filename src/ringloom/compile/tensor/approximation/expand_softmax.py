@@ -47,11 +47,11 @@ class _Shift(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpandSoftmaxPass(RewritePass):
-    """Subtracts the mean or a calibrated offset, as a maximum would cost far more. Where the logarithm of the
-    denominator then spans more than `reach`, it takes the softmax of x / 2^k, and k times squares and normalises it
-    (Cho, Hanrot, Kim, Park and Stehlé 2024).
+    """Writes out each softmax and normalisation as sums, products and functions of one variable.
 
-    It writes out the normalisations too.
+    A softmax subtracts the mean of its scores or a calibrated offset, as their maximum would cost far more. Where the
+    logarithm of the denominator then spans more than `reach`, it takes the softmax of x / 2^k, and k times squares and
+    normalises it (Cho, Hanrot, Kim, Park and Stehlé 2024).
     """
 
     name: ClassVar[str] = "expand-softmax"

@@ -35,7 +35,10 @@ class Composite(NamedTuple):
 
 @dataclass(frozen=True)
 class FuseFunctionsPass(RewritePass):
-    """Fuses where the whole needs no more depth than its parts: x · sigmoid(x), a clamp, `where(x > 0, x, 0.1 * x)`."""
+    """Joins elementwise steps on one value into one function, which one polynomial then approximates.
+
+    It does so where the whole needs no more depth than its parts: x · sigmoid(x), a clamp, `where(x > 0, x, 0.1 * x)`.
+    """
 
     name: ClassVar[str] = "fuse-functions"
 

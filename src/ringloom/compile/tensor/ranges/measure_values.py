@@ -9,7 +9,10 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class MeasureValuesPass(RewritePass):
-    """Sets the magnitude and the sensitivity of each value, and the magnitudes of the signature's results."""
+    """Records for each value its magnitude, and its sensitivity: how far an error in it moves the results.
+
+    It also sets the magnitudes of the results in the signature.
+    """
 
     name: ClassVar[str] = "measure-values"
 

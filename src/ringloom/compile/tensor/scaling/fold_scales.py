@@ -55,7 +55,10 @@ _SCALABLE = (PolynomialOp, LinearOp, ContractOp, semantic.Add, semantic.Subtract
 
 @dataclass(frozen=True)
 class FoldScalesPass(RewritePass):
-    """Moves each factor into the weights or coefficients of a neighbour, or into the units of the `Signature`."""
+    """Removes products with constant factors, each of which would take a level.
+
+    A factor moves into the weights or coefficients of a neighbour, or into the units of the inputs and results.
+    """
 
     name: ClassVar[str] = "fold-scales"
 

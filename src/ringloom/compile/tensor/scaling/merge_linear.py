@@ -10,7 +10,10 @@ from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 @dataclass(frozen=True)
 class MergeLinearMapsPass(RewritePass):
-    """A merge saves a level, and is made unless it multiplies the number of entries by more than `growth`."""
+    """Merges consecutive linear maps, such as a convolution and a batch norm, into one.
+
+    A merge saves a level. It is made unless it multiplies the number of entries by more than `growth`.
+    """
 
     name: ClassVar[str] = "merge-linear-maps"
     growth: float = 1.5
