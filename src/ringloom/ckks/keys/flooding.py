@@ -10,10 +10,10 @@ from ringloom.ckks import operations
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.rns import Residues, Runner, sampling
 
-# Flooding gives this many bits of statistical security, over this many shared results for each key.
+# Flooding gives this many bits of statistical security, over this many shared results for each key. They bound
+# a Kullback-Leibler divergence, by 2^-30 / 24. The statistical distance is about its root, and below 2^-17.
 STATISTICAL_BITS = 30
 DECRYPTIONS = 2**10
-"""Flooding hides the key to within 2^-30, over so many shared results."""
 
 # x + 8·y is a discrete Gaussian, to a negligible distance, when x and y are that and this wide: the convolution
 # theorem of Peikert (2010), applied again and again.

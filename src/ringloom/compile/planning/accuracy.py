@@ -152,8 +152,8 @@ def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured
 
 
 def gain_of(runs: CalibrationRuns) -> float:
-    """The noise that several parties may have is about as small as the rounding of a float64, so it is magnified."""
-    return noise.magnification(_strictness(runs.request, runs.signature.results)) if runs.request.parties else 1.0
+    """Noise that flooding has to hide is about as small as the rounding of a float64, so it is magnified."""
+    return noise.magnification(_strictness(runs.request, runs.signature.results))
 
 
 def _hiding(plan: Plan, config: CkksConfig, results: tuple[Result, ...]) -> float:
@@ -167,7 +167,7 @@ def _hiding(plan: Plan, config: CkksConfig, results: tuple[Result, ...]) -> floa
 def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: int, found: _Measured) -> None:
     """A step function is flat, so noise has only to stay within the margin of each stage, and goes no further.
 
-    The little that does go further counts where parties have to hide it.
+    The little that does go further counts where flooding has to hide it.
     """
     margins = {op.operands[0]: size for op in runs.block.walk() if (size := get_attribute(op, "margin"))}
 
@@ -184,7 +184,7 @@ def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: i
         if value not in margins:
             return x
         found.tipping = max(found.tipping, tail(x).max().item() / margins[value])
-        return x if runs.request.parties else x[:: 1 + draws].repeat_interleave(1 + draws, 0)
+        return x if runs.request.shareable else x[:: 1 + draws].repeat_interleave(1 + draws, 0)
 
     found.tails = [torch.zeros_like(each) for each in found.clean]
     for numbers in chosen.split(1) if runs.branches or (1 + draws) * runs.work * len(chosen) > _WORK else [chosen]:

@@ -13,6 +13,7 @@ from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.client.validity import evidence_flooding
 from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
 from ringloom.compile.planning.depths import times_run
+from ringloom.compile.planning.noise import flooding_factor
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
 from ringloom.compile.tensor import records
@@ -145,17 +146,23 @@ class _Slots:
         runs, numbers = self.runs, torch.tensor([accuracy.noisiest])
         got = self._run(ClearEvaluator(self._config, period=self._period), accuracy.noisiest, _SLOT_DRAWS)
         share, errors = accuracy.share, list(accuracy.errors)
-        measured = zip(got, runs.run(numbers, calls=1), runs.errors(numbers, got), strict=True)
-        for at, ((noisy, clean, error), result) in enumerate(zip(measured, runs.signature.results, strict=True)):
+        for at, (error, result) in enumerate(zip(runs.errors(numbers, got), runs.signature.results, strict=True)):
             errors[at] = max(errors[at], error.max().item())
             share = max(
                 share, excess if (excess := (error / (result.allowed + result.rounding)).max().item()) > 1 else 0
             )
-            if runs.request.shareable and not runs.request.parties:
-                share = max(
-                    share, accuracy.share * ((noisy - clean) / result.unit).abs().max().item() / accuracy.noise[at]
-                )
+        if runs.request.shareable and not runs.request.parties:
+            share = max(share, self._hidden_share(accuracy))
         return replace(accuracy, share=share, errors=tuple(errors))
+
+    def _hidden_share(self, accuracy: Accuracy) -> float:
+        """The largest noise that a run shows in a returned value, over that which one key holder's flooding hides."""
+        results, gain = self.runs.signature.results, gain_of(self.runs)
+        clean = self._run(ExactEvaluator(self._config, self._period), accuracy.noisiest)
+        noisy = self._run(MagnifyingEvaluator(self._config, gain, self._period), accuracy.noisiest, _SLOT_DRAWS)
+        parts = zip(noisy, clean, results, accuracy.flooding, strict=True)
+        largest = max(((a - b) / result.unit).abs().max().item() / flooding for a, b, result, flooding in parts)
+        return flooding_factor(results) * largest / gain
 
     def with_every_slot(self, accuracy: Accuracy) -> Accuracy:
         """Decryption shares show the unused slots too, and the evidence. Raises unless the flooding hides all that."""

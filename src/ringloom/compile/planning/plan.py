@@ -144,7 +144,7 @@ class Noisy:
         if self._copies == 1 and bias is None and isinstance(deviation, float):
             return x.add(self._normal(x), alpha=deviation)
         error = self._normal(x) * deviation
-        error = error if bias is None else error.add_(bias)
+        error = error if bias is None else error.add_(bias, alpha=self.gain)
         if self._copies > 1:
             error[:: self._copies] = 0
         return error.add_(x)
