@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ringloom.cli import execute
-from tests.parties.groups import circuit_for
+from tests.parties.groups import circuit_for, form
 
 MODEL = """
 def statistics(a, b, c):
@@ -104,3 +104,13 @@ def test_mistakes_are_named_and_destroy_nothing(tmp_path, monkeypatch, capsys):
         assert command(*words) == 1
         assert text in capsys.readouterr().err
     assert (tmp_path / "0.party").read_bytes() == before and not (tmp_path / "x").exists()
+
+
+def test_a_party_can_tell_its_own_group_by_the_key_id(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    formed = form(circuit_for(2))
+    formed.parties[0].save("party")
+    for index, message in enumerate(formed.first):
+        message.save(f"{index}.first")
+    assert command("party", "second", "party", "0.first", "1.first", "-o", "0.second") == 0
+    assert capsys.readouterr().out == f"key id {formed.group.evaluation_keys.key_id.hex()}\n"

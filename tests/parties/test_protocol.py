@@ -188,12 +188,29 @@ def test_no_answer_leaves_before_it_is_on_disk(formed, tmp_path, monkeypatch):
     assert rl.load(tmp_path / "party").decryptions_left == 1023
 
 
-def test_a_party_warns_when_its_file_is_gone_and_leaves_another_alone(formed, tmp_path):
+def test_a_party_whose_file_was_replaced_leaves_the_other_alone(formed, tmp_path):
     formed.parties[0].save(path := tmp_path / "party")
     formed.parties[1].save(path, force=True)
-    with pytest.warns(UserWarning, match="no longer holds this party"):
+    with pytest.raises(rl.StateError, match="no longer holds this party"):
         formed.parties[0].decryption_share(formed.run())
     assert (rl.load(path).index, rl.load(path).decryptions_left) == (1, 1024)
+    formed.parties[0].save(tmp_path / "anew")
+    formed.parties[0].decryption_share(formed.run())
+    assert rl.load(tmp_path / "anew").decryptions_left == 1023
+
+
+def test_a_party_gives_no_answer_while_its_file_is_away(tmp_path):
+    parties, path = new_parties(circuit_for()), tmp_path / "party"
+    first = [party.first_message() for party in parties]
+    parties[0].save(path)
+    away = path.rename(tmp_path / "away")
+    for _ in range(2):
+        with pytest.raises(rl.StateError, match="Put the file back"):
+            parties[0].second_message(first)
+    away.rename(path)
+    parties[0].second_message(first)
+    with pytest.raises(rl.SecurityError, match="already answered other first messages"):
+        rl.load(path).second_message([*first[:2], new_parties(circuit_for())[2].first_message()])
 
 
 def test_a_party_is_guarded_like_a_secret_key(formed, tmp_path):

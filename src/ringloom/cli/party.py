@@ -74,9 +74,15 @@ def second(
     output: _Message,
     force: Force = False,
 ) -> None:
-    """Write the party's second message. From then on it refuses any other first messages."""
+    """Write the party's second message. From then on it refuses any other first messages.
+
+    Back up the party's file only after this step: an earlier copy would not refuse them, and so give its secret away.
+    Encrypt only for a group with the key id that this prints.
+    """
     check_outputs([output], [secret, *messages], force)
-    _load_party(secret).second_message(_load_messages(messages)).save(output, force=force)
+    holder = _load_party(secret)
+    holder.second_message(_load_messages(messages)).save(output, force=force)
+    print(f"key id {holder.key_id.hex()}")
 
 
 @party.command()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import os
 import threading
-import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import reduce
@@ -35,6 +34,8 @@ class Party(Saveable):
 
     A party that was saved or loaded enters each new answer in its file before it returns it. So keep one file for a
     party, and never go back to an older copy: that would forget what it has answered. `to_bytes` gives such a copy.
+    Make a backup only after the second message. An earlier one could answer other first messages, and so give the
+    secret away.
     """
 
     def __init__(
@@ -139,10 +140,10 @@ class Party(Saveable):
                 if (ledger := self._ledger_in(file)) is not None:
                     saved[file] = ledger
             if self._files and not saved:
-                warnings.warn(
-                    f"{min(self._files)} no longer holds this party, so its answers are kept in memory only. "
-                    "Save it again, and use no earlier copy of it.",
-                    stacklevel=4,
+                # A file that was moved, or whose disk is away, would come back without this answer.
+                raise StateError(
+                    f"{min(self._files)} no longer holds this party, so it cannot note its answer there and gives "
+                    "none. Put the file back, or save the party again and use no earlier copy of it."
                 )
             self._files = set(saved)
             self._ledger = reduce(Ledger.__or__, saved.values(), self._ledger)
