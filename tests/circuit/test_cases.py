@@ -81,19 +81,19 @@ def test_a_wrong_shape_gives_both_shapes(image_client):
 
 def test_unsupported_operations_are_named_at_once_with_their_lines():
     def f(x):
-        y = x.sort().values
+        y = x.round()
         return y.nonzero()
 
     line = f.__code__.co_firstlineno
     with pytest.raises(rl.CaptureError) as raised:
         rl.build(f, torch.rand(4), ranges=(0, 1))
-    assert all(part in str(raised.value) for part in ("sort", "nonzero", f"py:{line + 1}", f"py:{line + 2}"))
+    assert all(part in str(raised.value) for part in ("round", "nonzero", f"py:{line + 1}", f"py:{line + 2}"))
 
 
 @pytest.mark.parametrize("function", [lambda x: x.argmax(), lambda x: x.topk(2).values])
-def test_a_final_selection_belongs_after_decrypt(function):
-    with pytest.raises(rl.CaptureError, match="decrypt"):
-        rl.build(function, torch.rand(4), ranges=(0, 1))
+def test_a_final_selection_runs_on_the_server(function):
+    x = torch.tensor([0.3, 0.9, 0.1, 0.6])
+    assert_within(run(rl.build(function, x, ranges=(0, 1), tolerance=1e-2, security=None), x), function(x), 1e-2)
 
 
 def test_five_rotations_take_five_keys():

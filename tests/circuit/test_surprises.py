@@ -135,7 +135,8 @@ def test_a_softmax_refuses_what_would_defeat_its_mask():
         prepare(lambda x: (x * 1e4 + ~KEPT * -1e4).softmax(-1), X, ranges=(-2, 2))
     with pytest.raises(rl.PlanningError, match="too wide"):
         prepare(lambda x: (x * 1e7).softmax(-1), X, ranges=(-2, 2))
-    with pytest.raises(rl.PlanningError, match="a mask has to be a constant"):
+    # Masks that are drawn at random hide a whole row.
+    with pytest.raises(rl.PlanningError, match=r"departs is aten\.softmax"):
         prepare(lambda x, mask: x.masked_fill(mask, -1e9).softmax(-1), (X, KEPT), ranges=(0, 1), public=[1])
 
 
@@ -173,7 +174,7 @@ def test_ties_fall_on_the_side_that_torch_puts_them():
 
 
 def test_a_wide_gap_is_stated():
-    (note,) = records.read(prepare(lambda x: (x > 2000).float(), X, ranges=(0, 4000)), Signature).notes
+    (note,) = records.read(prepare(lambda x: (x + x.flip(0) > 2000).float(), X, ranges=(0, 2000)), Signature).notes
     assert "undecided within 2 of" in note
 
 

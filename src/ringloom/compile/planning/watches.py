@@ -109,10 +109,11 @@ def choose_watches(
     options = {watch for choices in risks for watches in choices for watch in watches}
     crowds = _crowds(options, runs, axes, rows)
 
-    def sharpened(watch: Watch) -> Watch:
+    def sharpened(watch: Watch, together: int) -> Watch:
+        """Each risk has an equal share of the evidence, which so many watches use `together`."""
         owner = watch.value.owner if isinstance(watch.value.owner, Operation) else watch.value.owner.first_op
         assert owner is not None
-        times = len(risks) * times_run(owner) * runs.request.calls
+        times = len(risks) * together * times_run(owner) * runs.request.calls
         usable = watch.largest + _USABLE_MARGIN * (1 - watch.largest)
         for squarings, crowd in enumerate(crowds[watch][:most].tolist(), 1):
             if (excess := usable * (times * crowd) ** 0.5**squarings) <= 1:
@@ -122,7 +123,8 @@ def choose_watches(
     def price(watches: Sequence[Watch]) -> tuple[bool, int]:
         return any(watch.largest >= 1 for watch in watches), max(watch.levels for watch in watches) + len(watches)
 
-    return [watch for choices in risks for watch in min(([*map(sharpened, each)] for each in choices), key=price)]
+    covers = (([sharpened(watch, len(each)) for watch in each] for each in choices) for choices in risks)
+    return [watch for options in covers for watch in min(options, key=price)]
 
 
 def _crowds(

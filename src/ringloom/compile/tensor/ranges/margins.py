@@ -35,8 +35,10 @@ def widen(lowest: Tensor, highest: Tensor) -> tuple[float, float]:
         return low - margin, high + margin
     below, above = (_margin(side, half) for side in (-lowest, highest))
     if low > 0:
-        # Sums of squares and of exponentials have heavier tails, which show in their logarithms.
-        above = max(above, high * (min(math.exp(2 * highest.log().std().item()), _GREATEST_FACTOR) - 1))
+        # Sums of squares and of exponentials have heavier tails, which show in the upper half of their logarithms.
+        logs = highest.log()
+        spread = ((logs - logs.median()).relu().square().mean() * 2).sqrt().item()
+        above = max(above, high * (math.exp(min(2 * spread, math.log(_GREATEST_FACTOR))) - 1))
     return low - below, high + above
 
 
