@@ -7,7 +7,7 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/python examples/mnist.py
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
@@ -29,7 +29,7 @@ test-newest:
 	.venv-newest/bin/pytest -q -n 2 --dist loadfile $(ARGS)
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

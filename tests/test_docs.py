@@ -1,4 +1,4 @@
-"""Runs every Python block of the README and the manual: a page's blocks in order, in one namespace."""
+"""Runs the manual's Python blocks, a page's in order in one namespace, and checks its links and its reference."""
 
 import re
 import runpy
@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from docs.hooks import reference
+from ringloom.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,3 +43,15 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    """`make docs` fails for an entry that it cannot find in the source."""
+    entries = re.findall(r"^::: (\S+)", "\n".join(reference.pages().values()), re.MULTILINE)
+    assert set((ROOT / "tests" / "public_names.txt").read_text().split()) - set(entries) == set()
+
+
+def test_the_reference_has_every_command():
+    page = reference.pages()["commands"]
+    assert [name for name in (*COMMANDS, "party share") if f"Usage: ringloom {name} " not in page] == []
+    assert "--keys-per-token" in page
