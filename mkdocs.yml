@@ -22,6 +22,7 @@ plugins:
           options:
             allow_inspection: false  # importing PyTorch would take longer than the whole build
             filters: ["!^_"]
+            inherited_members: [save, to_bytes, names, then, before, after, replace, solve]
             members_order: source
             merge_init_into_class: true
             show_root_heading: true
