@@ -52,7 +52,7 @@ def _table(options: Mapping[str, Any], earlier: tuple[Column, ...]) -> Table:
 
 
 def _of_function(options: Mapping[str, Any], earlier: tuple[Column, ...]) -> dict[str, Any]:
-    """It gets the table as one tensor, with the number of each category."""
+    """The options for a PyTorch function of a table. It gets one tensor, in which a category is its number."""
     table, ranges = _table(options, earlier), options["ranges"]
     if missing := [column.name or at for at, column in enumerate(table.columns) if column.missing]:
         raise InputError(
@@ -82,24 +82,27 @@ def _of_estimator(options: Mapping[str, Any], estimator: Any, earlier: tuple[Col
 
 
 def _of_onnx(options: Mapping[str, Any], earlier: tuple[Column, ...], is_table: bool) -> dict[str, Any]:
-    from ringloom.compile.frontends.onnx import models
+    from onnx import TensorProto
 
-    graph, example = models.read_graph(options["function"]), options["example"]
+    from ringloom.compile.frontends.onnx import models, tables
+
+    graph = models.read_graph(options["function"])
+    example = options["example"]
     first = example[0] if isinstance(example, tuple) and len(example) == 1 else example
-    if not (is_table or earlier or (models.is_of_tables(graph) and getattr(first, "ndim", 0) == 2)):
+    if not (is_table or earlier or (tables.is_of_tables(graph) and getattr(first, "ndim", 0) == 2)):
         is_given = options["kwargs"] or not isinstance(example, tuple) or example
         return {"function": models.OfTensors(graph), "example": example if is_given else models.examples_of(graph)}
 
     def reference(table: Table, values: Any) -> Any:
-        return models.run_graph(graph, models.feeds_of(graph, table)(values))
+        return models.run_graph(graph, tables.feeds_of(graph, table)(values))
 
-    def attempt(table: Table) -> models.OfTable:
-        feeds = models.feeds_of(graph, table)
-        return models.OfTable(graph, feeds, table, options["ranges"], lambda values: reference(table, values))
+    def attempt(table: Table) -> tables.OfTable:
+        feeds = tables.feeds_of(graph, table)
+        return tables.OfTable(graph, feeds, table, options["ranges"], lambda values: reference(table, values))
 
     table = _table(options, earlier)
-    if len(graph.inputs) == 1 and graph.inputs[0].type.tensor_type.elem_type == models.onnx.TensorProto.FLOAT:
+    if len(graph.inputs) == 1 and graph.inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
         # The model rounds its input, so the client may as well.
         columns = tuple(replace(each, dtype="float32") if each.dtype == "float64" else each for each in table.columns)
         table = replace(table, columns=columns)
-    return _of_model(models.import_table(attempt, reference, table, earlier, checked_tolerance(options["tolerance"])))
+    return _of_model(tables.import_table(attempt, reference, table, earlier, checked_tolerance(options["tolerance"])))

@@ -26,7 +26,7 @@ from ringloom.compile.frontends.model.tables import Table
 from ringloom.compile.frontends.onnx.front import Mixed
 from ringloom.compile.frontends.onnx.graph import Graph, attributes_of
 from ringloom.compile.frontends.onnx.learners import Labelled
-from ringloom.compile.frontends.onnx.models import Feeds, OfTable, feeds_of, import_table
+from ringloom.compile.frontends.onnx.tables import Feeds, OfTable, feeds_of, import_table
 from ringloom.compile.frontends.onnx.trees import TREES
 from ringloom.errors import CaptureError
 
@@ -56,11 +56,17 @@ def import_estimator(
 
     def attempt(table: Table) -> OfTable:
         steps = _steps(getattr(estimator, "best_estimator_", estimator))
-        for count in reversed(range(len(steps) + (method == "transform"))):
-            with suppress(*[Mixed] * (count > 0)), warnings.catch_warnings(action="ignore"):
+
+        def with_front(count: int) -> OfTable:
+            with warnings.catch_warnings(action="ignore"):
                 graph, feeds = _convert(steps[:count], steps[count:], method, table)
                 return _matching(graph, feeds, table, ranges, lambda values: reference(table, values), known, tolerance)
-        raise AssertionError
+
+        # The longest front that works column by column. Only a transformer's last step can be part of it.
+        for count in range(len(steps) if method == "transform" else len(steps) - 1, 0, -1):
+            with suppress(Mixed):
+                return with_front(count)
+        return with_front(0)
 
     model = import_table(attempt, reference, table, earlier, tolerance)
     return model, _names(estimator, method, known)
@@ -73,7 +79,7 @@ def _steps(estimator: Any) -> list[Any]:
 
 
 def _dense(x: Any) -> np.ndarray:
-    """Libraries that take pandas' categories read their codes."""
+    """A table as a plain array. A pandas category becomes its code, which is what the libraries that take one read."""
     if is_frame(x):
         x = x.apply(lambda column: column.cat.codes.where(column.notna()) if column.dtype == "category" else column)
     return np.asarray(x.toarray() if hasattr(x, "toarray") else x)
@@ -90,6 +96,8 @@ def _names(estimator: Any, method: str, result: np.ndarray) -> tuple[str, ...]:
 
 
 def _convert(front: Sequence[Any], rest: Sequence[Any], method: str, table: Table) -> tuple[Graph, Feeds]:
+    """The graph of the `rest` of a pipeline's steps, and the function that runs its `front` to feed that graph."""
+
     def prepared(values: Floats) -> Any:
         x = table.as_given(values)
         with warnings.catch_warnings(action="ignore"):
@@ -136,7 +144,7 @@ def _to_onnx(steps: Sequence[Any], types: list[Any], method: str) -> onnx.ModelP
 
 
 def _for_conversion(estimator: Any) -> Any:
-    """A copy that its converter takes. Those of the two boosting libraries are entered in skl2onnx's table."""
+    """A copy of the estimator that its converter accepts. It also registers the converters of XGBoost and LightGBM."""
     estimator, library = copy.deepcopy(estimator), type(estimator).__module__.partition(".")[0]
     for tree in _trees(estimator):
         # A split between the missing values and all others has an infinite threshold.
@@ -149,13 +157,13 @@ def _for_conversion(estimator: Any) -> Any:
         from onnxmltools.convert.lightgbm.operator_converters.LightGbm import convert_lightgbm as convert
     else:
         return estimator
+    options: dict[str, Any]
     if is_classifier(estimator):
-        shapes, options = (
-            shape_calculator.calculate_linear_classifier_output_shapes,
-            {"zipmap": [False], "nocl": [False]},
-        )
+        shapes = shape_calculator.calculate_linear_classifier_output_shapes
+        options = {"zipmap": [False], "nocl": [False]}
     else:
-        shapes, options = shape_calculator.calculate_linear_regressor_output_shapes, {"split": None}  # type: ignore[dict-item]
+        shapes = shape_calculator.calculate_linear_regressor_output_shapes
+        options = {"split": None}
     skl2onnx.update_registered_converter(
         type(estimator), f"ringloom{type(estimator).__name__}", shapes, convert, options=options
     )
@@ -163,7 +171,7 @@ def _for_conversion(estimator: Any) -> Any:
 
 
 def _trees(estimator: Any) -> list[Any]:
-    """Of scikit-learn's classic trees, in the order in which their converter numbers them."""
+    """An estimator's classic scikit-learn trees, in the order in which their converter numbers them."""
     members = getattr(estimator, "estimators_", [estimator])
     members = members.ravel() if isinstance(members, np.ndarray) else members
     return [each.tree_ for each in members] if all(hasattr(each, "tree_") for each in members) else []
@@ -175,15 +183,12 @@ def _restore_splits(graph: Graph, estimator: Any) -> bool:
     if len(ensembles) != 1:
         return False
     attributes, own = attributes_of(ensembles[0]), _trees(estimator)
-    thresholds, missing = (
-        np.array(attributes["nodes_values"], np.float64),
-        attributes["nodes_missing_value_tracks_true"],
-    )
+    thresholds = np.array(attributes["nodes_values"], np.float64)
+    missing = attributes["nodes_missing_value_tracks_true"]
     places = list(zip(attributes["nodes_treeids"], attributes["nodes_nodeids"], strict=True))
     if own:
-        thresholds, missing = (
-            np.array([getattr(own[t], name)[n] for t, n in places]) for name in ("threshold", "missing_go_to_left")
-        )
+        thresholds = np.array([own[tree].threshold[node] for tree, node in places])
+        missing = [own[tree].missing_go_to_left[node] for tree, node in places]
     elif hasattr(estimator, "_predictors"):
         trees = [tree.nodes["num_threshold"] for each in estimator._predictors for tree in each]
         thresholds = np.array([trees[tree][node] for tree, node in places])
@@ -226,10 +231,8 @@ def _matching(
     model = OfTable(graph, feeds, table, ranges, reference)
     if model.front.categorical:
         return model
-    dtype, tail = (
-        torch.from_numpy(np.zeros(0, known.dtype if known.dtype.kind in "biuf" else int)).dtype,
-        known.shape[1:],
-    )
+    dtype = torch.from_numpy(np.zeros(0, known.dtype if known.dtype.kind in "biuf" else int)).dtype
+    tail = known.shape[1:]
 
     def shaping(column: int | None) -> Callable[[Any], Any]:
         def shape(y: Any) -> Any:

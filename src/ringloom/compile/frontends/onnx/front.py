@@ -18,14 +18,16 @@ from torch import Tensor
 from ringloom.ckks.digits import from_ordinals, ordinals
 from ringloom.client.columns import LARGEST_KEY, Column, Floats
 from ringloom.compile.frontends.model.rules.tables import exceeds_exactly, sparse_linear
-from ringloom.compile.frontends.onnx.learners import constant
+from ringloom.compile.frontends.onnx.operators.table import constant
 from ringloom.compile.frontends.onnx.trees import Test
 from ringloom.errors import CaptureError
 
 Function = Callable[[Floats], Sequence[np.ndarray]]
 """From a table to several arrays, each with a row for each of its rows."""
+# A column is probed at so many evenly spaced values, and at up to so many of the calibration's.
 _GRID = 129
 _MOST_SEEN = 512
+# The rows that are made up from the calibration's quantiles. Probes vary one column of the first.
 _BASES = 3
 # A result counts as a line if it is this close to one, as a share of its size. Converters round to float32.
 _STRAIGHT = 2e-6
@@ -34,7 +36,7 @@ _MOST_STEPS = 16
 
 
 class Mixed(CaptureError):
-    """These steps are no front, or not one that lines and staircases describe."""
+    """The steps that were taken for a front mix columns, or are neither lines nor staircases."""
 
 
 class _Sum(NamedTuple):
@@ -45,7 +47,10 @@ class _Sum(NamedTuple):
 
 
 class Front:
-    """`ranges` has the lowest and the highest value that each column accepts as a number."""
+    """Learns what `function` does to each column of a table, by running it on probes.
+
+    `ranges` has the lowest and the highest value that each column accepts as a number.
+    """
 
     def __init__(self, function: Function, columns: Sequence[Column], table: Floats, ranges: Floats) -> None:
         self._function, self._columns, self._ranges = function, list(columns), ranges
@@ -53,13 +58,15 @@ class Front:
         bases = np.array(
             [[each[len(each) * k // _BASES] if len(each) else np.nan for each in seen] for k in range(_BASES)]
         )
-        self._base, self._sums = bases[0], {}  # type: ignore[var-annotated]
+        self._base = bases[0]
+        self._sums: dict[tuple[int, tuple[Test, ...] | None], list[_Sum]] = {}
         results = function(bases)
         if any(np.shape(y)[:1] != (_BASES,) or np.asarray(y).dtype.kind not in "biuf" for y in results):
             raise Mixed("the first steps give strings, or no row for each row")
         self._forms = [(y.shape[1:], torch.from_numpy(np.zeros(0, y.dtype)).dtype) for y in results]
         self._starts = np.cumsum([0, *(math.prod(shape) for shape, _ in self._forms)])
-        self._fixed, self._sources = self._run(bases)[0], np.full(self._starts[-1], -1)
+        self._fixed = self._run(bases)[0]
+        self._sources = np.full(self._starts[-1], -1)  # the column that each result depends on, or −1 for none
         self.categorical: list[int] = []
         """The columns of numbers that turn out to be categories."""
         self._probes: list[tuple[Floats, Floats]] = []
@@ -91,11 +98,8 @@ class Front:
             [np.arange(len(column.categories))] if column.categories else [[*near, *far, *-far], near, seen]
         )
         for number, values in enumerate(tries):
-            x = np.unique(
-                np.round(values)
-                if column.dtype == "int64"
-                else np.asarray(values, column.dtype if not column.categories else float)
-            )
+            dtype = "float64" if column.categories else column.dtype
+            x = np.unique(np.round(values) if dtype == "int64" else np.asarray(values, dtype))
             x = np.append(x, [np.nan] * column.missing).astype(np.float64)
             try:
                 y = self._vary(at, x)
@@ -103,13 +107,14 @@ class Front:
                 if number == len(tries) - 1:
                     raise Mixed(f"the first steps fail on column {column.name or at!r}: {error}") from error
             else:
-                # Its steps refuse the values in between, as an encoder does with a category that it does not know.
-                self.categorical += [at] * (number == 2)
+                if values is seen:
+                    # The front refuses all other values, as an encoder does with a category that it does not know.
+                    self.categorical.append(at)
                 return x, y
         raise AssertionError
 
     def _check(self, table: Floats) -> None:
-        """Real rows have to give what their values give one by one."""
+        """Raises `Mixed` unless whole rows give the same results as their columns do one at a time."""
         together = self._run(table)
         for at in range(-1, len(self._columns)):
             if (own := self._sources == at).any():
@@ -118,7 +123,7 @@ class Front:
                     raise Mixed("a result of the first steps depends on several columns")
 
     def _describe(self, results: Sequence[int], tests: Sequence[Test] | None) -> list[_Sum]:
-        """These results, or the outcomes of a test of each."""
+        """Writes each of these results as a `_Sum`. With `tests`, it writes the outcome of each one's test instead."""
 
         def seen(item: int, y: Floats) -> Floats:
             return y if tests is None else tests[item].holds(y).astype(np.float64)
@@ -129,11 +134,9 @@ class Front:
                 sums.append(_Sum(seen(item, self._fixed[result, None])[0], {}))
                 continue
             column, (x, y) = self._columns[at], self._probes[at]
-            x, y, absent = (
-                (x[:-1], seen(item, y[:-1, result]), seen(item, y[-1:, result])[0])
-                if column.missing
-                else (x, seen(item, y[:, result]), 0)
-            )
+            y, absent = seen(item, y[:, result]), 0
+            if column.missing:
+                x, y, absent = x[:-1], y[:-1], y[-1]
             inside = (x >= self._ranges[0, at]) & (x <= self._ranges[1, at])
             if column.categories:
                 usual = np.median(y)
@@ -163,7 +166,7 @@ class Front:
         return [each._replace(terms={term: factor for term, factor in each.terms.items() if factor}) for each in sums]
 
     def describe(self, number: int, tests: tuple[Test, ...] | None) -> list[_Sum]:
-        """Of one array of results. What has been described decides the `columns`."""
+        """The sums for the array of results with this `number`. What has been described so far decides `columns`."""
         if (number, tests) not in self._sums:
             start, stop = self._starts[number : number + 2]
             results = range(start, stop) if tests is None else [start + test.column for test in tests]
@@ -186,13 +189,18 @@ class Front:
 
 
 def _line(x: Floats, y: Floats) -> tuple[float, float] | None:
+    """The slope and offset of the line through these points, if there is one and it is not level."""
     slope = (y[-1] - y[0]) / (x[-1] - x[0])
     offset = y[0] - slope * x[0]
     return (slope, offset) if np.abs(y - slope * x - offset).max() <= _STRAIGHT * np.abs(y).max() and slope else None
 
 
 def _edges(stairs: Sequence[tuple[Any, ...]], at_points: Callable[..., Floats]) -> list[tuple[int, float, float]]:
-    """Each (item, last value before a step, its rise), from each (item, two values, what they give)."""
+    """Finds the steps of staircases by bisection on the bits of a float.
+
+    An entry of `stairs` is (item, x1, x2, y1, y2), where y1 ≠ y2. Each step between x1 and x2 is returned as (item, the
+    last x before the step, its rise).
+    """
     found: list[tuple[int, float, float]] = []
     items, starts, ends, before, last = np.reshape(stairs, (-1, 5)).T
     items, low, ends = items.astype(int), ordinals(starts, 64), ordinals(ends, 64)
@@ -251,17 +259,13 @@ class Columns:
         starts = np.cumsum([0, *widths]).tolist()
         if kind != "key":
             return self.parts["numbers" if kind == "plain" else "flags"], [starts[at] + int(k) for at, k in terms]
-        # Half the digits suffice if every edge lies where float32 rounds the other way.
-        edges = np.array(
-            [edge for kind, at, edge in self.front.terms if kind == "key" and self.columns[at].dtype != "int64"]
-        )
-        whole = [edge for kind, at, edge in self.front.terms if kind == "key" and self.columns[at].dtype == "int64"]
-        is_short = (edges.astype("f4") < np.nextafter(edges, np.inf).astype("f4")).all() and all(
-            abs(e) < 2**23 for e in whole
-        )
+        # The digits of a float32 suffice if every edge lies where rounding to float32 goes from one value to the next.
+        keys = [(edge, self.columns[at].dtype == "int64") for each, at, edge in self.front.terms if each == "key"]
+        edges = np.array([edge for edge, is_whole in keys if not is_whole])
+        suits_floats = (edges.astype("f4") < np.nextafter(edges, np.inf).astype("f4")).all()
+        is_short = suits_floats and all(abs(edge) < 2**23 for edge, is_whole in keys if is_whole)
         distinct = {term: place for place, term in enumerate(sorted(set(terms)))}
         bounds = np.array([edge for _, edge in distinct], "f4" if is_short else "f8")
         columns = torch.tensor([starts[at] for at, _ in distinct])
-        return exceeds_exactly(self.parts["keys"], columns, constant(bounds), 8 * bounds.itemsize), [
-            *map(distinct.__getitem__, terms)
-        ]
+        outcomes = exceeds_exactly(self.parts["keys"], columns, constant(bounds), 8 * bounds.itemsize)
+        return outcomes, [distinct[term] for term in terms]

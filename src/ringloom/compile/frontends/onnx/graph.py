@@ -11,12 +11,12 @@ from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
 from ringloom.compile.frontends.onnx.learners import Labelled
-from ringloom.compile.frontends.onnx.operators import OPERATORS, tensor
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, tensor
 from ringloom.compile.frontends.onnx.trees import TREES
 from ringloom.errors import CaptureError
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
-# They leave labels what they are.
+# These only rearrange or convert, so a `Labelled` passes through them and keeps its labels.
 _KEEPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -28,13 +28,9 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, onnx.TensorProto):
             return onnx.numpy_helper.to_array(value)
-        return (
-            list(map(plain, value))
-            if isinstance(value, list)
-            else value.decode()
-            if isinstance(value, bytes)
-            else value
-        )
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return value.decode() if isinstance(value, bytes) else value
 
     return {each.name: plain(onnx.helper.get_attribute_value(each)) for each in node.attribute}
 
@@ -47,7 +43,8 @@ class Graph:
         if unknown:
             own = [(function.domain, function.name) for function in model.functions]
             model = onnx.inliner.inline_selected_functions(model, [*unknown, *own], inline_schema_functions=True)
-        self.nodes, self.outputs = list(model.graph.node), [value.name for value in model.graph.output]
+        self.nodes = list(model.graph.node)
+        self.outputs = [value.name for value in model.graph.output]
         self.constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
         self.inputs = [value for value in model.graph.input if value.name not in self.constants]
         self.opsets = {each.domain: each.version for each in model.opset_import}
@@ -62,7 +59,7 @@ class Graph:
         return nodes[::-1]
 
     def evaluate(self, nodes: Sequence[onnx.NodeProto], given: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
-        """By ONNX's own evaluator, on arrays."""
+        """Runs these nodes on arrays, with ONNX's own evaluator."""
         values = {**self.constants, **given}
         inputs, outputs = (
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (values, wanted)
@@ -77,7 +74,10 @@ class _Node(nn.Module):
 
     def __init__(self, node: onnx.NodeProto, opset: int) -> None:
         super().__init__()
-        self.node, self.function, self.attributes = node, OPERATORS[node.op_type], attributes_of(node)
+        self.node = node
+        self.function = OPERATORS[node.op_type]
+        self.attributes = attributes_of(node)
+        # An operator gets these too, if it has a parameter of that name.
         facts = {"opset": opset, "outputs": len(node.output)}
         if inspect.isfunction(inspect.unwrap(self.function)):
             self.attributes |= {
@@ -112,16 +112,16 @@ class Translation(nn.Module):
         varying, unknown = set(given), []
         for number, node in enumerate(graph.needed(wanted, given)):
             is_known = node.op_type in OPERATORS and node.domain in _DOMAINS
-            self._steps.append((node, name := f"{node.op_type.replace('.', '_')}_{number}"))
+            name = f"{node.op_type.replace('.', '_')}_{number}"
+            self._steps.append((node, name))
             if is_known:
                 self.add_module(name, _Node(node, graph.opsets.get(node.domain, 0)))
-            if (
-                varying.intersection(node.input)
-                or any(each.HasField("g") for each in node.attribute)
-                or "Random" in name
-            ):
-                varying.update(node.output if node.op_type not in ("Shape", "Size") else ())
-                unknown += [] if is_known else [title(node)]
+            has_subgraph = any(each.HasField("g") for each in node.attribute)
+            if varying.intersection(node.input) or has_subgraph or "Random" in name:
+                if node.op_type not in ("Shape", "Size"):
+                    varying.update(node.output)
+                if not is_known:
+                    unknown.append(title(node))
         if unknown:
             listed = "".join(f"\n  {each}" for each in unknown)
             raise CaptureError(
@@ -131,7 +131,8 @@ class Translation(nn.Module):
     def forward(self, given: Mapping[str, Any]) -> list[Any]:
         values = {"": None, **self._graph.constants, **given}
         for node, name in self._steps:
-            inputs, outputs = [values[each] for each in node.input], list(filter(None, node.output))
+            inputs = [values[each] for each in node.input]
+            outputs = list(filter(None, node.output))
             if all(isinstance(x, np.ndarray | np.generic | None) for x in inputs):
                 arrays = {each: values[each] for each in node.input if each}
                 values.update(zip(outputs, self._graph.evaluate([node], arrays, outputs), strict=True))

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.compile.frontends.onnx.operators import OPERATORS, defines, tensor
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, constant, defines, tensor
 from ringloom.errors import CaptureError
 
-# Coupling takes 2^this steps towards its fixed point, by squaring the matrix of one step.
+# `_coupled` takes 2^_SQUARINGS steps towards its fixed point, by squaring the matrix of one step so often.
 _SQUARINGS = 8
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda scores: scores,
@@ -34,10 +34,6 @@ class Labelled(NamedTuple):
         return ((self.indices[..., None] == torch.arange(len(labels))) * labels).sum(-1)
 
 
-def constant(values: Any, *shape: int) -> Tensor:
-    return torch.tensor(np.reshape(values, shape or -1), dtype=torch.float64)
-
-
 def transformed(scores: Tensor, post_transform: str) -> Tensor:
     if post_transform not in _TRANSFORMS:
         raise CaptureError(f"its post_transform is {post_transform}, and may be one of {', '.join(_TRANSFORMS)}")
@@ -49,9 +45,8 @@ def classified(scores: Tensor, post_transform: str, labels: Any, threshold: floa
     if scores.shape[1] == 1 and len(labels) == 2:
         if post_transform == "LOGISTIC":
             second = transformed(scores, post_transform)
-            return Labelled(torch.cat([-scores, scores], 1).float().argmax(1), np.array(labels)), torch.cat(
-                [1 - second, second], 1
-            )
+            winners = torch.cat([-scores, scores], 1).float().argmax(1)
+            return Labelled(winners, np.array(labels)), torch.cat([1 - second, second], 1)
         scores = torch.cat([2 * threshold - scores, scores], 1)
     return Labelled(scores.float().argmax(1), np.array(labels)), transformed(scores, post_transform)
 
@@ -82,14 +77,17 @@ def _classify(
 
 
 def _kernel(x: Tensor, support_vectors: Any, kernel_type: str, kernel_params: Any) -> Tensor:
-    x, vectors, (gamma, offset, degree) = _rows(x), constant(support_vectors, -1, x.shape[-1]), kernel_params
+    """The kernel function of each row with each support vector."""
+    x = _rows(x)
+    vectors = constant(support_vectors, -1, x.shape[-1])
+    gamma, offset, degree = kernel_params
     products = F.linear(x, vectors)
     if kernel_type == "RBF":
         return (gamma * (2 * products - x.square().sum(1, True) - vectors.square().sum(1))).exp()
+    if kernel_type == "LINEAR":
+        return products
     shifted = gamma * products + offset
-    return (
-        products if kernel_type == "LINEAR" else shifted.tanh() if kernel_type == "SIGMOID" else shifted ** int(degree)
-    )
+    return shifted.tanh() if kernel_type == "SIGMOID" else shifted ** int(degree)
 
 
 @defines("SVMRegressor")
@@ -125,8 +123,10 @@ def _classify_by_vectors(
     post_transform: str = "NONE",
 ) -> Any:
     """One decision for each pair of classes, which is positive for the first, and then a vote, as in LIBSVM."""
-    labels, count = np.array(classlabels_ints or classlabels_strings), len(vectors_per_class)
-    owners, own = np.repeat(np.arange(count), vectors_per_class), np.reshape(coefficients, (count - 1, -1))
+    labels = np.array(classlabels_ints or classlabels_strings)
+    count = len(vectors_per_class)
+    owners = np.repeat(np.arange(count), vectors_per_class)
+    own = np.reshape(coefficients, (count - 1, -1))
     pairs = list(itertools.combinations(range(count), 2))
     weights = [own[second - 1] * (owners == first) + own[first] * (owners == second) for first, second in pairs]
     kernel = _kernel(x, support_vectors, kernel_type, kernel_params)

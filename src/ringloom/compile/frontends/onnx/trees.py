@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.rules.tables import is_none, sparse_linear
-from ringloom.compile.frontends.onnx.learners import classified, constant, transformed
-from ringloom.compile.frontends.onnx.operators import defines
+from ringloom.compile.frontends.onnx.learners import classified, transformed
+from ringloom.compile.frontends.onnx.operators.table import constant, defines
 from ringloom.errors import CaptureError
 
 TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
@@ -20,7 +20,7 @@ _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
 
 class Test(NamedTuple):
-    """Whether a column stands in that relation to `values`: one threshold, or the members of a set."""
+    """A node's test of one column. `mode`, such as "LEQ", compares it with `values`: a threshold, or a set."""
 
     column: int
     mode: str
@@ -28,13 +28,12 @@ class Test(NamedTuple):
     holds_if_missing: bool
 
     def holds(self, x: np.ndarray) -> np.ndarray:
-        """For float64 values."""
+        """The outcome of the test on float64 values, in which NaN means missing."""
         if self.mode in ("EQ", "NEQ", "MEMBER"):
             result = np.isin(x, self.values) != (self.mode == "NEQ")
         else:
-            result = (x <= self.values[0] if self.mode in ("LEQ", "GT") else x < self.values[0]) != (
-                self.mode[0] == "G"
-            )
+            is_below = x <= self.values[0] if self.mode in ("LEQ", "GT") else x < self.values[0]
+            result = is_below != (self.mode in ("GT", "GTE"))
         return np.where(np.isnan(x), self.holds_if_missing, result)
 
 
@@ -86,12 +85,15 @@ def _scores(
 ) -> Tensor:
     if aggregate not in ("SUM", "AVERAGE"):
         raise CaptureError(f"it takes the {aggregate} of its trees, and only their sum or average is supported")
-    leaves, tests, base = [], {}, np.zeros(size)  # type: ignore[var-annotated]
+    leaves = []
+    tests: dict[Test, int] = {}
+    base = np.zeros(size)  # from the trees that are a single leaf
     for key, path in _leaves(nodes, roots):
         if not path:
             base[list(weights[key])] += list(weights[key].values())
         elif any(weights[key].values()):
             leaves.append((weights[key], path))
+    # A test with the outcome t, 0 or 1, fails by 1 − t on a path that needs it to hold, and by t on the others.
     failures = [
         (row, tests.setdefault(test, len(tests)), -1 if outcome else 1)
         for row, (_, path) in enumerate(leaves)
@@ -106,6 +108,7 @@ def _scores(
 
 
 def _times(x: Tensor, entries: Sequence[tuple[int, int, float]], size: int) -> Tensor:
+    """Each row of x times a sparse matrix of `size` rows, from its entries (row, column, value)."""
     rows, columns, values = zip(*entries, strict=True)
     product: Tensor = sparse_linear(x, torch.tensor(rows), torch.tensor(columns), constant(values), size)
     return product
@@ -117,19 +120,17 @@ def _listed(attributes: Mapping[str, Any], name: str) -> list[Any]:
 
 
 def _ensemble(x: Any, attributes: Mapping[str, Any], stem: str, size: int) -> Tensor:
-    """Of the operators before opset 5, whose nodes are known by their tree and their number."""
+    """The scores of the operators before opset 5, which name a node by its tree and its number."""
     names = ("treeids", "nodeids", "featureids", "modes", "values", "truenodeids", "falsenodeids")
     columns = [_listed(attributes, f"nodes_{name}") for name in names]
     missing = _listed(attributes, "nodes_missing_value_tracks_true") or [0] * len(columns[0])
-    roots, nodes = {}, {}  # type: ignore[var-annotated]
+    roots: dict[int, tuple[int, int]] = {}
+    nodes: dict[Any, Node] = {}
     for tree, node, column, mode, value, true, false, holds in zip(*columns, missing, strict=True):
         roots.setdefault(tree, (tree, node))
         if mode != "LEAF":
-            nodes[tree, node] = (
-                Test(column, mode.removeprefix("BRANCH_"), (value,), bool(holds)),
-                (tree, true),
-                (tree, false),
-            )
+            test = Test(column, mode.removeprefix("BRANCH_"), (value,), bool(holds))
+            nodes[tree, node] = test, (tree, true), (tree, false)
     weights: dict[Any, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     listed = (_listed(attributes, f"{stem}_{name}") for name in ("treeids", "nodeids", "ids", "weights"))
     for tree, node, target, weight in zip(*listed, strict=True):

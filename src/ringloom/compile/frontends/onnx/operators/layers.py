@@ -1,0 +1,69 @@
+"""The operators for products of matrices and for normalisation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, Operator, on_tensors
+from ringloom.errors import CaptureError
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    common = torch.promote_types(x.dtype, y.dtype)
+    return x.to(common) @ y.to(common)
+
+
+def _gemm(
+    a: Tensor, b: Tensor, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Tensor:
+    product = _product(a.T if transA else a, b.T if transB else b) * alpha
+    return product if c is None else product + c * beta
+
+
+def _normalize_layer(
+    x: Tensor, scale: Tensor, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    axes = list(range(axis % x.ndim, x.ndim))
+    y = F.layer_norm(x, x.shape[axes[0] :], eps=epsilon) * scale
+    return (
+        y if bias is None else y + bias,
+        x.mean(axes, True),
+        (x.var(axes, correction=0, keepdim=True) + epsilon).rsqrt(),
+    )
+
+
+def _normalize_batch(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    if training_mode:
+        raise CaptureError("it is in training mode; export the model for inference")
+    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+
+
+_LAYERS: dict[str, Operator] = {
+    "MatMul": _product,
+    "Gemm": _gemm,
+    "Einsum": lambda *inputs, equation: torch.einsum(equation, *inputs),
+    "CDist": lambda x, y, metric: (x[:, None] - y).square().sum(-1) ** {"sqeuclidean": 1, "euclidean": 0.5}[metric],
+    "LayerNormalization": _normalize_layer,
+    "BatchNormalization": _normalize_batch,
+    "RMSNormalization": lambda x, scale, axis=-1, epsilon=1e-5, stash_type=1: (
+        F.rms_norm(x, x.shape[axis:], eps=epsilon) * scale
+    ),
+    "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: F.group_norm(x, x.shape[1], scale, bias, epsilon),
+    "GroupNormalization": lambda x, scale, bias, *, num_groups, epsilon=1e-5, stash_type=1: F.group_norm(
+        x, num_groups, scale, bias, epsilon
+    ),
+    "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis),
+}
+OPERATORS.update({name: on_tensors(function) for name, function in _LAYERS.items()})
