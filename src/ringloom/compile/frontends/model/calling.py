@@ -22,7 +22,7 @@ class CallForm:
 
     @property
     def names(self) -> tuple[str | None, ...]:
-        """Of each input."""
+        """The name of each input, or None for a positional one."""
         return (*[None] * self.nesting.num_leaves, *self.keywords)
 
     def positional(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:

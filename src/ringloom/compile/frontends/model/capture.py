@@ -15,14 +15,8 @@ from ringloom.compile.frontends.model import options
 from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.comparisons import Doubt
 from ringloom.compile.frontends.model.departure import first_departure
-from ringloom.compile.frontends.model.inputs import (
-    accepted_ranges,
-    additive_masks,
-    calibration_samples,
-    draw_samples,
-    flatten_example,
-    given_ranges,
-)
+from ringloom.compile.frontends.model.input_ranges import accepted_ranges, draw_samples, given_ranges
+from ringloom.compile.frontends.model.inputs import additive_masks, calibration_samples, flatten_example
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import StandIn, UserFunction, with_results
 from ringloom.compile.frontends.model.rows import row_inputs
@@ -42,7 +36,10 @@ from ringloom.torch_private import pytree
 
 
 class Headers(NamedTuple):
-    """The columns of the input, and the names of the result's. Without those, results' columns may be numbered."""
+    """The input table's `columns`, and the `names` of the result's columns.
+
+    Without names, `are_numbered` asks for result_0, result_1 and so on.
+    """
 
     columns: tuple[Column, ...] = ()
     names: tuple[str, ...] = ()
@@ -69,9 +66,11 @@ def capture_circuit(
     The options are those of `build`. `request` has those that need no checking here, and any interface to keep.
     """
     request = request or Request()
-    tolerance, earlier = options.checked_tolerance(tolerance), request.earlier
+    tolerance = options.checked_tolerance(tolerance)
+    earlier = request.earlier
     examples, form = flatten_example(example, kwargs, [each.name for each in earlier.arguments] if earlier else ())
-    clear, ranges = options.public_positions(public, form.names), options.by_position(ranges, form.names, "ranges")
+    clear = options.public_positions(public, form.names)
+    ranges = options.by_position(ranges, form.names, "ranges")
     if calibration is None and ranges is None and earlier is None:
         raise InputError(
             "build needs to know how large the inputs get: pass calibration=typical_inputs or ranges=(low, high)"
@@ -98,14 +97,13 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
 
     given = None if earlier else given_ranges(ranges, examples)
-    doubt = samples and Doubt(samples, 2 * tolerance)
-    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, doubt or None)
+    doubt = Doubt(samples, 2 * tolerance) if samples else None
+    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, doubt)
     marked = zip(results, returned(compilation.program.function()), choices, strict=True)
     results = tuple(replace(y, shape=shape_of(value), choice=choice) for y, value, choice in marked)
     headers = headers or Headers()
-    results = tuple(
-        map(partial(_labelled, headers), results, function.labels if isinstance(function, StandIn) else repeat(()))
-    )
+    labels = function.labels if isinstance(function, StandIn) else repeat(())
+    results = tuple(map(partial(_labelled, headers), results, labels))
     signature = replace(signature, arguments=arguments, results=results, columns=headers.columns)
     if earlier is not None and [r.shape for r in earlier.results] != [r.shape for r in results]:
         raise PlanningError(
@@ -128,6 +126,7 @@ def capture_circuit(
 
 
 def _labelled(headers: Headers, result: Result, labels: tuple[Any, ...]) -> Result:
+    """The result with the class labels of its indices, and with the names of its columns."""
     if labels:
         if result.choice is None or len(labels) != result.shape[-1]:
             raise CaptureError("the model looks up its labels by something other than an ArgMax; return that index")
@@ -182,7 +181,11 @@ def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFu
 
 
 def _with_all_marks(runs: CalibrationRuns) -> Samples:
-    """The function shows only which index it takes. The program has marked that one, so its other marks now count."""
+    """The samples, with the program's own marks as the expected ones of each index result.
+
+    The function gives only the index that it takes, which the program has been found to mark. Ties mark others too, and
+    later stages have to keep those.
+    """
     chosen = [at for at, result in enumerate(runs.signature.results) if result.choice]
     for numbers, calls in runs.every() if chosen else ():
         results = runs.run(numbers, calls=calls)

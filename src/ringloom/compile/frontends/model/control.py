@@ -45,6 +45,7 @@ def _types(values: Values) -> list[Any]:
 
 
 def _as_role(lowering: "Lowering", values: Values, secret: Sequence[bool]) -> Values:
+    """The values, of which those that `secret` marks are made encrypted if they are public."""
     lowering.check(values)
     return [lowering.encrypted(value) if hide else value for value, hide in zip(values, secret, strict=True)]
 
@@ -58,28 +59,25 @@ def _flag(emitter: Emitter, condition: Traced | Tensor) -> SSAValue:
 
 
 def _counted_loop(lowering: "Lowering", rounds: int, body: Callable[[Values], Values], state: Values) -> Values:
-    """`scf.for`. Rounds in which a public part of the state turns encrypted come before it."""
+    """Emits an `scf.for`. Its types must not change, so a round in which public state turns encrypted goes before it."""
     emitter = lowering.emitter
-    while rounds:
-        if rounds > 1:
-            block = Block(arg_types=[builtin.IndexType(), *_types(state)])
-            with _inside(emitter, block) as (_, *carried):
-                after = body(carried)
-                lowering.check(after)
-                settled = all(is_secret(old) or not is_secret(new) for old, new in zip(state, after, strict=True))
-                after = _as_role(lowering, after, [is_secret(value) for value in state])
-                emitter.builder.insert(scf.YieldOp(*_unwrap(emitter, after)))
-            if settled:
-                numbers = (arith.ConstantOp.from_int_and_width(n, builtin.IndexType()) for n in (0, rounds, 1))
-                first, last, step = (emitter.builder.insert(number) for number in numbers)
-                loop = emitter.builder.insert(scf.ForOp(first, last, step, _unwrap(emitter, state), block))
-                return [Traced(emitter, result) for result in loop.results]
-            block.drop_all_references()
-            state = _as_role(lowering, body(state), [is_secret(value) for value in state])
-        else:
-            state = body(state)
+    while rounds > 1:
+        secret = [is_secret(value) for value in state]
+        block = Block(arg_types=[builtin.IndexType(), *_types(state)])
+        with _inside(emitter, block) as (_, *carried):
+            after = body(carried)
+            lowering.check(after)
+            keeps_types = all(was_secret or not is_secret(new) for was_secret, new in zip(secret, after, strict=True))
+            emitter.builder.insert(scf.YieldOp(*_unwrap(emitter, _as_role(lowering, after, secret))))
+        if keeps_types:
+            numbers = (arith.ConstantOp.from_int_and_width(n, builtin.IndexType()) for n in (0, rounds, 1))
+            first, last, step = (emitter.builder.insert(number) for number in numbers)
+            loop = emitter.builder.insert(scf.ForOp(first, last, step, _unwrap(emitter, state), block))
+            return [Traced(emitter, result) for result in loop.results]
+        block.drop_all_references()
+        state = _as_role(lowering, body(state), secret)
         rounds -= 1
-    return state
+    return body(state) if rounds else state
 
 
 def end_of_loop(nodes: Sequence[Node], index: int) -> int | None:

@@ -17,9 +17,8 @@ from ringloom.torch_private import decomposition_table, pytree
 def _lstm_cell(
     x: Tensor, state: list[Tensor], weight: Tensor, recurrent: Tensor, *biases: Tensor
 ) -> tuple[Tensor, Tensor]:
-    admit, forget, new, emit = (F.linear(x, weight, *biases[:1]) + F.linear(state[0], recurrent, *biases[1:])).chunk(
-        4, -1
-    )
+    gates = F.linear(x, weight, *biases[:1]) + F.linear(state[0], recurrent, *biases[1:])
+    admit, forget, new, emit = gates.chunk(4, -1)
     cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
     return emit.sigmoid() * cell.tanh(), cell
 

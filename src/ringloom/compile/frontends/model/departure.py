@@ -36,7 +36,7 @@ class _Recording(Interpreter):
 
 
 def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequence[Tensor], tolerance: float) -> str:
-    """In words: the call, with its place in the user's code."""
+    """A sentence that names the first call that departs on these inputs, and its place in the user's code."""
     lowered: dict[Node, Any] = {}
 
     class Recorded(Lowering):
@@ -52,7 +52,8 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
         return tensor
 
     Evaluator(compilation.program, compilation.material_bindings).run([x.double()[None] for x in inputs], keep)
-    theirs, given = _Recording(trace.module), (x.to(a.dtype, copy=True) for x, a in zip(inputs, arguments, strict=True))
+    given = (x.to(a.dtype, copy=True) for x, a in zip(inputs, arguments, strict=True))
+    theirs = _Recording(trace.module)
     theirs.values = {}
     # The markers of a loop have no meaning on real tensors, so the comparison ends at the first.
     with one_at_a_time(), torch.no_grad(), suppress(Exception):
@@ -61,10 +62,8 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
         got = ours.get(found.value) if isinstance(found := lowered.get(node), Traced) else found
         if isinstance(got, Tensor) and got.shape == expected.shape and (finite := expected.isfinite()).any():
             rounding = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
-            error, size = (
-                (got.double() - expected.double())[finite].abs().max(),
-                expected[finite].double().abs().max(),
-            )
+            error = (got.double() - expected.double())[finite].abs().max()
+            size = expected[finite].double().abs().max()
             if not error <= max(_ROUNDINGS * rounding, _SHARE * tolerance) * size:
                 place = f" at {source}" if (source := source_of_node(node)) and str(source) else ""
                 return f"The first call that departs is {node.target}{place}, by {error:.3g}"

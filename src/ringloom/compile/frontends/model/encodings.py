@@ -31,9 +31,10 @@ def encode_inputs(
     fed: Collection[int],
     plain: Collection[int],
 ) -> None:
-    """Afterwards only an argument has a one-hot operation, which is its one user.
+    """Moves each one-hot operation to the input that it follows from, or else writes it as tests for equality.
 
-    The `plain` ones have none. Those that results are `fed` back to may hold any value, and stay as they are.
+    Afterwards a one-hot operation is the only user of an argument. The inputs at the positions `plain` get none. Those
+    at `fed` take results back, so they may hold any value, and stay as they are.
     """
     ends = {
         block.args[position]: (int(each.ends[0].min()), int(each.ends[1].max()))
@@ -55,7 +56,8 @@ def encode_inputs(
 
 
 def _send_one_hot(x: SSAValue, low: int, high: int, uses: dict[Operation, Origin], materials: Materials) -> None:
-    others, builder = [use for use in x.uses if use.operation not in uses], Builder.after(x)
+    others = [use for use in x.uses if use.operation not in uses]
+    builder = Builder.after(x)
     builder.location = next(iter(uses)).location
     hot = Traced(Emitter(materials, builder), x).one_hot(high - low + 1, low)
     if others:

@@ -79,6 +79,9 @@ class Indices:
         return self._arguments[origin.position]
 
     def origin(self, x: Traced, floats: bool = False) -> Origin | None:
+        """The input elements that x is, but for rearrangement and a constant offset; or None. Only `floats` allows
+        floats.
+        """
         if (position := self._positions.get(x.value)) is not None:
             places = torch.arange(math.prod(x.shape)).reshape(x.shape)
             is_whole = floats or not self._arguments[position].dtype.is_floating_point

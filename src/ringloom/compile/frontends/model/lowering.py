@@ -112,7 +112,9 @@ class Lowering:
         self.emitter.builder.location = make_location(source.file, source.line, source.layer)
 
     def check(self, values: object) -> None:
-        """Gives up, with nothing new to say, on values that follow from an earlier fault."""
+        """Raises `Unsupported` for complex values, and, with no message of its own, for those that an earlier fault
+        spoilt.
+        """
         if any(isinstance(leaf, Failed) for leaf in pytree.tree_leaves(values)):
             raise Unsupported("")
         if any(isinstance(leaf, Complex) for leaf in pytree.tree_leaves(values)):
@@ -131,9 +133,8 @@ class Lowering:
             return control.FORMS[name](self, *args, **kwargs)
         if isinstance(target, OpOverload):
             return self._call(functional_form(target), node, args, kwargs)
-        if target is operator.getitem or not any(
-            isinstance(leaf, Traced | Complex) for leaf in pytree.tree_leaves(args)
-        ):
+        is_constant = not any(isinstance(leaf, Traced | Complex) for leaf in pytree.tree_leaves(args))
+        if target is operator.getitem or is_constant:
             return target(*args, **kwargs)
         raise Unsupported(explain_missing(name))
 
@@ -297,7 +298,7 @@ def _with_finite_literals(call: Call) -> Call | None:
 
 
 def _needed(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes without those that only compute a value which nothing reads, or only an assertion."""
+    """The nodes, less the assertions and less those that have no effect and whose result nothing reads."""
     needed: set[Node] = set()
     for node in reversed(nodes):
         op = node.target

@@ -72,7 +72,7 @@ def checked_tolerance(tolerance: object) -> float:
 
 
 def checked_parties(parties: object, fixed: CkksConfig | None, is_interface: bool) -> int | None:
-    """None for one key holder. `fixed` are the parameters of `config=` or of `interface=`."""
+    """The number of parties, or None for one key holder. `fixed` are the parameters of `config=` or `interface=`."""
     if parties is None:
         return None if fixed is None else fixed.parties
     if (
@@ -101,7 +101,8 @@ def for_parties(config: CkksConfig | None, parties: int | None) -> CkksConfig | 
 
 def absolute_bounds(atol: object, signature: Signature) -> tuple[Tensor | None, ...]:
     """The bound that `atol` sets on each result; `None` where `tolerance` applies."""
-    results, atol = signature.results, by_position(atol, _result_names(signature), "atol", "result")
+    results = signature.results
+    atol = by_position(atol, _result_names(signature), "atol", "result")
     given = atol if isinstance(atol, Mapping) else {} if atol is None else dict.fromkeys(range(len(results)), atol)
     bounds: list[Tensor | None] = [None] * len(results)
     for position, bound in given.items():

@@ -39,11 +39,15 @@ def lower_trace(
     doubt: Doubt | None = None,
     kind: type[Lowering] = Lowering,
 ) -> Lowered:
-    """An index takes the range of its table, unless `given` has it or is None.
+    """Lowers a trace to a program, and chooses how each input is encoded.
+
+    An input that serves as an index accepts exactly the indices of its table. For the positions in `given`, whose
+    ranges the user gave, it accepts only those within the range. Without `given`, no range changes.
 
     `fed` maps results to the inputs that take them. An `earlier` signature's inputs keep their encodings.
     """
-    block, fed = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments]), fed or {}
+    fed = fed or {}
+    block = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments])
     emitter = Emitter({}, Builder(block))
     lowering = kind(emitter, [Traced(emitter, value) for value in block.args], arguments)
     results = [(y, None) if at in fed else as_marks(y) for at, y in enumerate(lowering.run(trace))]
@@ -58,7 +62,8 @@ def lower_trace(
     encode_inputs(block, emitter.materials, lowering.indices, arguments, fed.values(), plain)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
-    share_equal_materials(compilation := Compilation(Program.from_function(block), material_bindings=emitter.materials))
+    compilation = Compilation(Program.from_function(block), material_bindings=emitter.materials)
+    share_equal_materials(compilation)
     return Lowered(compilation, arguments, tuple(choice for _, choice in results))
 
 

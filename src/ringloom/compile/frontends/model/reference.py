@@ -95,7 +95,8 @@ def marks_of(indices: Tensor, length: int) -> Tensor:
 
 def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: Signature, request: Request) -> Samples:
     """The samples with what the function gives on each, and NaN where that is no finite number."""
-    total, ends = len(inputs[0]), min(request.calls, 2)
+    total = len(inputs[0])
+    ends = min(request.calls, 2)  # the first call and, with feedback, the last
     results = tuple(
         torch.full(
             (total, ends, *y.shape), math.nan, dtype=torch.float32 if y.dtype == torch.float32 else torch.float64
@@ -117,6 +118,7 @@ def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: 
             if [y.shape for y in outputs] != [y.shape for y in signature.results]:
                 break
             fed = {position: outputs[output] for output, position in request.feedback.items()}
-            for result, y in zip(results, outputs, strict=True) if call in (0, request.steps) else ():
-                result[number, min(call, 1)] = y
+            if call in (0, request.steps):
+                for result, y in zip(results, outputs, strict=True):
+                    result[number, min(call, 1)] = y
     return Samples(inputs, tuple(result.nan_to_num_(math.nan, math.nan, math.nan) for result in results))

@@ -33,9 +33,8 @@ def row_inputs(
     (rows,) = lengths.pop()
     positions = tuple(place for place, argument in enumerate(signature.arguments) if argument.shape[:1] == (rows,))
     if positions and rows > 1:
-        positions = independent_rows(captured.program.function(), captured.material_bindings) or _after_merging(
-            captured
-        )
+        proved = independent_rows(captured.program.function(), captured.material_bindings)
+        positions = proved or _after_merging(captured)
     if not positions:
         return ()
 
@@ -48,7 +47,7 @@ def row_inputs(
 
     other = 5 if rows == 3 else 3
     if (together := function(batch(0, other))) is None:
-        # A function that takes the example's number of rows alone means no more than its program shows.
+        # The function refuses any other number of rows, so its program is all there is to go by.
         return positions if rows > 1 else ()
     apart = [results for start in range(0, other, rows) if (results := function(batch(start, rows)))]
     if not apart or not all(map(_agree, together, zip(*apart, strict=True))):
@@ -66,7 +65,7 @@ def row_inputs(
 
 
 def _after_merging(captured: Compilation) -> tuple[int, ...]:
-    """One map may mix rows that the next parts again."""
+    """The inputs with independent rows once linear maps are merged, as one map may mix rows that the next separates."""
     merged = Compilation(captured.program.clone(), material_bindings=dict(captured.material_bindings))
     merge_linear_maps(merged, final=False)
     return independent_rows(merged.program.function(), merged.material_bindings)

@@ -51,7 +51,9 @@ class Table:
         return replace(self, columns=tuple(columns), values=values)
 
     def ranges(self, given: object) -> Floats:
-        """[2, columns]: as `ranges` says, by name or for all, and else generously around the calibration."""
+        """The low and high end of each column, as [2, columns]. Those not `given` lie generously around the
+        calibration.
+        """
         ends = np.array([_observed(x[~np.isnan(x)]) for x in self.values.T]).T
         by_name: Mapping[Any, Any] = given if isinstance(given, Mapping) else {} if given is None else {0: given}
         for key, pair in by_name.items():
@@ -66,7 +68,7 @@ class Table:
         return ends
 
     def cells(self, values: Floats) -> list[np.ndarray]:
-        """Each column as the user would have it, but that whole numbers are floats."""
+        """Each column with its categories in place of their numbers. Whole numbers stay floats."""
         cells = []
         for column, x in zip(self.columns, values.T, strict=True):
             if column.categories:
@@ -100,7 +102,8 @@ class Table:
 
     def options(self, columns: Sequence[Column], ranges: Floats) -> dict[str, Any]:
         """The `example`, `calibration` and `ranges` of the parts that encode these columns."""
-        parts, is_plain = as_tensors(columns, self.values), [column.plain for column in columns]
+        parts = as_tensors(columns, self.values)
+        is_plain = [column.plain for column in columns]
         ends = {"numbers": tuple(ranges[:, is_plain]), "flags": (0, 1), "keys": (-LARGEST_KEY, LARGEST_KEY)}
         if any(column.plain and column.missing for column in columns):
             is_zeroed = np.array([column.missing for column in columns])[is_plain]
@@ -124,10 +127,8 @@ def as_tensors(columns: Sequence[Column], values: Floats) -> dict[str, Tensor]:
 def _column(named: Column, cells: np.ndarray, dtype: object) -> Column:
     absent = np.isnan(cells) if cells.dtype.kind == "f" else np.array([is_missing(cell) for cell in cells], bool)
     present = cells[~absent].tolist() if cells.dtype.kind not in "biuf" else cells[~absent]
-    column, kinds = (
-        replace(named, missing=bool(absent.any())),
-        {np.asarray(cell).dtype.kind for cell in present[:10_000]},
-    )
+    column = replace(named, missing=bool(absent.any()))
+    kinds = {np.asarray(cell).dtype.kind for cell in present[:10_000]}
     if (listed := getattr(dtype, "categories", None)) is not None:
         return replace(column, dtype="category", categories=tuple(dict.fromkeys([*listed.tolist(), *present])))
     if kinds == {"b"}:
@@ -141,9 +142,10 @@ def _column(named: Column, cells: np.ndarray, dtype: object) -> Column:
 
 
 def _observed(x: Floats) -> tuple[float, float]:
-    """A column that mostly rests at one value says little about its spread, so it gets its whole width on each side."""
+    """A column's range. It gets at least its whole width on each side, as many columns mostly rest at one value."""
     seen = torch.from_numpy(x if len(x) else np.zeros(1))
-    (low, high), width = widen(seen, seen), (seen.max() - seen.min()).item()
+    low, high = widen(seen, seen)
+    width = (seen.max() - seen.min()).item()
     ends = torch.tensor(
         [min(low, seen.min().item() - width), max(high, seen.max().item() + width)], dtype=torch.float64
     )

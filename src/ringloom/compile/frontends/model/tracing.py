@@ -141,9 +141,7 @@ def _structure(result: object) -> Structure:
     try:
         return trees.structure_of(result, Tensor)
     except TypeError as error:
-        raise CaptureError(
-            f"the function must return a tensor, or a tuple, list or dict of tensors, not {error}"
-        ) from None
+        raise CaptureError(f"{_RESULTS}, not {error}") from None
 
 
 class _ValueNeeded(Exception):
@@ -153,7 +151,8 @@ class _ValueNeeded(Exception):
 class _Entry(nn.Module):
     def __init__(self, function: Callable[..., object], form: CallForm) -> None:
         super().__init__()
-        self.function, self.form, self.watcher = function, form, Watcher(_Entry.forward.__code__)
+        self.function, self.form = function, form
+        self.watcher = Watcher(_Entry.forward.__code__)
         self.watcher.buffers = dict(self.named_buffers())
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -37,7 +37,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        frames, name = list(self._frames(sys._getframe(1))), getattr(func, "__name__", "").split(".")[0]
+        frames = list(self._frames(sys._getframe(1)))
+        name = getattr(func, "__name__", "").split(".")[0]
         for module in running_modules(frames, torch_private.MODULE_CALL) + running_modules(frames, "forward"):
             if id(module) not in self._before:
                 self._before[id(module)] = module, dict(vars(module)), dict(torch_private.own_buffers(module))

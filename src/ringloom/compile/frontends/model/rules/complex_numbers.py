@@ -31,11 +31,10 @@ def _multiply(x: Value, y: Value) -> Complex:
 def _power(z: Value, exponent: Value) -> Value:
     if not isinstance(exponent, int | float) or exponent < 1 or exponent % 1:
         return NotImplemented
-    return (
-        z
-        if exponent == 1
-        else _multiply(half := _power(z, exponent // 2), _multiply(half, z) if exponent % 2 else half)
-    )
+    if exponent == 1:
+        return z
+    half = _power(z, exponent // 2)
+    return _multiply(half, _multiply(half, z) if exponent % 2 else half)
 
 
 _RULES: dict[str, Callable[..., Value]] = {

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ringloom.compile.frontends.model.comparisons import Comparison
+from ringloom.compile.frontends.model.digit_comparison import Comparison
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
 
 EXACT_THRESHOLD = 15
 """Torch's softplus turns into x at its threshold. From this one up, that jump is lost in the rounding of float32."""
-# Adding a lower bound than this and taking it off again would round the data away.
+# max(x, y) is relu(x − y) + y. For a y below this, that would round x away, so it is relu(y − x) + x.
 _REMOTE = -(2.0**24)
 
 
@@ -137,25 +137,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "masked_fill": lambda x, mask, value: select(mask, value, x),
     "nan_to_num": lambda x, *_: x,
 }
-_FUNCTIONS |= {
-    name: lambda x, name=name: x.apply(name)
-    for name in (
-        "asinh",
-        "atan",
-        "cos",
-        "cosh",
-        "erf",
-        "exp",
-        "log",
-        "relu",
-        "sigmoid",
-        "silu",
-        "sin",
-        "sinc",
-        "sinh",
-        "tanh",
-    )
-}
+_PRIMITIVES = "asinh atan cos cosh erf exp log relu sigmoid silu sin sinc sinh tanh"
+_FUNCTIONS |= {name: lambda x, name=name: x.apply(name) for name in _PRIMITIVES.split()}
 for _names, _function in _FUNCTIONS.items():
     rule(_names)(lambda call, *args, _function=_function, **kwargs: _function(*args, **kwargs))
 
@@ -207,7 +190,7 @@ def exceeds(call: Call, x: Value, y: Value) -> Traced:
     bounds = torch.as_tensor(constant, dtype=torch.float64)
     dtype = next(dtype for tensor, dtype in zip(call.tensors, call.dtypes, strict=True) if is_secret(tensor))
     if dtype in (own, torch.float64) and (own.is_floating_point or call.on_integers):
-        # PyTorch rounds a lone number to the tensor's dtype. And x < t unless x exceeds the number before t.
+        # PyTorch rounds a scalar threshold to the tensor's dtype. And x < t is written as not x > (the float before t).
         bounds = bounds.to(dtype).double() if dtype.is_floating_point and not bounds.dim() else bounds
         bounds = bounds if secret is x else bounds.nextafter(bounds.new_tensor(-math.inf))
         places, bounds = torch.broadcast_tensors(origin.places, bounds)
@@ -247,7 +230,7 @@ def _logic(call: Call, *operands: Value) -> Value:
 @rule("to _to_copy type_as convert_element_type copy", public=True)
 def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     x, before = (args[0], call.dtypes[1]) if call.name == "copy" else (x, call.dtypes[0])
-    if is_secret(x) and call.result.dtype == torch.bool != before and not before.is_floating_point:
+    if is_secret(x) and call.result.dtype == torch.bool and before != torch.bool and not before.is_floating_point:
         return 1 - is_zero(x)
     if is_secret(x):
         refuse_rounding(before, call.result.dtype)
@@ -255,7 +238,7 @@ def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 
 def refuse_rounding(before: torch.dtype, after: torch.dtype) -> None:
-    if not after.is_floating_point and (before.is_floating_point or (after == torch.bool != before)):
+    if not after.is_floating_point and (before.is_floating_point or (after == torch.bool and before != torch.bool)):
         raise Unsupported(f"a conversion to {after} rounds, which encrypted data cannot; convert after decrypt")
 
 

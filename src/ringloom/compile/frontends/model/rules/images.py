@@ -21,6 +21,7 @@ from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
 from ringloom.ir.dialects.tensor import FunctionOp
 
+# A pooling's matrix is found from this many unit vectors at a time.
 _PROBES = 256
 
 
@@ -33,12 +34,15 @@ def _pair(values: int | Sequence[int], rank: int, filler: int) -> tuple[int, int
 
 @rule("conv1d conv2d convolution _convolution conv_transpose1d conv_transpose2d")
 def _convolution(call: Call, x: Value, weight: Value, bias: Value = None, *args: Any, **kwargs: Any) -> Value:
-    named, rank = call.named, weight.ndim - 2
+    named = call.named
+    rank = weight.ndim - 2
     if rank > 2:
         return probe_linear(call)
-    batch, kernel = tuple(x.shape[: -rank - 1]), _pair(weight.shape[2:], rank, 1)
+    batch = tuple(x.shape[: -rank - 1])
+    kernel = _pair(weight.shape[2:], rank, 1)
     size, after = _pair(x.shape[-rank:], rank, 1), _pair(call.shape[-rank:], rank, 1)
-    stride, dilation, padding = _pair(named["stride"], rank, 1), _pair(named["dilation"], rank, 1), named["padding"]
+    stride, dilation = _pair(named["stride"], rank, 1), _pair(named["dilation"], rank, 1)
+    padding = named["padding"]
     if isinstance(padding, str):
         reach = [0 if padding == "valid" else step * (taps - 1) for step, taps in zip(dilation, kernel, strict=True)]
         padding = reach[0] // 2, reach[1] // 2
@@ -125,7 +129,8 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     if is_rectified := isinstance(source_op, FunctionOp) and formula_of(source_op) == Formula.of("relu"):
         # The maximum commutes with a ReLU, which then has only the pooled values to work on.
         x = Traced(x.emitter, source_op.operands[0])
-    named, shape = call.named, (call.result if alone else call.result[0]).shape
+    named = call.named
+    shape = (call.result if alone else call.result[0]).shape
     rank = int(call.name.removesuffix("_with_indices")[-2])
     for axis in range(-1, -rank - 1, -1):
         outputs, length = torch.arange(shape[axis])[:, None], x.shape[axis]
@@ -137,7 +142,8 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
                 named["dilation"],
             ]
             taps, stride, padding, dilation = (([v] * 3 if isinstance(v, int) else list(v) * 3)[axis] for v in settings)
-            window, first, end = outputs * stride - padding + torch.arange(taps) * dilation, 0, length
+            first, end = 0, length
+            window = outputs * stride - padding + torch.arange(taps) * dilation
         else:
             first, end = outputs * length // shape[axis], -(-(outputs + 1) * length // shape[axis])
             window = first + torch.arange(int((end - first).max()))

@@ -92,7 +92,8 @@ def reduced(loss: Value, reduction: int) -> Value:
 
 def class_weights(call: Call, scores: Value, labels: Value, weight: Value, ignore_index: int) -> tuple[Value, Value]:
     """The weight of each score in `nll_loss`, and the sum of all."""
-    axis, classes = min(1, scores.ndim - 1), scores.shape[min(1, scores.ndim - 1)]
+    axis = min(1, scores.ndim - 1)
+    classes = scores.shape[axis]
     hot = one_hot(labels, classes)
     if weight is not None or 0 <= ignore_index < classes:
         hot = hot * ((torch.arange(classes) != ignore_index) * (1.0 if weight is None else weight))
@@ -112,9 +113,9 @@ def _nll_loss(
     hot, total = class_weights(call, scores, labels, weight, ignore_index)
     loss = -(hot * scores).sum([min(1, scores.ndim - 1)] if reduction == 0 else list(range(scores.ndim)))
     loss = loss / total if reduction == 1 else loss
-    return (
-        loss if isinstance(call.result, Tensor) else (loss, torch.tensor(total) if isinstance(total, float) else total)
-    )
+    if isinstance(call.result, Tensor):
+        return loss
+    return loss, torch.tensor(total) if isinstance(total, float) else total
 
 
 @rule("cross_entropy_loss")

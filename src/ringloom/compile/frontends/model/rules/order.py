@@ -23,18 +23,22 @@ from ringloom.errors import CaptureError
 from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
 from ringloom.ir.locations import source_of
 
-# The most values whose pairs are all compared. Of more, the best few are found in groups of about this size.
+# The most values whose pairs are all compared.
 _MOST_PAIRED = 2048
+# Among this many values or more, the greatest few are found by rounds, in groups of at least `_GROUP`.
 _GROUPED_FROM = 257
 _GROUP = 32
 # exp(−4) is near enough to 0 for a mark that a client reads.
 _DECAY = 4.0
-# Differences span twice the values' range, and the errors of several rounds add up.
+# Comparisons get this share of their usual gap: differences span twice the values' range, and rounds add up errors.
 _GAP = 0.25
 
 
 class _Index(NamedTuple):
-    """The marks of an index along a last axis. Along `distinct` no index repeats. If it `blends`, it can only leave."""
+    """The marks of an index, along a last axis. Along the axis `distinct` no index repeats.
+
+    An index that `blends` has marks but no exact number, so it can be returned and not computed with.
+    """
 
     marks: Traced
     distinct: int | None
@@ -63,6 +67,7 @@ def _marks(beats: Traced, places: Sequence[int]) -> Traced:
 
 
 def _values(marks: Traced, x: Traced) -> Traced:
+    """[..., k]: the mean of the elements that are marked for place k."""
     count = marks.sum([-1], keepdim=True).within(1, x.shape[-1])
     shares = (marks * count.apply("power", -1, whole=True)).within(0, 1)
     return (shares * x.reshape((*x.shape[:-1], 1, x.shape[-1]))).sum([-1])
@@ -75,9 +80,8 @@ def _numbers(beats: Traced, places: Sequence[int]) -> Traced:
     wins = beats * later
     rank = (wins.sum([-1]) - wins.sum([-2]) + torch.arange(count)).within(0, count - 1).reshape((*leading, 1, count))
     is_there = (rank - torch.tensor(places)[:, None]).apply("sinc", whole=True)
-    return is_there.along({is_there.ndim - 1: Dense(torch.arange(count).double()[None])}).reshape(
-        (*leading, len(places))
-    )
+    indices = is_there.along({is_there.ndim - 1: Dense(torch.arange(count).double()[None])})
+    return indices.reshape((*leading, len(places)))
 
 
 def _take(x: Traced, axis: int, indices: Tensor, length: int | None = None, start: int = 0) -> Traced:
@@ -120,7 +124,8 @@ def in_places(
     x: Traced, dim: int | None, places: Sequence[int], whole: bool = False, greatest: bool = True
 ) -> tuple[Value, Value]:
     """The values that stand in these places along an axis once it is sorted, and their indices."""
-    (x, back), sign = _to_end(x, dim), 1 if greatest else -1
+    x, back = _to_end(x, dim)
+    sign = 1 if greatest else -1
     if (length := x.shape[-1]) == 1:
         return x.permute(back), torch.zeros(x.permute(back).shape, dtype=torch.int64)
     if is_grouped := length >= max(_GROUPED_FROM, 8 * len(places)) and list(places) == list(range(len(places))):
@@ -135,7 +140,10 @@ def in_places(
 
 
 def extreme_index(x: Traced, dim: int | None, greatest: bool = True, whole: bool = False) -> Value:
-    """With the axis kept. It needs no values, so a smooth function of the losses serves as a mark."""
+    """The index of the greatest or the least value along an axis, which is kept with length 1.
+
+    An element's mark is a smooth function of how many others beat it, which is cheaper than the marks of `in_places`.
+    """
     op = x.value.owner
     if isinstance(op, SoftmaxOp) and x.value is op.results[0] and dim is not None and op.get("axis") == dim % x.ndim:
         mask = x.emitter.wrap(op.operands[1])

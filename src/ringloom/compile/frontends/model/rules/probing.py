@@ -20,7 +20,7 @@ _MOST_WORK = 2**30
 # A kink or a rounding shows only on values of about its own size, so the trials run from tiny to huge.
 _FLOAT_SCALES = [2.0**exponent for exponent in range(-40, 61, 10)]
 _INTEGER_SCALES = [2.0**exponent for exponent in range(2, 43, 10)]
-# Shares of a result's size. Below the first, two results in float64 agree; below the second, an entry is rounding.
+# Two results in float64 agree if they differ by less than this share of their size.
 _AGREEMENT = 1e-9
 # A response below this share of the largest is float64's rounding.
 _NEGLIGIBLE = 2.0**-50

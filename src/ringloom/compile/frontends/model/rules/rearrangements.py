@@ -15,7 +15,7 @@ from ringloom.torch_private import pytree
 
 # The parameters whose elements move. Any other tensor is an index, and has to be a constant.
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")
-# The dtypes whose kernels compute in float32, and the count up to which that holds every whole number.
+# The dtypes whose kernels compute in float32.
 _SINGLE = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 # float32 holds every whole number below this.
 _SINGLE_COUNT = 2**24

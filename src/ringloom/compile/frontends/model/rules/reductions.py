@@ -56,7 +56,11 @@ def _moments(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
 
 
 def fold(x: Traced, axes: Sequence[int], combine: Callable[[Traced, Traced], Traced], overlap: bool = True) -> Traced:
-    """Combines halves until the axes have length 1. With `overlap` an odd length uses one element twice, else a 1."""
+    """Reduces the axes to length 1 by combining halves.
+
+    An odd length is made even by using one element twice, which suits a maximum, or without `overlap` by a 1, which
+    suits a product.
+    """
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     numbers = torch.arange(math.prod(x.shape)).reshape(x.shape).permute(*kept, *axes) if x.ndim else torch.tensor(0)
     result = fold_gathered(x, numbers.reshape(*(x.shape[axis] for axis in kept), -1), combine, overlap)
@@ -84,7 +88,8 @@ def refuse_indices(call: Call) -> None:
 
 @rule("amax amin max min")
 def _extreme(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
-    named, combine = call.named, maximum if call.name.endswith("max") else minimum
+    named = call.named
+    combine = maximum if call.name.endswith("max") else minimum
     if "other" in named:
         return combine(x, named["other"])
     result = fold(x, _axes(call, x), combine)
@@ -180,8 +185,7 @@ def _log_softmax(call: Call, x: Traced, dim: int, *args: Any, **kwargs: Any) -> 
 def _logsumexp(call: Call, x: Traced, dim: Sequence[int], keepdim: bool = False) -> Value:
     axes = _axes(call, x)
     if len(axes) != 1:
-        x = x.permute([axis for axis in range(x.ndim) if axis not in axes] + axes).reshape(
-            (*call.shape, _count(x, axes))
-        )
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        x = x.permute(kept + axes).reshape((*call.shape, _count(x, axes)))
         axes = [-1]
     return (softmax(x, axes[0])[1] if x.shape[axes[0]] > 1 else x).reshape(call.shape)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ringloom.compile.frontends.model.comparisons import Comparison
+from ringloom.compile.frontends.model.digit_comparison import Comparison
 from ringloom.compile.frontends.model.rules.table import Call, rule
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Sparse
@@ -57,7 +57,7 @@ def _is_none(call: Call, counts: Traced, most: int) -> Traced:
     """
     if most < 2:
         return 1 - counts
-    odd = most + 1 | 1
+    odd = (most + 1) | 1
     shared = counts * (counts - odd)
     factors = [(shared + k * (odd - k)) / (k * (odd - k)) for k in range(1, odd // 2 + 1)]
     while len(factors) > 1:

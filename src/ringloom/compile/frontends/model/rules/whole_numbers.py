@@ -12,7 +12,7 @@ from ringloom.compile.tensor.emitter import Traced, is_secret
 _STORED = ("value", "fill_value", "threshold", "min_val", "max_val", "alpha", "beta")
 # Up to here float64 holds every whole number.
 _EXACT = 2**53
-# These return some of their operands' elements, as do the calls that move elements.
+# These only select among their operands' elements, so their results cannot outgrow a dtype.
 _SELECTIONS = "where masked_fill maximum minimum fmax fmin max min amax amin clamp clip clamp_min clamp_max relu sign"
 
 
