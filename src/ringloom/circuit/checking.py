@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ringloom.compile.frontends.model.reference import UserFunction
     from ringloom.compile.tensor.approximation.reference import LayerError, Reference
 
+# The function's own result may be off by this many times the rounding error that the samples showed.
 _ROUNDINGS = 2
 
 
@@ -77,21 +78,22 @@ def compare(
     simulated: Sequence[Tensor],
     allowed: tuple[float, ...],
 ) -> Check:
-    """`simulated` holds the plan's results on these inputs."""
+    """Compares the plan's results on these inputs, `simulated`, with those of the captured program and the function."""
     overruns = []
     for position, x in enumerate(inputs):
         try:
             tensors.to_chunks(interface, position, x)
-        except InputError as error:
-            overruns.append(str(error))
+        except InputError as refusal:
+            overruns.append(str(refusal))
     rows, calls = to_calls(interface, inputs, check_range=False)
     calls = [[x * spec.unit for x, spec in zip(call, interface.inputs, strict=True)] for call in calls]
 
     layers: dict[tuple[str, str], LayerError] = {}
     for row in (row for call in calls for row in (reference.compare(call) if reference else ())):
         old = layers.get((row.layer, row.source), row)
-        worst = {"error": max(old.error, row.error), "magnitude": max(old.magnitude, row.magnitude)}
-        layers[row.layer, row.source] = replace(row, **worst, overrun=old.overrun or row.overrun)  # type: ignore[arg-type]
+        error, magnitude = max(old.error, row.error), max(old.magnitude, row.magnitude)
+        overrun = old.overrun or row.overrun
+        layers[row.layer, row.source] = replace(row, error=error, magnitude=magnitude, overrun=overrun)
     overruns += [f"{row.layer} at {row.source}: {row.overrun}".lstrip() for row in layers.values() if row.overrun]
 
     def distances(results: Iterable[Sequence[Tensor]]) -> Iterator[Tensor]:

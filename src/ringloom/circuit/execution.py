@@ -51,7 +51,7 @@ def cache_within(memory: float, compilation: Compilation, interface: Interface) 
 def link_circuit(
     compilation: Compilation, keys: EvaluationKeys, device: str | torch.device, cache: Cache = shared_cache
 ) -> Callable[..., tuple[Ciphertext, ...]]:
-    """It takes an argument for each ciphertext and public tensor. Its results show nothing without the key."""
+    """The program as a function, with an argument for each ciphertext and public tensor, that returns ciphertexts."""
     backend = OperationBackend(device)
     backend.cache = cache
     lowered = lower_circuit(compilation, keys.config, backend)

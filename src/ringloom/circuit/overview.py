@@ -38,6 +38,7 @@ def _total(name: str, layers: Sequence[Layer]) -> Layer:
 
 
 def advice(dearest: Layer) -> str:
+    """A sentence that names the dearest kind of layer, and what would make it cheaper."""
     if dearest.name == "guard":
         way = "guard=False leaves it out, and with it the warning for unusual inputs"
     elif dearest.bootstraps:

@@ -109,7 +109,7 @@ def _stacked(results: Sequence[Ciphertext]) -> Ciphertext | None:
 
 
 def _digest(parts: Iterable[object]) -> str:
-    """It tells mistakes apart. Ranks trust each other, so for a ciphertext the sum of its random words will do."""
+    """A digest that catches mistakes, not attacks. Ranks trust each other, so a ciphertext counts by its sum."""
     digest = hashlib.sha256()
     formulas: dict[object, str] = {}
     for part in parts:

@@ -127,7 +127,7 @@ class Report:
 
 
 def slowed(report: Report, factor: float) -> Report:
-    """For a machine on which everything takes `factor` times as long."""
+    """The report for a machine on which everything takes `factor` times as long."""
     layers = tuple(replace(layer, seconds=layer.seconds * factor) for layer in report.layers)
     return replace(report, layers=layers, seconds=report.seconds * factor)
 

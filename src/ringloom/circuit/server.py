@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
@@ -105,7 +105,7 @@ class Server:
         return nest(interface.structure, leaves)
 
     def _evidence(self, own: Chunks, earlier: Sequence[Evidence]) -> Evidence | None:
-        """That of this call, plus that of the results that were fed back. Those of one call share theirs."""
+        """The guard's evidence of this call, plus that of the results fed back. Results of one call count once."""
         total = None if self.circuit.guard is None else Evidence(self.circuit.guard, own)
         for number, each in enumerate(earlier):
             if any(torch.equal(each.chunks[0][0].data, other.chunks[0][0].data) for other in earlier[:number]):
@@ -144,7 +144,7 @@ class Server:
         return [self._run(*call) for call in (track(calls, "Running") if len(calls) > 1 else calls)]
 
     def _in_order(self, inputs: tuple[object, ...]) -> list[object]:
-        def is_bundle(value: object) -> bool:
+        def is_bundle(value: object) -> TypeGuard[Sequence[object]]:
             return isinstance(value, tuple | list) and any(isinstance(each, EncryptedTensor) for each in value)
 
         names = self._interface.names
@@ -154,7 +154,7 @@ class Server:
         for position in named.keys() & self._interface.encrypted_positions:
             self._checked(position, named[position])
         specs = [spec for position, spec in enumerate(self._interface.inputs) if position not in named]
-        flat = [each for value in inputs for each in (value if is_bundle(value) else [value])]  # type: ignore[attr-defined]
+        flat = [each for value in inputs for each in (value if is_bundle(value) else [value])]
         if len(flat) != len(specs) and not any(names):
             kinds = ", ".join("public" if spec.public else "encrypted" for spec in specs)
             raise InputError(f"The server takes {len(specs)} inputs ({kinds}), and got {len(flat)}.")

@@ -50,7 +50,9 @@ def read_with_header(
         return _read_npy(data, path), None
     if _is_safetensors(data):
         tensors = _read_safetensors(data, path)
-        if (name := next(iter(tensors)) if name is None and len(tensors) == 1 else name) not in tensors:
+        if name is None and len(tensors) == 1:
+            (name,) = tensors
+        if name not in tensors:
             raise InputError(f"{path} holds the tensors {sorted(tensors)}. Choose one as {path}:NAME.")
         return tensors[name].astype(np.float64), None
     if columns:
@@ -75,7 +77,7 @@ def read_inputs(
     """The arguments of `encrypt`: from a file for each of these inputs, or one for a table or for all named inputs."""
     if len(paths) == 1 and interface.columns:
         return [read_data(paths[0], None, options, interface.columns)]
-    if len(paths) == 1 < len(positions) and all(interface.names[at] for at in positions):
+    if len(paths) == 1 and len(positions) > 1 and all(interface.names[at] for at in positions):
         return [read_named(paths[0])]
     if interface.columns or len(paths) != len(positions):
         wanted = (
@@ -88,7 +90,7 @@ def read_inputs(
 
 
 def _read_npy(data: bytes, path: Path) -> NDArray[np.float64]:
-    """`np.load` would allocate whatever the header claims."""
+    """Reads a .npy file without `np.load`, which would allocate whatever the header claims."""
     file = io.BytesIO(data)
     try:
         version = np.lib.format.read_magic(file)

@@ -65,7 +65,7 @@ def write_results(
 
 
 def _as_text(cell: object) -> str:
-    """A spreadsheet would run a word that starts like a formula."""
+    """A cell's text. One that a spreadsheet would run as a formula gets a leading apostrophe."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * (is_formula and not str(cell)[1:].replace(".", "", 1).isdigit()) + str(cell)
 

@@ -14,7 +14,10 @@ _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "<na>")
 
 
 def read_sheet(data: bytes, source: str, options: CsvOptions, columns: Sequence[Column]) -> Sheet:
-    """By the names in the header, or else by position. `--columns` gives the file's names for them, in their order."""
+    """Reads CSV and matches its columns by the names in the header, or else by position.
+
+    `--columns` gives the file's own names for the circuit's columns, in the circuit's order.
+    """
     names = [name.strip() for name in options.columns.split(",")] if options.columns else [c.name for c in columns]
     if len(names) != len(columns):
         raise FormatError(f"--columns has {len(names)} names, and the circuit takes {len(columns)} columns.")

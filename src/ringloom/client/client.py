@@ -104,6 +104,7 @@ class Client(Saveable):
         _check_parameters(interface, secret)
         self.interface = interface
         self.secret = secret
+        # At most one entry. `setdefault` is atomic, so threads that race to make the keys all get the same ones.
         self._keys: dict[None, EvaluationKeys] = {}
 
     @property

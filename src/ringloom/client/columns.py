@@ -18,7 +18,11 @@ from ringloom.errors import InputError
 
 Floats = NDArray[np.float64]
 LARGEST_KEY = 1e30
-"""Also the key of a missing value, with a minus sign."""
+"""The largest magnitude that a cell may have. Its negative is the key of a missing value."""
+RANGE_SLACK = 2.0**-22
+"""A range admits values this share beyond it, so that a bound written as 0.1 admits the float32 nearest to that."""
+OUT_OF_RANGE = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one"
+
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -129,18 +133,19 @@ def read(columns: Sequence[Column], sheet: Sheet) -> Floats:
                 f"{cell} is not among {reprlib.repr(list(column.categories))}. Correct it, or build with this category"
             )
         kind = "a whole number, as the example's were" if column.dtype == "int64" else "a number"
-        return f"{cell} is not {kind}" + f" within ±{LARGEST_KEY:g}. Correct it"
+        return f"{cell} is not {kind} within ±{LARGEST_KEY:g}. Correct it"
 
     is_whole = np.array([column.dtype == "int64" for column in columns])
     wrong = (np.abs(table) > LARGEST_KEY) | (is_whole & (np.abs(table - table.round()) > 0))
-    if (wrong := wrong | np.isnan(table) & ~np.array([column.missing for column in columns])).any():
+    wrong |= np.isnan(table) & ~np.array([column.missing for column in columns])
+    if wrong.any():
         sheet.refuse(wrong, columns, fault)
     return table
 
 
 @np.errstate(over="ignore")
 def _values(column: Column, cells: NDArray[Any]) -> Floats:
-    """What cannot be read becomes a number that is far too large."""
+    """A column's cells as numbers. One that cannot be read becomes far too large, so that `read` refuses it."""
     codes: dict[object, int] = {str(name): code for code, name in enumerate(column.categories)}
     codes |= {name: code for code, name in enumerate(column.categories)}
 
@@ -189,8 +194,3 @@ def check_ranges(columns: Sequence[Column], sheet: Sheet, table: Floats, low: Fl
 
     if (wrong := (table < ends[0] - slack) | (table > ends[1] + slack)).any():
         sheet.refuse(wrong, columns, fault)
-
-
-RANGE_SLACK = 2.0**-22
-"""A bound that the user wrote as 0.1 has to admit the float32 nearest to it."""
-OUT_OF_RANGE = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one"

@@ -33,9 +33,8 @@ def check_result(interface: Interface, key_id: bytes, holder: str, result: objec
     if result.position not in range(len(interface.outputs)):
         raise InputError(f"The circuit has no result {result.position}. {damaged}")
     spec, rows = interface.outputs[result.position], _rows(interface, result)
-    if result.shape != (spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])) or not result.holds(
-        tensors.count_chunks(interface, rows), spec.layout.count
-    ):
+    shape = spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])
+    if result.shape != shape or not result.holds(tensors.count_chunks(interface, rows), spec.layout.count):
         raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
     layout, size = result.evidence and result.evidence.layout, tensors.rows_of_chunk(interface)
     if layout and (
@@ -50,7 +49,7 @@ def _rows(interface: Interface, result: EncryptedTensor) -> int | None:
 
 
 def decrypt(interface: Interface, slots_of: SlotsOf, result: Any, invalid: validity.Invalid, numpy: bool) -> Any:
-    """Each leaf of `result` has passed `check_result`."""
+    """Decrypts results into the user's tensors, and screens their rows. Each has to have passed `check_result`."""
     validity.check_option(invalid)
     pairs = [_decrypt_one(interface, slots_of, leaf) for leaf in leaves(result)]
     values, flags = [y for y, _ in pairs], [each for _, each in pairs]

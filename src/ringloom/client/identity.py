@@ -51,6 +51,6 @@ def _member(record: object, name: str) -> object:
 
 
 def _counts(record: object, field: Field[object]) -> bool:
-    """A field with `compare=False` never does."""
+    """Whether a field enters the digest: it does if it differs from its default, unless it has `compare=False`."""
     default = field.default if field.default_factory is MISSING else field.default_factory()
     return field.compare and (default is MISSING or _plain(getattr(record, field.name)) != _plain(default))

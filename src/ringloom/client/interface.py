@@ -89,7 +89,7 @@ class Interface(Saveable):
     steps: int = 0
     """How often an output may be fed back."""
     columns: tuple[Column, ...] = ()
-    """Those of the one table that the circuit takes. Its `inputs` are then the parts of that table's encoding."""
+    """The columns, if the circuit takes a table. Its `inputs` are then the parts of that table's encoding."""
 
     @property
     def ranges(self) -> dict[int, tuple[Array, Array]]:

@@ -112,7 +112,7 @@ def count_chunks(interface: Interface, rows: int | None) -> int:
 
 
 def rows_of_chunk(interface: Interface) -> int:
-    """A call without independent rows counts as one."""
+    """The independent rows in one run of the program, or 1 for a circuit without such rows."""
     return interface.outputs[0].shape[0] if interface.row_inputs else 1
 
 

@@ -17,7 +17,7 @@ from ringloom.storage import Fields, Format, Reader, Tensors
 from ringloom.storage.records import Codec, Records
 from ringloom.trees import Structure
 
-# A small interface makes its client allocate these.
+# Limits on what an interface from a file, however small, can make its client allocate.
 MAX_ELEMENTS = 1 << 28
 MAX_KEY_BYTES = 64 << 30
 
@@ -100,7 +100,7 @@ INTERFACE = Format("interface", "Interface", _write_interface, _read_interface)
 
 
 def _holder(kind: str, holder: Any, attribute: str, key: Format[SecretKey] | Format[PublicKey]) -> Format[Any]:
-    """Of an interface together with a key."""
+    """The format of an object that holds an interface, and a key under the name `attribute`."""
 
     def write(value: Any, tensors: Tensors) -> dict[str, object]:
         return {

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def risks(loaded: object) -> Iterator[str]:
-    """Of any object that can encrypt, or that makes one which can."""
+    """A warning for each way in which a loaded interface, key or holder of one protects less than it seems to."""
     subject = getattr(loaded, "interface", loaded)
     if isinstance(subject, Interface | SecretKey | PublicKey | EvaluationKeys) and subject.config.security is None:
         yield (

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ringloom.bits import is_power_of_two
 from ringloom.ckks.layout import Bit, IndexBit, Layout, width
 
 Places = tuple[int | None, ...]
@@ -76,10 +77,6 @@ def trimmed(bits: Iterable[Bit]) -> tuple[Bit, ...]:
     while kept and not isinstance(kept[-1], IndexBit):
         kept.pop()
     return tuple(kept)
-
-
-def is_power_of_two(size: int) -> bool:
-    return size > 0 and size & (size - 1) == 0
 
 
 def _spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:

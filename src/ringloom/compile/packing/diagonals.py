@@ -22,9 +22,13 @@ from ringloom.compile.packing.steps import Keys, split_shifts
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense
 from ringloom.errors import PlanningError
 
+# A map with fewer entries than this chains its giant steps: see `is_chained`.
 _CHAINED_BELOW = 1 << 22
 # Past these, a build takes many minutes: diagonals, the values that they hold, and entries that have to be listed.
-_MAX_DIAGONALS, _MAX_VALUES, _MAX_LISTED = 1 << 22, 1 << 33, 1 << 31
+_MAX_DIAGONALS = 1 << 22
+_MAX_VALUES = 1 << 33
+_MAX_LISTED = 1 << 31
+# Entries are listed so many at a time, which bounds the memory.
 _PIECE_SIZE = 1 << 18
 # Masks often come out equal. Those of a map are compared by value, if they have no more values than this in all.
 _COMPARED_BELOW = 1 << 24
@@ -75,7 +79,7 @@ class Diagonals:
         return (codes >> 1 & -self._modulus) + (codes & self._modulus - 1)
 
     def labels(self) -> Integers:
-        """All of them, in order.
+        """The labels of all the diagonals, in order.
 
         An entry takes one place from each pattern of the core. Where the layouts keep the patterns apart, its code is
         the sum of those places' codes, so the distinct codes follow one pattern at a time. Patterns that a layout
@@ -198,7 +202,8 @@ class Diagonals:
 
     def _formula(self) -> MapFormula:
         period, repeats = self._reduction.diagonal_period, self._reduction.repeats
-        grain = min(period, ~repeats & repeats + 1)
+        # The lowest bit across which the diagonals do not repeat: runs of so many slots hold one value.
+        grain = min(period, ~repeats & (repeats + 1))
         return MapFormula(self._reduction.core, self._source, self._target, period, grain)
 
 

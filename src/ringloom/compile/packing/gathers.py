@@ -12,6 +12,7 @@ from ringloom.compile.packing.entries import Entries, block_entries, kernel_taps
 from ringloom.compile.tensor.maps.blocks import Block, Convolution, Identity, Sparse
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
 
+# The client gathers no wider window than this, and no axis into more places than that: the interface lists them.
 _MAX_TAPS = 64
 _MAX_TABLE = 1 << 17
 

@@ -107,10 +107,8 @@ class Recipes(dict[Operation, Recipe]):
     def _map(self, op: Operation, recipe: Recipe, xs: Sequence[Part], linear: LinearMap, source: Layout) -> list[Part]:
         route = self._router.route(linear, source, recipe.layout, get_attribute(op, "spread", True))
         recipe.energy = route.reduction.core.energy / 2 ** len(route.reduction.folds)
-        outputs, masks = (
-            follow_route(route, xs, recipe),
-            route.reduction.overflows and not get_attribute(op, "overflow"),
-        )
+        outputs = follow_route(route, xs, recipe)
+        masks = route.reduction.overflows and not get_attribute(op, "overflow")
         scaled: dict[tuple[Part, bytes], Part] = {}
         for number, x in enumerate(outputs):
             factor = route.gain * (recipe.used(number) if masks else np.ones(1))

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.bits import is_power_of_two
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
-from ringloom.compile.packing.axes import is_power_of_two
 from ringloom.compile.packing.digits import in_digits
 from ringloom.compile.packing.graph import PackingRequest, as_packed, assign_layouts, may_overflow, outside_loops
 from ringloom.compile.packing.lowerings import MASK, Recipes, has_recipe
@@ -83,8 +83,10 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
     function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
     encoded = {x: hot for x in function.args if (hot := as_packed(x)) is not x}
     values = [value for value in encrypted_values(function.body.block) if value not in encoded]
-    if (key := (records.without_records(program).to_text(), keys)) not in known:
-        chosen, schemes = assign_layouts(function, materials, request, router := Router(keys))
+    key = records.without_records(program).to_text(), keys
+    if key not in known:
+        router = Router(keys)
+        chosen, schemes = assign_layouts(function, materials, request, router)
         known[key] = [chosen[value] for value in values], schemes, router
     layouts, schemes, router = known[key]
     for value, layout in zip(values, layouts, strict=True):
@@ -110,7 +112,8 @@ def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter
         linear = material_of(op, materials)
         for stop in router.detour(linear, layout_of(op.operands[0]), layout_of(op.results[0])):
             op.operands[0] = _converted(Builder.before(op), op.operands[0], stop, compilation, linear)
-            set_attribute(op, "material", compilation.bind("map", linear := identity_map(stop.shape)))
+            linear = identity_map(stop.shape)
+            set_attribute(op, "material", compilation.bind("map", linear))
     ops = list(filter(has_recipe, function.walk()))
     for op in [op for op in ops if type(op) is tensor.LinearOp]:
         _choose_route(op, router, materials)
@@ -146,7 +149,7 @@ def _adopt(op: Operation, scheme: Scheme, compilation: Compilation) -> None:
 
 
 def _lay_out_anew(x: SSAValue, layout: Layout, compilation: Compilation) -> None:
-    """Its users still get the layout that it had."""
+    """Gives x another layout, and converts it back for its users."""
     uses = list(x.uses)
     converted = _converted(Builder.after(x), x, layout_of(x), compilation)
     set_layout(x, layout)

@@ -56,7 +56,7 @@ class Scheme:
     maps: tuple[LinearMap, ...] = field(compare=False)
     work: float = field(compare=False)
     result: Layout = field(compare=False)
-    """That which is easiest to reach."""
+    """The layout of the result that is cheapest to reach."""
 
     def __str__(self) -> str:
         skew = self.contraction.skew
@@ -180,7 +180,7 @@ class Schemes:
         return Scheme((*(left, right)[::step], result), swapped, order, maps, work, result)
 
     def _work(self, order: Contraction, left: Layout, result: Layout, bits: int) -> float:
-        """Of `by_diagonals`, with `bits` slot bits in its products."""
+        """The cost of `by_diagonals`, with `bits` slot bits in its products."""
         babies, giants, unit = _steps(order, 1 << bits)
         blocks = math.prod(left.grid[order.left.index(label)] for label in order.summed)
         folds = _folds(result, 1 << bits)

@@ -50,7 +50,7 @@ class Step(NamedTuple):
 
     @property
     def level(self) -> int:
-        """That at which its operands meet."""
+        """The level at which its operands meet."""
         return max(operand.level for operand in self.operands)
 
     @property
@@ -60,9 +60,10 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Recipe:
-    """`layout` is that of the result, whose unused slots have to end up zero as the operands' are.
+    """Records the steps of one operation, as its `lower` calls these methods.
 
-    Where a method takes a public operand, that is a number, one period of slots, or a part of a public tensor.
+    `layout` is that of the result, whose unused slots have to end up zero as the operands' are. Where a method takes a
+    public operand, that is a number, one period of slots, or a part of a public tensor.
     """
 
     layout: Layout
@@ -96,7 +97,7 @@ class Recipe:
         return self._step(logical.Negate, [x], None).results[0]
 
     def multiply(self, x: Part, y: Part | Public) -> Part:
-        """It takes a level, unless `y` is a whole number."""
+        """x · y. It takes a level, unless `y` is a whole number."""
         if isinstance(y, Part):
             return self._step(logical.Multiply, [x, y], None, 1).results[0]
         factor = _public(y)

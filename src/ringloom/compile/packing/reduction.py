@@ -41,7 +41,7 @@ class Reduction:
 
     @property
     def period(self) -> int:
-        """That of the core's outputs, before the folds."""
+        """The period of the core's outputs, before the folds."""
         return max(self.source.period, self.target.period)
 
     @property
@@ -129,7 +129,7 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
 def _with_copies(linear: LinearMap, source: Layout, target: Layout) -> tuple[LinearMap, Layout]:
     """The map and its target with one more axis, which spans the slot bits where only the target has copies."""
     bits: list[Any] = [*target.bits, *["copy"] * (len(source.bits) - len(target.bits))]
-    numbers = [at for at, bit in enumerate(source.bits) if bits[at] == "copy" != bit]
+    numbers = [at for at, bit in enumerate(source.bits) if bits[at] == "copy" and bit != "copy"]
     if not numbers or any(isinstance(factor.block, Ones) and factor.inputs for factor in linear.factors):
         return linear, target
     size, named = 1 << len(numbers), {at: IndexBit(len(target.view), place) for place, at in enumerate(numbers)}

@@ -184,14 +184,17 @@ def _shares_masks(core: LinearMap) -> bool:
 
 
 def _without_copies(layout: Layout) -> Layout:
-    """With the index bits that number its ciphertexts in the place of its copies, as far as those go."""
+    """The layout with its copies' slot bits given to the index bits that number its ciphertexts, as far as those go."""
     every = (IndexBit(axis, place) for axis, size in enumerate(layout.view) for place in range(width(size)))
     outer = (bit for bit in every if bit not in layout.bits)
     return replace(layout, bits=tuple(next(outer, bit) if bit == "copy" else bit for bit in layout.bits))
 
 
 def _halfway(source: Layout, target: Layout) -> list[Layout]:
-    """Making 8 ciphertexts of one and then 8 of each takes a quarter of the keys and products that making 64 does."""
+    """A layout to stop at between the two, or none.
+
+    Making 8 ciphertexts of one and then 8 of each takes a quarter of the keys and products that making 64 at once does.
+    """
     own, wanted = split_view(source).layout, split_view(target).layout
     bits = [*wanted.bits, *["copy"] * len(own.bits)]
     leaving = [

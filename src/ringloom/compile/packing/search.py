@@ -26,7 +26,9 @@ from ringloom.compile.packing.products import Scheme, Schemes
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 
+# The partial choices that the beam search keeps after each node.
 _BEAM = 6
+# The most rounds of local improvement.
 _ROUNDS = 2
 
 
@@ -105,7 +107,9 @@ class _Search:
         self._cheapest, self._cost_after = cache(self._find_cheapest), cache(self._find_cost_after)
 
     def sweep(self) -> dict[int, _Choice]:
-        """What the client packs freely is laid out after its first user, to suit each layout of that."""
+        """The beam search, node by node. An input that the client packs freely comes after its first user, to suit
+        that.
+        """
         order: list[list[int]] = []
         placed: set[int] = set()
         for node in range(len(self._nodes)):
@@ -181,7 +185,7 @@ class _Search:
         return sorted(((self._cost(node, each, layouts, edges), each) for each in options), key=lambda pair: pair[0])
 
     def _cost(self, node: int, layout: _Choice, layouts: Mapping[int, _Choice], edges: Iterable[Edge]) -> float:
-        """Of the node, and of its `edges` to the nodes that have a layout."""
+        """The cost of a node in this layout, and of its `edges` to the nodes that have a layout already."""
         facts = self._nodes[node]
         if isinstance(layout, Scheme):
             cost = facts.work * layout.work

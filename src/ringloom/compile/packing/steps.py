@@ -32,7 +32,7 @@ class Keys:
         return cls(slots, available, ratios_of(model))
 
     def cost(self, shifts: Integers) -> float:
-        """Of the keys for distinct, nonzero `shifts`."""
+        """The cost of the keys for distinct, nonzero `shifts`."""
         if self.available is None:
             return costs.KEY * len(shifts)
         return costs.PROHIBITIVE * len(set((shifts % self.slots).tolist()) - self.available)

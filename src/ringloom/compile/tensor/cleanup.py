@@ -48,7 +48,7 @@ def complete_operations(compilation: Compilation) -> None:
 
 
 def used_materials(program: Program, materials: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the program's operations name."""
+    """The materials that the program's operations name, by symbol."""
     symbols = (get_attribute(op, name) for op in program.walk() for name in ("symbol", "material"))
     return {symbol: materials[symbol] for symbol in symbols if symbol is not None}
 

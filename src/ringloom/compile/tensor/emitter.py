@@ -110,7 +110,8 @@ class Emitter:
         if isinstance(b, Tensor):
             b = maps.compact(-b if kind is semantic.Subtract else b)
             kind = semantic.Add if kind is semantic.Subtract else kind
-            if bool((b == (kind is semantic.Multiply)).all()):
+            neutral = 1 if kind is semantic.Multiply else 0
+            if bool((b == neutral).all()):
                 return a
         else:
             b = b.expand(shape) if b.encrypted else b.double()
@@ -197,9 +198,8 @@ class Traced:
         source = self.value.owner
         if isinstance(source, LinearOp) and (linear := material_of(source, self.emitter.materials)).is_broadcast:
             narrow = Traced(self.emitter, source.operands[0])
-            return (narrow**parameter if function == "power" else narrow.apply(function, parameter, **demands)).linear(
-                linear
-            )
+            result = narrow**parameter if function == "power" else narrow.apply(function, parameter, **demands)
+            return result.linear(linear)
         formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
         return self._emit(FunctionOp, self.shape, formula=formula.to_text(), **demands)
 

@@ -61,7 +61,7 @@ def meaning_of(op: Operation) -> type:
 
 
 def coefficients_of(op: Operation, materials: Materials) -> Tensor:
-    """Of a polynomial, packed or not."""
+    """The Chebyshev coefficients of a polynomial operation, packed or not."""
     listed = get_attribute(op, "coefficients")
     return material_of(op, materials) if listed is None else torch.tensor(listed, dtype=torch.float64)
 
@@ -78,17 +78,15 @@ class _Step(NamedTuple):
 
 def aligned(value: Tensor, rank: int) -> Tensor:
     """A value with a leading axis of samples, ready to broadcast against tensors of `rank` more axes."""
-    return (
-        value
-        if value.dim() == rank + 1
-        else value.reshape(len(value), *[1] * (rank + 1 - value.dim()), *value.shape[1:])
-    )
+    missing = rank + 1 - value.dim()
+    return value.reshape(len(value), *[1] * missing, *value.shape[1:]) if missing else value
 
 
 class Evaluator:
-    """Each tensor has a leading axis of samples, of length 1 for a constant. With public branches, give one sample.
+    """Runs a program on tensors with a leading axis of samples, which has length 1 for a constant.
 
-    In `single` precision, products with weights of float32 are rounded as the model's own are, and run much faster.
+    A program with public branches takes one sample at a time. With `single`, products with weights of float32 are
+    rounded as the model's own are, and run much faster.
     """
 
     def __init__(self, program: Program, materials: Materials, single: bool = False) -> None:

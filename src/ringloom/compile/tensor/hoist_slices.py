@@ -22,7 +22,7 @@ from ringloom.ir.rewriting import replace
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
-# The last two are so along the axes that they do not name.
+# A normalisation and a softmax count as elementwise along the axes that they do not reduce.
 _ELEMENTWISE = (semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate, FunctionOp, NormalizeOp, SoftmaxOp)
 
 
@@ -36,9 +36,10 @@ class _Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class HoistSlicesPass(RewritePass):
-    """A classifier reads one token, so a transformer's last layer needs only that token's query.
+    """Computes only the part of a tensor that a later slice reads.
 
-    A slice moves only if it saves a function or a product on a tensor of more than `least` elements.
+    For example, a classifier reads one token, so a transformer's last layer needs only that token's query. A slice
+    moves only if it saves a function or a product on a tensor of more than `least` elements.
     """
 
     name: ClassVar[str] = "hoist-slices"
@@ -72,9 +73,8 @@ class HoistSlicesPass(RewritePass):
                 narrow.update(zip(op.results, _narrowed(emitter, op, operands, narrowed[op], parts[0]), strict=True))
                 rewriter.changed()
             elif (part := needs.get((op, 0))) and op.operands[0] in narrow:
-                replace(
-                    op, [Traced(emitter, narrow[op.operands[0]]).linear(_after(material_of(op, materials), part)).value]
-                )
+                linear = _after(material_of(op, materials), part)
+                replace(op, [Traced(emitter, narrow[op.operands[0]]).linear(linear).value])
         remove_dead_operations(block)
 
 
@@ -91,7 +91,7 @@ def _read_by(linear: LinearMap) -> _Slice | None:
 
 
 def _after(linear: LinearMap, part: _Slice) -> LinearMap:
-    """The map from the part that it reads."""
+    """The same map on a tensor that has been cut down to the `part` that it reads."""
     factors = list(linear.factors)
     for at, (inputs, outputs, block) in enumerate(factors):
         if inputs == (part.axis,) and isinstance(block, Sparse):

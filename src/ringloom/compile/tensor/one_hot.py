@@ -15,7 +15,7 @@ from ringloom.ir.dialects import logical, tensor
 from ringloom.ir.rewriting import users
 
 LONG_ONE_HOT = 256
-"""A shorter one is written out."""
+"""A one-hot axis of up to this length is written out."""
 
 
 class Indices(NamedTuple):

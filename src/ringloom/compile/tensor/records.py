@@ -91,8 +91,9 @@ def write(compilation: Compilation, record: object) -> None:
 
 
 def find(compilation: Compilation, kind: type[T]) -> T | None:
-    value, materials = get_attribute(compilation.program.module, _name(kind)), compilation.material_bindings
-    return None if value is None else _RECORDS.read(kind, Fields(_as_json(value), _name(kind)), materials)  # type: ignore[arg-type]
+    value = get_attribute(compilation.program.module, _name(kind))
+    materials: Any = compilation.material_bindings  # `_read_tensor` takes them in place of a file's reader
+    return None if value is None else _RECORDS.read(kind, Fields(_as_json(value), _name(kind)), materials)
 
 
 def read(compilation: Compilation, kind: type[T]) -> T:

@@ -31,6 +31,7 @@ _ELEMENTWISE = (
     *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp, tensor.NormalizeOp, core.Cast),
 )
 _CONVERSIONS = ("double", "aten._to_copy.default")
+# The most sets of inputs that are tried as the ones with rows, largest first.
 _MAX_TRIES = 64
 
 

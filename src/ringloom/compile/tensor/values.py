@@ -15,8 +15,11 @@ from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, set_attribute, state_of
 from ringloom.ir.types import State, refine
 
-MAGNITUDE, SENSITIVITY, WITHIN = "ringloom.magnitude", "ringloom.sensitivity", "ringloom.within"
-EXTENT, ROUGHNESS = "ringloom.extent", "ringloom.roughness"
+MAGNITUDE = "ringloom.magnitude"
+SENSITIVITY = "ringloom.sensitivity"
+WITHIN = "ringloom.within"
+EXTENT = "ringloom.extent"
+ROUGHNESS = "ringloom.roughness"
 MASKED = -1e4
 """The mask of a softmax stands for the addition of a constant that is this low or lower."""
 
@@ -92,7 +95,7 @@ def set_extent(value: SSAValue, extent: Extent) -> None:
 
 
 def copy_facts(source: SSAValue, target: SSAValue) -> None:
-    """For a value that holds the same elements."""
+    """Gives `target` the facts and the extent of `source`, whose elements it holds."""
     set_facts(target, facts_of(source))
     set_extent(target, extent_of(source))
 

@@ -127,7 +127,7 @@ def _rewrite(
     digits: Digits,
     is_kept: bool,
 ) -> None:
-    """Puts the input x in digits, and computes its comparisons from those. Other uses read the number sent with them."""
+    """Puts the input x in digits, and compares those. Any other use of x reads the number sent with the digits."""
     first = Builder.after(x)
     if isinstance(owner := next(iter(comparisons), x).owner, Operation):
         first.location = owner.location

@@ -59,7 +59,7 @@ def _flag(emitter: Emitter, condition: Traced | Tensor) -> SSAValue:
 
 
 def _counted_loop(lowering: "Lowering", rounds: int, body: Callable[[Values], Values], state: Values) -> Values:
-    """Emits an `scf.for`. Its types must not change, so a round in which public state turns encrypted goes before it."""
+    """Emits an `scf.for`. Its types are fixed, so a round in which public state turns encrypted goes before it."""
     emitter = lowering.emitter
     while rounds > 1:
         secret = [is_secret(value) for value in state]

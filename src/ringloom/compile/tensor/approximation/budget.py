@@ -89,7 +89,7 @@ def _gaps(line: Fit | None) -> list[float]:
 
 
 def _is_doubtful(domain: Domain, line: Fit | None, x: Tensor) -> Tensor:
-    """In a gap but for an exact tie at its end, or in a sliver next to a pole that the fit leaves out."""
+    """Marks the elements that a fit promises nothing for: in a jump's gap, or in a sliver left out next to a pole."""
     outside = ((x < domain.low) | (x > domain.high)) & domain.trimmed
     return outside if line is None else outside | line.is_undecided(x)
 
@@ -118,14 +118,17 @@ def _choose(
     def improve(measure: str, goal: float) -> bool:
         """Takes closer fits until the root of the sum of squares of that measure is down to `goal`, or none is left."""
         sizes = {op: _size(candidate, measure) for op, candidate in current().items()}
-        open_, improved = [op for op in functions if sizes[op] > 0], False
+        open_ = [op for op in functions if sizes[op] > 0]
+        improved = False
         while open_ and math.hypot(*sizes.values()) > goal:
             op = max(open_, key=sizes.__getitem__)
             negligible = goal / (_NEGLIGIBLE_PER_FUNCTION * len(sizes) + _NEGLIGIBLE_BASE)
             if (candidate := candidates[op].candidate(steps[op] + 1)) is None or sizes[op] < negligible:
                 open_.remove(op)
             else:
-                steps[op], sizes[op], improved = steps[op] + 1, _size(candidate, measure), True
+                steps[op] += 1
+                sizes[op] = _size(candidate, measure)
+                improved = True
         return improved
 
     improve("worst", allowed)
@@ -279,9 +282,9 @@ class _Judge:
             if op in self._guarded:
                 jumps.copy_(jumps.maximum((x - exact[0]).abs().reshape(count, -1).amax(1) / self._guarded[op]))
                 return formula_of(op)(exact[0]) + _slopes(fit, exact[0]) * (x - exact.popleft())
-            room = (
-                (fit.high - fit.low) / len(fit.coefficients) ** 2 / 4 * (len(fit.coefficients) > 2 and not fit.breaks)
-            )
+            # A series of n terms stays tame for about 1 / n² of its interval beyond each end.
+            is_series = len(fit.coefficients) > 2 and not fit.breaks
+            room = (fit.high - fit.low) / len(fit.coefficients) ** 2 / 4 if is_series else 0.0
             least, most = x.reshape(count, -1).aminmax(dim=1)
             if fit.depth and (left := ~((fit.low - room <= least) & (most <= fit.high + room))).any():
                 overrun.append(op)

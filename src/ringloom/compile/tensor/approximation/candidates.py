@@ -81,7 +81,7 @@ class CandidateFits:
         self._more = self._by_depth()
 
     def candidate(self, index: int) -> Candidate | None:
-        """Each is closer than the one before. `None` is past the last."""
+        """Candidate number `index`, or None past the last. Each is closer than the one before."""
         while len(self._known) <= index:
             candidate = next(self._more, None)
             if candidate is None:
@@ -124,7 +124,7 @@ class CandidateFits:
             candidate = self._assess(
                 series_fit(self._low, self._high, chebyshev.least_squares(values, weights, degree))
             )
-            # No fit of this degree is more than some times closer, so a hopeless one is not polished.
+            # The minimax fit is at most a few times closer, so it is not tried for one that errs 100 times too much.
             if candidate.typical < candidate.error < 100:
                 other = self._assess(series_fit(self._low, self._high, chebyshev.minimax(values, importance, degree)))
                 candidate = min(candidate, other, key=lambda each: each.error)

@@ -74,7 +74,11 @@ class Fit:
         return result
 
     def hides_overruns(self, formula: Formula, least: float, most: float) -> bool:
-        """Whether the formula departs from it somewhere in [least, most] where no series leaves its interval."""
+        """Whether an operand in [least, most] could give a wrong result that the guard would not notice.
+
+        The guard watches the operands of series. A line or a step has none that leaves its interval, and may still
+        depart from the formula outside [low, high].
+        """
         if len(self.coefficients) > 2:
             return False
         for each in self.breaks:

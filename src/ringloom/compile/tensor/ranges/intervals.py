@@ -12,6 +12,7 @@ from torch import Tensor
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.bits import is_power_of_two
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
@@ -30,6 +31,7 @@ from ringloom.ir.types import is_encrypted
 UNBOUNDED = 1e100
 # After this many rounds without a fixed point, a bound that still moves is given up.
 _ROUNDS = 2000
+# A formula that turns more often than this gets one pair of bounds for all its elements.
 _TURNING_POINTS = 32
 
 
@@ -131,7 +133,7 @@ def _iterate(
                 for old, new in zip(state, after, strict=True)
             ]
             total = [old.hull(new) for old, new in zip(total, after, strict=True)]
-        elif done >= 16 and done & (done - 1) == 0:
+        elif done >= 16 and is_power_of_two(done):
             # A state that creeps towards a limit never contains its successor, but a slightly wider one does.
             room = [(high - low) / 64 + (high.abs() + low.abs()) / 4096 for low, high in after]
             after = [Interval(low - extra, high + extra) for (low, high), extra in zip(after, room, strict=True)]

@@ -14,12 +14,12 @@ from ringloom.pipeline import Compilation
 
 # Noise must not push a polynomial's operand far out of [−1, 1]. An interval has this much slack at its ends.
 _SLACK = 0.01
-# At the end of a root's domain it has none. A series explodes beyond about this many times 1 / degree².
+# A long series bears less: it explodes about this many times 1 / degree² beyond its interval.
 _OVERSHOOT = 16
 
 
 def measure_values(compilation: Compilation) -> int:
-    """Returns the number of values."""
+    """Sets the facts of every encrypted value and the magnitudes of the results. Returns the number of values."""
     ranges = Ranges(compilation)
     runs, signature = ranges.runs, ranges.runs.signature
     polynomials = [op for op in compilation.program.walk() if meaning_of(op) is PolynomialOp]

@@ -34,9 +34,10 @@ PIECE = 2**23
 # From this work on, a program with a loose tolerance runs its weights in single precision.
 _LARGE = 2**22
 SURVEY_WORK = 2**26
-"""That of a look at the samples which only chooses between algorithms."""
+"""The work allowed for a run on the samples that only chooses between algorithms."""
 # The samples that go through all the steps of feedback take this much between them.
 _CHAINS = 2**28
+# The work of a loop whose length is not known counts so many rounds.
 _ASSUMED_ROUNDS = 16
 # With public control flow the samples run one by one, so a search takes no more than these.
 _SINGLE_SAMPLES = 64
@@ -50,9 +51,10 @@ class CalibrationRuns:
     """The program of a compilation, or another that stands for it, on the compilation's typical samples."""
 
     def __init__(self, compilation: Compilation, program: Program | None = None, materials: Materials | None = None):
-        program, materials = (
-            (program, materials or {}) if program else (compilation.program, compilation.material_bindings)
-        )
+        if program is None:
+            program, materials = compilation.program, compilation.material_bindings
+        elif not materials:
+            materials = {}
         self.request, self.signature = records.read(compilation, Request), records.read(compilation, Signature)
         self.calibration = records.read(compilation, Calibration)
         self.samples = self.calibration.typical
@@ -134,7 +136,10 @@ class CalibrationRuns:
 
 
 def following(numbers: Tensor, call: int, total: int) -> Tensor:
-    """Whose inputs a later call takes where nothing is fed back: every other sample keeps its own, the rest move on."""
+    """The samples whose inputs a later call takes where nothing is fed back.
+
+    An odd-numbered sample keeps its own inputs. An even-numbered one moves on by one sample with each call.
+    """
     return (numbers + call * (1 - numbers % 2)) % total
 
 

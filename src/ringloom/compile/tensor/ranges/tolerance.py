@@ -48,10 +48,13 @@ def allowed_errors(runs: CalibrationRuns) -> list[Tensor]:
 
 def _are_zero(runs: CalibrationRuns, peaks: Tensor) -> Tensor:
     """Which results are only what rounding leaves of zero, as the mean of centred values is."""
-    generator, numbers, largest = torch.Generator().manual_seed(0), next(runs.pieces(2**23, _DRAWS)), [0.0]
+    generator = torch.Generator().manual_seed(0)
+    numbers = next(runs.pieces(2**23, _DRAWS))
+    largest = 0.0
 
     def measure(value: SSAValue, tensor: Tensor) -> Tensor:
-        largest[0] = max(largest[0], tensor.double().abs().max().item() if is_encrypted(value) else 0.0)
+        nonlocal largest
+        largest = max(largest, tensor.double().abs().max().item() if is_encrypted(value) else 0.0)
         return tensor
 
     def round_off(value: SSAValue, tensor: Tensor) -> Tensor:
@@ -59,12 +62,11 @@ def _are_zero(runs: CalibrationRuns, peaks: Tensor) -> Tensor:
 
     exact = runs.run(numbers, measure)
     sizes = torch.stack([y.abs().max() for y in exact])
-    if not (small := (sizes < _FAR_BELOW * largest[0]) & (sizes > 0)).any():
+    if not (small := (sizes < _FAR_BELOW * largest) & (sizes > 0)).any():
         return peaks == 0
     moved = runs.run(numbers, lambda value, tensor: round_off(value, tensor) if is_encrypted(value) else tensor)
-    return (peaks == 0) | (
-        small & (torch.stack([(a - b).abs().max() for a, b in zip(moved, exact, strict=True)]) > sizes)
-    )
+    changes = torch.stack([(a - b).abs().max() for a, b in zip(moved, exact, strict=True)])
+    return (peaks == 0) | (small & (changes > sizes))
 
 
 def account_for_rounding(

@@ -43,7 +43,7 @@ class _Patchwork(NamedTuple):
 
 
 def join_pieces(block: Block, materials: Materials) -> int:
-    """Returns the number of rewrites, which leave dead operations behind."""
+    """Rewrites each pieced-together tensor of a block. Returns the number of rewrites, which leave dead operations."""
     inner = sum(join_pieces(region.block, materials) for op in block.ops for region in op.regions)
     maps = (material_of(op, materials) for op in block.ops if isinstance(op, LinearOp))
     leaves_gaps = any(linear.count < math.prod(linear.output_shape) for linear in maps)
@@ -142,7 +142,7 @@ class _Joiner:
         return True
 
     def _replace(self, value: SSAValue, parts: list[_Patchwork]) -> None:
-        """By the sum of the parts, whose shift counts once."""
+        """Replaces a value by the sum of the parts. They have the same shift, which is added once."""
         assert isinstance(value.owner, Operation)
         emitter = Emitter.before(value.owner, self._materials)
         first, *others = (term for part in parts for term in self._terms(part, emitter))

@@ -40,7 +40,10 @@ _TOO_SMALL = 2.0**-6
 
 @dataclass(eq=False)
 class Variable:
-    """1 unless eliminated, the latest of a kind first. It is a number, or any tensor that `accepts` passes."""
+    """An unknown factor of storage scales. It is 1 unless a demand solves for it; the latest of a kind goes first.
+
+    Its solution is a number, or any tensor for which `accepts` is true.
+    """
 
     number: int
     kind: Kind = FREE
