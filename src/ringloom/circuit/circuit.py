@@ -146,7 +146,8 @@ class Circuit(Saveable):
         """The results in the user's units, and their rows that are to be NaN."""
         interface, random = self.interface, np.random.default_rng(0)
         rows, calls = to_calls(interface, inputs, check_range)
-        computed, shapes = self._run_clear(calls, noisy), [y.shape for y in (*interface.outputs, self.guard) if y]
+        computed = self._run_clear(calls, noisy)
+        shapes = [y.shape for y in (*interface.outputs, self.guard) if y]
         if [values.shape[1:] for values in computed] != shapes:
             raise FormatError("The circuit's plan does not fit its interface. Build it again.")
         found = []

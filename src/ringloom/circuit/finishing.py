@@ -28,14 +28,16 @@ from ringloom.pipeline import Compilation, CompileWorkspace
 def parts_of_circuit(compilation: Compilation) -> tuple[Any, ...]:
     """The fields of a `Circuit`, in order."""
     accuracy = check_circuit(compilation)
-    signature, earlier = records.read(compilation, Signature), records.attached(compilation, Interface)
+    signature = records.read(compilation, Signature)
+    earlier = records.attached(compilation, Interface)
     interface = _interface_of(compilation, signature, accuracy)
     if earlier is not None:
         check_reuse(earlier, interface, signature)
     interface = earlier or interface
 
     # A circuit may be saved or pickled, so it keeps no sample; nor the materials of earlier stages.
-    program, private = records.without_records(compilation.program), (UserFunction, Layouts, Estimates)
+    program = records.without_records(compilation.program)
+    private = (UserFunction, Layouts, Estimates)
     used = analyze_requirements(program).materials
     materials = {symbol: data for symbol, data in compilation.material_bindings.items() if symbol in used}
     workspace = CompileWorkspace({key: each for key, each in compilation.workspace.items() if key not in private})

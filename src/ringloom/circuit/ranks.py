@@ -78,7 +78,8 @@ class DistributedServer(Server):
 
     @cached_property
     def _share(self) -> Call:
-        whole, by_group = self.circuit.compilation, _shares.setdefault(self.circuit.compilation, {})
+        whole = self.circuit.compilation
+        by_group = _shares.setdefault(self.circuit.compilation, {})
         if self._group not in by_group:
             workspace = {**whole.workspace, "resources": {**whole.workspace.get("resources", {}), GROUP: self._group}}
             own = Compilation(whole.program, workspace, material_bindings=dict(whole.material_bindings))

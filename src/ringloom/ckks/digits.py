@@ -57,13 +57,14 @@ class Digits:
     def split(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         """Adds a last axis with the digits of each float."""
         shifts = np.arange(self.places - 1, -1, -1, dtype=np.uint64) * np.uint64(floor_log2(self.radix))
-        return (ordinals(values, self.bits)[..., None] >> shifts & np.uint64(self.radix - 1)).astype(np.uint8)
+        return ((ordinals(values, self.bits)[..., None] >> shifts) & np.uint64(self.radix - 1)).astype(np.uint8)
 
     def factorise(self, ciphertexts: NDArray[np.float64]) -> NDArray[np.float64]:
         """From [..., ciphertexts, slots] with at most one 1 in each slot, to those of the digits in turn."""
         *leading, count, slots = ciphertexts.shape
         padding = [(0, 0)] * len(leading) + [(0, math.prod(self.factors) - count), (0, 0)]
-        cube, axes = np.pad(ciphertexts, padding).reshape(*leading, *self.factors, slots), len(self.factors)
+        cube = np.pad(ciphertexts, padding).reshape(*leading, *self.factors, slots)
+        axes = len(self.factors)
         others = (tuple(len(leading) + other for other in range(axes) if other != axis) for axis in range(axes))
         return np.concatenate([cube.sum(each) for each in others], -2)
 
@@ -78,7 +79,8 @@ class Digits:
         radix, low = fields["radix"].integer(1, _MAX_RADIX), fields["low"].integer(-(2**53), 2**53)
         if "bits" not in fields.members():
             return cls(radix, low, factors)
-        bits, units = fields["bits"].integer(32, 64), tuple(entry.number() for entry in fields["units"].entries())
+        bits = fields["bits"].integer(32, 64)
+        units = tuple(entry.number() for entry in fields["units"].entries())
         if bits % 32 or radix not in RADICES or factors or not all(0 < unit < math.inf for unit in units):
             fields.refuse(f"digits of 32 or 64 bits, with a radix among {RADICES} and positive units")
         return cls(radix, low, factors, bits, units)
@@ -88,7 +90,7 @@ class Digits:
 def ordinals(values: NDArray[Any], bits: int) -> NDArray[np.uint64]:
     """Whole numbers in the order of the floats of so many bits. Both zeros get the same."""
     pattern = np.asarray(np.asarray(values).astype(f"f{bits // 8}") + 0).view(f"u{bits // 8}").astype(np.uint64)
-    sign = np.uint64(1 << bits - 1)
+    sign = np.uint64(1 << (bits - 1))
     return np.where(pattern & sign, pattern ^ np.uint64((1 << bits) - 1), pattern | sign)
 
 

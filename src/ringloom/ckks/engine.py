@@ -108,7 +108,8 @@ class CkksEngine:
     @reports_exhaustion
     def encode(self, values: Values, *, depth: int = 0, scale: float | None = None, repeat: bool = False) -> Plaintext:
         """A plaintext to use many times. Zeros follow the values, unless they `repeat`; a number fills every slot."""
-        content, encoded = _content_of(values), self.evaluator.encode(values, depth=depth, scale=scale, repeat=repeat)
+        content = _content_of(values)
+        encoded = self.evaluator.encode(values, depth=depth, scale=scale, repeat=repeat)
         content = content._replace(length=None) if repeat else content
         return Plaintext(self.config, encoded.state, encoded.residues, content=content)
 

@@ -239,8 +239,8 @@ def _count_below(size: int, places: list[int]) -> int:
     """How many indices below `size` have no bit outside `places`."""
     largest = rank = 0
     for number, place in reversed(list(enumerate(places))):
-        if largest | 1 << place < size:
-            largest, rank = largest | 1 << place, rank | 1 << number
+        if largest | (1 << place) < size:
+            largest, rank = largest | (1 << place), rank | (1 << number)
     return rank + 1
 
 

@@ -135,7 +135,8 @@ def write_values(x: Ciphertext, tensors: Tensors, name: str) -> dict[str, object
 
 
 def read_values(fields: Fields, reader: Reader, name: str, config: CkksConfig, key_id: bytes) -> Ciphertext:
-    depth, scale = fields["depth"].integer(0, config.max_depth), fields["scale"].number(1)
+    depth = fields["depth"].integer(0, config.max_depth)
+    scale = fields["scale"].number(1)
     seeded, batch = fields["seeded"].boolean(), fields["batch"].shape(MAX_BATCH)
     components = fields["components"].integer(2, 2 if seeded else 3)
     try:

@@ -24,7 +24,8 @@ def read_samples(
 ) -> dict[str, Any]:
     """Arguments of `build`. A header gives the columns names, and a file of several tensors gives the inputs theirs."""
     if len(files) == 1 and files[0].suffix == ".safetensors" and len(named := read_named(files[0])) > 1:
-        tensors, rows = {name: torch.tensor(x) for name, x in named.items()}, sizes[0][0] if sizes else 1
+        tensors = {name: torch.tensor(x) for name, x in named.items()}
+        rows = sizes[0][0] if sizes else 1
         return {"kwargs": {name: x[:rows] for name, x in tensors.items()}, "calibration": tensors}
     if len(files) == 1 and estimator_of(model) is not None and files[0].suffix.lower() == ".csv":
         import pandas as pd

@@ -46,7 +46,8 @@ def _plain(text: object) -> str:
 
 def _find_header(text: str, names: Sequence[str]) -> tuple[str, Row | None]:
     """The delimiter and the row that show the most names. Without any, the delimiter that gives as many cells."""
-    wanted, head = {_plain(name).casefold() for name in names if name}, text.split("\n", table.SAMPLE_LINES)
+    wanted = {_plain(name).casefold() for name in names if name}
+    head = text.split("\n", table.SAMPLE_LINES)
     found = [
         (len(wanted & {cell.casefold() for cell in row.cells}), len(row.cells) == len(names), -row.number, mark, row)
         for mark in ";|\t, "

@@ -81,7 +81,8 @@ class Sheet:
     def refuse(self, wrong: NDArray[np.bool_], columns: Sequence[Column], fault: Callable[[int, int], str]) -> NoReturn:
         """`wrong` is [rows, columns], and `fault` describes one of its cells."""
         places = [(int(row), int(at)) for row, at in np.argwhere(wrong)]
-        (row, at), more = places[0], f" {len(places) - 1:,} more values are refused too." * (len(places) > 1)
+        row, at = places[0]
+        more = f" {len(places) - 1:,} more values are refused too." * (len(places) > 1)
         column = repr(columns[at].name) if columns[at].name else at
         raise InputError(
             f"{self.source}, row {self.rows[row]}, column {column}: {fault(row, at)}.{more}", places[:1000]

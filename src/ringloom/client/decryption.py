@@ -36,7 +36,8 @@ def check_result(interface: Interface, key_id: bytes, holder: str, result: objec
     shape = spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])
     if result.shape != shape or not result.holds(tensors.count_chunks(interface, rows), spec.layout.count):
         raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
-    layout, size = result.evidence and result.evidence.layout, tensors.rows_of_chunk(interface)
+    layout = result.evidence and result.evidence.layout
+    size = tensors.rows_of_chunk(interface)
     if layout and (
         layout.shape != ((size,) if size > 1 else ()) or layout.gather or layout.period > interface.config.slots
     ):

@@ -161,7 +161,8 @@ def _check_range(spec: Input, name: str, chunks: Floats, x: Floats) -> None:
 
 def _refuse(wrong: NDArray[np.bool_], x: NDArray[Any], name: str, fault: str, advice: str) -> None:
     if wrong.any():
-        indices, count = [tuple(index) for index in np.argwhere(wrong)[:_INDICES_KEPT].tolist()], int(wrong.sum())
+        indices = [tuple(index) for index in np.argwhere(wrong)[:_INDICES_KEPT].tolist()]
+        count = int(wrong.sum())
         more = f", like {count - 1} more of its values" if count > 1 else ""
         column = f", in column {indices[0][1]}," if x.ndim == 2 else ""
         raise InputError(

@@ -46,10 +46,12 @@ class ModelCompilation(Compilation, Saveable):
 
     @reports_exhaustion
     def _through(self, step: object, run: Callable[[Compilation], Compilation]) -> Compilation:
-        name, is_own = getattr(step, "name", ""), type(step).__module__.startswith("ringloom.")
+        name = getattr(step, "name", "")
+        is_own = type(step).__module__.startswith("ringloom.")
         with planning_mode():
             announce(f"Building: {name}")
-            workspace, materials = CompileWorkspace(self.workspace), dict(self.material_bindings)
+            workspace = CompileWorkspace(self.workspace)
+            materials = dict(self.material_bindings)
             after = run(replace(self, workspace=workspace, material_bindings=materials))
             if not is_own:
                 # It may have changed the data behind the text by which these caches know a program.

@@ -145,7 +145,8 @@ def block_transform(op: Operation, operands: Sequence[State], config: CkksConfig
     results = _rescaled_transform(op, operands, config)
     if get_attribute(op, "rescale", True):
         return results
-    depth, scale = _apply(lambda depth: depth - 1, "depth", results[0]), results[0].get("scale")
+    depth = _apply(lambda depth: depth - 1, "depth", results[0])
+    scale = results[0].get("scale")
     scale = None if config is None or depth is None or scale is None else scale * config.group(depth)
     return [{**results[0], "depth": depth, "scale": scale}] * len(results)
 

@@ -147,7 +147,8 @@ def draw_function(program: Program, entry: str, config: CkksConfig | None) -> st
         raise InputError(f"config must be a CkksConfig, not a {type(config).__name__}.")
     function, graph = program.function(entry), _Graph()
     states = CkksStates(config).solve(program)
-    total, shown = sum(1 for _ in function.body.walk()), set(islice(function.body.walk(), MAX_OPERATIONS))
+    total = sum(1 for _ in function.body.walk())
+    shown = set(islice(function.body.walk(), MAX_OPERATIONS))
     for block in function.body.blocks:
         for argument in block.args:
             graph.add(f"%{argument.name_hint or argument.index}", str(argument.type), [], [argument])

@@ -17,9 +17,12 @@ def unroll(loop: scf.ForOp, factor: int, on_copy: Callable[[Operation, float], N
     No loop remains that would run only once.
     `on_copy` gets each copied operation, and the share of the rounds that it runs in.
     """
-    rounds, start, step = rounds_of(loop), literal(loop.lb), literal(loop.step)
+    rounds = rounds_of(loop)
+    start = literal(loop.lb)
+    step = literal(loop.step)
     assert rounds is not None
-    trips, counts = rounds // factor if rounds >= 2 * factor else 0, bool(loop.body.block.args[0].uses)
+    trips = rounds // factor if rounds >= 2 * factor else 0
+    counts = bool(loop.body.block.args[0].uses)
     outer, values = Builder.before(loop), list(loop.iter_args)
 
     def constant(builder: Builder, number: int) -> SSAValue:

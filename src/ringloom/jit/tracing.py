@@ -24,7 +24,8 @@ class TraceResult:
 
 def trace(function: Callable[..., Any], *, inputs: Mapping[str, InputSpec]) -> TraceResult:
     """Captures a function or a module, as `ringloom.compile.capture` does."""
-    compilation, specs = capture(function, inputs=inputs), ordered_specs(function, inputs)
+    compilation = capture(function, inputs=inputs)
+    specs = ordered_specs(function, inputs)
     statics = {name: spec.static_value for name, spec in specs.items() if spec.role == "static"}
     names = [name for name in specs if name not in statics]
 

@@ -103,7 +103,9 @@ def sparse_ternary(seed: bytes, n: int, weight: int) -> NDArray[np.int64]:
     """Uniform among the vectors of n values, a power of two, in which `weight` are ±1 and the rest zero."""
     if not is_power_of_two(n) or not 0 <= weight <= n:
         raise ValueError(f"Cannot place {weight} values among {n}.")
-    stream, values, placed = _Stream(seed, _SPARSE), np.zeros(n, np.int64), 0
+    stream = _Stream(seed, _SPARSE)
+    values = np.zeros(n, np.int64)
+    placed = 0
     while placed < weight:
         sign, position = divmod(int(stream.draw(1)[0]) % (2 * n), n)
         if not values[position]:
@@ -134,6 +136,6 @@ def gaussian(seed: bytes, shape: int | tuple[int, ...], sigma: float = SIGMA) ->
     stream = _Stream(seed, _GAUSSIAN)
     leading = stream.draw(int(np.prod(shape)), np.uint16)
     values, open_ = coarse.take(leading), np.flatnonzero(undecided.take(leading))
-    words = leading[open_].astype(np.uint64) << (64 - _COARSE_BITS) | stream.draw(len(open_)) >> _COARSE_BITS
+    words = (leading[open_].astype(np.uint64) << (64 - _COARSE_BITS)) | (stream.draw(len(open_)) >> _COARSE_BITS)
     values[open_] = np.searchsorted(thresholds, words, side="right") - len(thresholds) // 2
     return values.reshape(shape)

@@ -91,7 +91,9 @@ class CheckMaterialsPass:
     name: ClassVar[str] = "check-materials"
 
     def run(self, compilation: Compilation) -> PassResult:
-        program, workspace, materials = compilation.program, compilation.workspace, _materials(compilation)
+        program = compilation.program
+        workspace = compilation.workspace
+        materials = _materials(compilation)
         config = config_in(workspace)
         needs = analyze_requirements(program, entry=self.entry, config=config, materials=materials)
         missing = [("material", symbol) for symbol in sorted(needs.materials - materials.keys())]
@@ -127,7 +129,9 @@ class _LinkContext(ExecutionContext):
         super().__init__(
             program, shared, materials=_materials(compilation), registry=backend.registry, device=backend.device
         )
-        self._table, config, device = table, config_in(shared), torch.device("cpu")
+        self._table = table
+        config = config_in(shared)
+        device = torch.device("cpu")
         if config is not None and isinstance(shared.get("engine"), CkksEngine | None):
             self.engine = self._engine(config, backend)
             self.engine.conceals, device = False, self.engine.device

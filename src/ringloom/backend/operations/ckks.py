@@ -51,7 +51,9 @@ def _encode(op: Op, context: ExecutionContext) -> Step:
 def _preparation(op: Op, context: ExecutionContext) -> Step:
     if op.get("source_role") == "plaintext":
         return lambda plaintext, x: plaintext
-    engine, state_of, stated = context.engine, _evaluator(context).state, op.get("scale")
+    engine = context.engine
+    state_of = _evaluator(context).state
+    stated = op.get("scale")
     follows = op.get("scale_mode") == "ciphertext_scale"
 
     def step(values: Any, x: Any) -> Any:
@@ -79,7 +81,9 @@ def _results(context: ExecutionContext) -> Callable[[Sequence[Any]], Any]:
 
 
 def _block_transform(op: Op, context: ExecutionContext) -> Step:
-    evaluator, checked, options = _evaluator(context), _operands(context), _options(op, "scale", "rescale")
+    evaluator = _evaluator(context)
+    checked = _operands(context)
+    options = _options(op, "scale", "rescale")
     finish = _results(context)
 
     def step(*operands: Any) -> Any:
@@ -95,7 +99,9 @@ def _bootstrap(op: Op, context: ExecutionContext) -> Step:
     options = _options(op, "bound", "depth", "scale", "slots")
     if len(op.operands) == 1:
         return partial(context.engine.bootstrap, **options, **_options(op, "real"))
-    evaluator, checked, finish = _evaluator(context), _operands(context), _results(context)
+    evaluator = _evaluator(context)
+    checked = _operands(context)
+    finish = _results(context)
     return lambda *pair: finish(evaluator.bootstrap_pair(*checked(pair), **options))
 
 

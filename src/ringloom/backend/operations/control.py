@@ -45,7 +45,9 @@ def _for(op: scf.ForOp, context: ExecutionContext) -> Step:
     def step(lower: int, upper: int, stride: int, *inputs: Any) -> Any:
         if stride <= 0:
             raise InputError(f"The step of a loop must be positive, not {stride}.")
-        carried, captured, indices = inputs[:count], inputs[count:], range(lower, upper, stride)
+        carried = inputs[:count]
+        captured = inputs[count:]
+        indices = range(lower, upper, stride)
         for index in indices:
             carried = run((index, *carried, *captured), (upper - 1 - index) // stride)
         return as_result(carried)
@@ -54,7 +56,8 @@ def _for(op: scf.ForOp, context: ExecutionContext) -> Step:
 
 
 def _if(op: scf.IfOp, context: ExecutionContext) -> Step:
-    then, split = context.prepare_block(op.true_region.block), len(captured_values(op.true_region.block))
+    then = context.prepare_block(op.true_region.block)
+    split = len(captured_values(op.true_region.block))
     otherwise = context.prepare_block(op.false_region.block) if op.false_region.blocks else tuple
     return lambda condition, *captured: as_result(
         then(*captured[:split]) if condition else otherwise(*captured[split:])
@@ -62,7 +65,8 @@ def _if(op: scf.IfOp, context: ExecutionContext) -> Step:
 
 
 def _while(op: scf.WhileOp, context: ExecutionContext) -> Step:
-    test, run = context.prepare_block(op.before_region.block), _rounds(op.after_region.block, context)
+    test = context.prepare_block(op.before_region.block)
+    run = _rounds(op.after_region.block, context)
     count = len(op.operands)
     split = count + len(captured_values(op.before_region.block))
 

@@ -66,13 +66,15 @@ class FusedStep:
             for operand in op.operands:
                 mask |= sources[operand]
             sources.update((result, mask) for result in op.results)
-        self._sources = [[i for i in range(len(inputs)) if sources[value] >> i & 1] for value in outputs]
+        self._sources = [[i for i in range(len(inputs)) if (sources[value] >> i) & 1] for value in outputs]
         self._contents = [[i for i in found if "key" not in state_of(inputs[i])] for found in self._sources]
 
     def _packed_state(self, value: SSAValue) -> Any:
         if isinstance(value.type, PolynomialType):
             return None
-        state, pack, config = known_state(state_of(value)), value.owner, self._evaluator.config
+        state = known_state(state_of(value))
+        pack = value.owner
+        config = self._evaluator.config
         if state is None or not isinstance(pack, rns.Pack) or state.depth not in config.depths:
             raise FormatError(
                 "A fused result is a polynomial, or an rns.pack whose type has depth, scale and components."
@@ -99,7 +101,8 @@ class FusedStep:
                     f"{describe(widest)} needs a material whose type names a `key`, and all its parts at one depth."
                 )
             return lambda keys: evaluator_with(evaluator, joint_keys([keys])).key(name, depth)
-        kind, state = Ciphertext if value_role(value) == "encrypted" else Plaintext, known_state(state_of(value))
+        kind = Ciphertext if value_role(value) == "encrypted" else Plaintext
+        state = known_state(state_of(value))
 
         def read(x: Any) -> Residues:
             if type(x) is not kind or x.config is not config or x.state != state:
@@ -177,7 +180,8 @@ def _conform(x: object, kind: type[Value], state: Any, count: int, evaluator: Ke
 
 def _own_batch(result: Residues, sources: Sequence[Residues]) -> Residues:
     """One call gives every result the batch of all operands. A result keeps only the axes of those it depends on."""
-    batch, whole = np.broadcast_shapes(*(x.data.shape[:-3] for x in sources)), result.data.shape[:-3]
+    batch = np.broadcast_shapes(*(x.data.shape[:-3] for x in sources))
+    whole = result.data.shape[:-3]
     if batch == whole:
         return result
     inner = result.data[(0,) * (len(whole) - len(batch))]

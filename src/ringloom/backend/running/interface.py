@@ -45,7 +45,8 @@ def hint_for(name: str) -> str:
 def argument_names(program: Program, function: FuncOp) -> tuple[str, ...]:
     """The recorded names while they fit the function's arguments, and otherwise those that the text gives them."""
     hints = tuple(argument.name_hint or f"arg{argument.index}" for argument in function.args)
-    distinct, recorded = len(set(hints)) == len(hints), _metadata(program, function, INPUT_NAMES)
+    distinct = len(set(hints)) == len(hints)
+    recorded = _metadata(program, function, INPUT_NAMES)
     if isinstance(recorded, tuple) and all(isinstance(name, str) for name in recorded):
         known = {hint_for(name): name for name in recorded}
         names = tuple(known.get(hint, hint) for hint in hints)
@@ -83,7 +84,8 @@ def _encrypted(name: str, argument: SSAValue, values: Any, key: PublicKey) -> Ci
     """Encrypts clear values in the state that an argument declares, once their shape has been checked."""
     spec, state = input_spec_of(argument), declared_state(argument, key.config)
     if spec is not None:
-        shape, slots = tuple(np.shape(values)), key.config.slots if spec.slots == "full" else spec.slots
+        shape = tuple(np.shape(values))
+        slots = key.config.slots if spec.slots == "full" else spec.slots
         if shape[-1:] != (slots,) or (spec.batch_mode == "none" and len(shape) > 1):
             wanted = f"({slots},)" if spec.batch_mode == "none" else f"(..., {slots})"
             raise InputError(f"{name} must have the shape {wanted}, not {shape}. Declare its `slots` and `batch_mode`.")
@@ -105,13 +107,16 @@ def _fitting_message(name: str, facts: Mapping[str, Any], value: Any) -> Any:
 
 def argument_check(name: str, argument: SSAValue, config: CkksConfig | None) -> Callable[[Any], Any]:
     """A function that returns a value fit for an argument, and refuses one of another role or state."""
-    role, state, kind = value_role(argument), declared_state(argument, config), argument.type
+    role = value_role(argument)
+    state = declared_state(argument, config)
+    kind = argument.type
     spec = input_spec_of(argument)
     if arith.is_scalar_type(kind):
         return lambda value: arith.to_scalar(value, kind)
     expected = {"encrypted": Ciphertext, "plaintext": Plaintext}.get(role or "")
     exact = [(fact, state[fact]) for fact in ("depth", "components") if fact in state]
-    scale, single = state.get("scale"), spec is not None and role == "encrypted" and spec.batch_mode == "none"
+    scale = state.get("scale")
+    single = spec is not None and role == "encrypted" and spec.batch_mode == "none"
 
     stored = {fact: state_of(argument)[fact] for fact in STORAGE_FACTS if fact in state_of(argument)}
     facts = state_of(argument) if role == "message" else None

@@ -204,7 +204,9 @@ def _binding_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any
 def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]) -> Iterator[Diagnostic]:
     if not needs.needs_engine:
         return
-    engine, keys, config = workspace.get("engine"), workspace.get("evaluation_keys"), config_in(workspace)
+    engine = workspace.get("engine")
+    keys = workspace.get("evaluation_keys")
+    config = config_in(workspace)
     if not isinstance(getattr(engine, "config", None), CkksConfig):
         yield _error("missing-engine", 'workspace["engine"] must be a CkksEngine.')
     elif engine.config != config:  # type: ignore[union-attr]
@@ -230,7 +232,9 @@ def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]
 
 def public_key_diagnostics(workspace: Mapping[Any, Any], names: list[str]) -> Iterator[Diagnostic]:
     """What stops the named arguments from being encrypted on the way in."""
-    key, config, keys = workspace.get("public_key"), config_in(workspace), keys_in(workspace)
+    key = workspace.get("public_key")
+    config = config_in(workspace)
+    keys = keys_in(workspace)
     if not isinstance(key, PublicKey):
         yield _error(
             "missing-public-key", f'Encrypting {", ".join(names)} needs a PublicKey as workspace["public_key"].'

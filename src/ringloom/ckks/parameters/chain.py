@@ -102,14 +102,16 @@ class Chain:
 
 def check_security(chain: Chain, config: "CkksConfig") -> None:
     """Holds Q·P to the security table, and likewise the modulus of the one key under a bootstrap's sparse secret."""
-    limit, bits = modulus_limit(config.log_n, config.security), math.prod(chain.moduli).bit_length()
+    limit = modulus_limit(config.log_n, config.security)
+    bits = math.prod(chain.moduli).bit_length()
     if bits > limit:
         raise SecurityError(
             f"{config} has primes of {bits} bits in all, but {config.security}-bit security allows {limit}. "
             "Do not use these parameters: ask their source for ones with a larger log_n or less depth."
         )
     if config.bootstrap_levels:
-        limit, last = modulus_limit(config.log_n, config.security, sparse=True), chain.levels[-1]
+        limit = modulus_limit(config.log_n, config.security, sparse=True)
+        last = chain.levels[-1]
         if math.prod(last.primes + chain.special_primes[-last.specials :]).bit_length() > limit:
             raise SecurityError(f"{config} would expose its sparse secret over {limit} bits. Use a larger log_n.")
 
@@ -160,7 +162,8 @@ def _check_widths(chain: Chain, config: "CkksConfig") -> None:
         if not (level.scale > 0 and abs(math.log2(level.scale) - scale_bits) <= _WIDTH_LEEWAY_BITS):
             raise InputError(f"The scale at depth {depth} should be about 2^{scale_bits}, not {level.scale:g}.")
     for index, (depth, level, bits) in enumerate(zip(config.depths, chain.levels, config.widths, strict=True)):
-        group, squares = chain.groups[index], 0 <= depth < config.max_depth and bits == config.scale_bits
+        group = chain.groups[index]
+        squares = 0 <= depth < config.max_depth and bits == config.scale_bits
         # A squaring level answers for the scales on both sides of it, one of them twice.
         if abs(math.log2(group) - bits) > _WIDTH_LEEWAY_BITS * (3 if squares else len(level.primes)):
             raise InputError(f"The primes at depth {depth} should have about {bits} bits, not {group.bit_length()}.")

@@ -23,7 +23,8 @@ _PLENTY_BITS = 8
 
 def derive(config: "CkksConfig") -> Chain:
     """Reads only the arguments of `config`."""
-    bootstraps, limit = config.bootstrap_levels is not None, modulus_limit(config.log_n, config.security)
+    bootstraps = config.bootstrap_levels is not None
+    limit = modulus_limit(config.log_n, config.security)
     if bootstraps:
         modulus_limit(config.log_n, config.security, sparse=True)
     if sum(config.widths) > limit:

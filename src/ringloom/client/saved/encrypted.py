@@ -50,8 +50,11 @@ def _read_tensor(fields: Fields, reader: Reader, prefix: str = "") -> EncryptedT
         )
 
     role: Any = fields["role"].choice(("input", "result"))
-    interface, shape = fields["interface"].hexadecimal(_IDENTITY_BYTES), fields["shape"].shape(least_size=1)
-    position, steps, listed = fields["position"].integer(), fields["steps"].integer(), fields["evidence"]
+    interface = fields["interface"].hexadecimal(_IDENTITY_BYTES)
+    shape = fields["shape"].shape(least_size=1)
+    position = fields["position"].integer()
+    steps = fields["steps"].integer()
+    listed = fields["evidence"]
     evidence = Evidence(Layout.from_json(listed["layout"]), chunks(listed, f"{prefix}evidence.")) if listed else None
     return EncryptedTensor(shape, chunks(fields, prefix), interface, role, position, steps, evidence)
 

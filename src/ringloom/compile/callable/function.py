@@ -210,7 +210,8 @@ class CompiledFunction:
             )
         else:
             specs = {name: _specialized(spec, named[name]) for name, spec in (self._inputs or {}).items()}
-            source, named = capture(given, inputs=specs), {n: x for n, x in named.items() if specs[n].role != "static"}
+            source = capture(given, inputs=specs)
+            named = {n: x for n, x in named.items() if specs[n].role != "static"}
             # torch.fx computes at once whatever involves no argument, so any change to what it could read counts.
             bindings = Bindings(
                 given,

@@ -185,7 +185,9 @@ def _outline(block: Block, program: Program) -> Program:
     parameters = (*block.args, *captured_values(block))
     entry = Block(arg_types=[value.type for value in parameters])
     values: dict[SSAValue, SSAValue] = dict(zip(parameters, entry.args, strict=True))
-    builder, weights, inner = Builder(entry), weight_values(program), set(block.walk())
+    builder = Builder(entry)
+    weights = weight_values(program)
+    inner = set(block.walk())
     fixed = [op for op in executed_operations(program) if op not in inner and op.results]
     *body, end = block.ops
     for op in (*(op for op in fixed if isinstance(op, REFERENCES) or op.results[0] in weights), *body):

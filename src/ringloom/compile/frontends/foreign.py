@@ -17,7 +17,8 @@ from ringloom.errors import CaptureError, InputError
 def translate(options: dict[str, Any], earlier: tuple[Column, ...]) -> dict[str, Any]:
     """The arguments of `capture_circuit` that stand for these."""
     function, example = options["function"], options["example"]
-    estimator, is_table = estimator_of(function), is_frame(example) or isinstance(example, Sheet)
+    estimator = estimator_of(function)
+    is_table = is_frame(example) or isinstance(example, Sheet)
     is_estimator = estimator is not None
     try:
         if isinstance(function, str | os.PathLike) or type(function).__name__ == "ModelProto":
@@ -75,7 +76,8 @@ def _of_model(model: Any, names: tuple[str, ...] = ()) -> dict[str, Any]:
 def _of_estimator(options: Mapping[str, Any], estimator: Any, earlier: tuple[Column, ...]) -> dict[str, Any]:
     from ringloom.compile.frontends.onnx.estimators import import_estimator
 
-    method, tolerance = getattr(options["function"], "__name__", "predict"), checked_tolerance(options["tolerance"])
+    method = getattr(options["function"], "__name__", "predict")
+    tolerance = checked_tolerance(options["tolerance"])
     return _of_model(
         *import_estimator(estimator, method, _table(options, earlier), options["ranges"], earlier, tolerance)
     )

@@ -67,16 +67,16 @@ class Diagonals:
     def _of_rows(self, positions: Integers) -> Integers:
         """A row's share of a code, which is a label with a spare bit above its shift, so that codes can be added."""
         pairs = (positions >> len(self._target.bits)) * self._source.count
-        return 2 * self._modulus * pairs + (positions & ~self._source.copies & self._modulus - 1)
+        return 2 * self._modulus * pairs + (positions & ~self._source.copies & (self._modulus - 1))
 
     def _of_columns(self, positions: Integers) -> Integers:
-        return 2 * self._modulus * (positions >> len(self._source.bits)) + (-positions & self._modulus - 1)
+        return 2 * self._modulus * (positions >> len(self._source.bits)) + (-positions & (self._modulus - 1))
 
     def _add(self, first: Integers, second: Integers) -> Integers:
-        return first + second & ~self._modulus
+        return (first + second) & ~self._modulus
 
     def _label(self, codes: Integers) -> Integers:
-        return (codes >> 1 & -self._modulus) + (codes & self._modulus - 1)
+        return ((codes >> 1) & -self._modulus) + (codes & (self._modulus - 1))
 
     def labels(self) -> Integers:
         """The labels of all the diagonals, in order.

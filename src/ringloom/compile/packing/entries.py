@@ -102,7 +102,8 @@ def block_entries(block: Block) -> Entries:
     found = patterns(block)
     rows, columns = _product(found, np.arange(math.prod(len(pattern.rows) for pattern in found)))
     known, values = block.entries(), np.zeros(len(rows))
-    keys, wanted = rows * block.shape[1] + columns, (known.rows * block.shape[1] + known.columns).numpy()
+    keys = rows * block.shape[1] + columns
+    wanted = (known.rows * block.shape[1] + known.columns).numpy()
     order = np.argsort(keys)
     values[order[keys[order].searchsorted(wanted)]] = known.values.numpy()
     return Entries(rows, columns, values)
@@ -120,7 +121,9 @@ def sample_entries(linear: LinearMap) -> Places:
         if count <= SAMPLE_SIZE:
             rows, columns = np.add.outer(rows, part.rows).ravel(), np.add.outer(columns, part.columns).ravel()
             continue
-        generator, known, size = np.random.default_rng(seed), len(part.rows), SAMPLE_SIZE
+        generator = np.random.default_rng(seed)
+        known = len(part.rows)
+        size = SAMPLE_SIZE
         part = part.take(generator.permutation(size) if known == size else generator.integers(known, size=size))
         rows, columns = rows + part.rows, columns + part.columns
     return Places(rows, columns)
@@ -156,7 +159,8 @@ def _sample_block(block: Block) -> tuple[int, Places]:
 
 def _product(found: Sequence[Pattern], numbers: Integers) -> Places:
     """Some places of a Kronecker product, by their numbers in row-major order over the patterns."""
-    rows, columns, down, across = np.zeros_like(numbers), np.zeros_like(numbers), 1, 1
+    rows, columns = np.zeros_like(numbers), np.zeros_like(numbers)
+    down = across = 1
     for pattern in reversed(found) if len(numbers) else ():
         numbers, index = np.divmod(numbers, len(pattern.rows))
         rows, columns = rows + down * pattern.rows[index], columns + across * pattern.columns[index]
@@ -188,7 +192,8 @@ def _place(linear: LinearMap, factor: Factor, part: Places) -> Places:
         positions = np.zeros_like(index)
         for axis in reversed(axes):
             rest = index // shape[axis]
-            positions, index = positions + (index - rest * shape[axis]) * math.prod(shape[axis + 1 :]), rest
+            positions = positions + (index - rest * shape[axis]) * math.prod(shape[axis + 1 :])
+            index = rest
         return positions
 
     return Places(

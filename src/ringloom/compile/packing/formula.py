@@ -137,13 +137,14 @@ class MapFormula:
 
     def _sums(self) -> list[_Sum]:
         """The factors, then the limits, then the weights, each with its numbers as [ciphertext, run]."""
-        core, (rows, columns) = self.core, (x.elements[:, :: self.grain] for x in (self.target, self.source))
+        core = self.core
+        rows, columns = (x.elements[:, :: self.grain] for x in (self.target, self.source))
         down, across = (rows >= 0) * float(core.gain), (columns >= 0) * 1.0
         sums = []
         # Where the operand has copies, a slot of the result reads the one that agrees with it in those bits.
-        if copies := self.source.copies & self.target.period - 1 & -self.grain:
+        if copies := self.source.copies & (self.target.period - 1) & -self.grain:
             ends, starts = (
-                np.broadcast_to(np.arange(x.shape[1]) * self.grain & copies, x.shape) for x in (rows, columns)
+                np.broadcast_to((np.arange(x.shape[1]) * self.grain) & copies, x.shape) for x in (rows, columns)
             )
             sums.append(_Sum(ends, -starts, 1))
         for inputs, outputs, block in core.factors:
@@ -214,8 +215,11 @@ def _scales(block: Dense | Convolution, rows: Integers, columns: Integers) -> _S
 
 
 def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_Sum]:
-    (height, width), (own_rows, own_columns, values) = block.shape, (part.numpy() for part in block.entries())
-    first, last, factors = np.full(height, width), np.full(height, -1), np.zeros(height)
+    height, width = block.shape
+    own_rows, own_columns, values = (part.numpy() for part in block.entries())
+    first = np.full(height, width)
+    last = np.full(height, -1)
+    factors = np.zeros(height)
     np.minimum.at(first, own_rows, own_columns)
     np.maximum.at(last, own_rows, own_columns)
     keys = own_rows * width + own_columns

@@ -85,7 +85,8 @@ class Recipes(dict[Operation, Recipe]):
 
     def _polynomial(self, op: Operation, recipe: Recipe, xs: Sequence[Part]) -> list[Part]:
         coefficients = coefficients_of(op, self.materials).numpy()
-        ys, at_zero = [recipe.polynomial(x, coefficients) for x in xs], chebval(0.0, coefficients)
+        ys = [recipe.polynomial(x, coefficients) for x in xs]
+        at_zero = chebval(0.0, coefficients)
         if abs(at_zero) <= _NEGLIGIBLE or recipe.layout.is_full:
             return ys
         unused = (1 - recipe.used(number) for number in range(len(ys)))

@@ -80,7 +80,8 @@ class PackPass(RewritePass):
 
 def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter: Rewriter) -> None:
     program, materials = compilation.program, compilation.material_bindings
-    function, known = program.function(), compilation.workspace.setdefault(Layouts, Layouts())
+    function = program.function()
+    known = compilation.workspace.setdefault(Layouts, Layouts())
     encoded = {x: hot for x in function.args if (hot := as_packed(x)) is not x}
     values = [value for value in encrypted_values(function.body.block) if value not in encoded]
     key = records.without_records(program).to_text(), keys

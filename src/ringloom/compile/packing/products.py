@@ -67,14 +67,18 @@ class Schemes:
     """The schemes worth trying for a contraction of operands of `shapes`."""
 
     def __init__(self, contraction: Contraction, shapes: Sequence[Shape], keys: Keys) -> None:
-        self._shapes, self._keys, self._room = (*shapes, contraction.shape), keys, width(keys.slots)
+        self._shapes = (*shapes, contraction.shape)
+        self._keys = keys
+        self._room = width(keys.slots)
         self._orders = contraction, replace(contraction, left=contraction.right, right=contraction.left)
-        self._terms, self._sizes = (contraction.left, contraction.right, contraction.output), contraction.sizes
+        self._terms = (contraction.left, contraction.right, contraction.output)
+        self._sizes = contraction.sizes
         batch = [label for label in contraction.output if label in contraction.left and label in contraction.right]
         left, right = (self._bits(self._free(order)) for order in self._orders[::-1])
         summed = self._bits(contraction.summed)
         tiles = [self._broadcast(low + summed) for low in self._tiles(right, left, self._bits(batch))]
-        self._for_inputs, found = min(tiles, key=_as_inputs), [min(tiles, key=_with_copying)]
+        self._for_inputs = min(tiles, key=_as_inputs)
+        found = [min(tiles, key=_with_copying)]
         for swapped, own in enumerate((left, right)):
             tried = (self._diagonals(low, bool(swapped)) for low in self._tiles(own, self._bits(batch)))
             found += sorted(filter(None, tried), key=_with_copying)[:1]
@@ -161,7 +165,8 @@ class Schemes:
         return Scheme(layouts, False, order, maps, work, result)
 
     def _diagonals(self, low: Bits, swapped: bool) -> Scheme | None:
-        order, shapes = self._orders[swapped], self._shapes[1::-1] if swapped else self._shapes[:2]
+        order = self._orders[swapped]
+        shapes = self._shapes[1::-1] if swapped else self._shapes[:2]
         summed, free = self._longest(order.summed), self._longest(self._free(order))
         rows, columns = (self._bits(label)[: self._room - len(low)] for label in (summed, free))
         if not rows or not columns:
@@ -253,7 +258,8 @@ def _folds(result: Layout, period: int) -> list[int]:
 
 def _numbers(term: str, layout: Layout, output: str, grid: Shape, summed: str = "") -> Integers:
     """For each ciphertext of a `grid` along `output`, the numbers of an operand's ciphertexts along `summed`."""
-    sizes, order = dict(zip(term, layout.grid, strict=True)), [term.index(x) for x in output + summed if x in term]
+    sizes = dict(zip(term, layout.grid, strict=True))
+    order = [term.index(x) for x in output + summed if x in term]
     own = np.arange(layout.count).reshape(layout.grid).transpose(order)
     own = own.reshape([sizes.get(label, 1) for label in output] + [-1])
     return np.broadcast_to(own, (*grid, own.shape[-1])).reshape(math.prod(grid), -1)
@@ -263,7 +269,8 @@ def by_broadcast(
     contraction: Contraction, layouts: Sequence[Layout], recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]
 ) -> list[Part]:
     """The products, in the last of the `layouts`. The others are those of the operands."""
-    every, terms = contraction.output + contraction.summed, (contraction.left, contraction.right)
+    every = contraction.output + contraction.summed
+    terms = (contraction.left, contraction.right)
     left, right = (
         _numbers(*each, every, layouts[2].grid).ravel().tolist() for each in zip(terms, layouts, strict=False)
     )

@@ -52,11 +52,11 @@ class Reduction:
     @property
     def repeats(self) -> int:
         """The bits of the slot number, as a mask, across which the core's diagonals repeat."""
-        return self.target.copies | self.source.copies & -self.target.period
+        return self.target.copies | (self.source.copies & -self.target.period)
 
     @property
     def diagonal_period(self) -> int:
-        return 1 << (~self.repeats & self.period - 1).bit_length()
+        return 1 << (~self.repeats & (self.period - 1)).bit_length()
 
     @property
     def doublings(self) -> int:
@@ -66,7 +66,7 @@ class Reduction:
     @property
     def needs_mask(self) -> bool:
         """Whether the core's inputs hold anything beside their elements in slots where the target wants none."""
-        copies = self.source.copies | self.period - self.source.period
+        copies = self.source.copies | (self.period - self.source.period)
         return self.has_partial_sums or bool(copies & ~self.repeats)
 
 
@@ -132,7 +132,8 @@ def _with_copies(linear: LinearMap, source: Layout, target: Layout) -> tuple[Lin
     numbers = [at for at, bit in enumerate(source.bits) if bits[at] == "copy" and bit != "copy"]
     if not numbers or any(isinstance(factor.block, Ones) and factor.inputs for factor in linear.factors):
         return linear, target
-    size, named = 1 << len(numbers), {at: IndexBit(len(target.view), place) for place, at in enumerate(numbers)}
+    size = 1 << len(numbers)
+    named = {at: IndexBit(len(target.view), place) for place, at in enumerate(numbers)}
     copying = Factor((), (len(target.shape),), Ones(size, 1))
     wider = Layout((*target.shape, size), (*target.view, size), trimmed(named.get(*each) for each in enumerate(bits)))
     return replace(linear, output_shape=wider.shape, factors=(*linear.factors, copying)), wider

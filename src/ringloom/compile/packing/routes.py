@@ -146,7 +146,9 @@ class Router:
 
     def _estimate(self, reduction: Reduction, needs_mask: bool, copies: float) -> float:
         """A gather makes `copies` of each element. They cost as inputs, but no earlier work grows with their level."""
-        core, diagonals, ratios = reduction.core, Diagonals(reduction), self.keys.ratios
+        core = reduction.core
+        diagonals = Diagonals(reduction)
+        ratios = self.keys.ratios
         groups, inputs, merged = reduction.inputs.shape
         outputs = reduction.outputs.shape[1]
         labels, hits = np.unique(diagonals.locate(sample_entries(core)), return_counts=True)

@@ -164,7 +164,8 @@ class _Search:
         return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
 
     def _find_cheapest(self, edge: Edge, source: _Choice) -> float:
-        plain, fixed = self._router.without_gather(*edge.at(source)), self._nodes[edge.target].fixed
+        plain = self._router.without_gather(*edge.at(source))
+        fixed = self._nodes[edge.target].fixed
         options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
         if schemes := self._nodes[edge.target].schemes:
             options = set(schemes.beside([(edge.port, edge.at(source)[1])], has_inputs=False))

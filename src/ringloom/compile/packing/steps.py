@@ -66,7 +66,7 @@ def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[
     babies = np.sort(np.concatenate(lows + highs))
     counts = _is_new(babies).sum(1)
     giants = np.roll(babies, len(babies) // 2, 0)
-    steps = np.diff(np.sort(giants & period - 1), prepend=np.int32(0)) if chained else giants
+    steps = np.diff(np.sort(giants & (period - 1)), prepend=np.int32(0)) if chained else giants
     needed = np.sort(np.concatenate([babies, steps], axis=1))
     key_costs = [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)]
     return counts, np.roll(counts, len(counts) // 2), key_costs
@@ -86,7 +86,7 @@ def _units(shifts: Integers, period: int) -> list[int]:
 
 
 def _centre(values: Integers, modulus: Integers | int) -> Integers:
-    return (values + modulus // 2 & modulus - 1) - modulus // 2
+    return ((values + modulus // 2) & (modulus - 1)) - modulus // 2
 
 
 def _is_new(rows: Integers) -> np.ndarray:

@@ -62,11 +62,13 @@ def forget_unused_materials(compilation: Compilation) -> None:
 
 def share_equal_materials(compilation: Compilation) -> None:
     """Gives equal constants, maps and coefficients one symbol, by which value numbering knows them to be equal."""
-    materials, firsts = compilation.material_bindings, defaultdict[Hashable, list[str]](list)
+    materials = compilation.material_bindings
+    firsts = defaultdict[Hashable, list[str]](list)
     for op in compilation.program.walk():
         name = "symbol" if isinstance(op, core.MaterialRef) else "material"
         if isinstance(data := materials.get(symbol := get_attribute(op, name)), Tensor | LinearMap):
-            alike, equals = firsts[_fingerprint(data)], data.equal if isinstance(data, Tensor) else data.equals
+            alike = firsts[_fingerprint(data)]
+            equals = data.equal if isinstance(data, Tensor) else data.equals
             if (first := next((each for each in alike if each == symbol or equals(materials[each])), None)) is None:
                 alike.append(symbol)
             else:
@@ -76,7 +78,7 @@ def share_equal_materials(compilation: Compilation) -> None:
 def _fingerprint(data: Any) -> Hashable:
     """Equal for equal data. It reads only some elements of a large tensor, evenly spread."""
     if isinstance(data, Tensor):
-        return data.shape, data.dtype, *data.flatten()[:: data.numel() // _READ | 1].tolist()
+        return data.shape, data.dtype, *data.flatten()[:: (data.numel() // _READ) | 1].tolist()
     if is_dataclass(data):
         data = tuple(getattr(data, field.name) for field in fields(data))
     return tuple(map(_fingerprint, data)) if isinstance(data, tuple) else data

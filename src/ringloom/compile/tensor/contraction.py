@@ -80,7 +80,8 @@ class Contraction:
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         """On tensors with a leading axis of samples."""
         if skew := self.skew:
-            axes, matrix = [1 + self.right.index(label) for label in skew[:2]], self.lengths(skew.summed + skew.free)
+            axes = [1 + self.right.index(label) for label in skew[:2]]
+            matrix = self.lengths(skew.summed + skew.free)
             y = y.movedim(axes, [-2, -1])[(..., *skew.places(*matrix))].movedim([-2, -1], axes)
         x, y = x.reshape(-1, *self.lengths(self.left)), y.reshape(-1, *self.lengths(self.right))
         return torch.einsum(f"...{self.left},...{self.right}->...{self.output}", x, y).reshape(-1, *self.shape)

@@ -92,7 +92,8 @@ class Emitter:
                 return [unwrap(each) for each in item]
             return self.unwrap(item) if isinstance(item, Traced | Tensor) else item
 
-        arguments, keywords = [unwrap(item) for item in args], {name: unwrap(item) for name, item in kwargs.items()}
+        arguments = [unwrap(item) for item in args]
+        keywords = {name: unwrap(item) for name, item in kwargs.items()}
         return Traced(self, self.builder.call(target, arguments, keywords, type=tensor_type(shape, False)))
 
     def arithmetic(self, kind: type[Op], x: "Operand", y: "Operand") -> "Traced":

@@ -135,7 +135,8 @@ def _narrowed(
     emitter: Emitter, op: Operation, operands: list[SSAValue], part: _Slice, first: _Slice | None
 ) -> tuple[SSAValue, ...]:
     """The operation on narrowed operands. `first` is the part that was taken of the first."""
-    shapes, count = [part.of(shape_of(result)) for result in op.results], len(part.indices)
+    shapes = [part.of(shape_of(result)) for result in op.results]
+    count = len(part.indices)
     if isinstance(op, LinearOp):
         linear = material_of(op, emitter.materials)
         block = Identity(count) if first else Ones(count, 1)

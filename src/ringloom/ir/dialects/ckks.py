@@ -23,7 +23,8 @@ def scale_mode(operation: str, source_role: str) -> str:
 
 
 def _check_source(op: Operation) -> Iterator[str]:
-    stated, actual = get_attribute(op, "source_role"), state_of(op.operands[0]).get("role")
+    stated = get_attribute(op, "source_role")
+    actual = state_of(op.operands[0]).get("role")
     if stated != "plaintext" and actual in ("message", "static") and actual != stated:
         yield f"source_role is {stated!r}, but the operand is {actual}"
 

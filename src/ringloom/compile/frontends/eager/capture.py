@@ -272,10 +272,8 @@ class EagerCapture:
         batch: tuple[int, ...],
         attributes: Mapping[str, object],
     ) -> list[Any]:
-        op, config = (
-            self.here().create(cls, operands, [*map(_value_type, states)], attributes),
-            self.workspace[CkksConfig],
-        )
+        op = self.here().create(cls, operands, [*map(_value_type, states)], attributes)
+        config = self.workspace[CkksConfig]
         return [_symbolic(value, config, state, batch) for value, state in zip(op.results, states, strict=True)]
 
     def repeat(self, rounds: int, body: Callable[[Any], Any], state: Any) -> Any:
@@ -296,7 +294,8 @@ class EagerCapture:
             pairs = zip(values, leaves, strict=True)
             return pytree.tree_unflatten([_symbolic(v, x.config, x.state, x.batch_shape) for v, x in pairs], nesting)
 
-        outer, block = self._block, Block(arg_types=[IndexType(), *(x.value.type for x in before)])
+        outer = self._block
+        block = Block(arg_types=[IndexType(), *(x.value.type for x in before)])
         self._block = block
         try:
             after, returned = pytree.tree_flatten(body(like_before(block.args[1:])))

@@ -35,7 +35,9 @@ class EngineAdapter:
 
     def __init__(self, engine: CkksEngine, capture: "EagerCapture") -> None:
         self.config, self.keys, self.device = engine.config, engine.keys, engine.device
-        self._engine, self._capture, self._states = engine, capture, CostCounter(engine.config)
+        self._engine = engine
+        self._capture = capture
+        self._states = CostCounter(engine.config)
 
     def __getattr__(self, name: str) -> Any:
         raise CaptureError(f"engine.{name} cannot be captured.")
@@ -139,7 +141,8 @@ class EngineAdapter:
         self._capture.tensors.read(shifts)
         operand, shifts = self._operand(x), as_shifts(shifts)
         names = filter(None, dict.fromkeys(shift % self.config.slots for shift in shifts))
-        states, keys = self._states.rotate_many(operand.state, shifts), [self._capture.key(self.keys, n) for n in names]
+        states = self._states.rotate_many(operand.state, shifts)
+        keys = [self._capture.key(self.keys, n) for n in names]
         return self._emit(ckks.RotateMany, [operand], states, keys, shifts=shifts) if shifts else []
 
     def linear_transform(self, x: Ciphertext, diagonals: Mapping[int, Values], *, scale: float | None = None) -> Any:

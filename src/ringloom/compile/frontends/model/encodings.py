@@ -66,7 +66,8 @@ def _send_one_hot(x: SSAValue, low: int, high: int, uses: dict[Operation, Origin
         for use in others:
             use.operation.operands[use.index] = number.value
     for op, (_, places, offset) in uses.items():
-        here, shape = Traced(Emitter.before(op, materials), hot.value), shape_of(op.results[0])
+        here = Traced(Emitter.before(op, materials), hot.value)
+        shape = shape_of(op.results[0])
         in_order = torch.equal(places.flatten(), torch.arange(math.prod(shape_of(x))))
         if in_order and shape[-1] == hot.shape[-1] and (offset == -low).all():
             replace(op, [here.reshape(shape).value])

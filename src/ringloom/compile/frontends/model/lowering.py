@@ -126,7 +126,8 @@ class Lowering:
             return _copied(found) if isinstance(found, Tensor) else found
         name = _name(node)
         target: Any = node.target
-        args, kwargs = map_arg(node.args, frame.read), dict(map_arg(node.kwargs, frame.read))
+        args = map_arg(node.args, frame.read)
+        kwargs = dict(map_arg(node.kwargs, frame.read))
         if any(isinstance(leaf, Failed) for leaf in pytree.tree_leaves((args, kwargs))):
             return self._evaluate_after_fault(node, args, kwargs)
         if name in control.FORMS:

@@ -121,7 +121,8 @@ def checked_feedback(feedback: object, steps: object, signature: Signature) -> t
         raise InputError("feedback must be {output position: input position}, and steps has a meaning only with it")
     if isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1:
         raise InputError(f"with feedback, steps must say how many calls may follow each other, not {steps!r}")
-    outputs, inputs = _result_names(signature), [argument.name for argument in signature.arguments]
+    outputs = _result_names(signature)
+    inputs = [argument.name for argument in signature.arguments]
     pairs = {
         _position(output, outputs, "feedback", "result"): _position(position, inputs, "feedback", "input")
         for output, position in feedback.items()

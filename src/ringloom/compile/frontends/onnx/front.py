@@ -53,7 +53,9 @@ class Front:
     """
 
     def __init__(self, function: Function, columns: Sequence[Column], table: Floats, ranges: Floats) -> None:
-        self._function, self._columns, self._ranges = function, list(columns), ranges
+        self._function = function
+        self._columns = list(columns)
+        self._ranges = ranges
         seen = [np.unique(x[~np.isnan(x)]) for x in table.T]
         bases = np.array(
             [[each[len(each) * k // _BASES] if len(each) else np.nan for each in seen] for k in range(_BASES)]
@@ -72,7 +74,7 @@ class Front:
         self._probes: list[tuple[Floats, Floats]] = []
         for at, values in enumerate(seen):
             x, y = self._probe(at, values)
-            moved = ~np.all((y == self._fixed) | np.isnan(y) & np.isnan(self._fixed), 0)
+            moved = ~np.all((y == self._fixed) | (np.isnan(y) & np.isnan(self._fixed)), 0)
             if (self._sources[moved] >= 0).any():
                 raise Mixed("a result of the first steps depends on several columns")
             self._sources[moved] = at
@@ -203,7 +205,9 @@ def _edges(stairs: Sequence[tuple[Any, ...]], at_points: Callable[..., Floats]) 
     """
     found: list[tuple[int, float, float]] = []
     items, starts, ends, before, last = np.reshape(stairs, (-1, 5)).T
-    items, low, ends = items.astype(int), ordinals(starts, 64), ordinals(ends, 64)
+    items = items.astype(int)
+    low = ordinals(starts, 64)
+    ends = ordinals(ends, 64)
     for _ in range(_MOST_STEPS):
         if not len(items):
             return found

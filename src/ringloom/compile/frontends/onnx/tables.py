@@ -81,7 +81,9 @@ class OfTable(Imported):
         reference: Callable[[Floats], Sequence[Any]],
     ) -> None:
         super().__init__()
-        self.table, self.ranges, self._reference = table, table.ranges(ranges), reference
+        self.table = table
+        self.ranges = table.ranges(ranges)
+        self._reference = reference
         self._whole = graph
         self._shaping: Callable[[Any], Any] = lambda y: y
         try:

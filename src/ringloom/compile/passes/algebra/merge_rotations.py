@@ -24,7 +24,8 @@ class MergeRotationsPass(RewritePass):
     name: ClassVar[str] = "merge-rotations"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, config = ArithmeticFinder(compilation.program), config_in(compilation.workspace)
+        arithmetic = ArithmeticFinder(compilation.program)
+        config = config_in(compilation.workspace)
         keys = compilation.workspace.get("evaluation_keys")
         for op, operators in arithmetic.operations():
             operands = op.operands[:]

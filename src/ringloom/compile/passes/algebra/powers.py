@@ -82,7 +82,7 @@ def _combine(
         square = leaf(x)
         for position in range(exponent.bit_length()):
             square = multiply(square, square) if position else square
-            if exponent >> position & 1:
+            if (exponent >> position) & 1:
                 heapq.heappush(parts, (depth(square), next(order), square))
     while public or len(parts) > 1:
         first = heapq.heappop(parts)[2]

@@ -41,7 +41,8 @@ class RebalancePolynomialsPass(RewritePass):
     name: ClassVar[str] = "rebalance-polynomials"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, products = ArithmeticFinder(compilation.program), Products(compilation.program)
+        arithmetic = ArithmeticFinder(compilation.program)
+        products = Products(compilation.program)
         operations = [(op, operators) for op, operators in arithmetic.operations() if operators.multiply is not None]
         known: dict[SSAValue, _Polynomial] = {}
         for op, operators in operations:

@@ -24,7 +24,8 @@ class RebalanceProductsPass(RewritePass):
     name: ClassVar[str] = "rebalance-products"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        arithmetic, products = ArithmeticFinder(compilation.program), Products(compilation.program)
+        arithmetic = ArithmeticFinder(compilation.program)
+        products = Products(compilation.program)
         operations = [op for op, operators in arithmetic.operations() if type(op) is operators.multiply]
         inner = {op for op in operations if _is_inner(arithmetic, op)}
         shared: dict[SSAValue, Counter[SSAValue]] = {}

@@ -160,7 +160,9 @@ class SumSinker:
             rest.append(replace(inner, value=sunk.result))
         gone = set(moved)
         total = self._add([*rest, *(term for term in tree.terms if term.value.owner not in gone)])
-        builder, value, positive = Builder.before(root), total.value, total.positive
+        builder = Builder.before(root)
+        value = total.value
+        positive = total.positive
         for message in sorted(tree.messages, key=lambda term: term.positive != total.positive):
             if message.positive != positive:
                 value, positive = builder.emit(ckks.Negate, value), message.positive

@@ -28,7 +28,8 @@ class UnrollLoopsPass(RewritePass):
                 rewriter.skip(loop, "its bounds are not constants")
                 continue
             growth = (rounds - 1) * max(sum(1 for _ in loop.body.walk()) - 1, 1)
-            choice, reason = "unroll" if growth <= self.budget else "loop", f"{rounds} rounds add {growth} operations"
+            choice = "unroll" if growth <= self.budget else "loop"
+            reason = f"{rounds} rounds add {growth} operations"
             rewriter.decisions.append(DecisionRecord(describe(loop), choice, ("unroll", "loop"), reason))
             if choice == "unroll":
                 unroll(loop, max(rounds, 1))

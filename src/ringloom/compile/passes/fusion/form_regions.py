@@ -61,7 +61,9 @@ def _fuse(group: list[Operation]) -> None:
     _read_from_packs(group, members)
     outputs = [x for op in group for x in op.results if any(user not in members for user in users(x))]
     if outputs:
-        body, inside, operands = Block(), dict[SSAValue, SSAValue](), list[SSAValue]()
+        body = Block()
+        inside = dict[SSAValue, SSAValue]()
+        operands = list[SSAValue]()
 
         def bring(value: SSAValue) -> None:
             if value in inside:

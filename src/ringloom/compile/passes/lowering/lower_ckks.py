@@ -66,7 +66,8 @@ class LowerCkksToRnsPass(RewritePass):
     name: ClassVar[str] = "lower-ckks-to-rns"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        config, context = config_in(compilation.workspace), ExecutionContext(compilation.program, {})
+        config = config_in(compilation.workspace)
+        context = ExecutionContext(compilation.program, {})
         for op in executed_operations(compilation.program):
             requested = get_attribute(op, REQUESTED)
             if not isinstance(op, (*PRIMITIVES, *COMPOSITES)):

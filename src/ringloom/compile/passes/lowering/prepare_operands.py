@@ -59,7 +59,9 @@ class PrepareOperandsPass(RewritePass):
 
 
 def _as_described(op: Op, data: Any, config: CkksConfig | None) -> Any:
-    facts, role, name = state_of(op.result), value_role(op.result), f"The material {op.get('symbol')!r}"
+    facts = state_of(op.result)
+    role = value_role(op.result)
+    name = f"The material {op.get('symbol')!r}"
     if role is None or op.get("kind") == "encoded":
         return data
     if role == "plaintext" and not isinstance(data, Value):

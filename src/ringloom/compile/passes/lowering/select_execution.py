@@ -40,7 +40,8 @@ class SelectExecutionPass(RewritePass):
     name: ClassVar[str] = "select-execution"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        config, standard = config_in(compilation.workspace), ImplementationRegistry.standard()
+        config = config_in(compilation.workspace)
+        standard = ImplementationRegistry.standard()
         whole: dict[Operation, str] = {}
         lowerable: set[Operation] = set()
         for op in executed_operations(compilation.program):

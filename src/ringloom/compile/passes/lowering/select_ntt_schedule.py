@@ -27,7 +27,9 @@ class SelectNttSchedulePass(RewritePass):
     name: ClassVar[str] = "select-ntt-schedule"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
-        module, config, device = compilation.program.module, config_in(compilation.workspace), self.backend.kernels
+        module = compilation.program.module
+        config = config_in(compilation.workspace)
+        device = self.backend.kernels
         if config is None:
             rewriter.skip(module, "the schedule awaits a configuration: set workspace[CkksConfig]")
         elif get_attribute(module, NTT_SCHEDULE) or config.log_n < self.min_log_n or not isinstance(device, CpuDevice):

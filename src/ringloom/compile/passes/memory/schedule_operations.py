@@ -77,7 +77,9 @@ class _Graph:
         self.kept = {x for x in self.size if any(use.operation not in inside for use in x.uses)}
 
     def peak(self, order: Sequence[Operation]) -> int:
-        waiting, live, peak = {x: len(self.readers[x]) for x in self.size}, 0, 0
+        waiting = {x: len(self.readers[x]) for x in self.size}
+        live = 0
+        peak = 0
         for op in order:
             live += sum(self.size[x] for x in op.results)
             peak = max(peak, live)

@@ -275,7 +275,9 @@ class _Judge:
     def _measure(self, piece: _Piece, fits: Mapping[Operation, Fit]) -> tuple[Tensor, Tensor, Operation | None]:
         """A row of errors for each sample, which samples overrun a fit, and the first function that one overruns."""
         count = len(piece.numbers)
-        jumps, overrun, outside = torch.zeros(count, dtype=torch.float64), [], torch.zeros(count, dtype=torch.bool)
+        jumps = torch.zeros(count, dtype=torch.float64)
+        overrun = []
+        outside = torch.zeros(count, dtype=torch.bool)
 
         def apply(op: Operation, exact: deque[Tensor], x: Tensor) -> Tensor:
             fit = fits[op]

@@ -29,7 +29,8 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
     ops = [op for op in compilation.program.walk() if isinstance(op, NormalizeOp)]
     wide = _with_wide_variances(compilation, ops) if ops else set()
     for op in ops:
-        x, axes = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0]), op.get("axes")
+        x = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0])
+        axes = op.get("axes")
         x = x - x.mean(axes, keepdim=True) if op.get("centre") else x
         variance = (x * x).mean(axes, keepdim=True) + op.get("epsilon")
         scale = variance.apply("power", -0.5, relative=ROUGH_FIT) if op in wide else variance**-0.5

@@ -97,7 +97,8 @@ class ExpandSoftmaxPass(RewritePass):
         def record(op: Operation, x: Tensor, mask: Tensor) -> list[Tensor]:
             axis, kept = 1 + _axis(op), aligned(mask, x.dim() - 1).expand_as(x) > 0.5
             mean = _mean_in_the_clear(op, x, kept).float()
-            scores, halvings = x.float().where(kept, -torch.inf), [2.0**-k for k in range(1 + _MOST_SQUARINGS)]
+            scores = x.float().where(kept, -torch.inf)
+            halvings = [2.0**-k for k in range(1 + _MOST_SQUARINGS)]
             plain = torch.stack([(scores * each).logsumexp(axis, keepdim=True) for each in halvings])
             logs[op].append(torch.stack([plain, plain - torch.stack([mean * each for each in halvings])]))
             function = runs.evaluator.function_of(op)
@@ -139,7 +140,8 @@ def _has_many_rows(op: Operation) -> bool:
 
 
 def _mean_in_the_clear(op: Operation, x: Tensor, kept: Tensor) -> Tensor:
-    axis, is_constant = 1 + _axis(op), isinstance(op.operands[1].owner, core.MaterialRef)
+    axis = 1 + _axis(op)
+    is_constant = isinstance(op.operands[1].owner, core.MaterialRef)
     return (x * kept).sum(axis, True) / kept.sum(axis, True) if is_constant else x.mean(axis, True)
 
 
@@ -159,7 +161,9 @@ def _mean(op: Operation, x: Traced) -> Traced:
 
 def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced]:
     """The softmax of scores that are centred already, and the logarithm of its denominator."""
-    axis, mask, (squarings, _, offset) = _axis(op), x.emitter.wrap(op.operands[1]), shift
+    axis = _axis(op)
+    mask = x.emitter.wrap(op.operands[1])
+    squarings, _, offset = shift
     powers = ((x if offset is None else x - offset) / 2**squarings).apply("exp") * mask
     total = powers.sum([axis], keepdim=True)
     if offset is None and isinstance(mask, Tensor):

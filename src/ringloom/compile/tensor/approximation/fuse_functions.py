@@ -101,7 +101,8 @@ def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) ->
         elif (number := _number(op.operands[1], materials)) is not None and type(op) in _WITH_NUMBER:
             formula = formula.then(Formula.of(_WITH_NUMBER[type(op)], number))
         elif (other := chain_of(op.operands[1], op)).root is root:
-            formula, before = formula.combine(_NAMES[type(op)], other.formula), tuple(dict.fromkeys(before + other.ops))
+            formula = formula.combine(_NAMES[type(op)], other.formula)
+            before = tuple(dict.fromkeys(before + other.ops))
         else:
             continue
         chains[op.results[0]] = Composite(root, formula, (*before, op))

@@ -189,7 +189,8 @@ class Convolution:
         return Entries(rows, columns, values) if kept.all() else Entries(rows[kept], columns[kept], values[kept])
 
     def apply(self, x: Tensor) -> Tensor:
-        images, weight = _times(x.reshape(-1, *self.input_shape), self.column_scale, 1), self.weight.to(x.dtype)
+        images = _times(x.reshape(-1, *self.input_shape), self.column_scale, 1)
+        weight = self.weight.to(x.dtype)
         y = torch.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups)
         return _times(y, self.row_scale, 1).flatten(1)
 

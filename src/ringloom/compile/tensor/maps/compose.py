@@ -139,7 +139,8 @@ def _scale_block(block: Dense | Convolution, scale: Tensor, outputs: bool) -> De
     if not (kept := scale != 0).all():
         mask = kept[:, None] if outputs else kept[block.sources()] if isinstance(block, Convolution) else kept
         block = with_weights(block, weights_of(block) * (mask if isinstance(block, Dense) else mask[..., None, None]))
-    known, scale = block.row_scale if outputs else block.column_scale, scale.where(kept, 1.0)
+    known = block.row_scale if outputs else block.column_scale
+    scale = scale.where(kept, 1.0)
     scale = scale if known is None else known * scale
     return replace(block, row_scale=scale) if outputs else replace(block, column_scale=scale)
 

@@ -183,7 +183,8 @@ def _varying(source: Tensor, shape: Shape) -> tuple[int, ...]:
 
 def _gather_block(source: Tensor, shape: Shape, axes: Sequence[int]) -> Sparse:
     rows = (source.flatten() >= 0).nonzero().flatten()
-    parts, columns = _coordinates(source.flatten()[rows], shape), torch.zeros_like(rows)
+    parts = _coordinates(source.flatten()[rows], shape)
+    columns = torch.zeros_like(rows)
     for axis in axes:
         columns = columns * shape[axis] + parts[axis]
     size = source.numel(), math.prod(shape[axis] for axis in axes)

@@ -89,7 +89,8 @@ def _candidates(arguments: Sequence[Argument]) -> Iterator[list[Tensor]]:
 
 def _climb(score: "_Score", arguments: Sequence[Argument], inputs: list[Tensor], steps: int) -> list[Tensor]:
     """The best point that each input passes, in steps along the sign of the gradient that shrink as they go."""
-    best, highest = inputs, torch.full((len(inputs[0]),), -math.inf, dtype=torch.float64)
+    best = inputs
+    highest = torch.full((len(inputs[0]),), -math.inf, dtype=torch.float64)
     for share in torch.logspace(math.log2(_FIRST_STEP), math.log2(_LAST_STEP), steps, base=2).tolist():
         inputs = [x.detach().requires_grad_(not a.public) for x, a in zip(inputs, arguments, strict=True)]
         with torch.enable_grad():

@@ -101,7 +101,7 @@ def _add_corners(runs: CalibrationRuns, public: dict[SSAValue, Interval]) -> Non
     def watch(bit: int | None, side: int, value: SSAValue, tensor: Tensor) -> Tensor:
         if tensor.dtype == torch.bool and value.owner.parent_op() in outside_while:
             number = booleans.setdefault(value, len(booleans))
-            tensor = tensor if bit is None else torch.full_like(tensor, number >> bit & 1 != side)
+            tensor = tensor if bit is None else torch.full_like(tensor, (number >> bit) & 1 != side)
         if value in public and len(finite := tensor[tensor.isfinite()].double()):
             public[value] = public[value].hull(Interval(finite.min(), finite.max()))
         return tensor

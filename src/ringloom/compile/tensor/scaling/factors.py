@@ -35,7 +35,8 @@ def spread_over(linear: LinearMap, factor: Tensor) -> tuple[Tensor, bool]:
     before = tuple(size if any(a in f.inputs for f in active) else 1 for a, size in enumerate(linear.input_shape))
     after = tuple(size if any(a in f.outputs for f in active) else 1 for a, size in enumerate(linear.output_shape))
     part = LinearMap(before, after, tuple(active)).map_values(torch.abs)
-    values, weight = factor.reshape(shape).expand(before), part.apply(factor.new_ones(before))
+    values = factor.reshape(shape).expand(before)
+    weight = part.apply(factor.new_ones(before))
     mean = (part.apply(values) / weight).where(weight > 0, factor.abs().max())
     return compact(mean), is_one((part.apply(values**2) / weight / mean**2)[weight > 0])
 

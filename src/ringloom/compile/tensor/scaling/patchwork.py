@@ -137,7 +137,8 @@ class _Joiner:
         def placed(part: Tensor, own: Tensor) -> Tensor:
             return part.new_zeros(math.prod(shape)).index_put((rows[own],), part[own]).reshape(shape)
 
-        shift, pieces = linear.apply(x.shift), (owners == owner for owner in owners.unique())
+        shift = linear.apply(x.shift)
+        pieces = (owners == owner for owner in owners.unique())
         self._replace(op.result, [_Patchwork(placed(origin, own), placed(weight, own), shift) for own in pieces])
         return True
 
@@ -151,7 +152,8 @@ class _Joiner:
         self._count += 1
 
     def _terms(self, patchwork: _Patchwork, emitter: Emitter) -> Iterator[Traced]:
-        owners, places = (patchwork.origin // _SPAN).where(patchwork.weight != 0, -1), patchwork.origin % _SPAN
+        owners = (patchwork.origin // _SPAN).where(patchwork.weight != 0, -1)
+        places = patchwork.origin % _SPAN
         for number in patchwork.sources:
             x, own = Traced(emitter, self._sources[number]), owners == number
             weight, used = patchwork.weight * own, patchwork.weight[own]

@@ -86,7 +86,8 @@ def _numbers(beats: Traced, places: Sequence[int]) -> Traced:
 
 def _take(x: Traced, axis: int, indices: Tensor, length: int | None = None, start: int = 0) -> Traced:
     """The elements at `indices` along an axis, placed from `start` on in an axis of `length`."""
-    shape, ones = (length or len(indices), x.shape[axis]), torch.ones(len(indices), dtype=torch.float64)
+    shape = (length or len(indices), x.shape[axis])
+    ones = torch.ones(len(indices), dtype=torch.float64)
     return x.along({axis % x.ndim: Sparse(shape, torch.arange(len(indices)) + start, indices, ones)})
 
 

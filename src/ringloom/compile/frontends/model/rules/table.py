@@ -95,8 +95,10 @@ class Call:
 
     def changed(self, changes: Mapping[str, Any]) -> "Call":
         """The call with other values for some of its named arguments."""
-        named, given = self.named | dict(changes), schema(self.op).arguments[: len(self.args)]
-        args, kwargs = tuple(named[each.name] for each in given), {name: named[name] for name in self.kwargs}
+        named = self.named | dict(changes)
+        given = schema(self.op).arguments[: len(self.args)]
+        args = tuple(named[each.name] for each in given)
+        kwargs = {name: named[name] for name in self.kwargs}
         return replace(self, args=args, kwargs=kwargs)
 
     def converted(self, dtypes: Iterable[torch.dtype]) -> "Call":

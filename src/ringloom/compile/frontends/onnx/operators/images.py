@@ -40,7 +40,8 @@ def _convolve(
     ones = [1] * (weight.ndim - 2)
     sides = _padding(x, weight.shape[2:], strides or ones, dilations or ones, pads, auto_pad)
     if any(before != after for before, after in sides):
-        x, sides = F.pad(x, [size for side in reversed(sides) for size in side]), [(0, 0)] * len(ones)
+        x = F.pad(x, [size for side in reversed(sides) for size in side])
+        sides = [(0, 0)] * len(ones)
     function = (F.conv1d, F.conv2d, F.conv3d)[len(ones) - 1]
     return function(x, weight, tensor(bias), strides or 1, [before for before, _ in sides], dilations or 1, group)
 
