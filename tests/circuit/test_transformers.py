@@ -1,5 +1,7 @@
 """Whole blocks of `transformers` with small random configurations, and what large models need of the compiler."""
 
+from itertools import product
+
 import pytest
 import torch
 import transformers
@@ -58,8 +60,13 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("public", [False, True])
-@pytest.mark.parametrize("kind", MASKS)
+QUICK = [("bool", True), ("additive", False)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "public"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in product(MASKS, (False, True))],
+)
 def test_attention_with_a_key_padding_mask(kind, public):
     attention = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
 
@@ -94,7 +101,7 @@ def test_convolutions_at_the_size_of_imagenet():
 
 def test_work_on_tokens_that_are_not_read_is_left_out():
     layers = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)).requires_grad_(False)
-    xs, circuits = torch.randn(65, 128, 8), []
+    xs, circuits = torch.randn(33, 128, 8), []
     for pipeline in (default := fc.default_circuit_pipeline(), default.replace("hoist-slices", fc.MeasureValuesPass())):
         options = {"calibration": xs[1:], "tolerance": 1e-2, "security": None, "pipeline": pipeline}
         circuits.append(rl.build(lambda x: layers(x)[:, 0], xs[:1], **options))

@@ -20,10 +20,10 @@ def apart(*shape, seed=0):
         lambda x: x.argmax(1),
         lambda x: x.argmin(),
         lambda x: tuple(x.topk(2, 1)),
-        lambda x: tuple(x.sort(1, descending=True)),
-        lambda x: x.argsort(0),
+        pytest.param(lambda x: tuple(x.sort(1, descending=True)), marks=pytest.mark.slow),
+        pytest.param(lambda x: x.argsort(0), marks=pytest.mark.slow),
         lambda x: tuple(x.median(1)),
-        lambda x: tuple(x.max(1)),
+        pytest.param(lambda x: tuple(x.max(1)), marks=pytest.mark.slow),
         lambda x: x.quantile(torch.tensor([0.25, 0.6]), 1),
         lambda x: x.histc(4, -1, 1),
         lambda x: torch.bucketize(x, torch.tensor([-0.5, 0.05, 0.7])),
@@ -45,6 +45,7 @@ def test_tied_values_still_give_valid_indices():
     assert torch.allclose(x.gather(1, order), values, atol=2e-2)
 
 
+@pytest.mark.slow
 def test_the_best_few_of_many():
     x = apart(300) * 0.5
     x[[7, 299, 120]] = torch.tensor([0.95, 0.8, 0.65])

@@ -97,7 +97,7 @@ class LlvmEmitter:
 
     def gather_block(self, block: str, pattern: str) -> str:
         """A vector whose lane i is word `pattern[i]` of a block; the pattern is as `lane_pattern` wrote it."""
-        if "avx512f" in self.target.features:
+        if self.lanes == 8 and "avx512f" in self.target.features:
             return self.call("x86.avx512.permvar.di.512", self.load(block), self.load(pattern))
         if self.target.name == "avx2":
             halves = [self.value(f"load <8 x i32>, ptr {address}, align 8") for address in (block, pattern)]
