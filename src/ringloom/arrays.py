@@ -67,7 +67,7 @@ def address(x: Any) -> int:
 
 
 def strides(x: Any) -> tuple[int, ...]:
-    """In elements."""
+    """The strides of an array or a tensor, in elements."""
     return tuple(step // x.itemsize for step in x.strides) if isinstance(x, np.ndarray) else x.stride()
 
 

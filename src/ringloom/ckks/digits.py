@@ -11,7 +11,7 @@ from ringloom.bits import floor_log2
 from ringloom.storage.fields import Fields
 
 RADICES = (4, 16, 256)
-"""Those of the digits of a float."""
+"""The radices in which a float may be written."""
 _MAX_RADIX = 2**28
 _MAX_FACTORS = 8
 

@@ -237,6 +237,8 @@ class CkksEngine:
         """
         operand = self._operand(x)
         real = x.content.real if real is None else real
-        options = {"depth": depth, "scale": scale, "slots": slots, "length": x.content.length, "real": real}
-        result = self.evaluator.bootstrap(operand, bound, **options)  # type: ignore[arg-type]
-        return self._result(result, Content(real, x.content.length if slots is None else None))
+        length = x.content.length
+        result = self.evaluator.bootstrap(
+            operand, bound, depth=depth, scale=scale, slots=slots, length=length, real=real
+        )
+        return self._result(result, Content(real, length if slots is None else None))

@@ -68,7 +68,7 @@ class Layout:
 
     @cached_property
     def entries(self) -> "Layout":
-        """That of the entries of its digits, if it has any."""
+        """The layout of the tensor that is really packed: that of the digits' entries, or without digits this one."""
         return self if self.digits is None else replace(self, shape=(*self.shape, self.digits.size), digits=None)
 
     @property

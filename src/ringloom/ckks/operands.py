@@ -20,7 +20,7 @@ def common_batch(first: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int,
 
 
 def check_clear_operand(operand: object, scale: float | None) -> None:
-    """Of `add_plaintext` or `multiply_plaintext`, with the scale at which it is to be encoded."""
+    """Checks the second operand of `add_plaintext` or `multiply_plaintext`, which is to be encoded at `scale`."""
     if isinstance(operand, Ciphertext):
         raise InputError("The second operand is a ciphertext. Use add or multiply for two ciphertexts.")
     if isinstance(operand, Plaintext) and scale not in (None, operand.scale):

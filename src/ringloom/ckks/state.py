@@ -28,7 +28,7 @@ _FLOAT_SLACK = 2.0**-49
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """Of a ciphertext, or with one component of a plaintext. `ntt` is false in the coefficient domain."""
+    """The state of a ciphertext, or with one component of a plaintext. `ntt` is false in the coefficient domain."""
 
     depth: int
     scale: float
@@ -101,7 +101,7 @@ def _check_linear(x: State, action: str) -> None:
 
 
 def fresh(config: CkksConfig, depth: int = 0, scale: float | None = None, components: int = 2) -> State:
-    """Of an encryption, or with one component of an encoding."""
+    """The state of an encryption, or with one component of an encoding."""
     if not _is_depth(depth) or not 0 <= depth <= config.max_depth:
         raise StateError(f"A depth is an integer from 0 to max_depth = {config.max_depth}, not {depth!r}.")
     return _fitted(config, State(int(depth), _target(config, depth, scale), components), "The value")
@@ -180,7 +180,7 @@ def align_sum(config: CkksConfig, a: State, b: State) -> tuple[Adjustment, Adjus
 
 
 def add(config: CkksConfig, a: State, b: State) -> State:
-    """Of a sum or a difference. Either operand may be a plaintext."""
+    """The state of a sum or a difference. Either operand may be a plaintext."""
     first, _ = align_sum(config, a, b)
     return State(first.result.depth, first.result.scale, max(a.components, b.components))
 
@@ -194,7 +194,7 @@ def align_product(config: CkksConfig, a: State, b: State) -> tuple[Adjustment, A
 
 
 def multiply(config: CkksConfig, a: State, b: State) -> State:
-    """Of a product, neither relinearized nor rescaled. Either operand may be a plaintext."""
+    """The state of a product, neither relinearized nor rescaled. Either operand may be a plaintext."""
     if min(a.components, b.components) > 1:
         _check_linear(a, "A product")
         _check_linear(b, "A product")
@@ -228,7 +228,7 @@ def rescale(config: CkksConfig, x: State) -> State:
 
 
 def rotate(x: State) -> State:
-    """Of a rotation or a conjugation."""
+    """The state of a rotation or a conjugation."""
     _check_linear(x, "A rotation")
     return replace(x, ntt=True)
 
@@ -249,7 +249,7 @@ def polynomial_levels(degree: int) -> int:
 
 
 def polynomial(config: CkksConfig, x: State, degree: int, scale: float | None = None) -> State:
-    """Of a polynomial in x itself: the Chebyshev basis on [-1, 1], or the power basis."""
+    """The state of a polynomial in x itself: the Chebyshev basis on [-1, 1], or the power basis."""
     _check_linear(x, "A polynomial")
     depth = x.depth + polynomial_levels(degree)
     _check_depth(config, depth, f"A polynomial of degree {degree}")
@@ -257,7 +257,7 @@ def polynomial(config: CkksConfig, x: State, degree: int, scale: float | None = 
 
 
 def bootstrap(config: CkksConfig, x: State, depth: int = 0, scale: float | None = None) -> State:
-    """Of a bootstrap that returns at `depth`."""
+    """The state after a bootstrap that returns at `depth`."""
     if config.bootstrap_levels is None:
         raise StateError(f"{config} has no levels for a bootstrap. Use CkksConfig.for_bootstrapping().")
     _check_linear(x, "A bootstrap")

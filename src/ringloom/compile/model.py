@@ -116,12 +116,9 @@ def check_type(name: str, value: object, kind: type) -> None:
 
 def _check_options(security: int | None, interface: object, config: object, costs: object) -> None:
     modulus_limit(16, security)
-    for name, value, kind in (
-        ("interface", interface, Interface),
-        ("config", config, CkksConfig),
-        ("costs", costs, CostModel),
-    ):
-        check_type(name, value, kind)
+    check_type("interface", interface, Interface)
+    check_type("config", config, CkksConfig)
+    check_type("costs", costs, CostModel)
     fixed = interface.config if isinstance(interface, Interface) else config
     if not isinstance(fixed, CkksConfig):
         return

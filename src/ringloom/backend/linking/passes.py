@@ -134,7 +134,8 @@ class _LinkContext(ExecutionContext):
         device = torch.device("cpu")
         if config is not None and isinstance(shared.get("engine"), CkksEngine | None):
             self.engine = self._engine(config, backend)
-            self.engine.conceals, device = False, self.engine.device
+            self.engine.conceals = False
+            device = self.engine.device
         self._weights = Weights(self, backend.cache, device, (config, device))
         self.workspace = {key: value for key, value in shared.items() if key is not ProgramExecutable}
 

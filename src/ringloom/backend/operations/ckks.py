@@ -18,7 +18,7 @@ from ringloom.ir.operations import Op
 
 
 def _evaluator(context: ExecutionContext) -> Any:
-    """For what the engine has no method of its own."""
+    """The evaluator behind the engine, for the operations that the engine has no method for."""
     return context.engine.evaluator if isinstance(context.engine, CkksEngine) else context.engine
 
 

@@ -21,7 +21,7 @@ OPAQUE_ARGUMENTS = "opaque_arguments"
 
 
 class _Position(int):
-    """Of an argument of the program."""
+    """The position of an argument of the program, as it stands in the record of a call."""
 
 
 @dataclass(frozen=True)

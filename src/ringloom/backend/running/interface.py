@@ -26,7 +26,8 @@ from ringloom.ir.descriptors import decode_structure, load_json
 from ringloom.ir.dialects import arith
 from ringloom.ir.specs import input_spec_of
 
-INPUT_NAMES, OUTPUT_STRUCTURE = "ringloom.input_names", "ringloom.output_structure"
+INPUT_NAMES = "ringloom.input_names"
+OUTPUT_STRUCTURE = "ringloom.output_structure"
 ONE_SLOT = "An input with slots=1 does not broadcast: repeat its value before you encrypt it, and declare that length"
 
 

@@ -53,7 +53,7 @@ class CostModel:
         return cls(*fit(list(timings(open_device(device))), astuple(DEFAULT_COSTS)))
 
     def scaled(self, factor: float) -> "CostModel":
-        """For a machine on which everything takes `factor` times as long."""
+        """The model of a machine on which everything takes `factor` times as long."""
         return CostModel(*(price * factor for price in astuple(self)))
 
     def seconds(self, work: Tally) -> float:

@@ -34,7 +34,7 @@ class Tally:
         self.products += limbs * products
 
     def count_encoding(self, limbs: int, share: float = 1.0) -> None:
-        """Of plaintexts whose periods add up to a `share` of the slots."""
+        """Counts the encoding of plaintexts whose periods add up to a `share` of the slots."""
         self.calls += 2
         self.transforms += (_FOURIER_TRANSFORMS + limbs) * share
 

@@ -39,12 +39,12 @@ class BootstrapLevels:
 
     @property
     def first_bits(self) -> int:
-        """Of q_0. The message under it clears the rounding noise of a coefficient, about √N / 4, by the precision."""
+        """The width of q_0. The message under it clears a coefficient's rounding, about √N / 4, by the precision."""
         return max(math.ceil(self.ratio_bits + self.precision_bits + self.log_n / 2 + 3), self.log_n + 12)
 
     @property
     def reduction_bits(self) -> int:
-        """Of each level above the user's. The reduction amplifies a slot's rounding noise, N / 6, some 2^7 times.
+        """The width of each level above the user's. The reduction amplifies a slot's rounding, N / 6, some 2^7 times.
 
         A scale that is at least as wide sets the width instead. The user's levels can then stand in for these, so a
         bootstrap that restores fewer levels starts lower, and costs less.
@@ -80,7 +80,7 @@ class BootstrapLevels:
 
     @property
     def to_coefficients_bits(self) -> tuple[float, ...]:
-        """Of each level below the user's. The first also takes the scale down to the message's."""
+        """The width of each level below the user's. The first also takes the scale down to the message's."""
         message_bits = self.first_bits - self.ratio_bits + (self.log_n - 1) / 2
         first = self.diagonal_bits + max(self.scale_bits - message_bits, 0)
         rest = self.diagonal_bits

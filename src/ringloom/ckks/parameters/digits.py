@@ -49,7 +49,7 @@ def specials_needed(digit_bits: float, special_bits: Sequence[float]) -> int:
 
 
 def _cost(bits: Sequence[float], sizes: tuple[int, ...], specials: int, width: float) -> float:
-    """Of one key switch at each number of limbs."""
+    """The cost of one key switch at each number of limbs."""
     special_cost = next(cost for limit, cost in _TRANSFORM_COSTS.items() if width <= limit)
     total, limbs, widest, squares = 0.0, 0, 0.0, 0
     for digits, size in enumerate(sizes, 1):

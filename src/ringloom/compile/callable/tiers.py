@@ -42,7 +42,7 @@ _CALLS_TO_JUDGE = 4
 
 
 class _Times:
-    """Of the calls of one executable. The first also compiles kernels and encodes weights."""
+    """The times of one executable's calls. The first call also compiles kernels and encodes weights."""
 
     def __init__(self) -> None:
         self.calls, self.first, self.best = 0, 0.0, math.inf
@@ -91,7 +91,7 @@ class Specialization:
 
     @property
     def compile_seconds(self) -> float:
-        """Of the passes and the linker, and what each tier's first call took beyond a warm one."""
+        """The time of the passes and the linker, plus what each tier's first call took beyond a warm one."""
         return sum(map(self._cost, self._executables))
 
     def _cost(self, tier: str) -> float:

@@ -236,7 +236,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _content(holder: object, name: str = "cell_contents") -> object:
-    """Of a closure's cell, or of an object's slot. Either may be empty."""
+    """What a closure's cell or an object's slot holds. Either may be empty."""
     try:
         return getattr(holder, name)
     except (ValueError, AttributeError):

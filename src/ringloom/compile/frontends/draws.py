@@ -35,7 +35,7 @@ def generator_behind(item: Any) -> object:
 
 
 def numpy_state(bindings: Bindings) -> bytes | None:
-    """Of NumPy's global generator. Another thread may draw from it, so only code that names it is suspected."""
+    """The state of NumPy's global generator. Other threads may draw from it, so only code that names it counts."""
     return pickle.dumps(np.random.get_state()) if "random" in bindings.attributes else None
 
 

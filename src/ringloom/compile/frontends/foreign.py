@@ -38,7 +38,7 @@ def estimator_of(function: object) -> Any:
 
 
 def input_dtype(model: object) -> torch.dtype:
-    """That of the model's weights, or the default."""
+    """The dtype of the model's weights, or PyTorch's default if it has none."""
     weights = model.parameters() if isinstance(model, torch.nn.Module | torch.export.ExportedProgram) else ()
     return next((weight.dtype for weight in weights), torch.get_default_dtype())
 

@@ -56,7 +56,7 @@ def _here() -> Source:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Of a function, or of a module's `forward`."""
+    """The signature of a function, or of a module's `forward`."""
     try:
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except (TypeError, ValueError):
