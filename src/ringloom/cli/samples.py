@@ -1,5 +1,7 @@
 """The example and the calibration of `ringloom build`, from its files and shapes."""
 
+import csv
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,23 @@ import numpy as np
 import torch
 
 from ringloom.cli.data import read_named, read_with_header
-from ringloom.cli.table import CsvOptions
+from ringloom.cli.table import CsvOptions, as_text
 from ringloom.client.columns import Sheet
 from ringloom.compile.frontends.foreign import estimator_of, input_dtype
-from ringloom.errors import InputError
+from ringloom.errors import FormatError, InputError
+
+
+def _read_frame(path: Path, options: CsvOptions) -> Any:
+    """CSV as pandas reads it, which is how an estimator will have seen its columns' types."""
+    import pandas as pd
+
+    try:
+        text = io.StringIO(as_text(path.read_bytes()), newline=None)
+        return pd.read_csv(text, sep=None, engine="python", decimal=options.decimal or ".", skiprows=options.skip_rows)
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}.") from None
+    except (ValueError, csv.Error) as error:
+        raise FormatError(f"{path} is no table ({str(error).strip()}). Give CSV with a header row.") from None
 
 
 def read_samples(
@@ -28,11 +43,7 @@ def read_samples(
         rows = sizes[0][0] if sizes else 1
         return {"kwargs": {name: x[:rows] for name, x in tensors.items()}, "calibration": tensors}
     if len(files) == 1 and estimator_of(model) is not None and files[0].suffix.lower() == ".csv":
-        import pandas as pd
-
-        frame = pd.read_csv(
-            files[0], sep=None, engine="python", decimal=options.decimal or ".", skiprows=options.skip_rows
-        )
+        frame = _read_frame(files[0], options)
         names = (
             options.columns.split(",") if options.columns else getattr(estimator_of(model), "feature_names_in_", frame)
         )

@@ -61,7 +61,7 @@ def serve(
     """
     if private_key and not certificate:
         raise typer.BadParameter("it needs --certificate", param_hint="--private-key")
-    times = _time(keep_keys), _time(keep_results), grace
+    key_seconds, result_seconds = _time(keep_keys), _time(keep_results)
     # First, so that the client's distribution is told what it lacks most.
     import torch  # noqa: F401
 
@@ -69,5 +69,21 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("ringloom.service").setLevel(logging.INFO)
-    network, limits = (host, port, tokens, certificate, private_key), (memory, workers, threads, queue, keys_per_token)
-    process.serve(circuit, process.Settings(state, *network, device, *limits, *times))
+    settings = process.Settings(
+        state=state,
+        host=host,
+        port=port,
+        tokens=tokens,
+        certificate=certificate,
+        private_key=private_key,
+        device=device,
+        memory=memory,
+        workers=workers,
+        threads=threads,
+        queue=queue,
+        keys_per_token=keys_per_token,
+        keep_keys=key_seconds,
+        keep_results=result_seconds,
+        grace=grace,
+    )
+    process.serve(circuit, settings)

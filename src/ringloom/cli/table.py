@@ -92,13 +92,19 @@ def read_table(data: bytes, name: str, options: CsvOptions, width: int | None = 
         raise FormatError(f"{name}: {error}.") from None
 
 
-def decode(data: bytes) -> str:
+def as_text(data: bytes) -> str:
+    """The characters of a file in any common encoding, without a byte-order mark."""
     if data.startswith(_WORKBOOKS):
         raise FormatError("this is a workbook or an archive. Save a sheet as CSV, and an array or a tensor as .npy")
     text = str(from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best() or "")
     if "\0" in text:
         raise FormatError("this is not text. Give CSV, .npy or .safetensors")
-    return _COMMENT.sub("", text.translate(TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
+    return text.removeprefix("\ufeff")
+
+
+def decode(data: bytes) -> str:
+    """The text of a file with plain signs, spaces and line ends, and with its comments blanked."""
+    return _COMMENT.sub("", as_text(data).translate(TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _find_delimiter(text: str, options: CsvOptions, expected_width: int | None) -> str:
