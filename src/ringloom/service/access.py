@@ -14,7 +14,7 @@ _SOUND_LENGTH = 16
 
 
 def _owner_of(token: str) -> str:
-    """A digest: the state folder holds no token, and the time of a look-up says nothing about one."""
+    """A token's digest, so that the state folder holds no token and the time of a look-up says nothing about one."""
     return hashlib.sha256(token.encode()).hexdigest()[:32]
 
 
@@ -25,7 +25,7 @@ class Access:
         self._owners = None if tokens is None else frozenset(map(_owner_of, _read_tokens(tokens)))
 
     def owner(self, token: str | None, host: str) -> str:
-        """From a request's bearer token and its Host header."""
+        """The owner of a request, from its bearer token and its Host header. Raises `Refusal` if it has none."""
         if self._owners is None:
             # A web page can point its own name at loopback, and a proxy opens loopback to everyone.
             with suppress(ValueError):

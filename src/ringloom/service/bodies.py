@@ -25,7 +25,7 @@ def check_length(request: Request, most: int) -> None:
 
 
 async def receive(request: Request, file: BinaryIO, most: int) -> None:
-    """It counts the bytes too, as a body in chunks declares no length."""
+    """Writes the body to the file. It counts the bytes itself, as a body in chunks declares no length."""
     size, loop = 0, asyncio.get_running_loop()
     try:
         async with asyncio.timeout(_STALL_SECONDS) as stall:

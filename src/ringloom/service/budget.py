@@ -58,7 +58,7 @@ class Needs:
         return self.fixed + workers * self.job + self.weights + clients * (self.keys + self.reused)
 
     def within(self, memory: int, workers: int) -> Budget:
-        """With too little for full speed, the cache shrinks first, and then the number of workers."""
+        """The budget for so much memory. With too little for full speed, the cache shrinks first, then the workers."""
         if memory < (least := self.fixed + self.job + self.keys):
             raise DeviceError(
                 f"Serving this circuit takes at least --memory {-(-least // 10**6)}MB, and {memory / 1e6:,.0f} MB are "

@@ -28,7 +28,7 @@ class Computer:
         self.residents = Residents(budget.clients, self._load)
 
     def check_upload(self, path: Path, key_id: str) -> None:
-        """It reads the whole file, and holds only the public key in memory."""
+        """Raises unless the file has the interface's keys, under that id. Only the public key is held in memory."""
         try:
             with listening(lambda *_: None):
                 keys = load_keys_lazily(path)

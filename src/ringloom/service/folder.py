@@ -42,7 +42,7 @@ def _is_older(path: Path, seconds: float) -> bool:
 
 
 class StateFolder:
-    """A `name` is OWNER-ID, whose parts the caller has checked."""
+    """This replica's view of the folder. Each `name` is OWNER-ID, whose parts the caller has checked."""
 
     def __init__(self, root: Path) -> None:
         self._keys, self._jobs, self._replicas = (root / "v1" / name for name in ("keys", "jobs", "replicas"))
@@ -82,13 +82,13 @@ class StateFolder:
         return os.listdir(self._keys)
 
     def store_keys(self, draft: Path, name: str) -> None:
-        """On return they are on the disk."""
+        """Moves uploaded keys into place. On return they are on the disk."""
         _sync(draft)
         draft.replace(self._keys / name)
         _sync(self._keys)
 
     def use_keys(self, name: str) -> bytes:
-        """Puts off their expiry. Gives their checksum, which tells whether a copy in memory is still theirs."""
+        """Delays the expiry of these keys. Returns their checksum, which tells if a copy in memory is current."""
         try:
             with (self._keys / name).open("rb", buffering=0) as file:
                 os.utime(file.fileno())
@@ -108,7 +108,7 @@ class StateFolder:
         self.update_job(name, status)
 
     def update_job(self, name: str, status: dict[str, Any], result: Path | None = None) -> bool:
-        """False if the job was deleted. A `result` is a draft."""
+        """Writes a job's status, and moves the draft of its `result` into place. False if the job was deleted."""
         with self.draft() as draft:
             draft.write_text(json.dumps({**status, "replica": self._replica}))
             try:

@@ -52,7 +52,7 @@ class Job:
 
 
 class Jobs:
-    """A job takes `each` threads. Without that number, the running jobs share all that the process has."""
+    """The queue and its workers. Each job takes `each` threads, or without that number its share of the process's."""
 
     def __init__(
         self, computer: Computer, folder: StateFolder, metrics: Metrics, workers: int, queue: int, each: int | None
@@ -107,7 +107,7 @@ class Jobs:
         return None
 
     async def status(self, name: str, wait: float) -> dict[str, Any]:
-        """Of a published job of any replica: as soon as it has ended, or else after `wait` seconds."""
+        """The status of a published job of any replica: as soon as the job has ended, or else after `wait` seconds."""
         deadline = time.monotonic() + wait
         while (status := self._folder.job_status(name))["state"] in ("queued", "running"):
             if (left := deadline - time.monotonic()) <= 0:
@@ -120,7 +120,8 @@ class Jobs:
 
     async def stop(self, grace: float) -> None:
         """Running jobs get `grace` seconds. The clients of all others are told to send them again."""
-        self.is_stopping, deadline = True, time.monotonic() + grace
+        self.is_stopping = True
+        deadline = time.monotonic() + grace
         while self._active or self._followers:
             for job in list(self._active):
                 if job.state == "queued" or time.monotonic() >= deadline:
@@ -129,7 +130,7 @@ class Jobs:
         self._pool.shutdown()
 
     def _cancel(self, job: Job, reason: Refusal) -> None:
-        """A running job ends at its next step."""
+        """Cancels a job. One that is running ends at its next step."""
         job.cancellation = job.cancellation or reason
         if future := self._active.get(job):
             future.cancel()
@@ -160,7 +161,10 @@ class Jobs:
             self._folder.update_job(job.name, {**job.status(), "state": "failed", "error": error})
             return
         with self._folder.draft() as draft:
-            draft.write_bytes(outcome) if isinstance(outcome, bytes) else outcome.replace(draft)
+            if isinstance(outcome, bytes):
+                draft.write_bytes(outcome)
+            else:
+                outcome.replace(draft)
             self._folder.update_job(job.name, {**job.status(), "state": "done", "progress": 1.0}, draft)
 
     def _work(self, job: Job) -> Outcome:
@@ -178,7 +182,7 @@ class Jobs:
                 hear("Starting", 0)
                 outcome = self._written(self._computer.answer(job.keys, job.request))
         except Exception as error:
-            # A new one, as a traceback would keep the job's ciphertexts and keys alive.
+            # A new refusal is returned, as a traceback would keep the job's ciphertexts and keys alive.
             cause = refusals.refusal_for(error)
             cause.__traceback__ = None
             self._metrics.jobs.labels("cancelled" if job.cancellation else "failed").inc()

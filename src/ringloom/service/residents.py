@@ -19,7 +19,7 @@ class _Resident:
 
 
 class Residents:
-    """There are at least as many places as threads that use them, so that an idle one is always found."""
+    """Holds up to `places` servers. At most so many threads may use them, so that an idle one can always make room."""
 
     def __init__(self, places: int, load: Callable[[str], Server]) -> None:
         self._places, self._load, self._lock = places, load, threading.Lock()

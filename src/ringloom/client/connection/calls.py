@@ -17,7 +17,7 @@ from ringloom.trees import leaves, nest
 
 
 def encrypt_call(client: Client, arguments: Sequence[object]) -> Call:
-    """The arguments are all the inputs, the public ones included. Nothing is encrypted until those are checked."""
+    """Checks all the inputs, the public ones included, and only then encrypts the others."""
     interface = client.interface
     if interface.columns:
         return Call([client.encrypt(*arguments)])

@@ -47,7 +47,7 @@ class Connection:
         return self.client.decrypt(self.compute(*inputs), invalid, numpy=True)
 
     def compute(self, *inputs: object) -> Any:
-        """The results, still encrypted."""
+        """Encrypts the inputs and has the service run the circuit. Returns the results, still encrypted."""
         parts = calls.split_call(self.interface, calls.encrypt_call(self.client, inputs))
         if not self._has_keys:
             self._provide_keys()
@@ -63,7 +63,7 @@ class Connection:
         self._has_keys = False
 
     def close(self) -> None:
-        """The service keeps the keys for the next connection."""
+        """Ends the connection. The service keeps the keys for the next one."""
         self._transport.close()
 
     def __enter__(self) -> Self:
@@ -76,7 +76,7 @@ class Connection:
         return f"Connection({self._transport.url}, {self.interface!r})"
 
     def _provide_keys(self) -> None:
-        """They are made for the upload and then dropped, since they can take gigabytes."""
+        """Uploads evaluation keys unless the service has them. They are not kept here, as they can take gigabytes."""
         with self._uploading:
             answer = self._transport.ask("GET", self._keys)
             if answer.code == "no_keys":
@@ -111,7 +111,7 @@ class Connection:
             raise ServiceError(str(error)) from None
 
     def _await_result(self, answer: Answer, show: Callable[[float], None]) -> Answer:
-        """The job is deleted on the way out, which also cancels it after an interrupt."""
+        """Polls a job until it ends. It then deletes the job, which also cancels it after an interrupt."""
         if not _JOB_ID.fullmatch(str(name := answer.fields.get("id"))):
             raise self._transport.refusal(answer)
         job = f"v1/jobs/{name}"

@@ -81,7 +81,7 @@ def input_memory(interface: Interface) -> int:
 
 
 def runs_per_job(interface: Interface) -> int:
-    """A client splits a call with more rows into several jobs."""
+    """The most runs of the program in one job. A client splits a call with more rows into several jobs."""
     return max(1, min(_JOB_BYTES // input_memory(interface), _MOST_RUNS)) if interface.row_inputs else 1
 
 
@@ -95,7 +95,7 @@ def most_key_bytes(interface: Interface) -> int:
 
 
 def most_call_bytes(interface: Interface, evidence: int) -> int:
-    """A result that is fed back brings so many ciphertexts of `evidence` with it."""
+    """The largest valid request. A result that is fed back brings `evidence` ciphertexts of the guard with it."""
     config, total = interface.config, 0
     for position, x in enumerate(interface.inputs):
         size = x.layout.count * _ciphertext_bytes(config, x.depth) if x.layout else 8 * int(np.prod(x.shape))
@@ -106,6 +106,6 @@ def most_call_bytes(interface: Interface, evidence: int) -> int:
 
 
 def most_result_bytes(interface: Interface) -> int:
-    """The interface does not state the results' depths, nor the guard's ciphertexts: at worst there is one a row."""
+    """The largest valid answer. The interface states no depths and no guard, so it allows for the worst of both."""
     count = sum(y.layout.count + tensors.rows_of_chunk(interface) for y in interface.outputs)
     return runs_per_job(interface) * count * (_OWNER_BYTES + 2 * _ciphertext_bytes(interface.config, 0))

@@ -35,6 +35,7 @@ _LONGEST_RETRY_AFTER = 60.0
 _FIRST_CONTACT_SECONDS = 3.0
 # A full queue shows that the service is alive, so it gets this many times the patience.
 _BUSY_FACTOR = 20
+# The statuses of failures that may pass, so that the request is sent again.
 _PASSING = (408, 502, 503, 504)
 # The service checks a whole upload before it answers, which takes a while for gigabytes.
 _TIMEOUT = httpx.Timeout(120, connect=10)
@@ -66,7 +67,7 @@ class Answer:
 
 
 class Transport:
-    """Many threads may use it at once."""
+    """HTTP requests to one service. Many threads may use it at once."""
 
     def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None, patience: float) -> None:
         address = _parse(url)
@@ -96,7 +97,9 @@ class Transport:
         most_bytes: int = 0,
         query: Mapping[str, float] | None = None,
     ) -> Answer:
-        """The first answer that trying again would not change."""
+        """Sends a request, again after each passing failure, and returns the first answer that a retry would not
+        change.
+        """
         if self._http.is_closed:
             raise ServiceError(f"The connection to {self.url} is closed. Connect again.")
         pause, first_failure, busy_seconds = _FIRST_PAUSE, None, 0.0
@@ -195,5 +198,5 @@ def _gathered(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
 
 
 def _printable(text: str) -> str:
-    """A service's words reach a terminal."""
+    """A service's message, shortened and without control characters, as it will reach a terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in text[:_MESSAGE_LETTERS])
