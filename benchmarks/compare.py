@@ -78,7 +78,9 @@ def cell(figure: dict[str, float] | None, baseline: float | None = None) -> str:
     seconds = figure["seconds"]
     time = f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
     notes = [f"{name.replace('_', ' ')} {value:.3g}" for name, value in figure.items() if name != "seconds"]
-    return "\n".join([time + (f"  {baseline / seconds:.{1 if baseline > 3 * seconds else 2}f}×" if baseline else ""), *notes])
+    return "\n".join(
+        [time + (f"  {baseline / seconds:.{1 if baseline > 3 * seconds else 2}f}×" if baseline else ""), *notes]
+    )
 
 
 def tabulate(part: str, peers: dict[str, Figures | None], ours: dict[str, Figures | None]) -> Table:

@@ -69,7 +69,7 @@ def test_a_column_has_its_own_range_only_where_the_model_needs_it(rows, weight):
 
 @pytest.mark.parametrize(
     ("function", "centre", "unusual"),
-    [(torch.relu, 9, -4), (torch.relu, -9, 4), (torch.tanh, 30, 0), (lambda x: x.clamp(0, 6) + (x > 0), -3, 7)],
+    [(torch.relu, 9, -4), (torch.relu, -9, 4), (torch.tanh, 30, 0), (lambda x: x.clamp(0, 6) + (x > 0), -3, 9)],
     ids=["line", "zero", "saturated", "corner"],
 )
 def test_a_fit_that_cannot_explode_is_watched_too(function, centre, unusual):

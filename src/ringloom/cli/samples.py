@@ -2,6 +2,7 @@
 
 import csv
 import io
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,13 @@ def _read_frame(path: Path, options: CsvOptions) -> Any:
 
     try:
         text = io.StringIO(as_text(path.read_bytes()), newline=None)
-        return pd.read_csv(text, sep=None, engine="python", decimal=options.decimal or ".", skiprows=options.skip_rows)
+        # pandas would take the surplus cells of a first row for an index, and shift all the columns.
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            form = {"decimal": options.decimal or ".", "skiprows": options.skip_rows, "index_col": False}
+            return pd.read_csv(text, sep=None, engine="python", **form)  # type: ignore[call-overload]
     except FormatError as error:
         raise FormatError(f"{path}: {error}.") from None
-    except (ValueError, csv.Error) as error:
+    except (ValueError, csv.Error, pd.errors.ParserWarning) as error:
         raise FormatError(f"{path} is no table ({str(error).strip()}). Give CSV with a header row.") from None
 
 

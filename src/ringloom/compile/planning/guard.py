@@ -53,17 +53,17 @@ def add_guard(
 ) -> None:
     """`axes` has the axis of each value that holds `rows` rows. Evidence beyond the first `results` is added to."""
     function = compilation.program.function()
-    first, *_ = ends = returned(function)
+    first, *_ = returned(function)
     layout = Layout((), (), ())
     if rows > 1:
         # Its rows are then shared out among ciphertexts as those of the result are.
         layout = next(layouts_after(_sum_by_rows(shape_of(first), 0, rows), layout_of(first), slots))
     writer = _Writer(compilation, watches, axes, rows, layout)
-    total, end = (
-        writer.block(function.body.block, ends[results] if len(ends) > results else None),
-        function.body.block.last_op,
-    )
+    total, end = writer.block(function.body.block, None), function.body.block.last_op
     assert total is not None and end is not None
+    # Earlier evidence is looked up only now, since the writer replaces the loops that it may come from.
+    for earlier in end.operands[results:]:
+        total = writer.plus(Builder(function.body.block, end, _LOCATION), earlier, total)
     end.operands = [*end.operands[:results], total]
     function.update_function_type()
 
@@ -108,7 +108,7 @@ class _Writer:
             builder = Builder(block, before, _LOCATION)
             for watch in (watch for value in values for watch in self._watches.get(value, ())):
                 key = layout_of(watch.value), self._axes.get(watch.value)
-                sums[key] = self._plus(builder, sums.get(key), self._power(builder, watch))
+                sums[key] = self.plus(builder, sums.get(key), self._power(builder, watch))
 
         ops = list(block.ops)
         watch_all(block.args, ops[0])
@@ -121,8 +121,8 @@ class _Writer:
         builder = Builder(block, ops[-1], _LOCATION)
         for (layout, axis), x in sums.items():
             symbol = self._compilation.bind("map", _sum_by_rows(layout.shape, axis, self._rows))
-            total = self._plus(builder, total, self._emit(builder, logical.Linear, [x], material=symbol))
-        return total if inner is None else self._plus(builder, total, inner)
+            total = self.plus(builder, total, self._emit(builder, logical.Linear, [x], material=symbol))
+        return total if inner is None else self.plus(builder, total, inner)
 
     def _emit(self, builder: Builder, kind: type[Op], operands: list[SSAValue], **attributes: PlainData) -> SSAValue:
         layout = self._layout if kind in (logical.Linear, logical.Zeros) else layout_of(operands[0])
@@ -131,7 +131,7 @@ class _Writer:
         set_facts(result, Facts(1.0, 0.0))
         return result
 
-    def _plus(self, builder: Builder, total: SSAValue | None, x: SSAValue) -> SSAValue:
+    def plus(self, builder: Builder, total: SSAValue | None, x: SSAValue) -> SSAValue:
         return x if total is None else self._emit(builder, logical.Add, [total, x])
 
     def _power(self, builder: Builder, watch: Watch) -> SSAValue:
