@@ -68,6 +68,7 @@ def test_resnet20_on_random_weights(capsys, monkeypatch):
     assert figures(r"largest error {},", output)[0] <= figures(r"\({} allowed\)", output)[0]
 
 
+@pytest.mark.slow
 def test_decisions_from_a_csv_file(tmp_path, capsys, monkeypatch):
     train, _, miles = cars()
     train.assign(thirst=np.where(miles > 23, "frugal", "thirsty"))[:120].to_csv(tmp_path / "cars.csv", index=False)
