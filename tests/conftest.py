@@ -1,3 +1,4 @@
+import gc
 import random
 
 import pytest
@@ -7,6 +8,14 @@ from ringloom.rns import sampling
 
 # The suite runs one process on each core. A test of threading asks for its own count.
 torch.set_num_threads(1)
+# A full collection walks all of PyTorch, and by default those take a seventh of the suite's time.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collected():
+    yield
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,10 @@ from torch.utils import _pytree as pytree
 
 import ringloom as rl
 from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.evaluate import Evaluator
+from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import FunctionOp
 
 # How many samples of each dtype are captured and evaluated in the clear. The most typical one is also built.
@@ -136,7 +138,13 @@ def _captures(function, inputs, public=False):
         return False
     exact = Evaluator(captured.program, captured.material_bindings).run([x.double()[None] for x in inputs])
     expected = _expected(function, inputs)
-    _compare([y[0] for y in exact], expected, [expected], 1e-4)
+    results, specs = [y[0] for y in exact], records.read(captured, Signature).results
+    for at in (at for at, spec in enumerate(specs) if spec.choice):
+        # PyTorch's index is marked. Others are too only for a tie, which random floats do not have.
+        assert (results[at].gather(-1, expected[at].long()[..., None]) > 0.5).all()
+        has_ties = any(x.unique().numel() < x.numel() for x in inputs)
+        results[at] = expected[at] if has_ties else results[at].argmax(-1)
+    _compare(results, expected, [expected], 1e-4)
     return True
 
 
@@ -149,6 +157,10 @@ def _builds(function, inputs):
         return False
     results, seen = circuit.simulate(*inputs), [_expected(function, each) for each in (inputs, *calibration)]
     assert [y.dtype for y in results] == [y.dtype for y in seen[0]]
+    for at in (at for at, spec in enumerate(circuit.interface.outputs) if spec.choice):
+        # Close values may swap places, so PyTorch's index need only be among the marked ones.
+        assert circuit.check(*inputs).errors[at] < 0.5
+        results[at] = seen[0][at]
     if _has_jump(function, inputs):
         results = _outside_gaps(function, inputs, results)
     _compare(results, seen[0], seen, TOLERANCE)

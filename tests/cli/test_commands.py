@@ -201,6 +201,7 @@ class Square(nn.Module):
         return x * x
 
 
+@pytest.mark.slow
 def test_the_mnist_model_through_five_processes_on_two_targets(tmp_path):
     torch.manual_seed(0)
     layers = nn.Conv2d(1, 4, 7, stride=3), Square(), nn.Flatten(), nn.Linear(256, 64), Square(), nn.Linear(64, 10)

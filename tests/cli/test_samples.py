@@ -19,7 +19,7 @@ def test_any_encoding_of_a_spreadsheet_is_read(tmp_path, encoding):
     assert frame.to_dict("list") == {"âge": [31, 45], "city": ["Köln", "Nîmes"]}
 
 
-@pytest.mark.parametrize("data", [b"", b"a,b\n1,2\n3,4\n5,6,7\n", b"PK\x03\x04\xff\xfe\x80"])
+@pytest.mark.parametrize("data", [b"", b"a,b\n1,2\n3,4\n5,6,7\n", b"a,b\n1,2,3\n4,5\n", b"PK\x03\x04\xff\xfe\x80"])
 def test_a_file_that_is_no_table_is_refused_by_name(tmp_path, data):
     with pytest.raises(FormatError, match=r"rows\.csv"):
         calibration(tmp_path, data)

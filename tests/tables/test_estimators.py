@@ -81,7 +81,7 @@ def on_thresholds(frame):
         (XGBRegressor(**SMALL, n_jobs=1), "number", "predict"),
         slow(XGBClassifier(**SMALL, n_jobs=1), "two", "predict_proba"),
         slow(XGBClassifier(**SMALL, n_jobs=1), "three", "predict_proba"),
-        (LGBMRegressor(**SMALL, n_jobs=1, verbose=-1), "number", "predict"),
+        slow(LGBMRegressor(**SMALL, n_jobs=1, verbose=-1), "number", "predict"),
         slow(LGBMClassifier(**SMALL, n_jobs=1, verbose=-1), "two", "predict_proba"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
