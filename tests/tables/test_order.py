@@ -56,3 +56,11 @@ def test_an_input_is_compared_with_a_constant_exactly():
     edge = torch.tensor(50000.0)
     x = torch.stack([edge + 100, edge, edge.nextafter(edge + 1), edge.nextafter(edge - 1), edge * 0, edge * 20])
     assert_matches_torch(lambda x: (x > 50000, x >= 50000, x < 50000, (x > 50000) * x), x, ranges=(0, 1e6))
+
+
+def test_ties_that_the_calibration_lacks_keep_the_tolerance():
+    samples = torch.stack([apart(10, seed=seed) for seed in range(32)]) * 4 + 5
+    circuit = rl.build(lambda x: x.topk(3).values, samples[0], calibration=samples, tolerance=1e-2, security=None)
+    for tied in range(2, 11):
+        x = torch.where(torch.arange(10) < tied, 8.9, samples[0].clamp_max(7))
+        assert (circuit.simulate(x) - x.topk(3).values).abs().max() <= 1e-2 * 9

@@ -12,8 +12,9 @@ FunctionOp = define_operation(
     "ringloom.semantic.function",
     "encrypted -> encrypted",
     "f(x), element by element, for the function of one variable that `formula` spells out. Its fit holds on all of "
-    "x's proven range if `whole`, errs by at most `relative` of f near the samples, and has `gap` times the usual gap.",
-    attributes={"formula": str, "whole?": bool, "relative?": float, "gap?": float},
+    "x's proven range if `whole`, errs by at most `relative` of f near the samples and by `share` of the "
+    "tolerance everywhere, and has `gap` times the usual gap.",
+    attributes={"formula": str, "whole?": bool, "relative?": float, "share?": float, "gap?": float},
 )
 SoftmaxOp = define_operation(
     "ringloom.semantic.softmax",

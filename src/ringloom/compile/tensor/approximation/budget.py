@@ -171,9 +171,12 @@ def _choose(
 def _first_close(op: Operation, candidates: CandidateFits, ranges: Ranges) -> int:
     """The first candidate within the relative error that a function of a positive operand asks for."""
     bound, seen = get_attribute(op, "relative"), ranges.seen.get(op.operands[0])
+    low, high = (seen.low / _NEAR, seen.high * _NEAR) if seen else (-math.inf, math.inf)
+    if share := get_attribute(op, "share"):
+        bound, low, high = share * ranges.runs.request.tolerance, -math.inf, math.inf
     index = 0
-    while bound and seen and (candidate := candidates.candidate(index)) and candidates.candidate(index + 1):
-        x = on_nodes(max(candidate.fit.low, seen.low / _NEAR), min(candidate.fit.high, seen.high * _NEAR), 1024)
+    while bound and (candidate := candidates.candidate(index)) and candidates.candidate(index + 1):
+        x = on_nodes(max(candidate.fit.low, low), min(candidate.fit.high, high), 1024)
         if (candidate.fit(x) / formula_of(op)(x) - 1).abs().max() <= bound:
             break
         index += 1
@@ -216,7 +219,7 @@ def _candidates(
             groups,
             _is_undersampled(runs),
             gain,
-            "relative" in op.attributes,
+            "relative" in op.attributes or "share" in op.attributes,
         )
     return candidates
 

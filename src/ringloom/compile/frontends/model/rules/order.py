@@ -32,6 +32,8 @@ _GROUP = 32
 _DECAY = 4.0
 # Comparisons get this share of their usual gap: differences span twice the values' range, and rounds add up errors.
 _GAP = 0.25
+# The share of the tolerance that the mean of tied values may lose.
+_MEAN_SHARE = 0.25
 
 
 class _Index(NamedTuple):
@@ -69,7 +71,8 @@ def _marks(beats: Traced, places: Sequence[int]) -> Traced:
 def _values(marks: Traced, x: Traced) -> Traced:
     """[..., k]: the mean of the elements that are marked for place k."""
     count = marks.sum([-1], keepdim=True).within(1, x.shape[-1])
-    shares = (marks * count.apply("power", -1, whole=True)).within(0, 1)
+    # The samples may have no ties, so the fit is held to every count.
+    shares = (marks * count.apply("power", -1, whole=True, share=_MEAN_SHARE)).within(0, 1)
     return (shares * x.reshape((*x.shape[:-1], 1, x.shape[-1]))).sum([-1])
 
 
