@@ -13,13 +13,14 @@ from ringloom.kernels.cpu.targets import current_target
 CONFIGS = [(8, 3, 30), (11, 4, 47), (13, 3, 50), (12, 2, 70), (15, 5, 40)]
 
 
-def results(keys, x, weights):
+def results(keys, x):
     engine = rl.CkksEngine(keys.config, keys=keys)
     square = engine.multiply(x, x)
     yield "sum", engine.add(x, engine.rotate(x, 1))
     yield "product", square
     yield "relinearized", engine.rescale(engine.relinearize(square))
-    yield "weighted", engine.rescale(engine.multiply_plaintext(x, weights))
+    # At a larger scale the last bits of NumPy's Fourier transform would show, and those depend on the processor.
+    yield "weighted", engine.multiply_plaintext(x, engine.encode(np.arange(8) / 8, scale=2.0**24))
     yield "conjugate", engine.conjugate(x)
     yield "polynomial", engine.polynomial(x, [0.5, 0.25, -0.125])
     yield from zip(["left", "right"], engine.rotate_many(x, [-3, 1]), strict=True)
@@ -28,15 +29,15 @@ def results(keys, x, weights):
 def write(folder, config):
     secret, values = rl.SecretKey.generate(config), np.random.default_rng(0).uniform(-1, 1, config.slots)
     keys = secret.evaluation_keys(rotations=[1, -3], conjugation=True)
-    given = {"keys": keys, "x": secret.encrypt(values), "weights": rl.CkksEngine(config).encode(values)}
+    given = {"keys": keys, "x": secret.encrypt(values)}
     for name, each in [("secret", secret), *given.items(), *results(**given)]:
         (folder / name).write_bytes(each.to_bytes())
 
 
 def check(folder, config):
     assert current_target().name == "neon", current_target()
-    secret, keys, x, weights = (rl.load(folder / name) for name in ("secret", "keys", "x", "weights"))
-    for name, each in results(keys, x, weights):
+    secret, keys, x = (rl.load(folder / name) for name in ("secret", "keys", "x"))
+    for name, each in results(keys, x):
         assert each.to_bytes() == (folder / name).read_bytes(), f"{name} differs under {config}"
     values = secret.decrypt(x)
     assert np.allclose(values, np.random.default_rng(0).uniform(-1, 1, config.slots), atol=1e-4)
