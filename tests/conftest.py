@@ -14,8 +14,10 @@ gc.set_threshold(*gc.get_threshold()[:2], 200)
 
 @pytest.fixture(autouse=True, scope="module")
 def collected():
+    """What outlives a module is mostly cached plans, which later collections then need not walk."""
     yield
     gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

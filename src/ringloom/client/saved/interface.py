@@ -81,6 +81,9 @@ def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: Array) -> N
         _require(tensor.ndim <= len(shape) and all(size in (1, full) for size, full in sizes), "a range does not fit")
         _require(tensor.dtype == np.float64 and bool(np.isfinite(tensor).all()), "a range is not finite")
     _require(bool((spec.unit > 0).all()), "a unit is not positive")
+    with np.errstate(over="ignore"):
+        fits = all(np.isfinite(on_host(bound) / on_host(spec.unit)).all() for bound in bounds)
+    _require(fits, "a unit is too small for its range")
 
 
 def count_leaves(structure: Structure) -> int:
