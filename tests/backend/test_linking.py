@@ -211,7 +211,9 @@ def test_a_returned_weight_is_the_callers_own():
     assert_decrypts_to(product, 2 * weights * values())
 
 
-def test_a_warm_call_takes_no_new_memory_and_a_chain_reuses_its_buffers():
+def test_a_warm_call_takes_no_new_memory_and_a_chain_reuses_its_buffers(monkeypatch):
+    for limit in ("_LEAST_MAPPING", "_MOST_MAPPING"):
+        monkeypatch.setattr(f"ringloom.kernels.cpu.memory.{limit}", 0)
     toy = ring(12, 3, 2)
     engine, x = toy.engine, encrypted(toy=toy)
 
@@ -224,12 +226,12 @@ def test_a_warm_call_takes_no_new_memory_and_a_chain_reuses_its_buffers():
         executable = linked(chain, x, without=without)
         executable(x)
         pool.release()
-        before = pool.blocks_mapped
+        before = pool.bytes_mapped
         executable(x)
-        cold = pool.blocks_mapped
+        cold = pool.bytes_mapped
         executable(x)
-        assert 0 < cold - before < 10
-        assert pool.blocks_mapped == cold
+        assert 0 < cold - before < 10 * x.data.nbytes
+        assert pool.bytes_mapped == cold
 
 
 def test_a_result_that_would_show_its_values_is_hidden():

@@ -1,3 +1,4 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,10 +38,10 @@ def test_rows_that_share_a_task_change_no_bit(monkeypatch):
 def test_warm_calls_map_no_memory():
     runner, arguments = Runner(RING), rotation_arguments(RING, 4)
     runner.run(rotate, *arguments)
-    mapped = memory.pool.blocks_mapped
+    mapped = memory.pool.bytes_mapped
     for _ in range(5):
         runner.run(rotate, *arguments)
-    assert memory.pool.blocks_mapped == mapped
+    assert memory.pool.bytes_mapped == mapped
 
 
 def test_a_view_keeps_its_block_out_of_the_pool():
@@ -55,12 +56,23 @@ def test_running_out_of_memory_is_named():
         memory.empty((1 << 58,))
 
 
-def test_the_pool_drops_its_oldest_blocks_and_lends_larger_ones(monkeypatch):
-    monkeypatch.setattr(memory, "IDLE_LIMIT", 8 << 20)
+def test_idle_neighbours_serve_a_larger_buffer():
     pool = memory.Pool()
-    blocks = [pool.take(megabytes << 20) for megabytes in (3, 4, 2)]
-    for block in blocks:
-        pool.give(block)
-    assert pool.take(1 << 19) not in blocks
-    assert [pool.take(3 << 20), pool.take(2 << 20)] == blocks[1:]
-    assert pool.take(3 << 20) not in blocks
+    blocks = [pool.take(2 << 20) for _ in range(3)]
+    for index in (0, 2, 1):
+        pool.give(blocks[index])
+    assert pool.take(7 << 20).address == blocks[0].address
+
+
+@pytest.mark.parametrize("limit", [1 << 20, 1 << 40])
+def test_no_buffer_loses_its_contents_to_another_or_to_the_system(monkeypatch, limit):
+    monkeypatch.setattr(memory, "IDLE_LIMIT", limit)
+    monkeypatch.setattr(memory, "pool", memory.Pool())
+    draw, held = random.Random(0), {}
+    for number in range(1, 1500):
+        held[number] = memory.empty((draw.randrange(1 << 13, 1 << 17),)).fill_(number)
+        if len(held) > 30:
+            chosen = draw.choice(list(held))
+            assert (held.pop(chosen) == chosen).all()
+    # The buffers took 860 MB in all, and 30 MB at most at a time.
+    assert (memory.pool.bytes_mapped < 64e6) == (limit > 1 << 30)

@@ -15,7 +15,7 @@ arguments, on an evaluator that only builds expressions, and replays the resulti
   batch.
 
 The steps of a launch run on one limb at a time, tile by tile, so a basis conversion, its transform and the key product
-meet in cache. Buffers come from a pool with huge pages, which keeps at most 1.6 GB idle.
+meet in cache. Buffers come from a pool with huge pages, which leaves at most a quarter of the memory idle.
 
 The methods are those of Harvey 2014 (lazy butterflies), Longa and Naehrig 2016 (the merged twist), Pease 1968
 (butterflies after perfect shuffles), Montgomery 1985, Sterbenz 1974 (exact differences), Garner 1959 (mixed radix),

@@ -9,16 +9,17 @@ from ringloom.compile.planning.costs import Work
 from ringloom.ir import Program, state_of
 from ringloom.ir.dialects import ckks
 from ringloom.ir.types import is_encrypted
-from ringloom.kernels.cpu.memory import IDLE_LIMIT
 
 # Of the compiler's modules, the kernels and their first buffers.
 FIXED_BYTES = 60 << 20
+# The gaps that the pool leaves between buffers, as a share of those.
+_GAPS = 0.25
 
 
 def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
-    """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the pool's idle buffers."""
+    """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the gaps between them."""
     peak = max(size for _, size in held_bytes(program.function().body.block, config, work))
-    return FIXED_BYTES + peak + min(peak // 2, IDLE_LIMIT)
+    return FIXED_BYTES + peak + int(peak * _GAPS)
 
 
 def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:

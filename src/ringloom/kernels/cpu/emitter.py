@@ -8,6 +8,7 @@ from ringloom.kernels.cpu.targets import Target
 
 # The compiler gives the function of this name a name of its own.
 ENTRY = "@entry"
+LINE_WORDS = 8  # in a cache line
 
 
 class LlvmEmitter:

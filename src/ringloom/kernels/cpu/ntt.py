@@ -11,10 +11,12 @@ from functools import partial
 
 from ringloom.bits import floor_log2
 from ringloom.kernels.cpu.arithmetic import Arithmetic, Register, arithmetic_of, envelope
-from ringloom.kernels.cpu.emitter import ENTRY, LlvmEmitter
+from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 
 _PARAMETERS = "ptr noalias %record, ptr noalias %x, ptr noalias %twiddles, i64 %node"
+# About as many leaves, and words of the outermost pass, as run while memory answers.
+_LEAVES_AHEAD, _WORDS_AHEAD = 6, 64
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class _Renderer:
         with out.loop(stride, out.lanes) as index:
             addresses = [out.address("%x", index, stride * k) for k in range(1 << layers)]
             values = self._load(field, addresses, known, size)
+            for address in addresses if size == self.log_n else ():
+                out.prefetch(address, _WORDS_AHEAD)
             self._vector_layers(field, values, twiddles)
             known = self._store(field, values, addresses, last=self.inverse and size == self.log_n)
         if not self.inverse:
@@ -82,12 +86,23 @@ class _Renderer:
         out, field = self.out, self._arithmetic(self.out)
         addresses = [out.address("%x", out.lanes * k) for k in range(1 << layers)]
         values = self._load(field, addresses, known, size)
+        self._prefetch_twiddles(size)
         if self.inverse:
             self._lane_layers(field, values, layers)
         self._vector_layers(field, values, self._shared_twiddles(field, layers))
         if not self.inverse:
             self._lane_layers(field, values, layers)
         return self._store(field, values, addresses, last=not self.inverse or size == self.log_n)
+
+    def _prefetch_twiddles(self, layers: int) -> None:
+        """Those of a later leaf. A table is as large as a limb, and each of its layers is a stream of its own."""
+        out = self.out
+        later = out.scalar("add", "%node", _LEAVES_AHEAD)
+        for layer in range(floor_log2(LINE_WORDS) - 1, layers):
+            first, is_shared = out.scalar("shl", later, layer), layer < layers - self.lane_layers
+            for plane in range(2 if is_shared and not out.target.floating else 1):
+                for offset in range(0, 1 << layer, LINE_WORDS):
+                    out.prefetch("%twiddles", out.scalar("add", first, offset + (plane << self.log_n)))
 
     def _load(self, field: Arithmetic, addresses: list[str], known: Register, size: int) -> list[Register]:
         values = [replace(known, register=field.out.load(address)) for address in addresses]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of, to_double, to_word
-from ringloom.kernels.cpu.emitter import ENTRY, LlvmEmitter
+from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
@@ -19,7 +19,6 @@ RECORD_WORDS = RECORD_CONSTANTS + 4
 # Words by which a prefetch runs ahead. Past some number of streams memory is saturated, and prefetches only cost.
 LOOKAHEAD = 192
 _PREFETCHED_STREAMS = 10
-_LINE = 8  # words in a cache line
 
 
 def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS) -> str:
@@ -89,13 +88,13 @@ class _Loop:
             pattern = out.scalar("mul", out.scalar("and", source, out.lanes - 1), out.lanes)
             block = out.address(base, out.scalar("and", source, -out.lanes))
             blocks.append(out.gather_block(block, out.address(patterns, pattern)))
-            if vector * out.lanes % _LINE == 0:
+            if vector * out.lanes % LINE_WORDS == 0:
                 later = out.address(indices, first, vector + LOOKAHEAD // out.lanes)
                 out.prefetch(base, out.value(f"load i64, ptr {later}"))
         return out.concatenate(blocks)
 
     def _prefetch(self, address: str) -> None:
-        for offset in range(0, self.out.lanes, _LINE):
+        for offset in range(0, self.out.lanes, LINE_WORDS):
             self.out.prefetch(address, LOOKAHEAD + offset)
 
     def run(self, body: Callable[[], str]) -> None:

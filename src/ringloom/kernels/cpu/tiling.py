@@ -13,7 +13,7 @@ TILE = 4096
 # In a smaller tile, finding the addresses of a step takes as long as its arithmetic.
 _LEAST_TILE = 256
 _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
-_MOST_ROWS = 8
+_MOST_ROWS = 16
 
 # The steps of a stage, each with the distance of its row from the task's first.
 TaskStage = list[tuple[int, KernelStep]]
