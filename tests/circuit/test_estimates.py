@@ -41,8 +41,8 @@ def test_the_reported_error_brackets_the_measured_one(seed, config):
     samples = [tuple(torch.rand(2, size, dtype=torch.float64)) for _ in range(18)]
     circuit = rl.build(function, samples[0], calibration=samples[2:], security=None, config=config)
     report = circuit.report()
-    # The report covers every calibration sample, so the measurement takes some of those beside the unseen two.
-    error = max((run(circuit, *sample) - function(*sample)).abs().max() for sample in samples[:8])
+    # The report covers every calibration sample, so the measurement takes those beside the unseen two.
+    error = max((run(circuit, *sample) - function(*sample)).abs().max() for sample in samples)
     assert error <= report.errors[0] <= min(16 * error, report.allowed[0])
     assert config is None or (report.bootstraps > 0) == (report.depth > config.max_depth)
 

@@ -159,7 +159,8 @@ class Circuit(Saveable):
             return found, [None] * len(found)
         size = tensors.rows_of_chunk(interface)
         flags = [
-            validity.out_of_bounds(y, y.layout.pack(x), size) for y, x in zip(interface.outputs, computed, strict=False)
+            validity.out_of_bounds(y, y.layout.pack(x), size, self.guard is not None)
+            for y, x in zip(interface.outputs, computed, strict=False)
         ]
         if self.guard is not None:
             evidence = validity.flagged(

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
+from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.operations import Products
@@ -27,6 +28,8 @@ _MOST_PLAINTEXTS = 64
 _FEW_BABIES = 16
 # Diagonals are encoded together up to this many values, which stay in the cache.
 _VALUES_IN_A_BLOCK = 1 << 16
+# Weights of so many values take 32 MB for each limb. A model has several such layers, which do not all stay in memory.
+_TOO_MANY_TO_KEEP = 1 << 21
 
 Baby = tuple[int, int]
 """An input and a shift."""
@@ -73,6 +76,7 @@ class TransformPlan:
     blocks: tuple[Block, ...]
     products: int
     width: float
+    is_encoded_on_use: bool
 
     @property
     def baby_steps(self) -> int:
@@ -137,13 +141,8 @@ class TransformPlan:
         """
         specials = len(switching.basis) - len(switching.modulus)
         saved = (2 * self.baby_steps - len(self.giant_shifts)) * len(switching.basis) * DEFAULT_COSTS.transform
-        each = DEFAULT_COSTS.transfer + DEFAULT_COSTS.transform * self.is_encoded_on_use
+        each = DEFAULT_COSTS.transfer + (DEFAULT_COSTS.transform + 2 * DEFAULT_COSTS.transfer) * self.is_encoded_on_use
         return saved > (2 * DEFAULT_COSTS.product + each * self.width) * self.products * specials
-
-    @property
-    def is_encoded_on_use(self) -> bool:
-        """Whether its plaintexts are too many to count on their staying in memory: a gigabyte, in a large ring."""
-        return self.plaintexts * self.width >= 4 * _MOST_PLAINTEXTS
 
 
 def _visits(tiles: list[tuple[int, Tile]]) -> tuple[Visit, ...]:
@@ -210,7 +209,8 @@ def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
             shifts[source].append(shift)
         blocks = tuple(dict.fromkeys(block for band in bands for tile in band.tiles for block in tile.blocks))
         giants = tuple(shift for _, shift in steps if shift)
+        on_use = not isinstance(matrix, FourierStage) and distinct * matrix.period >= _TOO_MANY_TO_KEEP
         plans[slots] = TransformPlan(
-            tuple(map(tuple, shifts)), bands, matrix.chained, giants, blocks, len(matrix.terms), width
+            tuple(map(tuple, shifts)), bands, matrix.chained, giants, blocks, len(matrix.terms), width, on_use
         )
     return plans[slots]

@@ -65,7 +65,7 @@ def _decrypt_one(interface: Interface, slots_of: SlotsOf, result: EncryptedTenso
 
     spec, size = interface.outputs[result.position], tensors.rows_of_chunk(interface)
     slots = opened(result.chunks, spec.flooding)
-    flags = validity.out_of_bounds(spec, slots, size)
+    flags = validity.out_of_bounds(spec, slots, size, result.evidence is not None)
     if (evidence := result.evidence) is not None:
         found = opened(evidence.chunks, validity.evidence_flooding(interface.parties))
         flags |= validity.flagged(evidence.layout, found, size, interface.parties)

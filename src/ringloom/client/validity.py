@@ -21,6 +21,8 @@ Flags = NDArray[np.bool_]
 
 # A calibrated bound is no proof, so only a result this far beyond it counts as broken.
 _OVERRUN = 16
+# Where there is a guard, errors follow the size of the values, and a result this far out may miss the tolerance.
+_GUARDED_OVERRUN = 4
 # A weight's rounding lets a slot this far beyond its bound spill into the other rows of its ciphertext.
 _SPILL = 256
 _NOISE_OVERRUN = 64
@@ -37,13 +39,14 @@ def check_option(invalid: object) -> None:
         raise InputError(f'invalid must be "raise" or "nan", not {invalid!r}.')
 
 
-def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int) -> Flags:
+def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int, guarded: bool) -> Flags:
     """`slots` is [chunks, ciphertexts, slots]. A wrapped modulus shows in the imaginary parts too."""
     noise = _NOISE_OVERRUN * (spec.noise + spec.flooding)
     whole = (np.abs(slots.real) <= _SPILL * spec.bound + noise) & (
         np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise)
     )
-    return _by_row(spec.layout, ~(np.abs(slots.real) <= _OVERRUN * spec.bound + noise), ~whole.all(-1), rows)
+    limit = (_GUARDED_OVERRUN if guarded else _OVERRUN) * spec.bound + noise
+    return _by_row(spec.layout, ~(np.abs(slots.real) <= limit), ~whole.all(-1), rows)
 
 
 def evidence_flooding(parties: int) -> float:

@@ -125,6 +125,8 @@ class CostCounter(CkksEvaluator[State], Tally):
         self.transfers += (plaintexts * plan.width + 2 * (babies + sums)) * limbs
         if plan.is_encoded_on_use:
             self.count_encoding(limbs, plan.plaintexts * plan.width)
+            # Writing a limb reads it first.
+            self.transfers += 2 * plan.plaintexts * plan.width * limbs
         giants = len(plan.giant_shifts)
         self.count_division(wide if plan.chained else limbs, narrow, giants)
         self._switch(plan.giant_shifts, depth, wide, giants)

@@ -4,7 +4,7 @@ Even powers are never negative, so a sum of them below 1 proves that every singl
 level and overflows sooner, so each takes the least at which the many typical elements do not add up to 1.
 
 Watched are the operand of each polynomial, unless earlier limits prove that it stays inside, and each bootstrapped
-value that could pass 1.5 times its bound. The powers are leaves of the program, so they run at the lowest levels. They
+value that could pass 1.25 times its bound. The powers are leaves of the program, so they run at the lowest levels. They
 are never bootstrapped, as that could fold a large value onto a small one.
 """
 
@@ -29,8 +29,8 @@ from ringloom.ir.dialects import logical, tensor
 _MOST_SQUARINGS = 14
 # A row may use up this share of the room between the samples and a limit, and still not be flagged.
 _USABLE_MARGIN = 2 / 3
-# A bootstrap's bias grows with the cube of its value, so at this multiple of the bound it is 3.4 times the planned one.
-_BOOTSTRAP_REACH = 1.5
+# A bootstrap's bias grows with the cube of its value, so at this multiple of the bound it is twice the planned one.
+_BOOTSTRAP_REACH = 1.25
 # How many elements typically come near a limit is measured on as many samples as fit in this work.
 _WORK = 2**23
 _GRID = 2048
