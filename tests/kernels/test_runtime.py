@@ -1,9 +1,11 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
+from ringloom.ckks.operations import Products, inner_sums
 from ringloom.errors import DeviceError
 from ringloom.kernels.cpu import memory, tiling
 from ringloom.rns import Residues, Ring, Runner
@@ -76,3 +78,19 @@ def test_no_buffer_loses_its_contents_to_another_or_to_the_system(monkeypatch, l
             assert (held.pop(chosen) == chosen).all()
     # The buffers took 860 MB in all, and 30 MB at most at a time.
     assert (memory.pool.bytes_mapped < 64e6) == (limit > 1 << 30)
+
+
+@pytest.mark.parametrize("width", [1, 4, 512, 1 << 13])
+def test_sums_that_share_their_factors_agree_with_integers(width):
+    """Seven sums, of which one lacks a term, make gangs of every size. Each is too long for one step."""
+    ring, draw = Ring(13, RING.moduli[:2]), np.random.default_rng(0)
+    runner, basis, moduli = Runner(ring), range(2), np.array(ring.moduli)[:, None]
+    babies, weights = draw.integers(moduli, size=(20, 1, 2, ring.n)), draw.integers(moduli, size=(140, 2, width))
+    products = Products(tuple(tuple((i, 20 * j + i) for i in range(20 - (j == 2))) for j in range(7)))
+    operands = [Residues(torch.from_numpy(x), basis) for x in babies]
+    block = runner.staggered(Residues(torch.from_numpy(weights), basis))
+    sums = runner.run(inner_sums, operands, [block], products, [()] * 7, basis)
+    places = np.arange(0, ring.n, 37)
+    x, w = babies[:, 0][..., places].astype(object), weights[..., places * width // ring.n].astype(object)
+    for found, pairs in zip(sums, products.sums, strict=True):
+        assert (found.data[0].numpy()[:, places] == sum(x[i] * w[j] for i, j in pairs) % moduli).all()

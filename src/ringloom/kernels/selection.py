@@ -44,6 +44,11 @@ class Dot:
     terms: tuple[tuple[bool, tuple[Access, ...]], ...]
     result: Form
 
+    @property
+    def first_factors(self) -> tuple[bool, ...]:
+        """For each source, whether it is the first of a product."""
+        return tuple(at == 0 < len(factors) - 1 for _, factors in self.terms for at in range(len(factors)))
+
 
 @dataclass(frozen=True)
 class Round:

@@ -14,12 +14,15 @@ from ringloom.errors import InputError
 from ringloom.kernels import Device, LinkedPlan, Plan, open_device
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
+from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
 from ringloom.rns.tracing import Function, Residues, TracedPlan, signature, trace
 
 _WORD_BITS = 52  # of each piece of a float64 too large for one int64
+# A core's first cache holds this many lines whose addresses are a multiple of so many words apart.
+_CACHE_WAYS, _CACHE_WAY_WORDS = 8, 512
 
 
 class _Compiled:
@@ -113,6 +116,16 @@ class Runner:
         words = on_device(_biased_words(coefficients)[..., None, :], self.device)
         result = self.run(_from_words, Residues(words, range(1)), basis, ntt)
         return Residues(result.data.squeeze(-3), basis)
+
+    def staggered(self, x: Residues) -> Residues:
+        """The same polynomials, with gaps between them if they would otherwise compete for one set of a CPU's cache."""
+        count, limbs, width = x.data.shape
+        if not is_cpu(self.device) or count <= _CACHE_WAYS or limbs * width % _CACHE_WAY_WORDS:
+            return x
+        step = limbs * width + STAGGER
+        data = strided(self.empty((count * step,)), (count, limbs, width), (step, width, 1))
+        on_host(data)[:] = on_host(x.data)
+        return Residues(data, x.basis)
 
     def to_floats(self, x: Residues, ntt: bool = True) -> NDArray[np.float64]:
         """The centred coefficients, [*batch, count, N], to float64 precision. Magnitudes stop at 2^900."""

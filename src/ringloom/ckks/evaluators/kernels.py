@@ -159,7 +159,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
 
         def encode(blocks: Sequence[Block]) -> dict[Block, Residues]:
             def one(block: Block) -> Residues:
-                return encode_rows(self.runner, matrix.diagonals(block), scale, basis)
+                return self.runner.staggered(encode_rows(self.runner, matrix.diagonals(block), scale, basis))
 
             count = (
                 threads.allowed() if device.type == "cpu" and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1

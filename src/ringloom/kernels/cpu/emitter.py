@@ -26,6 +26,17 @@ class LlvmEmitter:
         wide._lines = self._lines
         return wide
 
+    def in_registers(self, intrinsic: str, lanes: int, *arguments: str) -> str:
+        """Calls an intrinsic that exists only for vectors of so many `lanes`."""
+        if lanes == self.lanes:
+            return self.call(intrinsic, *arguments)
+        narrow = LlvmEmitter(replace(self.target, lanes=lanes))
+        narrow._lines = self._lines
+        parts = (
+            [self.shuffle(x, "poison", range(at, at + lanes)) for x in arguments] for at in range(0, self.lanes, lanes)
+        )
+        return narrow.concatenate([narrow.call(intrinsic, *part) for part in parts])
+
     def concatenate(self, vectors: Sequence[str]) -> str:
         lanes = self.lanes
         while len(vectors) > 1:

@@ -1,6 +1,7 @@
 """Lays a plan out as the tables that the driver reads, with the machine code and twiddles that they point to."""
 
 from functools import cache, lru_cache
+from itertools import zip_longest
 
 import numpy as np
 
@@ -16,19 +17,21 @@ from ringloom.kernels.cpu.emitter import lane_pattern
 from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.cpu.tiling import Places, place_scratch, row_spans, task_stages, tile_size
+from ringloom.kernels.cpu.tiling import Places, TaskStage, gangs, place_scratch, row_spans, task_stages, tile_size
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
 from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
 
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)
+# In a smaller ring, a gang takes longer to compile than it will ever save.
+_LEAST_GANG_RING = 1 << 13
 _Operand = tuple[int, int, int, int]
 
 
 @cache
-def _step_function(target: Target, instruction: Dot | Round | Transform, bits: int) -> int:
-    return load_function(target, render_step(target, instruction, bits))
+def _step_function(target: Target, instruction: Dot | Round | Transform, bits: int, gang: int) -> int:
+    return load_function(target, render_step(target, instruction, bits, gang))
 
 
 @cache
@@ -95,17 +98,25 @@ class TaskTables:
         self.scratch_words = max(self.scratch_words, scratch_words)
         words = [len(stages)]
         for stage in stages:
-            words += [tile_size(stage, self.n), len(stage)]
-            for row, step in stage:
-                operands = [self._operand(step.destination, 0, row, places)]
-                operands += [operand for source in step.sources for operand in self._source(source, row, places)]
-                assert len(operands) <= MAX_OPERANDS
-                function = _step_function(self._target, in_doubles(step, self._doubles), classes[row])
-                words += [function, row * RECORD_WORDS, len(operands)]
-                words += [word for operand in operands for word in operand]
+            loops = gangs(stage, self._target.gang if self.n >= _LEAST_GANG_RING else 1)
+            words += [tile_size(stage, self.n, max(map(len, loops))), len(loops)]
+            for gang in loops:
+                words += self._step(gang, classes, places)
         kernel = np.array(words, np.int64)
         self._owned.append(kernel)
         return kernel.ctypes.data
+
+    def _step(self, gang: TaskStage, classes: tuple[int, ...], places: Places) -> list[int]:
+        row, leader = gang[0]
+        operands: list[_Operand] = []
+        for _, step in gang:
+            skipped = step.instruction.first_factors if operands and isinstance(step.instruction, Dot) else ()
+            operands.append(self._operand(step.destination, 0, row, places))
+            for source, skip in zip_longest(step.sources, skipped):
+                operands += () if skip else self._source(source, row, places)
+        assert len(operands) <= MAX_OPERANDS
+        function = _step_function(self._target, in_doubles(leader, self._doubles), classes[row], len(gang))
+        return [function, row * RECORD_WORDS, len(operands), *(word for operand in operands for word in operand)]
 
     def _fill_records(self, launch: Launch) -> None:
         target, log_n = self._target, self._plan.log_n

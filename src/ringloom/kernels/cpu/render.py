@@ -1,16 +1,17 @@
 """Renders a step as a function (record, operands, count) over `count` words.
 
 `record` holds the prime's constants. `operands` holds addresses: the destination's, then each source's. A permuted
-source has three: the whole limb, the source index of each vector, and the patterns of lanes.
+source has three: the whole limb, the source index of each vector, and the patterns of lanes. Each further sum of a
+gang adds its destination, and its sources but for the first factors.
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of, to_double, to_word
 from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.language import MAX_PRIME_BITS
+from ringloom.kernels.language import MAX_PRIME_BITS, MIN_LOG_N
 from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
 
 # A record's constants are followed by the function and the table of the forward transform, then of the inverse.
@@ -19,15 +20,18 @@ RECORD_WORDS = RECORD_CONSTANTS + 4
 # Words by which a prefetch runs ahead. Past some number of streams memory is saturated, and prefetches only cost.
 LOOKAHEAD = 192
 _PREFETCHED_STREAMS = 10
+# A gang does more arithmetic for each word, so it prefetches all its streams, and not as far.
+_GANG_LOOKAHEAD = 64
+_LONG_SUM = 6  # terms
 
 
-def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS) -> str:
-    """For primes below 2^`bits`."""
+def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS, gang: int = 1) -> str:
+    """For primes below 2^`bits`. The function computes a `gang` of so many sums."""
     out = LlvmEmitter(target)
     with out.function(ENTRY, "ptr noalias %record, ptr noalias %operands, i64 %count"):
         match instruction:
             case Dot():
-                _dot(_Loop(out, _interleave(target, instruction)), instruction, bits)
+                _dot(_Loop(out, _interleave(target, instruction)), instruction, bits, gang)
             case Round():
                 _round(_Loop(out, target.interleave), instruction)
             case Transform(inverse):
@@ -37,9 +41,13 @@ def render_step(target: Target, instruction: Dot | Round | Transform, bits: int 
 
 
 def _interleave(target: Target, dot: Dot) -> int:
-    """A long basis conversion in doubles does little but wait for its running sum, so it takes more vectors at once."""
-    words = sum(access.form is Form.CANONICAL for _, factors in dot.terms for access in factors)
-    return target.interleave * (2 if words >= 8 else 1)
+    """A long sum does little but wait for its running total, so it takes more vectors at once.
+
+    In doubles that pays for a basis conversion, and in integers for products with plaintexts.
+    """
+    form = Form.CANONICAL if target.floating else Form.RESIDUE
+    is_long = sum(factors[0].form is form for _, factors in dot.terms) >= _LONG_SUM
+    return min(target.interleave * (1 + is_long), (1 << MIN_LOG_N) // target.lanes)
 
 
 def _is_stream(access: Access) -> bool:
@@ -51,7 +59,10 @@ class _Loop:
 
     def __init__(self, out: LlvmEmitter, interleave: int) -> None:
         self.narrow, self.out, self.taken, self.index = out, out.widened(interleave), 0, ""
-        self.destination, self.prefetches = self._next(), False
+        self._destinations, self.prefetches, self.lookahead = [self._next()], False, LOOKAHEAD
+
+    def add_destination(self) -> None:
+        self._destinations.append(self._next())
 
     def _next(self) -> str:
         self.taken += 1
@@ -63,7 +74,7 @@ class _Loop:
             scalar = self.out.broadcast(base)
             return Multiplicand(access.form, lambda: scalar)
         return Multiplicand(
-            access.form, partial(self._load, access, base, *(self._next() for _ in range(2 * access.permuted)))
+            access.form, cache(partial(self._load, access, base, *(self._next() for _ in range(2 * access.permuted))))
         )
 
     def _load(self, access: Access, base: str, *permutation: str) -> str:
@@ -95,20 +106,31 @@ class _Loop:
 
     def _prefetch(self, address: str) -> None:
         for offset in range(0, self.out.lanes, LINE_WORDS):
-            self.out.prefetch(address, LOOKAHEAD + offset)
+            self.out.prefetch(address, self.lookahead + offset)
 
-    def run(self, body: Callable[[], str]) -> None:
+    def run(self, *bodies: Callable[[], str]) -> None:
         with self.out.loop("%count", self.out.lanes) as self.index:
-            address = self.out.address(self.destination, self.index)
-            self._prefetch(address)
-            self.out.store(body(), address)
+            for destination, value in zip(self._destinations, [body() for body in bodies], strict=True):
+                address = self.out.address(destination, self.index)
+                self._prefetch(address)
+                self.out.store(value, address)
 
 
-def _dot(loop: _Loop, dot: Dot, bits: int) -> None:
+def _dot(loop: _Loop, dot: Dot, bits: int, gang: int) -> None:
     streams = sum(_is_stream(access) for _, factors in dot.terms for access in factors)
-    loop.prefetches = loop.out.lanes >= 4 and streams <= _PREFETCHED_STREAMS
+    loop.prefetches = loop.out.lanes >= 4 and (gang > 1 or streams <= _PREFETCHED_STREAMS)
+    loop.lookahead = _GANG_LOOKAHEAD if gang > 1 else LOOKAHEAD
     terms = [(negative, [loop.factor(access) for access in factors]) for negative, factors in dot.terms]
-    loop.run(arithmetic_of(loop.out.target)(loop.out, "%record", bits).dot(terms, dot.result))
+    field = arithmetic_of(loop.out.target)(loop.out, "%record", bits)
+    bodies = [field.dot(terms, dot.result)]
+    for _ in range(gang - 1):
+        loop.add_destination()
+        own = [
+            (negative, [*first[:-1], loop.factor(factors[-1])])
+            for (negative, first), (_, factors) in zip(terms, dot.terms, strict=True)
+        ]
+        bodies.append(field.dot(own, dot.result))
+    loop.run(*bodies)
 
 
 def _round(loop: _Loop, instruction: Round) -> None:

@@ -29,6 +29,7 @@ class Target:
     """A vector of `lanes` 64-bit words, holding residues as doubles when `floating`, on a CPU with `features`.
 
     Loops work on `interleave` vectors at once, so that their chains of dependent instructions overlap.
+    One loop computes up to `gang` sums, where there are registers for the factors that those share.
     """
 
     name: str
@@ -37,13 +38,14 @@ class Target:
     architecture: str | None = None
     features: tuple[str, ...] = ()
     interleave: int = 1
+    gang: int = 1
 
 
 # Fastest first.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512ifma", 8, False, "x86_64", ("avx512f", "avx512dq", "avx512vl", "avx512ifma")),
+        Target("avx512ifma", 8, False, "x86_64", ("avx512f", "avx512dq", "avx512vl", "avx512ifma"), gang=4),
         Target("avx512", 8, True, "x86_64", ("avx512f", "avx512dq", "avx512vl", "fma"), interleave=2),
         Target("avx2", 4, True, "x86_64", ("avx2", "fma"), interleave=2),
         Target("neon", 2, True, "aarch64", interleave=2),

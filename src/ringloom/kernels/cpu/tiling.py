@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from ringloom.bits import ceil_log2
 from ringloom.kernels.plan import STAGGER, Launch
-from ringloom.kernels.selection import Access, Form, KernelStep, Limb, Scratch, Stage
+from ringloom.kernels.selection import Access, Dot, Form, KernelStep, Limb, Scratch, Stage
+from ringloom.ordering import postorder
 
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
 TILE = 4096
@@ -14,6 +15,8 @@ TILE = 4096
 _LEAST_TILE = 256
 _CACHE_WORDS = 1 << 17  # what one core keeps close: a megabyte
 _MOST_ROWS = 16
+# Sums share a loop if they have so many factors in common.
+_LEAST_SHARED = 4
 
 # The steps of a stage, each with the distance of its row from the task's first.
 TaskStage = list[tuple[int, KernelStep]]
@@ -46,13 +49,41 @@ def task_stages(launch: Launch, rows: int) -> list[TaskStage]:
     return first + [[(row, step) for step in stage] for row in range(rows) for stage, shared in stages if not shared]
 
 
-def tile_size(stage: TaskStage, n: int) -> int:
-    """Smaller where the limbs that several steps read would not stay in the core's cache."""
+def gangs(stage: TaskStage, most: int) -> list[TaskStage]:
+    """The steps in an order that can run, with up to `most` sums together whose products have the same first factors.
+
+    One loop computes a gang, and loads those factors once: the register blocking of a matrix product.
+    """
+    writers: dict[object, int] = {}
+    earlier: list[list[int]] = []
+    levels: list[int] = []
+    open_gangs: dict[object, list[int]] = {}
+    gang_of: list[list[int]] = []
+    for index, (row, step) in enumerate(stage):
+        earlier.append([writers[row, x.location] for x in step.sources if (row, x.location) in writers])
+        levels.append(1 + max((levels[at] for at in earlier[-1]), default=0))
+        writers[row, step.destination] = index
+        marks = step.instruction.first_factors if isinstance(step.instruction, Dot) else ()
+        shared = tuple(x for x, mark in zip(step.sources, marks, strict=False) if mark)
+        # Steps of one level do not depend on each other.
+        key = (row, levels[-1], step.instruction, shared) if len(shared) >= _LEAST_SHARED else index
+        if len(open_gangs.setdefault(key, [])) == most:
+            open_gangs[key] = []
+        open_gangs[key].append(index)
+        gang_of.append(open_gangs[key])
+    order = postorder(
+        [gang[0] for gang in gang_of], lambda first: (gang_of[at][0] for each in gang_of[first] for at in earlier[each])
+    )
+    return [[stage[index] for index in gang_of[first]] for first in order]
+
+
+def tile_size(stage: TaskStage, n: int, gang: int) -> int:
+    """Smaller where the limbs that several steps read would not stay in the core's cache. Gangs read them less."""
     if len(stage) == 1:
         return n
     reads = Counter(x.location for _, step in stage for x in step.sources if x.access == Access(Form.RESIDUE))
     shared = sum(count > 1 for count in reads.values())
-    return min(n, TILE, max(_CACHE_WORDS // 2 >> ceil_log2(max(shared, 1)), _LEAST_TILE))
+    return min(n, TILE, max(gang * _CACHE_WORDS // 2 >> ceil_log2(max(shared, 1)), _LEAST_TILE))
 
 
 def place_scratch(stages: list[TaskStage], n: int) -> tuple[Places, int]:

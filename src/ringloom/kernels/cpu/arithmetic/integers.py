@@ -38,7 +38,7 @@ class IntegerArithmetic(Arithmetic):
         """total + the low ("l") or high ("h") 52 bits of the product of the low 52 bits of a and b."""
         out = self.out
         if out.target.name == "avx512ifma":
-            return out.call(f"x86.avx512.vpmadd52{half}.uq.512", total, a, b)
+            return out.in_registers(f"x86.avx512.vpmadd52{half}.uq.512", 8, total, a, b)
         if half == "l":
             return out.integer("add", total, out.integer("and", out.integer("mul", a, b), _LOW_52))
         wide = f"<{out.lanes} x i128>"
