@@ -80,4 +80,6 @@ def main() -> None:
     try:
         execute()
     finally:
-        gc.freeze()
+        # Triton's bindings would report what is never collected as a leak.
+        if "triton" not in sys.modules:
+            gc.freeze()

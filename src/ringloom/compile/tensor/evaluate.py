@@ -96,6 +96,7 @@ class Evaluator:
         """Loops that may stop after fewer rounds, as they have converged by then."""
         self._materials = materials
         self._steps: dict[Block, list[_Step]] = {}
+        self._functions: dict[Operation, Callable[..., Any] | None] = {}
 
     def run(
         self, inputs: Sequence[Tensor], watch: Watch | None = None, functions: Functions | None = None
@@ -157,6 +158,11 @@ class Evaluator:
 
     def function_of(self, op: Operation) -> Callable[..., Any] | None:
         """What an operation does to its operands. It is None for a loop or a branch."""
+        if op not in self._functions:
+            self._functions[op] = self._make_function(op)
+        return self._functions[op]
+
+    def _make_function(self, op: Operation) -> Callable[..., Any] | None:
         materials, kind = self._materials, meaning_of(op)
         if kind in _ARITHMETIC:
             function, rank = _ARITHMETIC[kind], len(shape_of(op.results[0]))
