@@ -26,8 +26,8 @@ def inputs(slots: int) -> dict[str, np.ndarray]:
     }
 
 
-def measure(precision: int) -> Table:
-    config = rl.CkksConfig.for_bootstrapping(precision_bits=precision)
+def measure(precision: int, scale_bits: int, max_depth: int | None) -> Table:
+    config = rl.CkksConfig.for_bootstrapping(precision_bits=precision, scale_bits=scale_bits, max_depth=max_depth)
     secret, started = rl.SecretKey.generate(config), time.perf_counter()
     keys = secret.evaluation_keys(bootstrap=True)
     title = (
@@ -54,9 +54,11 @@ def measure(precision: int) -> Table:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks bootstrap", description=__doc__)
     parser.add_argument("--precision", type=int, nargs="+", default=[16, 24], help="in bits")
+    parser.add_argument("--scale-bits", type=int, default=40)
+    parser.add_argument("--levels", type=int, help="how many to leave; as many as fit unless given")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     for precision in options.precision:
-        Console().print(measure(precision))
+        Console().print(measure(precision, scale_bits=options.scale_bits, max_depth=options.levels))
     print(f"{cpu_name()}, {options.threads} thread(s), {peak_bytes() / 2**30:.1f} GiB at the peak.")

@@ -129,7 +129,9 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: Any = "
     for axis, before, after in zip(axes, known(pads), known(pads)[len(axes) :], strict=False):
         if mode == "constant" and (before or after):
             filler = filler if isinstance(filler, Tensor) else float(np.ravel(filler)[0])
-            x = F.pad((x - filler).movedim(axis, -1), (before, after)).movedim(-1, axis).add(filler).to(x.dtype)
+            # A negative pad may cut into what the other end adds.
+            grown = F.pad((x - filler).movedim(axis, -1), (max(before, 0), max(after, 0)))
+            x = F.pad(grown, (min(before, 0), min(after, 0))).movedim(-1, axis).add(filler).to(x.dtype)
         elif before or after:
             x = x.index_select(axis, tensor(np.pad(np.arange(x.shape[axis]), (before, after), mode)))
     return x
