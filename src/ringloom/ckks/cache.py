@@ -4,9 +4,11 @@ import os
 import resource
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +24,8 @@ _LARGEST_PROCESS = 11 * 10**9
 _ASSURED_SHARE = 1 / 8
 # A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the limit to the keys.
 _WEIGHTS_SHARE = 0.7
+# An entry gives way to one that is asked for more than this many times as often.
+_MORE_OFTEN = 4
 
 
 @cache
@@ -42,8 +46,9 @@ def _in_use_and_limit(device: Place) -> tuple[int, int]:
 
 
 class Cache:
-    """Entries live as long as their owner. A full cache admits nothing more and evicts nothing: a program goes through
-    its operands in a cycle, so the entry used longest ago is the one that is needed next.
+    """Entries live as long as their owner. In a full cache, one gives way only to what is used far more often, such as
+    a bootstrap's keys. Age is no guide: a program goes through its operands in a cycle, so the entry used longest ago
+    is the one that is needed next.
 
     `budget` bounds the entries' bytes, and weights leave `reserved` bytes of it to the rest. Without a budget,
     entries are admitted while the whole process is small enough.
@@ -56,6 +61,7 @@ class Cache:
         self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int, bool]]] = (
             weakref.WeakKeyDictionary()
         )
+        self._uses: weakref.WeakKeyDictionary[Any, Counter[Hashable]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> str | tuple[type, tuple[int | None, int]]:
         return "shared_cache" if self is shared_cache else (Cache, (self.budget, self._reserved))
@@ -65,20 +71,22 @@ class Cache:
         in_use, limit = _in_use_and_limit("cpu")
         view = Cache()
         view.budget = int(max(limit - (in_use - self.nbytes) - working, _ASSURED_SHARE * limit))
-        view._entries, view._reserved = self._entries, min(reused, view.budget)
+        view._entries, view._uses, view._reserved = self._entries, self._uses, min(reused, view.budget)
         return view
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, size, _ in self._all())
+        return sum(size for _, _, size, _ in self._all())
 
-    def _all(self) -> list[tuple[Any, int, bool]]:
+    def _all(self) -> list[tuple[object, Hashable, int, bool]]:
+        """Each entry's owner, key and size, and whether it is a weight."""
         owners = [reference() for reference in self._entries.keyrefs()]
-        tables = [self._entries.get(owner, {}) for owner in owners if owner is not None]
-        return [entry for table in tables for entry in list(table.values())]
+        tables = [(owner, self._entries.get(owner, {})) for owner in owners if owner is not None]
+        return [(owner, key, *entry[1:]) for owner, table in tables for key, entry in table.copy().items()]
 
     def find(self, owner: object, key: Hashable) -> Any:
         """The entry, or None."""
+        (self._uses.get(owner) or self._uses.setdefault(owner, Counter()))[key] += 1
         return self._entries.get(owner, {}).get(key, (None,))[0]
 
     def forget(self, owner: object, key: Hashable) -> None:
@@ -98,7 +106,11 @@ class Cache:
         Two threads may both make it. They make the same, and one of the two stays.
         """
         entry: T | None = self.find(owner, key)
-        if entry is None and self._admits(nbytes, device, is_weight):
+        if entry is None and (
+            self._admits(nbytes, device, is_weight)
+            # On a GPU, another stream may still be reading what would give way.
+            or (is_cpu(device) and not is_weight and self._displace(nbytes, self._uses[owner][key]))
+        ):
             entry = make()
             if not is_cpu(device):
                 # Its readers may be on other streams, which nothing else orders after this one.
@@ -106,9 +118,22 @@ class Cache:
             self._entries.setdefault(owner, {})[key] = entry, nbytes, is_weight
         return entry
 
+    def _displace(self, nbytes: int, uses: int) -> bool:
+        """Forgets the least used entries, if those with far fewer `uses` have so many bytes between them."""
+        ranked = sorted(self._all(), key=lambda entry: self._uses[entry[0]][entry[1]])
+        rare = [entry for entry in ranked if _MORE_OFTEN * self._uses[entry[0]][entry[1]] < uses]
+        for count, freed in enumerate(accumulate(size for _, _, size, _ in rare), 1):
+            if freed >= nbytes:
+                for owner, key, _, _ in rare[:count]:
+                    self.forget(owner, key)
+                return True
+        return False
+
     def _admits(self, nbytes: int, device: Place, is_weight: bool) -> bool:
         if self.budget is not None:
-            weights = nbytes + sum(size for _, size, weight in self._all() if weight) if is_weight else -self._reserved
+            weights = (
+                nbytes + sum(size for _, _, size, weight in self._all() if weight) if is_weight else -self._reserved
+            )
             fits = max(self.nbytes + nbytes, weights + self._reserved) <= self.budget
             if not (fits and self._follows_process):
                 return fits

@@ -1,13 +1,15 @@
 """Runs functions of polynomials as fused kernels, and moves integers in and out of residue form."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom import threads
 from ringloom.arrays import Array, Place, contiguous, is_cpu, on_device, on_host, strided, strides
 from ringloom.bits import floor_log2
 from ringloom.errors import InputError
@@ -23,6 +25,8 @@ from ringloom.rns.tracing import Function, Residues, TracedPlan, signature, trac
 _WORD_BITS = 52  # of each piece of a float64 too large for one int64
 # A core's first cache holds this many lines whose addresses are a multiple of so many words apart.
 _CACHE_WAYS, _CACHE_WAY_WORDS = 8, 512
+# With shorter limbs, threads that draw them would only wait for the interpreter.
+_WORTH_A_THREAD = 1 << 15
 
 
 class _Compiled:
@@ -140,11 +144,16 @@ class Runner:
 
     def uniform(self, seed: bytes, basis: range) -> Residues:
         """One uniform polynomial. Each limb depends only on the seed and on its prime."""
-        words = memory.empty((1, len(basis), self.ring.n))
-        for limb, row in zip(on_host(words)[0].view(np.uint64), basis, strict=True):
-            sampling.fill_uniform(limb, seed, self.ring.moduli[row])
-        result: Residues = self.run(_reduce_limbs, Residues(on_device(words, self.device), basis))
-        return result
+        return Residues(self.uniform_rows([seed], basis), basis)
+
+    def uniform_rows(self, seeds: Sequence[bytes], basis: range) -> Array:
+        """[seeds, limbs, N]: the uniform polynomial of each seed."""
+        words = memory.empty((len(seeds), 1, len(basis), self.ring.n))
+        limbs = on_host(words).view(np.uint64).reshape(-1, self.ring.n)
+        draws = list(zip(limbs, product(seeds, self.ring.moduli[basis.start : basis.stop]), strict=True))
+        count = threads.allowed() if self.ring.n >= _WORTH_A_THREAD else 1
+        threads.share(lambda draw: sampling.fill_uniform(draw[0], *draw[1]), draws, count)
+        return self.run(_reduce_limbs, Residues(on_device(words, self.device), basis)).data[:, 0]
 
 
 def _flatten_batch(data: Array, batch: tuple[int, ...]) -> Array:

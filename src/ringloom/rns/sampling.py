@@ -31,7 +31,7 @@ SEED_BYTES = 32
 SIGMA = 3.2
 # Stream numbers. A uniform limb's is its prime, which is larger than any of these.
 _TERNARY, _SPARSE, _GAUSSIAN = range(3)
-_ZEROS = memoryview(bytes(1 << 16))
+_ZEROS = memoryview(bytes(1 << 19))
 # A table on this many leading bits decides most Gaussian draws, and only the others take more random bits.
 _COARSE_BITS = 16
 _TABLE_SIGMA_LIMIT = 64

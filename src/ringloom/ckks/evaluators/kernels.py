@@ -17,7 +17,6 @@ from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.encoding import Slots, encode_rows
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.concealment import conceal
-from ringloom.ckks.keys.encryption import uniform_rows
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, UnseededKey, find_key, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
@@ -69,7 +68,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
             if isinstance(key, UnseededKey):
                 second = on_device(key.second[part], runner.device)
             else:
-                second = uniform_rows(runner, key.seeds[:digits], basis)
+                second = runner.uniform_rows(key.seeds[:digits], basis)
             return Residues(on_device(key.data[part], runner.device), basis), Residues(second, basis)
 
         nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)

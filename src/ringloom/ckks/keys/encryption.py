@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import Array, on_device
+from ringloom.arrays import on_device
 from ringloom.ckks import operations
 from ringloom.ckks import state as equations
 from ringloom.ckks.cache import shared_cache
@@ -31,16 +31,6 @@ def public_basis(config: CkksConfig, depth: int) -> range:
     """Q and one special prime. Dividing by that prime leaves only a rounding error of the encryption's noise."""
     basis = config.basis(depth)
     return range(basis.start - 1, basis.stop)
-
-
-def uniform_rows(runner: Runner, seeds: tuple[bytes, ...], basis: range) -> Array:
-    """[seeds, limbs, N]: the uniform polynomial of each seed."""
-    if len(seeds) == 1:
-        return runner.uniform(seeds[0], basis).data
-    rows = runner.empty((len(seeds), len(basis), runner.ring.n))
-    for row, seed in enumerate(seeds):
-        rows[row] = runner.uniform(seed, basis).data[0]
-    return rows
 
 
 def errors(shape: tuple[int, ...]) -> NDArray[np.int64]:
@@ -82,7 +72,7 @@ def encrypt_secret(
         parts = (runner.from_integers(part, basis, ntt=False) for part in (message, error))
         body = runner.run(operations.add, *parts, basis)
     seeds = tuple(sampling.fresh_seed() for _ in range(math.prod(batch)))
-    mask = Residues(uniform_rows(runner, seeds, basis).reshape(*batch, 1, len(basis), config.n), basis)
+    mask = Residues(runner.uniform_rows(seeds, basis).reshape(*batch, 1, len(basis), config.n), basis)
     return Ciphertext(config, state, runner.run(operations.mask, body, mask, secret), key_id, seeds, content=content)
 
 
