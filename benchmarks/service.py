@@ -22,7 +22,7 @@ _FIRST_CIPHERTEXT = """
 import sys, numpy, ringloom
 ringloom.load(sys.argv[1]).encrypt(numpy.load(sys.argv[2])).to_bytes()
 assert "torch" not in sys.modules
-sys.path.append(sys.argv[3])
+sys.path.insert(0, sys.argv[3])
 from benchmarks.machine import peak_bytes
 print(peak_bytes())
 """
