@@ -149,3 +149,15 @@ def test_a_while_loop_on_a_public_counter():
     server = circuit.server(client.evaluation_keys)
     for count in (0, 7):
         assert_within(client.decrypt(server(client.encrypt(*inputs), count)), rounds(count)(*inputs), 3e-3)
+
+
+@pytest.mark.slow
+def test_a_small_ring_is_weighed_at_the_low_precision_that_leaves_it_enough_levels():
+    def function(x):
+        for _ in range(12):
+            x = x.roll(1, 1) + 0.03 * torch.sin(16 * x)
+        return x
+
+    x = torch.rand(128, 8192, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    circuit = rl.build(function, x[:1], calibration=x, tolerance=1e-2, guard=False)
+    assert any(choice.startswith("N = 2^15") and ", bootstrapping" in choice for choice in circuit.report().choices)

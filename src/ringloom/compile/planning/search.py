@@ -6,7 +6,7 @@ on the samples; if it misses the tolerance, it is priced again with more bits, a
 Each value has a sensitivity: how much its noise moves a result. Together they give the scale at which noise takes a
 quarter of its budget. Where that does not fit a ring, up to 4 bits fewer are tried. The model is packed for each ring
 that can hold it, from the smallest up, and then for the rings that can bootstrap. A ring twice as large has to be 10%
-faster to win.
+faster to win. Among plans that bootstrap, it also wins if it is faster at all and has smaller keys.
 
 Without bootstrapping, up to 3 more bits are added where they cost no time. They leave room for a retrained model. The
 last modulus has 10 spare bits above the largest result, so that a broken result comes out huge and `decrypt` refuses
@@ -22,6 +22,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ringloom.bits import ceil_log2
 from ringloom.ckks import CkksConfig, KeyRequest
@@ -48,8 +49,10 @@ from ringloom.progress import announce
 
 # From the least scale that has enough primes around it, to the most that two primes hold.
 _SCALE_BITS = range(20, 101)
-# The search for a bootstrap's precision starts at the usual one, and goes no lower than the least.
+# The search for a bootstrap's precision starts at the usual one, or at the modest one in a ring that has too few levels
+# for that. It goes no lower than the least.
 _USUAL_PRECISION_BITS = 16
+_MODEST_PRECISION_BITS = 13
 _LEAST_PRECISION_BITS = 10
 # The share of the tolerance that the errors of all bootstraps are meant to take.
 _BOOTSTRAP_AIM = 0.5
@@ -107,7 +110,19 @@ class Option:
 
     @property
     def weight_of_keys(self) -> float:
-        return _COST_OF_A_GIGABYTE ** max(self.keys.memory_bytes(self.config) / 1e9 - _FREE_GIGABYTES, 0)
+        return _COST_OF_A_GIGABYTE ** max(self.key_bytes / 1e9 - _FREE_GIGABYTES, 0)
+
+    @cached_property
+    def key_bytes(self) -> int:
+        return self.keys.memory_bytes(self.config)
+
+    def outdoes(self, other: "Option") -> bool:
+        """Whether both bootstrap, and this one is faster with smaller keys."""
+        return (
+            None not in (self.config.precision_bits, other.config.precision_bits)
+            and self.levels.placement.seconds < other.levels.placement.seconds
+            and self.key_bytes < other.key_bytes
+        )
 
     @property
     def keys(self) -> KeyRequest:
@@ -156,10 +171,10 @@ class Search:
         missed: list[tuple[Accuracy, CkksConfig]] = []
         typical: list[Option] = []
         while options and len(missed) < _ATTEMPTS:
-            best, *options = sorted(options, key=lambda option: option.rank)
+            best, *options = sorted(options, key=lambda one: (any(each.outdoes(one) for each in options), one.rank))
             if typical and best.levels.placement.seconds > _WORTH_THE_CORNERS * typical[0].levels.placement.seconds:
                 break
-            if options and not best.heavy and best.keys.memory_bytes(best.config) > _KEY_MEMORY_BYTES:
+            if options and not best.heavy and best.key_bytes > _KEY_MEMORY_BYTES:
                 options.append(replace(best, heavy=True))
             elif (accuracy := self._measure(best)) is None:
                 continue
@@ -298,16 +313,10 @@ class Search:
         self, log_n: int, bits: int, least_precision: int, most: int = _MOST_LEVELS_BETWEEN_BOOTSTRAPS
     ) -> Option | None:
         """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
-        precision = max(least_precision, _USUAL_PRECISION_BITS)
-        while True:
-            if (config := self._bootstrap_config(log_n, bits, precision, most)) is None:
-                return None
-            probe = self._fit(config)
-            excess = 2 if probe is None else math.ceil(math.log2(self._bootstrap_share(probe) / _BOOTSTRAP_AIM))
-            if probe is not None and excess <= 0:
-                break
-            precision += excess
-        needed = max(precision + excess, least_precision)
+        starts = dict.fromkeys(max(least_precision, each) for each in (_USUAL_PRECISION_BITS, _MODEST_PRECISION_BITS))
+        if (found := next(filter(None, (self._probe(log_n, bits, start, most) for start in starts)), None)) is None:
+            return None
+        probe, needed = found[0], max(found[1], least_precision)
         # Past some precision, each level of a bootstrap takes two primes. Just past it, the simulation decides.
         nearby = range(needed, max(needed - _DOUBTFUL_PRECISION_BITS, least_precision) - 1, -1)
         narrow = (each for each in nearby if BootstrapLevels(log_n, each, bits).reduction_bits <= MAX_PRIME_BITS)
@@ -318,6 +327,16 @@ class Search:
         limit = 2.0 ** (needed - precision)
         options = [option for width in widths for option in self._by_depth(log_n, width, precision, most, limit)]
         return min([probe, *options], key=lambda option: option.rank[1] * option.weight_of_keys)
+
+    def _probe(self, log_n: int, bits: int, precision: int, most: int) -> tuple[Option, int] | None:
+        """A plan that is precise enough, from `precision` up, and the precision that it turns out to need."""
+        while config := self._bootstrap_config(log_n, bits, precision, most):
+            probe = self._fit(config)
+            excess = 2 if probe is None else math.ceil(math.log2(self._bootstrap_share(probe) / _BOOTSTRAP_AIM))
+            if probe is not None and excess <= 0:
+                return probe, precision + excess
+            precision += excess
+        return None
 
     def _by_depth(self, log_n: int, bits: int, precision: int, most: int, limit: float) -> Iterator[Option]:
         """Fewer levels leave more room for P, which makes all else faster, until more bootstraps outweigh that."""
