@@ -64,3 +64,7 @@ def test_ties_that_the_calibration_lacks_keep_the_tolerance():
     for tied in range(2, 11):
         x = torch.where(torch.arange(10) < tied, 8.9, samples[0].clamp_max(7))
         assert (circuit.simulate(x) - x.topk(3).values).abs().max() <= 1e-2 * 9
+
+
+def test_a_value_in_a_place_keeps_the_range_of_the_values():
+    assert_matches_torch(lambda x: 1 / (x.median(1).values + 2), apart(2, 5), ranges=(-1, 1), tolerance=1e-2)

@@ -60,6 +60,8 @@ class Emitter:
     """The results of comparing an input with constants, which digits may yet make exact."""
     choices: dict[SSAValue, Any] = field(default_factory=dict)
     """Indices, each with the marks from which a client can read it."""
+    means: dict[SSAValue, SSAValue] = field(default_factory=dict)
+    """Means with encrypted weights, each with the tensor whose elements it averages."""
 
     @classmethod
     def before(cls, op: Operation, materials: Materials) -> "Emitter":

@@ -11,7 +11,7 @@ from ringloom.compile.frontends.model.comparisons import Doubt, compare_exactly
 from ringloom.compile.frontends.model.encodings import encode_inputs
 from ringloom.compile.frontends.model.integers import refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
-from ringloom.compile.frontends.model.rules.order import as_marks, refuse_blends
+from ringloom.compile.frontends.model.rules.order import as_marks, bound_means, refuse_blends
 from ringloom.compile.frontends.model.tracing import Trace
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
@@ -56,6 +56,7 @@ def lower_trace(
     refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
     remove_dead_operations(block)
     refuse_blends(emitter)
+    bound_means(block, emitter, arguments, fed.values())
     kept = {at: x.layout.digits if x.layout else None for at, x in enumerate(earlier.arguments if earlier else ())}
     plain = [at for at, digits in kept.items() if not digits or digits.bits]
     compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()), doubt)

@@ -82,10 +82,16 @@ def prove(runs: CalibrationRuns, materials: Materials, seen: Mapping[SSAValue, S
 
 
 def bounds_from_ranges(
-    block: Block, materials: Materials, known: Mapping[SSAValue, Interval]
+    block: Block,
+    materials: Materials,
+    known: Mapping[SSAValue, Interval],
+    means: Mapping[SSAValue, SSAValue] | None = None,
 ) -> dict[SSAValue, Interval]:
-    """Bounds on a function's values in one call, from the `known` ones of its arguments and of public values."""
-    prover = _Prover(materials, known)
+    """Bounds on a function's values in one call, from the `known` ones of its arguments and of public values.
+
+    Each of the `means` lies between the least and the greatest element of the value that it maps to.
+    """
+    prover = _Prover(materials, known, means)
     prover.block(block, [known[argument] for argument in block.args])
     return prover.bounds
 
@@ -142,10 +148,15 @@ def _iterate(
 
 
 class _Prover:
-    def __init__(self, materials: Materials, public: Mapping[SSAValue, Interval]) -> None:
+    def __init__(
+        self,
+        materials: Materials,
+        public: Mapping[SSAValue, Interval],
+        means: Mapping[SSAValue, SSAValue] | None = None,
+    ) -> None:
         self.bounds: dict[SSAValue, Interval] = {}
         self._current: dict[SSAValue, Interval] = {}
-        self._materials, self._public = materials, public
+        self._materials, self._public, self._means = materials, public, means or {}
         self._ranges: dict[Operation, Interval] = {}
 
     def block(self, block: Block, arguments: Sequence[Interval]) -> list[Interval]:
@@ -160,6 +171,8 @@ class _Prover:
 
     def _set(self, value: SSAValue, interval: Interval) -> None:
         least, most = within(value) or (-UNBOUNDED, UNBOUNDED)
+        if value in self._means:
+            least, most = self._get(self._means[value]).extent
         interval = Interval(
             interval.low.nan_to_num(least).clamp(least, most), interval.high.nan_to_num(most).clamp(least, most)
         )

@@ -7,18 +7,20 @@ index from the marks.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation
 
 from ringloom.client.choices import Choice
 from ringloom.compile.frontends.model.rules.elementwise import exceeds
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
 from ringloom.compile.tensor.maps.blocks import Dense, Sparse
+from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
+from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import CaptureError
 from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
 from ringloom.ir.locations import source_of
@@ -34,6 +36,8 @@ _DECAY = 4.0
 _GAP = 0.25
 # The share of the tolerance that the mean of tied values may lose.
 _MEAN_SHARE = 0.25
+# Its weights add up to 1 only roughly, so its bounds get this share of their size as room.
+_MEAN_ROOM = 0.1
 
 
 class _Index(NamedTuple):
@@ -73,7 +77,9 @@ def _values(marks: Traced, x: Traced) -> Traced:
     count = marks.sum([-1], keepdim=True).within(1, x.shape[-1])
     # The samples may have no ties, so the fit is held to every count.
     shares = (marks * count.apply("power", -1, whole=True, share=_MEAN_SHARE)).within(0, 1)
-    return (shares * x.reshape((*x.shape[:-1], 1, x.shape[-1]))).sum([-1])
+    mean = (shares * x.reshape((*x.shape[:-1], 1, x.shape[-1]))).sum([-1])
+    x.emitter.means[mean.value] = x.value
+    return mean
 
 
 def _numbers(beats: Traced, places: Sequence[int]) -> Traced:
@@ -184,6 +190,23 @@ def as_marks(result: Traced) -> tuple[Traced, Choice | None]:
         axes = (axis for axis, size in enumerate(places.shape) if size > 1 and not sorts.diff(dim=axis).any())
         distinct = next((axis for axis in axes if places.sort(axis).values.diff(dim=axis).all()), None)
     return moved, Choice(distinct)
+
+
+def bound_means(block: Block, emitter: Emitter, arguments: Sequence[Argument], fed: Collection[int]) -> None:
+    """Records that a value in a place lies within the bounds of those that were put in order.
+
+    Intervals alone would widen them by the number of values, and the next comparison would lose as many bits.
+    """
+    if not emitter.means:
+        return
+    # What is fed back may leave its input's range.
+    anything = Interval(*torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
+    ranges = (anything if at in fed else Interval(*each.ends) for at, each in enumerate(arguments))
+    bounds = bounds_from_ranges(block, emitter.materials, dict(zip(block.args, ranges, strict=True)), emitter.means)
+    for mean in (each for each in emitter.means if each in bounds):
+        low, high = bounds[mean].extent
+        if (peak := max(-low, high)) < math.sqrt(UNBOUNDED):
+            Traced(emitter, mean).within(low - _MEAN_ROOM * peak, high + _MEAN_ROOM * peak)
 
 
 def refuse_blends(emitter: Emitter) -> None:
