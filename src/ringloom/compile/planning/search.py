@@ -313,8 +313,10 @@ class Search:
         self, log_n: int, bits: int, least_precision: int, most: int = _MOST_LEVELS_BETWEEN_BOOTSTRAPS
     ) -> Option | None:
         """At the lowest precision that the sensitivities allow, with the number of levels that is fastest."""
-        starts = dict.fromkeys(max(least_precision, each) for each in (_USUAL_PRECISION_BITS, _MODEST_PRECISION_BITS))
-        if (found := next(filter(None, (self._probe(log_n, bits, start, most) for start in starts)), None)) is None:
+        found = self._probe(log_n, bits, max(least_precision, _USUAL_PRECISION_BITS), most)
+        if found is None and least_precision < _USUAL_PRECISION_BITS:
+            found = self._probe(log_n, bits, max(least_precision, _MODEST_PRECISION_BITS), most)
+        if found is None:
             return None
         probe, needed = found[0], max(found[1], least_precision)
         # Past some precision, each level of a bootstrap takes two primes. Just past it, the simulation decides.

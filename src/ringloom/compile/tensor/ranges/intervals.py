@@ -60,6 +60,9 @@ def _between(low: float, high: float) -> Interval:
     return Interval(*torch.tensor([low, high], dtype=torch.float64))
 
 
+_ANYTHING = _between(-UNBOUNDED, UNBOUNDED)
+
+
 def prove(runs: CalibrationRuns, materials: Materials, seen: Mapping[SSAValue, Seen]) -> dict[SSAValue, Interval]:
     """Bounds over all rounds and calls. Public work is opaque, so the bounds on its results are only sampled."""
     public = {
@@ -89,10 +92,11 @@ def bounds_from_ranges(
 ) -> dict[SSAValue, Interval]:
     """Bounds on a function's values in one call, from the `known` ones of its arguments and of public values.
 
-    Each of the `means` lies between the least and the greatest element of the value that it maps to.
+    Those that are not known are unbounded. Each of the `means` lies between the least and the greatest element of the
+    value that it maps to.
     """
     prover = _Prover(materials, known, means)
-    prover.block(block, [known[argument] for argument in block.args])
+    prover.block(block, [known.get(argument, _ANYTHING) for argument in block.args])
     return prover.bounds
 
 
@@ -134,10 +138,7 @@ def _iterate(
             return total if rounds is None else after
         total = [old.hull(new) for old, new in zip(total, after, strict=True)]
         if done >= _ROUNDS:
-            after = [
-                old if old.contains(new) else _between(-UNBOUNDED, UNBOUNDED)
-                for old, new in zip(state, after, strict=True)
-            ]
+            after = [old if old.contains(new) else _ANYTHING for old, new in zip(state, after, strict=True)]
             total = [old.hull(new) for old, new in zip(total, after, strict=True)]
         elif done >= 16 and is_power_of_two(done):
             # A state that creeps towards a limit never contains its successor, but a slightly wider one does.
@@ -184,7 +185,7 @@ class _Prover:
             return self._current[value]
         if (constant := constant_of(value, self._materials)) is not None:
             return Interval(constant.double(), constant.double())
-        return self._public.get(value) or _between(-UNBOUNDED, UNBOUNDED)
+        return self._public.get(value) or _ANYTHING
 
     def _operation(self, op: Operation) -> list[Interval]:
         operands = [self._get(operand) for operand in op.operands]
@@ -237,7 +238,7 @@ class _Prover:
                     grid = torch.linspace(0, torch.pi, 8193).double().cos()
                     self._ranges[op] = Interval(*Series(coefficients_of(op, self._materials)).values(grid).aminmax())
                 return [self._ranges[op]]
-        return [_between(-UNBOUNDED, UNBOUNDED)] * len(op.results)
+        return [_ANYTHING] * len(op.results)
 
     def _rows_of_table(self, op: Operation) -> Interval | None:
         """For a look-up, the least and the greatest entry in each column."""
@@ -287,14 +288,14 @@ def _image(formula: Formula, interval: Interval) -> Interval:
     graded = torch.linspace(math.asinh(start), math.asinh(end), 2049, dtype=torch.float64).sinh()
     grid = torch.cat([even, graded, even.new_zeros(1)]).clamp(start, end).unique()
     if any(kind == "pole" and operand.min() <= 0 <= operand.max() for kind, operand in formula.singular_operands(grid)):
-        return _between(-UNBOUNDED, UNBOUNDED)
+        return _ANYTHING
     values = formula(grid)
     direction = values.diff().sign()
     moving = direction.nonzero().flatten()
     turns = moving[1:][direction[moving].diff() != 0]
     if len(turns) > _TURNING_POINTS or values.isnan().any():
         defined = values[~values.isnan()]
-        return Interval(defined.min(), defined.max()) if len(defined) else _between(-UNBOUNDED, UNBOUNDED)
+        return Interval(defined.min(), defined.max()) if len(defined) else _ANYTHING
     ends = formula(interval.low), formula(interval.high)
     low, high = torch.minimum(*ends), torch.maximum(*ends)
     for index in turns.tolist():

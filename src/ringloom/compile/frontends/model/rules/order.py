@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.choices import Choice
 from ringloom.compile.frontends.model.rules.elementwise import exceeds
@@ -200,9 +200,10 @@ def bound_means(block: Block, emitter: Emitter, arguments: Sequence[Argument], f
     if not emitter.means:
         return
     # What is fed back may leave its input's range.
-    anything = Interval(*torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
-    ranges = (anything if at in fed else Interval(*each.ends) for at, each in enumerate(arguments))
-    bounds = bounds_from_ranges(block, emitter.materials, dict(zip(block.args, ranges, strict=True)), emitter.means)
+    known: dict[SSAValue, Interval] = {
+        block.args[at]: Interval(*each.ends) for at, each in enumerate(arguments) if at not in fed
+    }
+    bounds = bounds_from_ranges(block, emitter.materials, known, emitter.means)
     for mean in (each for each in emitter.means if each in bounds):
         low, high = bounds[mean].extent
         if (peak := max(-low, high)) < math.sqrt(UNBOUNDED):
