@@ -103,7 +103,7 @@ def compare(
                 # The function's own index has to be among the marked ones.
                 result, exact = result.gather(-1, exact.long()[..., None]), torch.ones(())
             # No result can be nearer than its own dtype holds.
-            held = exact.abs() * (torch.finfo(result.dtype).eps / 2 if result.is_floating_point() else 0)
+            held = exact.double().abs() * (torch.finfo(result.dtype).eps / 2 if result.is_floating_point() else 0)
             yield ((result.double() - exact.double()).abs() - held).clamp_min(0).nan_to_num(math.inf, math.inf)
 
     errors = (

@@ -109,13 +109,13 @@ class Circuit(Saveable):
             return DistributedServer(self, evaluation_keys, device, group, memory)
         return Server(self, evaluation_keys, device, memory=memory)
 
-    def simulate(self, *inputs: object, noise: bool = True, invalid: validity.Invalid | None = None) -> Any:
+    def simulate(self, *inputs: object, noise: bool = True, invalid: validity.Invalid = "raise") -> Any:
         """What encrypting, running and decrypting would give: the planned program in the clear, without keys.
 
         It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
-        `invalid` is that of `Client.decrypt`; without it, every row is returned as it was computed.
+        It raises `DecryptionError` for the rows that `Client.decrypt` would refuse, or with `invalid="nan"` gives NaN.
         """
-        validity.check_option("raise" if invalid is None else invalid)
+        validity.check_option(invalid)
         values, wrong = self._simulate(self._arrays(inputs, check_range=True), noise, check_range=True, invalid=invalid)
         return nest(self.interface.structure, map(results.as_given, self.interface.outputs, values, wrong))
 
@@ -143,7 +143,7 @@ class Circuit(Saveable):
     def _simulate(
         self, inputs: list[Floats], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None
     ) -> tuple[list[Floats], Sequence[validity.Flags | None]]:
-        """The results in the user's units, and their rows that are to be NaN."""
+        """The results in the user's units, and their rows that are to be NaN. Without `invalid`, none is screened."""
         interface, random = self.interface, np.random.default_rng(0)
         rows, calls = to_calls(interface, inputs, check_range)
         computed = self._run_clear(calls, noisy)

@@ -94,9 +94,9 @@ def capture_model(
     _check_options(security, interface, config, costs)
     parties = checked_parties(parties, interface.config if interface else config, interface is not None)
     shareable, config = bool(shareable or parties), for_parties(config, parties)
-    request = Request(
-        security=security, shareable=shareable, guard=bool(guard), config=config, costs=costs, parties=parties
-    )
+    # Parties may not go without a guard that they need, so the planner looks for that need in any case.
+    guard = bool(guard or parties)
+    request = Request(security=security, shareable=shareable, guard=guard, config=config, costs=costs, parties=parties)
     options = {"function": function, "example": example, "kwargs": kwargs, "calibration": calibration, "ranges": ranges}
     options |= {"public": public, "tolerance": tolerance, "atol": atol, "feedback": feedback, "steps": steps}
     captured = capture_circuit(

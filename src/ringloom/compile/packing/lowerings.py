@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial.chebyshev import chebval
+from numpy.polynomial.chebyshev import chebder, chebroots, chebval
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.ckks.layout import Layout
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.compile.packing.digits import multiply_digits
 from ringloom.compile.packing.products import by_broadcast, by_diagonals, sum_map
 from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
@@ -85,12 +85,17 @@ class Recipes(dict[Operation, Recipe]):
 
     def _polynomial(self, op: Operation, recipe: Recipe, xs: Sequence[Part]) -> list[Part]:
         coefficients = coefficients_of(op, self.materials).numpy()
-        ys = [recipe.polynomial(x, coefficients) for x in xs]
-        at_zero = chebval(0.0, coefficients)
-        if abs(at_zero) <= _NEGLIGIBLE or recipe.layout.is_full:
-            return ys
-        unused = (1 - recipe.used(number) for number in range(len(ys)))
-        return [recipe.add(y, -at_zero * slots) if slots.any() else y for y, slots in zip(ys, unused, strict=True)]
+
+        def with_unused(parts: Sequence[Part], value: float) -> list[Part]:
+            if abs(value) <= _NEGLIGIBLE or recipe.layout.is_full:
+                return list(parts)
+            unused = (1 - recipe.used(number) for number in range(len(parts)))
+            return [recipe.add(x, value * slots) if slots.any() else x for x, slots in zip(parts, unused, strict=True)]
+
+        # Zero is where a step is steepest, so its unused slots would blow their noise up. They rest where it is flat.
+        recipe.rest = _flat_point(coefficients) if get_attribute(op, "margin") else 0.0
+        ys = [recipe.polynomial(x, coefficients) for x in with_unused(xs, recipe.rest)]
+        return with_unused(ys, -chebval(recipe.rest, coefficients))
 
     def _contract(self, op: Operation, recipe: Recipe, xs: Sequence[Part], ys: Sequence[Part]) -> list[Part]:
         contraction, layouts = Contraction.of(op), list(map(layout_of, op.operands))
@@ -118,6 +123,12 @@ class Recipes(dict[Operation, Recipe]):
                     scaled[key] = recipe.multiply(x, factor)
                 outputs[number] = scaled[key]
         return outputs
+
+
+def _flat_point(coefficients: Floats) -> float:
+    """The least positive x at which a stage of a step turns."""
+    roots = chebroots(chebder(coefficients))
+    return min((root.real for root in roots if abs(root.imag) < 1e-9 and 0 < root.real < 1), default=0.0)
 
 
 def has_recipe(op: Operation) -> bool:

@@ -72,6 +72,8 @@ class Recipe:
     steps: list[Step] = field(default_factory=list)
     energy: float = 1.0
     """The largest sum of squares of the weights with which a transform gathers its inputs into one slot."""
+    rest: float = 0.0
+    """What the unused slots hold as they enter a polynomial."""
 
     @property
     def levels(self) -> int:

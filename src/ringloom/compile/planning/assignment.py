@@ -162,6 +162,7 @@ def write_noise(function: Operation, recipes: Recipes, config: CkksConfig) -> No
         idle[result] = own.idle * before + added
         if meaning_of(op) is tensor.PolynomialOp:
             profile = _series_noise(recipes, op)
-            idle[result], added = own.idle * before + one * profile[len(profile) // 2] ** 2, one
+            at_rest = profile[round(math.acos(recipes[op].rest) / math.pi * (len(profile) - 1))]
+            idle[result], added = own.idle * before + one * at_rest**2, one
         parts = (added, own.of_operand / scale**2, own.of_result / scale**2)
         set_attribute(op, NOISE, Noise(tuple(map(math.sqrt, drops)), *map(math.sqrt, parts))._asdict())

@@ -10,7 +10,6 @@ import torch
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
-from ringloom.client.validity import evidence_flooding
 from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.noise import flooding_factor
@@ -72,9 +71,9 @@ def check_circuit(compilation: Compilation) -> Accuracy:
     if (found := slots.departure(accuracy.noisiest)) is not None:
         raise found.blame("assign-levels" if slots.is_own or not compilation.reports else compilation.reports[-1].name)
     accuracy = slots.with_noise(accuracy)
-    if not accuracy.share <= 1:
+    if not (max(accuracy.share, accuracy.extreme_share) if signature.is_exact else accuracy.share) <= 1:
         way = "build without interface= and make new keys" if request.earlier else "use a larger scale in config="
-        raise missed_tolerance(accuracy, config, f"Allow more with tolerance= or atol=, or {way}.")
+        raise missed_tolerance(accuracy, config, f"{signature.way_to_allow_more} Or {way}.")
     if request.shareable and signature.doubts:
         option = f"parties={request.parties}" if request.parties else "shareable=True"
         raise PlanningError(
@@ -165,26 +164,20 @@ class _Slots:
         return flooding_factor(results) * largest / gain
 
     def with_every_slot(self, accuracy: Accuracy) -> Accuracy:
-        """Decryption shares show the unused slots too, and the evidence. Raises unless the flooding hides all that."""
+        """Decryption shares show the unused slots too. Raises unless the flooding hides their noise as well."""
         config, signature, gain = self._config, self.runs.signature, gain_of(self.runs)
-        layouts = [x.layout for x in signature.arguments], [*(y.layout for y in signature.results), signature.guard]
+        layouts = [x.layout for x in signature.arguments], [y.layout for y in signature.results]
         inputs = self._inputs(accuracy.noisiest)
         clean = SlotSimulator(self._compilation, ExactEvaluator(config, self._period), *layouts).slots(inputs)
         noisy = SlotSimulator(self._compilation, MagnifyingEvaluator(config, gain, self._period), *layouts)
         draws = _SLOT_DRAWS if self._affordable else 1
         pairs = zip(noisy.slots(inputs, draws), clean, strict=True)
         sizes = [_NORM_MARGIN * float(np.sqrt(np.square(a - b).mean())) / gain for a, b in pairs]
-        counts, results = [x.shape[-2] for x in clean], len(signature.results)
-
-        def require(what: str, size: float, flooding: float, ciphertexts: int, way_out: str) -> None:
-            if not (excess := hiding_factor(shared_elements(config, ciphertexts)) * size / flooding) <= 1:
+        factor = hiding_factor(shared_elements(config, sum(x.shape[-2] for x in clean)))
+        for at, (size, flooding) in enumerate(zip(sizes, accuracy.flooding, strict=True)):
+            if not (excess := factor * size / flooding) <= 1:
                 raise PlanningError(
-                    f"With {config}, {what} has {excess:.3g} times the noise that the parties' flooding hides. "
-                    f"Give config= with a larger scale{way_out}."
+                    f"With {config}, result {at} with its unused slots has {excess:.3g} times the noise that the "
+                    "parties' flooding hides. Give config= with a larger scale."
                 )
-
-        for at, flooding in enumerate(accuracy.flooding):
-            require(f"result {at} with its unused slots", sizes[at], flooding, sum(counts[:results]), "")
-        if signature.guard is not None:
-            require("the guard", sizes[-1], evidence_flooding(config.holders), counts[-1], ", or pass guard=False")
         return replace(accuracy, noise=tuple(map(max, accuracy.noise, sizes)))

@@ -135,7 +135,7 @@ class _Writer:
         return x if total is None else self._emit(builder, logical.Add, [total, x])
 
     def _power(self, builder: Builder, watch: Watch) -> SSAValue:
-        x = watch.value
+        x = self._emit(builder, logical.Multiply, [watch.value] * 2) if watch.of_square else watch.value
         for kind, number, neutral in ((logical.Add, -watch.centre, 0), (logical.Multiply, 1 / watch.radius, 1)):
             if number != neutral:
                 symbol = self._compilation.bind("constant", torch.tensor(number, dtype=torch.float64))

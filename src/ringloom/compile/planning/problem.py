@@ -15,7 +15,14 @@ from ringloom.compile.planning.guard import add_guard
 from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
-from ringloom.compile.planning.watches import Choices, bootstrap_risks, choose_watches, polynomial_risks
+from ringloom.compile.planning.watches import (
+    Choices,
+    bootstrap_risks,
+    choose_watches,
+    needs_guard,
+    polynomial_risks,
+    step_watches,
+)
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
@@ -45,8 +52,9 @@ class Problem:
         self._model = self.request.cost_model(compilation.workspace)
         self._signature = records.read(compilation, Signature)
         self._bounds = noise.result_bounds(self._signature, self.request)
-        if self.request.is_guarded and self.guard is None:
-            self._watch(polynomial_risks(compilation.program.function().body.block, compilation.material_bindings))
+        block, materials = compilation.program.function().body.block, compilation.material_bindings
+        if self.guard is None and needs_guard(block, materials, self.request):
+            self._watch(polynomial_risks(block, materials, self.request), steps=True)
         self._read()
 
     @property
@@ -55,15 +63,14 @@ class Problem:
         extra = returned(self.compilation.program.function())[len(self._bounds) :]
         return layout_of(extra[0]) if extra else None
 
-    def _watch(self, risks: Sequence[Choices], most: int | None = None) -> None:
-        if risks:
-            compilation, positions = self.compilation, self._signature.rows
-            rows = self._signature.results[0].shape[0] if positions else 1
-            axes = (
-                row_axes(compilation.program.function(), compilation.material_bindings, positions) if rows > 1 else {}
-            )
-            watches = choose_watches(risks, CalibrationRuns(compilation), axes, rows, most)
-            add_guard(compilation, watches, axes, rows, len(self._bounds), self.slots)
+    def _watch(self, risks: Sequence[Choices], most: int | None = None, steps: bool = False) -> None:
+        compilation, positions, function = self.compilation, self._signature.rows, self.compilation.program.function()
+        rows = self._signature.results[0].shape[0] if positions else 1
+        axes = row_axes(function, compilation.material_bindings, positions) if rows > 1 else {}
+        watches = choose_watches(risks, CalibrationRuns(compilation), axes, rows, most)
+        if steps:
+            watches += step_watches(function.body.block, axes, rows, self.request.calls)
+        add_guard(compilation, watches, axes, rows, len(self._bounds), self.slots)
 
     def _read(self) -> None:
         program, keys = self.compilation.program, Keys.of(self.slots, self.request.rotations, self._model)
@@ -107,7 +114,8 @@ class Problem:
         write_bootstraps(self.graph, levels, config)
         # Beside its squarings, a watch takes one level to scale its value and one to sum it by rows.
         most = max(config.max_depth - noise.lowest_level(config, 1.0) - 2, 1)
-        self._watch(bootstrap_risks(self.graph.function.body.block), most)
+        if risks := bootstrap_risks(self.graph.function.body.block):
+            self._watch(risks, most)
         self._read()
         return self.solve(config)
 

@@ -82,7 +82,7 @@ def _after(step: Step, given: list[Variance], recipe: Recipe, magnitude: float) 
         summed = weights / recipe.energy if x.terms > 1 and recipe.energy else 0.0
         return Variance(y.roundings + 1, y.switches, y.gathered, 0.0, y.of_operand + weights * x.terms, summed)
     if step.kind is logical.Polynomial:
-        slopes = chebyshev.chebval(np.array([-1.0, 0.0, 1.0]), chebyshev.chebder(argument)) ** 2
+        slopes = chebyshev.chebval(np.array([-1.0, recipe.rest, 1.0]), chebyshev.chebder(argument)) ** 2
         y = x.times(slopes.max())
         return y._replace(roundings=y.roundings + polynomial_noise(argument).max() ** 2, idle=x.idle * slopes[1])
     if step.kind is not logical.Multiply:

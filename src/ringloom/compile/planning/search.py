@@ -18,7 +18,6 @@ memory is taken only if there is no other.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +36,7 @@ from ringloom.compile.planning.costs import least_bootstrap_seconds
 from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
 from ringloom.compile.planning.problem import Problem, fork
+from ringloom.compile.planning.watches import needs_guard
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
@@ -89,8 +89,8 @@ _EXPLODED = 2.0**12
 # To meet the tolerance at the extremes of the ranges too, a plan may take this many times as long: one ring more.
 _WORTH_THE_CORNERS = 3.0
 _NO_ROOM = (
-    "NO GUARD: the given config= or interface= has too few levels or keys for it, so an unusual input can give a wrong "
-    "result unnoticed. Build without that option, or pass guard=False to accept this."
+    "The given config= or interface= has too few levels or keys for the guard, without which an unusual input can give "
+    "a wrong result unnoticed. Build without that option, or pass guard=False to accept this."
 )
 
 
@@ -157,8 +157,11 @@ class Search:
         compilation.workspace.setdefault(Estimates, Estimates())
         measure_new_values(compilation)
         self._forecast, self._strictness = Forecast.of(compilation), strictness(compilation)
-        bounds = noise.result_bounds(records.read(compilation, Signature), self._request)
-        self._headroom = max(map(noise.headroom_bits, (*bounds, 1.0) if self._request.is_guarded else bounds))
+        self._signature = records.read(compilation, Signature)
+        bounds = noise.result_bounds(self._signature, self._request)
+        block = compilation.program.function().body.block
+        self._is_guarded = needs_guard(block, compilation.material_bindings, self._request) or self._request.is_guarded
+        self._headroom = max(map(noise.headroom_bits, (*bounds, 1.0) if self._is_guarded else bounds))
         self._failure: Exception | None = None
         self._packed: dict[int, tuple[Compilation, Problem]] = {}
 
@@ -181,28 +184,30 @@ class Search:
             elif accuracy.extreme_share <= 1:
                 return [best, *options]
             else:
-                typical = typical or ([best, *options] if accuracy.share <= 1 else [])
+                if not typical and accuracy.share <= 1 and not self._signature.is_exact:
+                    typical = [best, *options]
                 missed.append((accuracy, best.config))
                 options += filter(None, [self._more_precise(best, accuracy)])
         if typical:
             return typical
         if missed:
-            raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), "Allow more with tolerance= or atol=.")
+            raise missed_tolerance(*min(missed, key=lambda pair: pair[0].share), self._signature.way_to_allow_more)
         raise PlanningError(str(self._failure or self._nothing_fits())) from self._failure
 
     def _under(self, config: CkksConfig) -> Option:
-        """Given parameters, or the keys of a given interface, may have no room for the guard. It is then left out."""
+        """Given parameters, or the keys of a given interface, may have room for the model and none for its guard."""
         option, earlier = self._fit(config), records.attached(self._source, Interface)
-        if self._request.is_guarded:
-            if option is not None and (levels := (trial := option.problem.copy()).solve_with_guard(config)):
-                option = replace(option, problem=trial, levels=levels)
-                if earlier is None or not earlier.keys.lacks(option.keys).depths:
-                    return option
-            self._request, self._packed = replace(self._request, guard=False), {}
-            records.write(self._source, self._request)
-            option, signature = self._under(config), records.read(self._source, Signature)
-            records.write(self._source, replace(signature, notes=(*signature.notes, _NO_ROOM)))
-            warnings.warn(_NO_ROOM, stacklevel=2)
+        if option is not None and self._is_guarded:
+            levels = (trial := option.problem.copy()).solve_with_guard(config)
+            option = levels and replace(option, problem=trial, levels=levels)
+
+        def has_keys(option: Option | None) -> bool:
+            return option is not None and (earlier is None or not earlier.keys.lacks(option.keys).depths)
+
+        if self._is_guarded and not has_keys(option):
+            records.write(bare := fork(self._source), replace(self._request, guard=False))
+            if has_keys(Search(bare, self._stages)._fit(config)):
+                raise PlanningError(_NO_ROOM)
         if option is None:
             raise PlanningError(self._staged(config).too_shallow(config))
         return option
@@ -412,5 +417,5 @@ class Search:
         )
         return (
             f"The model needs {need}, at about {self._bits(16)} bits a level. No ring has room for that, and {reason}. "
-            "Allow more error with tolerance=, use fewer layers or smoother activations, or use security=128."
+            f"{self._signature.way_to_allow_more} Or use fewer layers or smoother activations, or security=128."
         )

@@ -4,8 +4,11 @@ Even powers are never negative, so a sum of them below 1 proves that every singl
 level and overflows sooner, so each takes the least at which the many typical elements do not add up to 1.
 
 Watched are the operand of each polynomial, unless earlier limits prove that it stays inside, and each bootstrapped
-value that could pass 1.25 times its bound. The powers are leaves of the program, so they run at the lowest levels. They
-are never bootstrapped, as that could fold a large value onto a small one.
+value that could pass 1.25 times its bound. So is the operand u of a comparison's last stage, which is near ±1 unless the
+comparison is undecided: there v = 2·(u² − centre), which passes −1 as u nears 0, and stays above −2.
+
+The powers are leaves of the program, so they run at the lowest levels. They are never bootstrapped, as that could fold
+a large value onto a small one.
 """
 
 import math
@@ -19,11 +22,16 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.planning.depths import times_run
+from ringloom.compile.tensor.approximation.sign import CLEARED
 from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
-from ringloom.compile.tensor.values import extent_of, facts_of
+from ringloom.compile.tensor.request import Request
+from ringloom.compile.tensor.values import extent_of, facts_of, shape_of
+from ringloom.errors import PlanningError
+from ringloom.ir import get_attribute
 from ringloom.ir.dialects import logical, tensor
+from ringloom.ir.locations import source_of
 
 # Past this, noise that doubles with every squaring would decide.
 _MOST_SQUARINGS = 14
@@ -34,15 +42,18 @@ _BOOTSTRAP_REACH = 1.25
 # How many elements typically come near a limit is measured on as many samples as fit in this work.
 _WORK = 2**23
 _GRID = 2048
+# Decided comparisons leave at most this much evidence in a row, as what they leave depends on their operands.
+_DECIDED_EVIDENCE = 2.0**-8
 
 
 class Watch(NamedTuple):
-    """v = (value − centre) / radius, squared so many times."""
+    """v = (value − centre) / radius, squared so many times. With `of_square`, the value's square takes its place."""
 
     value: SSAValue
     centre: float = 0.0
     radius: float = 1.0
     squarings: int = 1
+    of_square: bool = False
 
     @property
     def levels(self) -> int:
@@ -59,10 +70,53 @@ Choices = list[tuple[Watch, ...]]
 """Sets of watches, any one of which covers one risk."""
 
 
-def polynomial_risks(block: Block, materials: Materials) -> list[Choices]:
+def _polynomials(block: Block, attribute: str | None = None) -> list[Operation]:
+    ops = (op for op in block.walk() if meaning_of(op) is tensor.PolynomialOp)
+    return [op for op in ops if attribute is None or get_attribute(op, attribute)]
+
+
+def needs_guard(block: Block, materials: Materials, request: Request) -> bool:
+    """Whether there is anything to watch before the bootstraps are placed.
+
+    Among parties that raises `PlanningError`: their shares are out before a flag shows, with all the noise of the row.
+    """
+    if not request.guard:
+        return False
+    steps, risks = _polynomials(block, "decided"), polynomial_risks(block, materials, request)
+    if request.parties and steps:
+        raise PlanningError(
+            f"{source_of(steps[0])}: this comparison of computed floats may end between its sides, and the shares of "
+            "parties would be out before the guard could flag that. Compare the inputs themselves or whole numbers, "
+            "or open the operands and finish in the clear."
+        )
+    if request.parties and risks:
+        raise PlanningError(
+            f"{source_of(next(iter(risks[0][0][0].value.uses)).operation)}: an accepted input may leave the interval on "
+            "which this function is fitted, and the shares of parties would be out before the guard could flag that. "
+            "Give ranges that prove its interval, with no calibration, or open its operand and finish in the clear."
+        )
+    return bool(steps or risks)
+
+
+def step_watches(block: Block, axes: Mapping[SSAValue, int], rows: int, calls: int) -> list[Watch]:
+    """One for each comparison that may end between its sides. The radius ½ takes no level."""
+    steps = {op.operands[0]: op for op in _polynomials(block, "decided")}
+    in_a_row = calls * sum(
+        math.prod(shape_of(x)) / (rows if x in axes else 1) * times_run(op) for x, op in steps.items()
+    )
+    watches = []
+    for x, op in steps.items():
+        centre = get_attribute(op, "decided") ** 2 + 0.5
+        largest = max(2 * abs(size**2 - centre) for size in CLEARED)
+        power = math.log(_DECIDED_EVIDENCE / in_a_row) / math.log(largest)
+        watches.append(Watch(x, centre, 0.5, math.ceil(math.log2(power)), of_square=True))
+    return watches
+
+
+def polynomial_risks(block: Block, materials: Materials, request: Request) -> list[Choices]:
     """One for each polynomial whose operand is not proven to stay in [−1, 1] for as long as all earlier ones do."""
     risks: dict[SSAValue, Choices] = {}
-    for op in (op for op in block.walk() if meaning_of(op) is tensor.PolynomialOp):
+    for op in _polynomials(block, "trimmed" if request.proven else None):
         x, extent = op.operands[0], extent_of(op.operands[0])
         ends = [end for end in (extent.proven_low, extent.proven_high) if abs(end) > 1]
         if ends and x not in risks:
@@ -106,6 +160,8 @@ def choose_watches(
     risks: Sequence[Choices], runs: CalibrationRuns, axes: Mapping[SSAValue, int], rows: int, most: int | None = None
 ) -> list[Watch]:
     """The cheapest cover of each risk. With at `most` so many squarings, a limit moves out as far as it has to."""
+    if not risks:
+        return []
     options = {watch for choices in risks for watches in choices for watch in watches}
     crowds = _crowds(options, runs, axes, rows)
 

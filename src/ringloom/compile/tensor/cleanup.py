@@ -1,13 +1,13 @@
 """Tidies a tensor-level program after a rewrite: what is unused, incomplete or held twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.records import PREFIX
@@ -22,10 +22,10 @@ from ringloom.pipeline import Compilation
 _READ = 1024
 
 
-def remove_dead_operations(block: Block) -> None:
+def remove_dead_operations(block: Block, keeping: Collection[Operation] = ()) -> None:
     """Tensor-level operations have no effects, so whatever has only unused results can go."""
     for op in reversed(list(block.ops)):
-        if op.results and not any(result.uses for result in op.results):
+        if op.results and op not in keeping and not any(result.uses for result in op.results):
             erase(op)
         else:
             for region in op.regions:

@@ -57,7 +57,7 @@ class Emitter:
     filled: dict[SSAValue, tuple[Any, Any]] = field(default_factory=dict)
     """For a value that a mask has filled with a very low number: what it was before, and 1 where it still is."""
     comparisons: dict[SSAValue, Any] = field(default_factory=dict)
-    """The results of comparing an input with constants, which digits may yet make exact."""
+    """The results of comparisons among inputs and constants, which digits may yet make exact."""
     choices: dict[SSAValue, Any] = field(default_factory=dict)
     """Indices, each with the marks from which a client can read it."""
     means: dict[SSAValue, SSAValue] = field(default_factory=dict)
@@ -206,10 +206,9 @@ class Traced:
         formula = function if isinstance(function, Formula) else Formula.of(function, parameter)
         return self._emit(FunctionOp, self.shape, formula=formula.to_text(), **demands)
 
-    def polynomial(self, coefficients: Tensor, margin: float | None = None) -> "Traced":
-        return self._emit(
-            PolynomialOp, self.shape, material=self.emitter.bind("coefficients", coefficients), margin=margin
-        )
+    def polynomial(self, coefficients: Tensor, **attributes: float | None) -> "Traced":
+        symbol = self.emitter.bind("coefficients", coefficients)
+        return self._emit(PolynomialOp, self.shape, material=symbol, **attributes)
 
     def linear(self, linear: LinearMap) -> "Traced":
         assert linear.input_shape == self.shape

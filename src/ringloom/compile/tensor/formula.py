@@ -51,12 +51,15 @@ _ARITHMETIC = frozenset({"add", "subtract", "multiply", "shift", "scale"})
 class Corner(NamedTuple):
     """A point where a formula may have a kink or a jump. The variable is known to stay `gap` away from it.
 
-    A jump lies just above the point if `side` is 1, just below it if that is −1, and on both sides if it is 0.
+    `sides` has 1 if a jump lies just above the point, and −1 if one lies just below it. The formula's value number
+    `operand` changes its sign there, with a slope of this size.
     """
 
     at: float
     gap: float
-    side: int
+    sides: frozenset[int]
+    operand: int
+    slope: float
 
 
 @dataclass(frozen=True)
@@ -145,10 +148,26 @@ class Formula:
             elif name == "power" and parameter % 1:
                 yield "edge", values[operands[0]]
 
+    def distances(self, x: Tensor, low: float, high: float) -> Iterator[Tensor]:
+        """How far x is from each jump in an interval: as it stands, and by the step's own operand, in x's units."""
+        values = self._values(x)
+        for corner in self._crossings(low, high):
+            if corner.sides and not corner.gap:
+                yield from ((x - corner.at).abs(), values[corner.operand].abs() / corner.slope)
+
     def corners(self, low: float, high: float) -> list[Corner]:
         """The points inside an interval at which the operand of a `relu` or a `step` changes sign, in order."""
+        near = 1e-9 * (high - low)
+        distinct: list[Corner] = []
+        for corner in sorted(self._crossings(low, high), key=lambda each: (each.at, each.gap)):
+            if distinct and corner.at - distinct[-1].at <= near:
+                distinct[-1] = distinct[-1]._replace(sides=distinct[-1].sides | corner.sides)
+            else:
+                distinct.append(corner)
+        return [corner for corner in distinct if low + near < corner.at < high - near]
+
+    def _crossings(self, low: float, high: float) -> Iterator[Corner]:
         grid = torch.linspace(low, high, 4097, dtype=torch.float64)
-        found: list[Corner] = []
         for number, (name, operands, parameter) in enumerate(self.steps):
             if name not in ("relu", "step"):
                 continue
@@ -156,19 +175,13 @@ class Formula:
             operand = head._values(grid)[operands[0]]
             for index in (operand > 0).diff().nonzero().flatten().tolist():
                 cell = grid[index : index + 2]
-                slope = (operand[index + 1] - operand[index]).abs() / (cell[1] - cell[0])
+                slope = ((operand[index + 1] - operand[index]).abs() / (cell[1] - cell[0])).item()
                 for _ in range(4):
                     fine = torch.linspace(cell[0], cell[1], 1025, dtype=torch.float64)
                     place = int((head._values(fine)[operands[0]] > 0).diff().int().argmax())
                     cell = fine[place : place + 2]
-                side = 0 if name == "relu" else 1 if operand[index + 1] > 0 else -1
-                found.append(Corner(cell.mean().item(), parameter / slope.item() if parameter else 0.0, side))
-        found.sort()
-        near = 1e-9 * (high - low)
-        distinct = [corner for i, corner in enumerate(found) if i == 0 or corner.at - found[i - 1].at > near]
-        sides = [{other.side for other in found if abs(other.at - corner.at) <= near} for corner in distinct]
-        distinct = [corner._replace(side=sum(each)) for corner, each in zip(distinct, sides, strict=True)]
-        return [corner for corner in distinct if low + near < corner.at < high - near]
+                sides = frozenset(() if name == "relu" else [1 if operand[index + 1] > 0 else -1])
+                yield Corner(cell.mean().item(), parameter / slope if parameter else 0.0, sides, operands[0], slope)
 
 
 def _append(numbers: dict[Application, int], formula: Formula, variable: int) -> int:

@@ -36,7 +36,7 @@ class Request:
 
     @property
     def is_guarded(self) -> bool:
-        """Proven ranges need no guard."""
+        """Whether the guard watches ranges. Proven ones need no watch, though comparisons do."""
         return self.guard and not self.proven
 
     @property

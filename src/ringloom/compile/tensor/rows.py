@@ -5,8 +5,8 @@ first axis through the program. It holds if every linear map leaves that axis al
 that meets it is the same along it. A mean over the rows, or a weight for each row, ends it.
 
 A program shows nothing of an axis of length 1, so for an example with one row the proof runs on a second capture with
-three. `build` also runs the function on a few calibration rows together and apart, which exposes a factor such as
-`len(x)`. A Python branch on a larger number of rows goes unseen.
+three. `build` also runs the function on calibration rows together and apart, which exposes a factor such as `len(x)`,
+and a Python branch on the number of rows.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tag
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -30,7 +31,7 @@ _ELEMENTWISE = (
     *(semantic.Add, semantic.Subtract, semantic.Multiply, semantic.Negate),
     *(tensor.FunctionOp, tensor.PolynomialOp, tensor.SoftmaxOp, tensor.NormalizeOp, core.Cast),
 )
-_CONVERSIONS = ("double", "aten._to_copy.default")
+_CONVERSIONS = ("double", "aten._to_copy.default", "aten.view.dtype")
 # The most sets of inputs that are tried as the ones with rows, largest first.
 _MAX_TRIES = 64
 
@@ -85,17 +86,22 @@ def _follow(block: Block, known: _Known, rows: int, materials: Materials) -> boo
         elif meaning_of(op) is tensor.ContractOp:
             known[op.results[0]], agree = _through_contraction(op, known)
             apart &= agree
-        elif meaning_of(op) in _ELEMENTWISE or (isinstance(op, Op) and op.spec.elementwise):
+        elif _is_elementwise(op):
             joined, agree = _join(op.operands, len(shape_of(op.results[0])), known)
             if isinstance(op, tensor.SoftmaxOp | tensor.NormalizeOp):
                 joined, agree = _Rows(joined.axis), agree and joined.axis not in op.get("axes", [op.get("axis", -1)])
             known.update(dict.fromkeys(op.results, joined))
             apart &= agree
-        elif isinstance(op, torch.Call) and op.get(torch.TARGET) in _CONVERSIONS:
-            known[op.result] = known[op.operands[0]]
         elif op.results:
             apart &= all(known[operand].axis is None for operand in op.operands)
     return apart
+
+
+def _is_elementwise(op: Operation) -> bool:
+    if isinstance(op, torch.Call):
+        keeps_shape = op.get(torch.TARGET) in _CONVERSIONS and shape_of(op.result) == shape_of(op.operands[0])
+        return keeps_shape or Tag.pointwise in getattr(torch.audited_callable(op), "tags", ())
+    return meaning_of(op) in _ELEMENTWISE or (isinstance(op, Op) and op.spec.elementwise)
 
 
 def _follow_regions(op: Operation, known: _Known, rows: int, materials: Materials) -> bool:

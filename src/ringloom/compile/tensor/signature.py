@@ -42,6 +42,12 @@ class Argument:
             return self.low.clamp(0, 1).ceil(), self.high.clamp(0, 1).floor()
         return (self.low, self.high) if self.dtype.is_floating_point else (self.low.ceil(), self.high.floor())
 
+    def rounded(self, x: Tensor) -> Tensor:
+        """The nearest values that the dtype holds. For float32 that makes too little difference."""
+        if not self.dtype.is_floating_point:
+            return x.round()
+        return x.to(self.dtype).double() if self.dtype.itemsize < 4 else x
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
@@ -66,6 +72,11 @@ class Result:
     choice: Choice | None = None
     names: tuple[str, ...] = ()
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the client rounds it: to integers, to Booleans, or to the marks of an index."""
+        return self.choice is not None or not self.dtype.is_floating_point
+
 
 @dataclass(frozen=True, eq=False)
 class Signature:
@@ -84,3 +95,15 @@ class Signature:
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether some result has to be exact, so that no input may take it past its allowed error."""
+        return any(result.is_whole for result in self.results)
+
+    @property
+    def way_to_allow_more(self) -> str:
+        """The end of a message that says that no plan is accurate enough."""
+        if any(result.is_whole and result.dtype != torch.bool and not result.choice for result in self.results):
+            return "An integer result has to be exact: return a float if a near value will do, or narrow the ranges."
+        return "Allow more error with tolerance= or atol=."

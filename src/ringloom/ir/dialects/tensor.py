@@ -13,8 +13,16 @@ FunctionOp = define_operation(
     "encrypted -> encrypted",
     "f(x), element by element, for the function of one variable that `formula` spells out. Its fit holds on all of "
     "x's proven range if `whole`, errs by at most `relative` of f near the samples and by `share` of the "
-    "tolerance everywhere, and has `gap` times the usual gap.",
-    attributes={"formula": str, "whole?": bool, "relative?": float, "share?": float, "gap?": float},
+    "tolerance everywhere. A step with a `gap` belongs to an order operation: its gap is at most that times the "
+    "tolerance times its largest operand, and no wider than that of the first step of the same `tournament`.",
+    attributes={
+        "formula": str,
+        "whole?": bool,
+        "relative?": float,
+        "share?": float,
+        "gap?": float,
+        "tournament?": int,
+    },
 )
 SoftmaxOp = define_operation(
     "ringloom.semantic.softmax",
@@ -44,8 +52,9 @@ ContractOp = define_operation(
 PolynomialOp = define_operation(
     "ringloom.semantic.polynomial",
     "encrypted -> encrypted",
-    "Σ c_k · T_k(x) for x in [−1, 1], with c bound to `material`. In a step function, x may be off by `margin`.",
-    attributes={"material": str, "margin?": float},
+    "Σ c_k · T_k(x) for x in [−1, 1], with c bound to `material`. In a step function, x may be off by `margin`, and "
+    "the guard flags an |x| below `decided`. If `trimmed`, the ranges do not prove that x stays inside.",
+    attributes={"material": str, "margin?": float, "decided?": float, "trimmed?": bool},
 )
 
 OPERATION_SPECS = specs_among(globals())

@@ -13,7 +13,6 @@ from torch import Tensor
 from ringloom.client.columns import Column
 from ringloom.compile.frontends.model import options
 from ringloom.compile.frontends.model.calling import CallForm
-from ringloom.compile.frontends.model.comparisons import Doubt
 from ringloom.compile.frontends.model.departure import first_departure
 from ringloom.compile.frontends.model.input_ranges import accepted_ranges, draw_samples, given_ranges
 from ringloom.compile.frontends.model.inputs import additive_masks, calibration_samples, flatten_example
@@ -23,6 +22,7 @@ from ringloom.compile.frontends.model.rows import row_inputs
 from ringloom.compile.frontends.model.tracing import Trace, trace
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.maps.constructors import compact
+from ringloom.compile.tensor.ranges.agreement import require_compared
 from ringloom.compile.tensor.ranges.extremes import find_extremes
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.tolerance import account_for_rounding, allowed_errors
@@ -97,8 +97,7 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
 
     given = None if earlier else given_ranges(ranges, examples)
-    doubt = Doubt(samples, 2 * tolerance) if samples else None
-    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, doubt)
+    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier)
     marked = zip(results, returned(compilation.program.function()), choices, strict=True)
     results = tuple(replace(y, shape=shape_of(value), choice=choice) for y, value, choice in marked)
     headers = headers or Headers()
@@ -157,7 +156,8 @@ def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFu
     results = tuple(replace(result, allowed=bound) for result, bound in zip(results, allowed, strict=True))
     runs.signature = replace(runs.signature, results=results)
     sets = [runs.samples]
-    if request.proven and len((extremes := find_extremes(runs))[0]):
+    # The shares of parties are out before anyone sees a result, so the flooding has to cover all accepted inputs.
+    if (request.proven or request.parties) and len((extremes := find_extremes(runs))[0]):
         sets.append(with_results(reference, extremes, runs.signature, request))
 
     compared: list[Samples] = []
@@ -176,6 +176,11 @@ def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFu
         results = tuple(
             replace(y, rounding=compact(y.rounding.maximum(r))) for y, r in zip(results, roundings, strict=True)
         )
+    require_compared(
+        runs.on(compared[0]),
+        "There the function raises an error, gives no finite number, or compares values that differ only by rounding. "
+        "Give ranges or a calibration on which it works.",
+    )
     records.write(compilation, replace(runs.signature, results=results))
     records.write(compilation, Calibration(compared[0], runs.calibration.count, *compared[1:]))
 

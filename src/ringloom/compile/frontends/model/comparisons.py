@@ -1,26 +1,23 @@
-"""Decides which inputs a client sends as digits, so that comparisons with constants are exact, and rewrites those.
+"""Has a client send inputs as digits, so that their comparisons are exact, and rewrites those.
 
-The thresholds stay on the server. `digit_comparison.py` has the circuit that compares.
+Constants stay on the server. `digit_comparison.py` has the circuits that compare.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.digits import RADICES, Digits
-from ringloom.compile.frontends.model.digit_comparison import PADDED_UP_TO, Comparison, exceeds_in_digits, ones_at
+from ringloom.compile.frontends.model.digit_comparison import PADDED_UP_TO, Comparison, PairComparison, ones_at
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import PlanningError
-from ringloom.ir import Builder, rewriting
+from ringloom.ir import Builder, get_attribute, rewriting
 from ringloom.ir.dialects.tensor import OneHotOp
 
 # The slots of a ring that holds such a circuit.
@@ -29,125 +26,117 @@ _SLOTS = 8192
 _UPLOAD = 8.0
 _PRODUCT = 1.3
 _LEVEL = 8.0
-# For an input of up to this many numbers, sending digits costs less than the levels of an approximate comparison.
-_CHEAPER_UP_TO = 2048
-# Past this many, the digits take gigabytes.
-_MOST_NUMBERS = 2**20
 # Whole numbers within a range this narrow are compared exactly by a short polynomial.
 _NARROW = 256
-# float32 holds every whole number up to this.
+# float32 and float64 hold every whole number up to these.
 _FLOAT32_WHOLE = 2**24
+_FLOAT64_WHOLE = 2**53
 
-
-class Doubt(NamedTuple):
-    """What shows whether polynomials can decide the comparisons of an input.
-
-    They cannot for a value that is nearer to a threshold than the share `gap` of the input's range.
-    """
-
-    samples: Sequence[Tensor]
-    gap: float
+Comparisons = Mapping[SSAValue, Comparison | PairComparison]
 
 
 def compare_exactly(
-    block: Block,
-    emitter: Emitter,
-    arguments: Sequence[Argument],
-    kept: Mapping[int, Digits | None],
-    doubt: Doubt | None,
+    block: Block, emitter: Emitter, arguments: Sequence[Argument], kept: Mapping[int, Digits | None]
 ) -> None:
-    """Has each input sent in digits if a comparison must be exact, or if that pays.
+    """Has each input sent in digits if it is compared with a constant or with another input.
 
-    `kept` has the inputs whose encoding is fixed already, by an earlier interface or by feedback.
+    `kept` has the inputs whose encoding is fixed already, by an earlier interface or by feedback. Where that has no
+    digits, a comparison stays a polynomial.
     """
-    by_input: dict[int, dict[SSAValue, Comparison]] = defaultdict(dict)
-    for value, comparison in emitter.comparisons.items():
-        if isinstance(value.owner, Operation) and value.owner.parent is not None and value.uses:
-            by_input[comparison.position][value] = comparison
-    looked_up = {use.operation.operands[0] for x in block.args for use in x.uses if isinstance(use.operation, OneHotOp)}
-    for position, own in by_input.items():
-        argument, x = arguments[position], block.args[position]
-        needed = max(each.bits for each in own.values())
-        if position in kept:
-            digits = kept[position]
-            if not digits or not digits.bits or needed not in (0, digits.bits):
-                if needed:
-                    raise PlanningError("The interface lacks the digits that this model compares. Build without it.")
-                continue
-        elif needed or (x not in looked_up and _pays(argument, position, [*own.values()], doubt)):
-            digits = _best_digits(argument, [*own.values()], needed or _bits(argument))
-        else:
-            continue
-        _rewrite(block, emitter, x, argument, own, digits, position in kept)
-    for position, digits in kept.items():
-        if digits and digits.bits and position not in by_input:
-            _rewrite(block, emitter, block.args[position], arguments[position], {}, digits, True)
+    comparisons = {
+        value: each
+        for value, each in emitter.comparisons.items()
+        if isinstance(value.owner, Operation) and value.owner.parent is not None and value.uses
+    }
+    chosen = {at: digits for at, digits in kept.items() if digits and digits.bits}
+    chosen |= _new_digits(block, arguments, {y: c for y, c in comparisons.items() if not kept.keys() & c.positions})
+    encodings = {at: _encode(block.args[at], emitter, arguments[at], digits) for at, digits in chosen.items()}
+    for value, comparison in comparisons.items():
+        forms = {(chosen[at].radix, chosen[at].bits) if at in chosen else None for at in comparison.positions}
+        if len(forms) == 1 and (form := forms.pop()) and comparison.bits in (0, form[1]):
+            op = value.owner
+            assert isinstance(op, Operation)
+            here = Emitter.before(op, emitter.materials)
+            operands = {at: Traced(here, encodings[at].results[0]) for at in comparison.positions}
+            rewriting.replace(op, [comparison.in_digits(operands, Digits(form[0], bits=form[1])).value])
+        elif comparison.bits:
+            raise PlanningError("The interface lacks the digits that this model compares. Build without it.")
+    remove_dead_operations(block, keeping=encodings.values())
+    for at, encoding in encodings.items():
+        _read_number(encoding, emitter, chosen[at], is_kept=at in kept)
 
 
-def _bits(argument: Argument) -> int:
+def _new_digits(block: Block, arguments: Sequence[Argument], comparisons: Comparisons) -> dict[int, Digits]:
+    """The inputs that are compared with each other all get the same digits."""
+    looked_up = {x.index for x in block.args if any(isinstance(use.operation, OneHotOp) for use in x.uses)}
+
+    def needs_digits(each: Comparison | PairComparison) -> bool:
+        is_narrow = each.is_whole and all(_width(arguments[at]) <= _NARROW for at in each.positions)
+        return bool(each.bits) or not (is_narrow or looked_up & each.positions)
+
+    needy = list(filter(needs_digits, comparisons.values()))
+    paired = {at for each in needy if isinstance(each, PairComparison) for at in each.positions}
+    alone = {at for each in needy for at in each.positions} - paired
+    chosen: dict[int, Digits] = {}
+    for group in filter(None, [paired, *({at} for at in alone)]):
+        own = [each for each in needy if each.positions & group]
+        bits = max(each.bits for each in own) or max(_bits(arguments[at], at) for at in group)
+        numbers = sum(math.prod(arguments[at].shape) for at in group)
+        chosen |= dict.fromkeys(group, _best_digits(numbers, own, bits))
+    return dict(sorted(chosen.items()))
+
+
+def _width(argument: Argument) -> float:
+    return (argument.high.max() - argument.low.min()).item()
+
+
+def _bits(argument: Argument, position: int) -> int:
     """The width of the narrowest float that holds every accepted value of an input."""
-    is_short = not argument.dtype.is_floating_point and max(-argument.low.min(), argument.high.max()) <= _FLOAT32_WHOLE
-    return 32 if is_short or argument.dtype == torch.float32 else 64
+    if argument.dtype.is_floating_point:
+        return 64 if argument.dtype == torch.float64 else 32
+    if (largest := max(-argument.low.min(), argument.high.max())) > _FLOAT64_WHOLE:
+        raise PlanningError(
+            f"Input {argument.name or position} has integers beyond 2^53, which cannot be compared exactly. Subtract an "
+            "offset before encrypt, or give them as floats if near values may count as equal."
+        )
+    return 32 if largest <= _FLOAT32_WHOLE else 64
 
 
-def _pays(argument: Argument, position: int, comparisons: Sequence[Comparison], doubt: Doubt | None) -> bool:
-    """Whether digits beat polynomials: for a small input, and for a larger one with a sample too near a threshold."""
-    numbers = math.prod(argument.shape)
-    width = (argument.high.max() - argument.low.min()).item()
-    if not argument.dtype.is_floating_point and width <= _NARROW:
-        return False
-    if numbers <= _CHEAPER_UP_TO or numbers > _MOST_NUMBERS or doubt is None:
-        return numbers <= _CHEAPER_UP_TO
-    rows = doubt.samples[position].flatten(1)
-    distances = ((row[each.places] - each.thresholds).abs() for each in comparisons for row in rows)
-    # An exact tie does not count, as a polynomial decides that rightly.
-    return any(((distance < doubt.gap * width) & (distance > 1e-12 * width)).any() for distance in distances)
-
-
-def _best_digits(argument: Argument, comparisons: Sequence[Comparison], bits: int) -> Digits:
-    numbers = math.prod(argument.shape)
-    tests = sum(each.places.numel() for each in comparisons)
+def _best_digits(numbers: int, comparisons: Sequence[Comparison | PairComparison], bits: int) -> Digits:
+    pairs = sum(each.count for each in comparisons if isinstance(each, PairComparison))
+    tests = sum(each.count for each in comparisons)
     # In a small call, the client copies a number for several of its thresholds.
     copies = math.sqrt(tests / numbers) if numbers < tests <= PADDED_UP_TO else 1
 
     def cost(digits: Digits) -> float:
         sent = math.ceil(numbers * copies * digits.size / _SLOTS)
-        products = math.ceil(tests / _SLOTS) * 1.5 * digits.places
+        products = math.ceil(tests / _SLOTS) * 1.5 * digits.places + math.ceil(2 * pairs * digits.size / _SLOTS)
         return _UPLOAD * sent + _PRODUCT * products + _LEVEL * math.log2(digits.places) + digits.size * _PRODUCT / 16
 
     return min((Digits(radix, bits=bits) for radix in RADICES), key=cost)
 
 
-def _rewrite(
-    block: Block,
-    emitter: Emitter,
-    x: SSAValue,
-    argument: Argument,
-    comparisons: Mapping[SSAValue, Comparison],
-    digits: Digits,
-    is_kept: bool,
-) -> None:
-    """Puts the input x in digits, and compares those. Any other use of x reads the number sent with the digits."""
-    first = Builder.after(x)
-    if isinstance(owner := next(iter(comparisons), x).owner, Operation):
-        first.location = owner.location
+def _encode(x: SSAValue, emitter: Emitter, argument: Argument, digits: Digits) -> Operation:
+    """The operation that stands for the client's encoding of the input x, with its number beside its digits."""
+    builder = Builder.after(x)
+    builder.location = next((use.operation.location for use in x.uses), builder.location)
     sizes = torch.maximum(-argument.low, argument.high).expand(argument.shape).reshape(-1, *argument.shape[-1:]).amax(0)
     units = digits.units or tuple(compact(2 ** sizes.clamp_min(1e-30).log2().ceil()).flatten().tolist())
-    entries = Traced(Emitter(emitter.materials, first), x).in_digits(replace(digits, units=units))
-    for value, comparison in comparisons.items():
-        op = value.owner
-        assert isinstance(op, Operation)
-        result = exceeds_in_digits(Traced(Emitter.before(op, emitter.materials), entries.value), digits, comparison)
-        rewriting.replace(op, [(1 - result if comparison.negated else result).value])
-    remove_dead_operations(block)
-    encoding = entries.value.owner
+    encoding = Traced(Emitter(emitter.materials, builder), x).in_digits(replace(digits, units=units)).value.owner
     assert isinstance(encoding, Operation)
+    return encoding
+
+
+def _read_number(encoding: Operation, emitter: Emitter, digits: Digits, is_kept: bool) -> None:
+    """Any other use of an input in digits reads the number that is sent with them. With no such use, none is sent."""
+    (x,), (value,) = encoding.operands, encoding.results
     if others := [use for use in x.uses if use.operation is not encoding]:
         if is_kept and not digits.units:
             raise PlanningError("The interface has only the digits of an input that this model computes with.")
-        entries = Traced(Emitter(emitter.materials, Builder.after(entries.value)), entries.value)
+        entries = Traced(Emitter(emitter.materials, Builder.after(value)), value)
         number = entries.along({entries.ndim - 1: ones_at((1, digits.size), [0], [digits.radix - 1])})
-        number = number.reshape(argument.shape) * torch.tensor(units, dtype=torch.float64).squeeze()
+        units = torch.tensor(get_attribute(encoding, "units"), dtype=torch.float64).squeeze()
+        number = number.reshape(entries.shape[:-1]) * units
         for use in others:
             use.operation.operands[use.index] = number.value
     elif not (is_kept and digits.units):

@@ -1,19 +1,22 @@
-"""Compares numbers that come in digits with constants, exactly.
+"""Compares numbers that come in digits, exactly: with constants, with each other, and with public values.
 
-Whether a digit exceeds a threshold's digit, and whether it reaches it, are single entries of what the client sent. Two
-runs of digits then join as gt = gt_high + eq_high · gt_low, so d digits take log₂ d levels.
+Whether a digit exceeds a threshold's digit, and whether it reaches it, are single entries of what the client sent. Where
+the other digit is not known at build, its one-hot form picks those entries, for one product.
+Two runs of digits then join as gt = gt_high + eq_high · gt_low, so d digits take log₂ d levels.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ringloom.ckks.digits import Digits
+from ringloom.compile.frontends.model.integers import Origin
 from ringloom.compile.tensor.emitter import Traced
-from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
 
@@ -21,10 +24,12 @@ from ringloom.compile.tensor.maps.linear_map import Factor, Stride
 PADDED_UP_TO = 2**15
 
 
-class Comparison(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Comparison:
     """Whether the elements of an input at the row-major `places` exceed the `thresholds`, or if `negated`, do not.
 
-    With `bits`, 32 or 64, the comparison has to be exact on the input rounded to a float of that width.
+    With `bits`, 32 or 64, the comparison has to be exact on the input rounded to a float of that width. If it
+    `is_whole`, both sides are whole numbers.
     """
 
     position: int
@@ -32,6 +37,89 @@ class Comparison(NamedTuple):
     thresholds: Tensor
     negated: bool = False
     bits: int = 0
+    is_whole: bool = False
+
+    @property
+    def positions(self) -> set[int]:
+        return {self.position}
+
+    @property
+    def count(self) -> int:
+        return self.places.numel()
+
+    def in_digits(self, entries: Mapping[int, Traced], digits: Digits) -> Traced:
+        """From the `entries` that encode the digits of each input."""
+        result = _exceeds_constants(entries[self.position], digits, self)
+        return 1 - result if self.negated else result
+
+
+@dataclass(frozen=True, eq=False)
+class PairComparison:
+    """Whether `first` exceeds `second`. Each is elements of an encrypted input, or a public value, of one shape."""
+
+    first: Origin | Traced
+    second: Origin | Traced
+    shape: tuple[int, ...]
+    is_whole: bool
+    bits = 0
+
+    @property
+    def positions(self) -> set[int]:
+        return {side.position for side in (self.first, self.second) if isinstance(side, Origin)}
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def in_digits(self, entries: Mapping[int, Traced], digits: Digits) -> Traced:
+        """From the `entries` that encode the digits of each input."""
+        emitter, radix = next(iter(entries.values())).emitter, digits.radix
+
+        def picked(side: Origin | Traced, kinds: tuple[str, ...]) -> Traced:
+            """[kind, place, v, *shape]: whether each digit "exceeds" v, or "equals" it."""
+            if isinstance(side, Traced):
+                return _of_public(Traced(emitter, side.value), len(self.shape), digits, kinds)
+            return _of_input(entries[side.position], side.places.expand(self.shape), digits, kinds)
+
+        products = picked(self.first, ("exceeds", "equals")) * picked(self.second, ("equals", "equals"))
+        both = products.within(0, 1).along({2: Ones(1, radix)}).reshape((2, digits.places, *self.shape))
+        return _joined(both.within(0, 1)).reshape(self.shape).within(0, 1)
+
+
+def _of_input(entries: Traced, places: Tensor, digits: Digits, kinds: tuple[str, ...]) -> Traced:
+    """A digit equals v if it exceeds v − 1 and not v. Every digit exceeds −1, and none its last value."""
+    radix, spread = digits.radix, (1,) * places.dim()
+    exceeds = torch.eye(radix, dtype=torch.float64) * (torch.arange(radix) < radix - 1)
+    weights = {"exceeds": exceeds, "equals": exceeds.roll(1, 0) - exceeds}
+    matrix = torch.cat([weights[kind] for kind in kinds])
+    table = entries.gather(places * digits.size + torch.arange(digits.size).view(digits.places, radix, *spread))
+    block = Sparse(tuple(matrix.shape), *matrix.nonzero().T, matrix[matrix != 0])
+    others = [Factor((axis,), (axis + 1,), Identity(size)) for axis, size in enumerate(table.shape) if axis != 1]
+    result = table.linear(make_map(table.shape, (len(kinds), *table.shape), [Factor((1,), (0, 2), block), *others]))
+    always = torch.tensor([[kind == "equals" and not v for v in range(radix)] for kind in kinds], dtype=torch.float64)
+    return (result + always.view(len(kinds), 1, radix, *spread)).within(0, 1)
+
+
+def _of_public(x: Traced, rank: int, digits: Digits, kinds: tuple[str, ...]) -> Traced:
+    """The server finds these digits in the clear, as `Digits.split` does, but in signed integers."""
+
+    def call(target: str, *operands: Traced | Tensor | float, **options: str) -> Traced:
+        shape = torch.broadcast_shapes(*(each.shape for each in operands if isinstance(each, Traced | Tensor)))
+        return x.emitter.call(f"aten.{target}", shape, *operands, **options)
+
+    radix, spread = digits.radix, (1,) * rank
+    floats, integers = (torch.float32, torch.int32) if digits.bits == 32 else (torch.float64, torch.int64)
+    # Adding zero makes −0 into 0.
+    pattern = x.emitter.call("aten.view.dtype", x.shape, call("add.Scalar", x.to(floats), 0.0), integers)
+    size = call("bitwise_and.Scalar", pattern, torch.iinfo(integers).max)
+    ordinal = call("where.self", call("lt.Scalar", pattern, 0), call("bitwise_not.default", size), size)
+    powers = torch.tensor([radix**place for place in reversed(range(digits.places))]).view(-1, 1, *spread)
+    # The sign bit counts the other way round.
+    sign = radix // 2 * (powers == powers.max())
+    shifted = call("add.Tensor", call("div.Tensor_mode", ordinal, powers, rounding_mode="floor"), sign)
+    digit, values = call("remainder.Scalar", shifted, radix), torch.arange(radix).view(-1, *spread)
+    exceeds = torch.tensor([kind == "exceeds" for kind in kinds]).view(-1, 1, 1, *spread)
+    return call("where.self", exceeds, call("gt.Tensor", digit, values), call("eq.Tensor", digit, values))
 
 
 def ones_at(shape: tuple[int, int], rows: object, columns: object) -> Sparse:
@@ -40,12 +128,12 @@ def ones_at(shape: tuple[int, int], rows: object, columns: object) -> Sparse:
     return Sparse(shape, down, across, torch.ones(len(down), dtype=torch.float64))
 
 
-def exceeds_in_digits(entries: Traced, digits: Digits, comparison: Comparison) -> Traced:
+def _exceeds_constants(entries: Traced, digits: Digits, comparison: Comparison) -> Traced:
     """1 where an element exceeds its threshold and else 0, from the `entries` that encode the input's digits.
 
     If all rows are compared alike, they stay an axis of their own, so that they can be shown to be independent.
     """
-    _, places, thresholds, *_ = comparison
+    places, thresholds = comparison.places, comparison.thresholds
     numbers = math.prod(entries.shape[:-1])
     rows = entries.shape[0] if entries.ndim > 1 else 1
     if places.shape[:1] == (rows,):
@@ -94,13 +182,17 @@ def _distinct(table: Traced, digits: Digits, columns: np.ndarray, bounds: np.nda
     always[equal[~can_fall_short]] = 1
     factors = [Factor((0,), (2,), Identity(rows)), Factor((1, 2), (0, 1, 3, 4), block)]
     both = table.linear(make_map(table.shape, (*stack, *shape), factors, strides=[Stride(3, 1, 1)] * is_padded))
-    both = both + always.reshape(*stack, 1, *shape[1:])
+    return _joined(both + always.reshape(*stack, 1, *shape[1:])).reshape(shape).within(0, 1), places
+
+
+def _joined(both: Traced) -> Traced:
+    """From [2, digits, ...], whether each digit is greater and whether it is equal, to whether the number is greater."""
     above, equals = (_every_other(both, 0, start) for start in range(2))
     while above.shape[1] > 1:
         above_high, above_low = (_every_other(above, 1, start) for start in range(2))
         equals_high, equals_low = (_every_other(equals, 1, start) for start in range(2))
         above, equals = equals_high * above_low + above_high, equals_high * equals_low
-    return above.reshape(shape).within(0, 1), places
+    return above
 
 
 def _every_other(x: Traced, axis: int, start: int) -> Traced:

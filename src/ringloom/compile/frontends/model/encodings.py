@@ -8,7 +8,7 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.frontends.model.integers import Indices, Origin
-from ringloom.compile.frontends.model.rules.elementwise import is_zero
+from ringloom.compile.frontends.model.rules.comparing import is_zero
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, formula_of, material_of
 from ringloom.compile.tensor.maps.blocks import Dense
 from ringloom.compile.tensor.maps.constructors import compact

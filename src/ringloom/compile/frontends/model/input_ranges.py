@@ -91,6 +91,8 @@ def draw_samples(arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
     for argument in arguments:
         unit = torch.rand((count, *argument.shape), generator=generator, dtype=torch.float64)
         low, high = argument.ends
-        floats = argument.dtype.is_floating_point
-        samples.append(low + unit * (high - low) if floats else (low + unit * (high + 1 - low)).floor())
+        if argument.dtype.is_floating_point:
+            samples.append(argument.rounded(low + unit * (high - low)).clamp(low, high))
+        else:
+            samples.append((low + unit * (high + 1 - low)).floor())
     return tuple(samples)

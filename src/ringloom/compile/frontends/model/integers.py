@@ -1,4 +1,4 @@
-"""The ranges of integers: what an input that serves as an index accepts, and whether a narrow integer could wrap."""
+"""The ranges of integers: what an input that serves as an index accepts, and whether an integer could wrap."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,15 +11,15 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.intervals import Interval, bounds_from_ranges
+from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
-from ringloom.errors import CaptureError, InputError
+from ringloom.errors import CaptureError, InputError, PlanningError
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects import torch as calls
 from ringloom.ir.dialects.tensor import LinearOp
 
-Narrow = dict[SSAValue, tuple[torch.dtype, str]]
-"""Encrypted values of an integer dtype below 64 bits, each with that dtype and the call that made it."""
+Wrapping = dict[SSAValue, tuple[torch.dtype, str]]
+"""Encrypted values that could outgrow their integer dtype, each with that dtype and the call that made it."""
 
 # The `ignore_index` of a loss that was given none.
 _DEFAULT_IGNORED = -100
@@ -108,9 +108,12 @@ def _is_conversion(op: Operation) -> bool:
     return isinstance(op, calls.Call) and op.get(calls.TARGET) == "aten._to_copy.default"
 
 
-def refuse_wrapping(narrow: Narrow, block: Block, materials: Materials, arguments: Sequence[Argument]) -> None:
-    """PyTorch wraps an integer that outgrows its dtype, and CKKS cannot. So the ranges must prove that none does."""
-    if not narrow:
+def refuse_wrapping(wrapping: Wrapping, block: Block, materials: Materials, arguments: Sequence[Argument]) -> None:
+    """PyTorch wraps an integer that outgrows its dtype, and CKKS cannot. So the ranges must prove that none does.
+
+    For `int64`, a value on which they prove no bound at all passes, as public work is opaque to the proof.
+    """
+    if not wrapping:
         return
     known: dict[SSAValue, Interval] = {v: Interval(*a.ends) for v, a in zip(block.args, arguments, strict=True)}
     for op in block.ops:
@@ -118,11 +121,18 @@ def refuse_wrapping(narrow: Narrow, block: Block, materials: Materials, argument
             keeps = source in block.args or calls.call_arguments(op, op.operands)[1].get("dtype") == torch.float64
             known |= {op.results[0]: known[source]} if keeps else {}
     bounds = bounds_from_ranges(block, materials, known)
-    for value, (dtype, call) in narrow.items():
+    for value, (dtype, call) in wrapping.items():
         limits = torch.iinfo(dtype)
         low, high = bounds[value].extent if value in bounds else (0, 0)
-        if low <= limits.min - 1 or high >= limits.max + 1:
+        if limits.min - 1 < low and high < limits.max + 1:
+            continue
+        if dtype != torch.int64:
             raise CaptureError(
                 f"{call} may leave the range of {dtype}, where PyTorch wraps around and encrypted data cannot; "
                 "convert the operands to int64 or float first, or narrow the ranges"
+            )
+        if (size := max(-low, high)) < math.sqrt(UNBOUNDED):
+            raise PlanningError(
+                f"{call} may reach {size:.3g} on accepted inputs, and so overflow {dtype}. Convert the operands to "
+                "float first and return a float if a near value will do, or narrow the ranges."
             )

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from ringloom.compile.frontends.model import control
 from ringloom.compile.frontends.model.decomposition import decompose
-from ringloom.compile.frontends.model.integers import Indices, Narrow
+from ringloom.compile.frontends.model.integers import Indices, Wrapping
 from ringloom.compile.frontends.model.mutation import Failed, Mutations, functional_form
 from ringloom.compile.frontends.model.rules import RULES, Call, Complex, Unsupported, explain_missing
 from ringloom.compile.frontends.model.rules.complex_numbers import lower_complex
@@ -44,7 +44,7 @@ class Lowering:
     def __init__(self, emitter: Emitter, inputs: Sequence[Traced], arguments: Sequence[Argument]) -> None:
         self.emitter = emitter
         self.indices = Indices(inputs, arguments)
-        self.narrow: Narrow = {}
+        self.wrapping: Wrapping = {}
         emitter.binary.update(x.value for x, each in zip(inputs, arguments, strict=True) if each.is_binary)
         self._inputs = [value.to(argument.dtype) for value, argument in zip(inputs, arguments, strict=True)]
         self._source = Source()
@@ -215,7 +215,7 @@ class Lowering:
                 if is_secret(result) and isinstance(call.result, Tensor) and call.result.dtype == torch.bool:
                     self.emitter.binary.add(result.value)
                 if is_secret(result) and may_wrap(call):
-                    self.narrow[result.value] = call.result.dtype, f"{self._source}: {call.name}"
+                    self.wrapping[result.value] = call.result.dtype, f"{self._source}: {call.name}"
                 return result
         raise Unsupported(explain_missing(call.name))
 

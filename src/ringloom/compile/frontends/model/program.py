@@ -7,7 +7,7 @@ from torch import Tensor
 from xdsl.ir import Block
 
 from ringloom.client.choices import Choice
-from ringloom.compile.frontends.model.comparisons import Doubt, compare_exactly
+from ringloom.compile.frontends.model.comparisons import compare_exactly
 from ringloom.compile.frontends.model.encodings import encode_inputs
 from ringloom.compile.frontends.model.integers import refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
@@ -36,7 +36,6 @@ def lower_trace(
     given: Collection[int] | None = None,
     fed: Mapping[int, int] | None = None,
     earlier: Signature | None = None,
-    doubt: Doubt | None = None,
     kind: type[Lowering] = Lowering,
 ) -> Lowered:
     """Lowers a trace to a program, and chooses how each input is encoded.
@@ -53,13 +52,13 @@ def lower_trace(
     results = [(y, None) if at in fed else as_marks(y) for at, y in enumerate(lowering.run(trace))]
     emitter.builder.finish(*(result.value for result, _ in results))
     arguments = tuple(arguments) if given is None else lowering.indices.accepted(given)
-    refuse_wrapping(lowering.narrow, block, emitter.materials, arguments)
+    refuse_wrapping(lowering.wrapping, block, emitter.materials, arguments)
     remove_dead_operations(block)
     refuse_blends(emitter)
     bound_means(block, emitter, arguments, fed.values())
     kept = {at: x.layout.digits if x.layout else None for at, x in enumerate(earlier.arguments if earlier else ())}
     plain = [at for at, digits in kept.items() if not digits or digits.bits]
-    compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()), doubt)
+    compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()))
     encode_inputs(block, emitter.materials, lowering.indices, arguments, fed.values(), plain)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)

@@ -4,9 +4,13 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from xdsl.ir import Operation
+
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.approximation.budget import Choice, choose_fits
+from ringloom.compile.tensor.approximation.budget import Choice, choose_fits, is_flagging
 from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
+from ringloom.compile.tensor.approximation.fits import Fit
+from ringloom.compile.tensor.approximation.gaps import compares_floats
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
@@ -56,18 +60,14 @@ class ApproximateFunctionsPass(RewritePass):
 
         for op, fit in zip(functions, fits, strict=True):
             source, formula = source_of(op), formula_of(op)
-            on_floats = any(step.name == "step" and not step.parameter for step in formula.steps)
-            if on_floats and (gaps := [2 * each.gap for each in fit.breaks if each.jump]):
+            if compares_floats(op) and (gaps := [2 * each.gap for each in fit.breaks if each.jump]):
                 doubts.append(f"{source}: the comparison is undecided within {max(gaps):.3g} of equality.")
             if ranges.domain(op).trimmed:
                 doubts.append(f"{source}: {formula} meets the tolerance only on [{fit.low:.4g}, {fit.high:.4g}].")
             rewriter.decisions.append(DecisionRecord(f"{formula} at {source}", f"{fit}, depth {fit.depth}"))
-        watched = [
-            ranges.runs.request.is_guarded and fit.hides_overruns(formula_of(op), *ranges.proven[op.operands[0]].extent)
-            for op, fit in zip(functions, fits, strict=True)
-        ]
-        for op, fit, is_watched in zip(functions, fits, watched, strict=True):
-            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]), is_watched)
+        watches = [_watches(op, fit, ranges) for op, fit in zip(functions, fits, strict=True)]
+        for op, fit, own in zip(functions, fits, watches, strict=True):
+            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]), **own)
             rewriter.replace(op, value.value)
         results = tuple(
             replace(result, approximation=share * result.allowed)
@@ -75,3 +75,13 @@ class ApproximateFunctionsPass(RewritePass):
         )
         notes, doubts = (*signature.notes, *doubts), [*signature.doubts, *doubts]
         records.write(compilation, replace(signature, results=results, notes=notes, doubts=tuple(doubts)))
+
+
+def _watches(op: Operation, fit: Fit, ranges: Ranges) -> dict[str, bool]:
+    """What the guard has to see of a function, as the options of `Fit.emit`."""
+    request, proven = ranges.runs.request, ranges.proven[op.operands[0]]
+    return {
+        "watched": request.is_guarded and fit.hides_overruns(formula_of(op), *proven.extent),
+        "flags": is_flagging(op, ranges.runs),
+        "trimmed": ranges.domain(op).trimmed,
+    }

@@ -11,7 +11,7 @@ near the bound join the search.
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,13 +21,15 @@ from torch import Tensor
 from xdsl.ir import Operation
 
 from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
-from ringloom.compile.tensor.approximation.fits import Fit, broken_line, on_nodes
+from ringloom.compile.tensor.approximation.fits import SMALLEST_GAP, Fit, broken_line, on_nodes
+from ringloom.compile.tensor.approximation.gaps import compares_floats, gaps_of, is_of_order
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges.agreement import leave_out
+from ringloom.compile.tensor.ranges.agreement import leave_out, require_compared
 from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
 from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
+from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.request import Calibration
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
@@ -68,20 +70,42 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     """
     runs = ranges.runs
     domains = {op: ranges.domain(op) for op in functions}
-    sizes = {op: min(ranges.peak(op.operands[0]) or 1.0, high - low) for op, (low, high, _) in domains.items()}
-    gaps = {op: runs.request.tolerance * sizes[op] * get_attribute(op, "gap", 1.0) for op in functions}
+    gaps = gaps_of(ranges, domains)
     lines = {op: broken_line(formula_of(op), *domains[op][:2], gaps[op]) for op in functions}
+    for op in functions:
+        _require_decidable(op, domains[op], lines[op])
     sets = runs.with_extremes()
-    if any(domains[op].trimmed or _gaps(lines[op]) for op in functions):
-        doubtful = {op: partial(_is_doubtful, domains[op], lines[op]) for op in functions}
-        sets = [each.on(leave_out(each, doubtful)) for each in sets]
+    if unsure := [op for op in functions if domains[op].trimmed or _gaps(lines[op])]:
+        marks = {op: partial(_is_doubtful, domains[op], lines[op]) for op in unsure}
+        tied = {op: marks.pop(op) for op in unsure if is_of_order(op)}
+        sets = [each.on(leave_out(each, marks, tied)) for each in sets]
+        require_compared(
+            sets[0],
+            f"There it depends on {', '.join(dict.fromkeys(f'{formula_of(op)} at {source_of(op)}' for op in unsure))}, "
+            "with operands too near to each other or to a pole. Lower the tolerance, compare the inputs themselves, or "
+            "finish that step after decrypt.",
+        )
         runs.calibration = Calibration(sets[0].samples, runs.calibration.count, *(x.samples for x in sets[1:]))
     for extremes in sets[1:]:
         whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in extremes.samples.results], 1).isnan().any(1)
-        with suppress(PlanningError):
+        with nullcontext() if runs.signature.is_exact else suppress(PlanningError):
             if whole.any():
                 return _choose(ranges, [runs, runs.on(extremes.samples.take(whole))], domains, lines)
     return _choose(ranges, [runs], domains, lines)
+
+
+def is_flagging(op: Operation, runs: CalibrationRuns) -> bool:
+    """Whether the guard flags a row for which this function's step ends between its two sides."""
+    return runs.request.guard and compares_floats(op) and not is_of_order(op)
+
+
+def _require_decidable(op: Operation, domain: Domain, line: Fit | None) -> None:
+    if (gap := min(_gaps(line), default=math.inf)) < SMALLEST_GAP * (domain.high - domain.low):
+        raise PlanningError(
+            f"{source_of(op)}: this comparison has to tell apart values {2 * gap:.3g} from each other, whose "
+            f"difference spans [{domain.low:.4g}, {domain.high:.4g}], and no polynomial is that steep. Compare the "
+            "inputs themselves, which is exact, or narrow the operands, as a logarithm does."
+        )
 
 
 def _gaps(line: Fit | None) -> list[float]:
@@ -205,7 +229,10 @@ def _candidates(
     guards = {op.operands[0]: Leeway(math.inf, *domains[op][:2]) for op in functions[1:]}
     guards |= {op.operands[0]: Leeway(margin, *domains[op][:2]) for op, margin in guarded.items()}
     probes = [probe(each, allowed, guards, functions).influences for each in sets]
-    groups = max(map(group_of, range(len(allowed)))) + 2
+    exactness = torch.zeros(max(map(group_of, range(len(allowed)))) + 2, dtype=torch.float64)
+    for position, result in enumerate(runs.signature.results):
+        if result.is_whole:
+            exactness[group_of(position)] = result.allowed.max() / WHOLE_ERROR
     candidates = {}
     for op in functions:
         # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
@@ -216,10 +243,11 @@ def _candidates(
             *domains[op][:2],
             lines[op],
             known,
-            groups,
+            exactness,
             _is_undersampled(runs),
             gain,
             "relative" in op.attributes or "share" in op.attributes,
+            is_flagging(op, runs),
         )
     return candidates
 
@@ -322,8 +350,9 @@ def _unreachable(
         interval = f"[{fit.low:.4g}, {fit.high:.4g}]"
         return f"{source_of(op)}: the errors before {formula_of(op)} push its operand out of {interval}; {remedy}"
     best = f"tolerance={excess * request.tolerance:.2g}"
-    best = best if all(atol is None for atol in request.atol) else f"{excess:.2g} times the error asked for"
+    if runs.signature.is_exact or any(atol is not None for atol in request.atol):
+        best = f"{excess:.2g} times the error that is allowed"
     return (
         f"no polynomials reach the accuracy asked for; the best is about {best}. The largest error is that of "
-        f"{formula_of(op)} at {source_of(op)}, with {fit}. Allow more error, or {remedy}"
+        f"{formula_of(op)} at {source_of(op)}, with {fit}. {runs.signature.way_to_allow_more} Or {remedy}."
     )

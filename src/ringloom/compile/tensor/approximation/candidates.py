@@ -43,7 +43,9 @@ class Candidate(NamedTuple):
 class CandidateFits:
     """Makes candidates as they are asked for. `line` is the formula as a broken line, if it is one.
 
-    One that is no better for the results than the one before is skipped, unless it `keeps_all`.
+    One that is no better for the results than the one before is skipped, unless it `keeps_all`. With `flags`, the guard
+    can tell whether a jump is decided. `exactness` has, for each group of results, the weight of the error that they
+    get if all elements err the same way: 0, but for whole numbers, which may never be off by one.
     """
 
     def __init__(
@@ -53,12 +55,13 @@ class CandidateFits:
         high: float,
         line: Fit | None,
         influences: Sequence[Influence],
-        groups: int,
+        exactness: Tensor,
         undersampled: bool,
         unseen_gain: float,
         keeps_all: bool = False,
+        flags: bool = False,
     ) -> None:
-        self._keeps_all = keeps_all
+        self._keeps_all, self._flags = keeps_all, flags
         self._formula, self._low, self._high, self._line, self._undersampled = formula, low, high, line, undersampled
         self._influences = [(each.operands, formula(each.operands), each.gradients) for each in influences]
         self._grid = on_nodes(low, high, _GRID)
@@ -67,12 +70,13 @@ class CandidateFits:
             self._grid = torch.cat([self._grid, self._grid.new_tensor(edges).clamp(low, high)])
         self._values = formula(self._grid)
         self._exponent = self._relative_exponent()
-        self._peaks = torch.full((groups,), 0.0 if influences else unseen_gain, dtype=torch.float64)
+        self._peaks = torch.full_like(exactness, 0.0 if influences else unseen_gain)
         self._norms = self._peaks.clone()
         self._density = torch.zeros(_BINS, dtype=torch.float64)
         for x, y, gradients in self._influences:
             relative = gradients / self._importance(y).float()
             self._peaks = self._peaks.maximum(relative.abs().flatten(1).amax(1))
+            self._peaks = self._peaks.maximum(exactness * relative[:, 0].abs().sum(2).amax(1))
             self._norms = self._norms.maximum(torch.linalg.vector_norm(relative, dim=3).flatten(1).amax(1))
             bins = ((2 * x - low - high) / (high - low)).clamp(-1, 1).acos() * (_BINS / math.pi)
             mass = relative.square().sum((0, 1)).double().flatten()
@@ -133,7 +137,7 @@ class CandidateFits:
             if exact or candidate.error < _NEGLIGIBLE:
                 return
         if self._line is not None and self._line.breaks:
-            fits = list(step_fits(self._line))
+            fits = list(step_fits(self._line, self._flags))
             closest = {fit.depth: fit for fit in fits}
             yield from (self._assess(closest[depth]) for depth in sorted(closest))
 

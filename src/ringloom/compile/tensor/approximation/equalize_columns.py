@@ -79,7 +79,8 @@ class EqualizeColumnsPass(RewritePass):
             primitive, _, parameter = formula.steps[0]
             # The gap that the report states for a comparison is then that of the largest column.
             scale = scale / scale.max() if primitive == "step" else scale
-            rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula), scale, parameter).value)
+            order = {name: op.get(name) for name in ("gap", "tournament") if name in op.attributes}
+            rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula, **order), scale, parameter).value)
 
     def _uneven(self, sizes: Tensor) -> bool:
         present = sizes[sizes > 1e-15 * sizes.max()]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ringloom.bits import ceil_log2
 from ringloom.compile.tensor import chebyshev
-from ringloom.compile.tensor.approximation.sign import SignStage, step_stages
+from ringloom.compile.tensor.approximation.sign import DECIDED, SignStage, step_stages, watched_stages
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.formula import Formula
@@ -21,8 +21,8 @@ from ringloom.compile.tensor.formula import Formula
 MAX_DEPTH = 11
 # A series converges slowly at a kink, so past this depth a kink goes through a step function.
 _MAX_DEPTH_OF_KINK = 10
-# As a share of the interval's radius. It is the resolution of float32.
-_SMALLEST_GAP = 2.0**-24
+SMALLEST_GAP = 2.0**-32
+"""As a share of the interval's radius. Below it, float64 no longer finds the stages of a step."""
 # Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
 _SHORT_OF_TIE = 0.999
 # A line and a formula are compared at this many points.
@@ -91,19 +91,24 @@ class Fit:
         allowed = 2 * errors[0].max() + 1e-9 * formula(wider)[~self.in_gap(wider)].abs()
         return not bool((errors[1] <= allowed).all())
 
-    def emit(self, x: Traced, watched: bool = False) -> Traced:
-        """The same function as operations. If `watched`, even a line is a series, whose operand the guard sees."""
+    def emit(self, x: Traced, watched: bool = False, flags: bool = False, trimmed: bool = False) -> Traced:
+        """The same function as operations. If `watched`, even a line is a series, whose operand the guard sees.
+
+        With `flags`, the guard sees whether each jump is decided. A `trimmed` series leaves out a part of its
+        operand's proven range.
+        """
         first, second, *rest = [*self.coefficients.tolist(), 0.0][: max(2, len(self.coefficients))]
         terms, is_series = [], watched or bool(rest)
         if is_series or second or not self.breaks:
             unit = (x - (self.low + self.high) / 2) * (2 / (self.high - self.low))
             series = self.coefficients.new_tensor([first, second, *rest])
-            terms.append(unit.polynomial(series) if is_series else unit * second)
+            terms.append(unit.polynomial(series, trimmed=trimmed or None) if is_series else unit * second)
         for each in self.breaks:
             shifted = x - each.at
             step = shifted / _radius(each, self.low, self.high)
             for stage in each.stages:
-                step = step.polynomial(stage.coefficients, stage.margin)
+                decided = DECIDED if flags and each.jump and stage is each.stages[-1] else None
+                step = step.polynomial(stage.coefficients, margin=stage.margin, decided=decided)
             terms.append(step * (shifted * each.slope + each.jump if each.slope else each.jump))
         return sum(terms[1:], terms[0]) + (0.0 if is_series else first)
 
@@ -116,7 +121,7 @@ class Fit:
 
     def is_undecided(self, x: Tensor) -> Tensor:
         """As `in_gap`, but without a tie, which lies just inside the end of a gap and is decided."""
-        ties = (((x - each.at).abs() / each.gap - _SHORT_OF_TIE).abs() < 1e-6 for each in self.breaks if each.gap)
+        ties = (((x - each.at).abs() / each.gap - _SHORT_OF_TIE).abs() < 1e-5 for each in self.breaks if each.gap)
         return self.in_gap(x) & ~reduce(torch.logical_or, ties, torch.zeros_like(x, dtype=torch.bool))
 
 
@@ -145,7 +150,7 @@ def broken_line(formula: Formula, low: float, high: float, gap: float) -> Fit | 
     `gap` is left out around a jump of which the formula itself promises no other.
     """
     corners = formula.corners(low, high)
-    if not corners:
+    if not corners or any(len(corner.sides) > 1 for corner in corners):
         return None
     lines = []
     size = formula(on_nodes(low, high, 64)).abs().max().item()
@@ -161,9 +166,9 @@ def broken_line(formula: Formula, low: float, high: float, gap: float) -> Fit | 
         slope = after[0] - before[0]
         jump = slope * corner.at + after[1] - before[1]
         slope, jump = slope * (abs(slope) * (high - low) > 1e-9 * size), jump * (abs(jump) > 1e-9 * size)
-        if jump and corner.side and not corner.gap:
+        if jump and corner.sides and not corner.gap:
             # Real data is full of ties, such as zeros under x > 0. So the gap lies on one side, and ends at the tie.
-            shift = corner.side * gap / 2 * _SHORT_OF_TIE
+            shift = sum(corner.sides) * gap / 2 * _SHORT_OF_TIE
             breaks.append(Break(corner.at + shift, jump + slope * shift, slope, gap / 2))
         elif slope or jump:
             breaks.append(Break(corner.at, jump, slope, (corner.gap or gap) if jump else 0.0))
@@ -173,7 +178,11 @@ def broken_line(formula: Formula, low: float, high: float, gap: float) -> Fit | 
 
 
 def has_jumps(formula: Formula, low: float, high: float) -> bool:
-    at = torch.tensor([corner.at for corner in formula.corners(low, high)], dtype=torch.float64)
+    corners = formula.corners(low, high)
+    # Between the jumps on its two sides, a tie has a value of its own, as that of `sign` has.
+    if any(len(corner.sides) > 1 for corner in corners):
+        return True
+    at = torch.tensor([corner.at for corner in corners], dtype=torch.float64)
     rise = formula(at + 1e-11 * (high - low)) - formula(at - 1e-11 * (high - low))
     return bool((rise.abs() > 1e-4 * formula(on_nodes(low, high, 64)).abs().max()).any())
 
@@ -185,15 +194,18 @@ def series_depths(line: Fit | None) -> range:
     return range(0) if any(each.jump for each in line.breaks) else range(1, _MAX_DEPTH_OF_KINK + 1)
 
 
-def step_fits(line: Fit) -> Iterator[Fit]:
-    """Ever closer fits of a broken line. A kink's error is at most its slope times the gap, which shrinks with it."""
+def step_fits(line: Fit, flags: bool = False) -> Iterator[Fit]:
+    """Ever closer fits of a broken line. A kink's error is at most its slope times the gap, which shrinks with it.
+
+    With `flags`, the guard can tell from the stages of a jump whether it is decided.
+    """
     for bits in range(4 if any(each.jump for each in line.breaks) else 11, 27):
         breaks = []
         for each in line.breaks:
             radius = _radius(each, line.low, line.high)
-            gap = max(each.gap / radius if each.jump else 8 * 2.0**-bits, _SMALLEST_GAP)
-            stages = step_stages(min(gap, 0.5), 2.0**-bits)
-            breaks.append(each._replace(gap=gap * radius if each.jump else 0.0, stages=stages))
+            gap = each.gap / radius if each.jump else 8 * 2.0**-bits
+            stages = (watched_stages if flags and each.jump else step_stages)(min(gap, 0.5), 2.0**-bits)
+            breaks.append(each._replace(stages=stages))
         yield Fit(line.low, line.high, line.coefficients, tuple(breaks))
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.approximation.fits import needed_depth
+from ringloom.compile.tensor.approximation.gaps import is_of_order
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, formula_of
 from ringloom.compile.tensor.formula import Formula
@@ -93,7 +94,7 @@ def _chains(ops: list[Operation], materials: Materials, roots: set[SSAValue]) ->
         return known if known is not None and usable else Composite(value, Formula(), ())
 
     for op in ops:
-        if not (isinstance(op, FunctionOp) or type(op) in _NAMES) or roughness(op.results[0]):
+        if not (isinstance(op, FunctionOp) or type(op) in _NAMES) or roughness(op.results[0]) or is_of_order(op):
             continue
         root, formula, before = chain_of(op.operands[0], op)
         if isinstance(op, FunctionOp):

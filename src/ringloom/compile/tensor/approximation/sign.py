@@ -14,6 +14,12 @@ _HEADROOM = 0.99
 _WIDENING_DEGREE = 15
 # The last stage brings them to ±1, with the first of these degrees that is precise enough.
 _CLOSING_DEGREES = (3, 7, 15, 31)
+_LARGEST_MARGIN = (1 - _HEADROOM) / 2
+
+DECIDED = 0.62
+"""In a watched step, the last stage is right for an operand of this size or more. The guard flags a smaller one."""
+CLEARED = (0.9 - _LARGEST_MARGIN, _HEADROOM + _LARGEST_MARGIN)
+"""The sizes that this operand has outside the gap, noise included."""
 
 
 class SignStage(NamedTuple):
@@ -31,26 +37,63 @@ def step_stages(gap: float, error: float) -> tuple[SignStage, ...]:
     """
     stages: list[SignStage] = []
     while True:
-        margin = min(gap / (4 if stages else 2), (1 - _HEADROOM) / 2)
+        margin = _margin(gap, stages)
         for degree in _CLOSING_DEGREES:
             # Far from closing, a higher degree is no help; close to it, one is ill-conditioned and needless.
             if degree * gap < 1:
                 continue
-            series, deviation = _closest_to_one(gap - margin, degree)
-            if deviation <= 2 * error:
-                series = series / 2
-                series[0] = 0.5
-                return (*stages, SignStage(torch.from_numpy(series), margin))
-            if deviation < 1e-3:
+            stage, reached = _closing(gap, margin, degree)
+            if reached <= error:
+                return (*stages, stage)
+            if reached < 5e-4:
                 break
-        series, deviation = _closest_to_one(gap - margin, _WIDENING_DEGREE if gap < 0.3 else 7)
-        stages.append(SignStage(torch.from_numpy(series * _HEADROOM / (1 + deviation)), margin))
-        gap = _HEADROOM * (1 - deviation) / (1 + deviation)
+        stage, gap = _widening(gap, margin, _WIDENING_DEGREE if gap < 0.3 else 7)
+        stages.append(stage)
         if gap > 0.97:
             # Past this the margins undo what a stage gains, so the best closing stage has to do.
-            series = _closest_to_one(0.9, 15)[0] / 2
-            series[0] = 0.5
-            return (*stages, SignStage(torch.from_numpy(series), (1 - _HEADROOM) / 2))
+            return (*stages, _closing(0.9 + _LARGEST_MARGIN, _LARGEST_MARGIN, 15)[0])
+
+
+@lru_cache(maxsize=256)
+def watched_stages(gap: float, error: float) -> tuple[SignStage, ...]:
+    """As `step_stages`, but the operand of the last stage tells whether the step is decided.
+
+    Outside the gap it lies in `CLEARED`, and the last stage is right from `DECIDED` on. So a bounded function of it can
+    flag every blend of the two sides, and nothing outside the gap.
+    """
+    stages: list[SignStage] = []
+    cleared = CLEARED[0] + _LARGEST_MARGIN
+    while gap < cleared:
+        for degree in (3, 7, _WIDENING_DEGREE):
+            stage, widened = _widening(gap, _margin(gap, stages), degree)
+            if widened >= cleared:
+                break
+        stages.append(stage)
+        gap = widened
+    for degree in _CLOSING_DEGREES:
+        stage, reached = _closing(DECIDED, _LARGEST_MARGIN, degree)
+        if reached <= error:
+            break
+    return (*stages, stage)
+
+
+def _margin(gap: float, before: list[SignStage]) -> float:
+    return min(gap / (8 if before else 4), _LARGEST_MARGIN)
+
+
+def _widening(gap: float, margin: float, degree: int) -> tuple[SignStage, float]:
+    """A stage that moves values away from zero, and the gap that it leaves."""
+    series, deviation = _closest_to_one(gap - margin, degree)
+    stage = SignStage(torch.from_numpy(series * _HEADROOM / (1 + deviation)), margin)
+    return stage, _HEADROOM * (1 - deviation) / (1 + deviation)
+
+
+def _closing(gap: float, margin: float, degree: int) -> tuple[SignStage, float]:
+    """A stage that brings values to 0 and 1, and its error."""
+    series, deviation = _closest_to_one(gap - margin, degree)
+    series = series / 2
+    series[0] = 0.5
+    return SignStage(torch.from_numpy(series), margin), deviation / 2
 
 
 def _closest_to_one(gap: float, degree: int) -> tuple[np.ndarray, float]:

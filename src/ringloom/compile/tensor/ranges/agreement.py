@@ -5,13 +5,19 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from xdsl.ir import Operation
 
+from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.evaluate import Functions
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.errors import PlanningError
+from ringloom.ir.dialects.tensor import FunctionOp
+
+# A result that a near tie moves by less than this share of its allowed error is still compared.
+_UNMOVED = 1 / 8
 
 
 class Departure(NamedTuple):
@@ -51,18 +57,41 @@ def first_departure(runs: CalibrationRuns, pieces: Iterable[tuple[Tensor, int]])
     return None
 
 
-def leave_out(runs: CalibrationRuns, doubtful: Functions) -> Samples:
-    """The samples without the results that depend on a doubtful element. `doubtful` marks those of each operand."""
+def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Functions | None = None) -> Samples:
+    """The samples without the results that depend on a doubtful element. `doubtful` marks those of each operand.
 
-    def marked(op: Operation, x: Tensor) -> Tensor:
+    `tied` marks the elements that a step may take for ties. Those cost only the results that move if it does.
+    """
+
+    def with_value(marks: Functions, op: Operation, value: float, x: Tensor) -> Tensor:
         function = runs.evaluator.function_of(op)
         assert function is not None
-        return function(x).where(~(doubtful[op](x) | x.isnan()), math.nan)
+        return function(x).where(~marks[op](x), value).where(~x.isnan(), math.nan)
 
+    steps = [op for op in runs.block.walk() if isinstance(op, FunctionOp) and formula_of(op).has_steps]
+    # A step passes on what it cannot know, though NaN > 0 is false.
+    doubtful = {**dict.fromkeys(steps, torch.isnan), **doubtful}
+    unknown = {op: partial(with_value, doubtful, op, math.nan) for op in doubtful}
     results = tuple(result.clone() for result in runs.samples.results)
     for numbers, calls in runs.every():
-        given = runs.run(numbers, functions={op: partial(marked, op) for op in doubtful}, calls=calls)
-        for known, got in zip(results, given, strict=True):
-            ends = got[:, [0, -1][:calls]]
-            known[numbers, : ends.shape[1]] = known[numbers, : ends.shape[1]].where(~ends.isnan(), math.nan)
+        given = moved = runs.run(numbers, functions=unknown, calls=calls)
+        if tied:
+            as_ties = {op: partial(with_value, tied, op, 0.0) for op in tied}
+            moved = runs.run(numbers, functions=unknown | as_ties, calls=calls)
+        for known, got, other, result in zip(results, given, moved, runs.signature.results, strict=True):
+            is_firm = ((got - other).abs() <= _UNMOVED * result.allowed)[:, [0, -1][:calls]]
+            known[numbers, : is_firm.shape[1]] = known[numbers, : is_firm.shape[1]].where(is_firm, math.nan)
     return Samples(runs.samples.inputs, results)
+
+
+def require_compared(runs: CalibrationRuns, cause: str) -> None:
+    """Raises `PlanningError` if most of some result cannot be compared with the function, as then nothing vouches for
+    the circuit. An index counts as compared if any of its marks is.
+    """
+    for position, (known, result) in enumerate(zip(runs.samples.results, runs.signature.results, strict=True)):
+        missing = known[:, 0].isnan()
+        if (share := (missing.all(-1) if result.choice else missing).double().mean().item()) > 0.5:
+            raise PlanningError(
+                f"Result {position} cannot be compared with the function on {share:.0%} of the samples, so nothing "
+                f"shows that the circuit would be right. {cause}"
+            )

@@ -64,7 +64,7 @@ def _clamped(count: int, allowed: range) -> int:
 
 
 def _accepted(argument: Argument, x: Tensor) -> Tensor:
-    return (x if argument.dtype.is_floating_point else x.round()).clamp(*argument.ends)
+    return argument.rounded(x).clamp(*argument.ends)
 
 
 def _candidates(arguments: Sequence[Argument]) -> Iterator[list[Tensor]]:

@@ -31,13 +31,14 @@ def measure_values(compilation: Compilation) -> int:
     for x, beyond in operands.items():
         norms[x] = max(norms[x], 1 / beyond)
     values = encrypted_values(runs.block)
+    trimmed = {value for op in polynomials if get_attribute(op, "trimmed") for value in (*op.operands, *op.results)}
     typical = max((norms[value] * ranges.peak(value) for value in values if value in ranges.seen), default=0.0)
     for value in values:
         magnitude = 1.0 if value in operands else max(map(abs, ranges.bounds(value)))
         # A branch that no sample took counts as much as the most delicate value that one did.
         sensitivity = norms[value] if value in ranges.seen else typical / (magnitude or 1.0)
         set_facts(value, Facts(magnitude, sensitivity))
-        if not runs.request.proven:
+        if not runs.request.proven or value in trimmed:
             (least, most), seen = ranges.proven[value].extent, ranges.seen.get(value)
             set_extent(value, Extent(least, *((seen.low, seen.high) if seen else (0.0, 0.0)), most))
 

@@ -16,8 +16,12 @@ from ringloom.compile.tensor.request import Samples
 from ringloom.ir.dialects.tensor import FunctionOp, LinearOp
 from ringloom.ir.types import is_encrypted
 
-# A client reads an index from marks of 0 and 1 by whether they pass ½, whatever the tolerance.
-_MARK_ERROR = 1 / 8
+WHOLE_ERROR = 2.0**-3
+"""The most by which a whole number may be off before it is rounded, whatever the tolerance. Blur takes another ¼."""
+# Calibration bounds the noise of typical inputs only, and the others' may be a few times as large.
+_CALIBRATED_WHOLE_ERROR = 2.0**-5
+# The ripple of a decision tells how far apart its operands are, so it stays far below the blur.
+_DECISION_ERROR = 2.0**-9
 # A result below this share of the program's largest value may be nothing but rounding.
 _FAR_BELOW = 1e-9
 # The relative error that stands for float64's rounding in one operation: that of a sum of some hundred terms.
@@ -33,7 +37,10 @@ _NEAR_TIE = 4
 
 
 def allowed_errors(runs: CalibrationRuns) -> list[Tensor]:
-    """`atol`, or the tolerance times a result's largest magnitude on the samples, or times 1 if it is all zero."""
+    """`atol`, or the tolerance times a result's largest magnitude on the samples, or times 1 if it is all zero.
+
+    A whole number is allowed only what rounding takes away again.
+    """
     peaks = torch.zeros(len(runs.signature.results), dtype=torch.float64)
     for numbers, calls in runs.every():
         # The function's own results are at hand, but not those of every step of feedback.
@@ -43,7 +50,15 @@ def allowed_errors(runs: CalibrationRuns) -> list[Tensor]:
     zeros = _are_zero(runs, peaks)
     relative = runs.request.tolerance * peaks.where(~zeros, 1.0)
     given = zip(relative, runs.request.atol, runs.signature.results, strict=True)
-    return [share.new_tensor(_MARK_ERROR) if y.choice else share if atol is None else atol for share, atol, y in given]
+    whole = peaks.new_tensor(_whole_error(runs))
+    return [whole if y.is_whole else share if atol is None else atol for share, atol, y in given]
+
+
+def _whole_error(runs: CalibrationRuns) -> float:
+    names = {step.name for op in runs.block.walk() if isinstance(op, FunctionOp) for step in formula_of(op).steps}
+    if names & {"step", "sinc"}:
+        return _DECISION_ERROR
+    return WHOLE_ERROR if runs.request.proven else _CALIBRATED_WHOLE_ERROR
 
 
 def _are_zero(runs: CalibrationRuns, peaks: Tensor) -> Tensor:
@@ -91,7 +106,8 @@ def account_for_rounding(
         for position, reach in enumerate(_reach_of_rounding(runs, materials, numbers, exact, dtype)):
             error = errors[position]
             explained = (error <= reach) & error.isfinite()
-            tipped = explained & bool(jumps) & (error > math.sqrt(eps) * exact[position].abs().max())
+            least = WHOLE_ERROR if results[position].is_whole else math.sqrt(eps) * exact[position].abs().max()
+            tipped = explained & bool(jumps) & (error > least)
             known = runs.samples.results[position]
             known[numbers] = known[numbers].where(~tipped[:, None], math.nan)
             roundings[position] = roundings[position].maximum(error.where(explained & ~tipped, 0).amax(0))

@@ -65,7 +65,8 @@ def _restated(op: Operation, materials: Materials, operands: list[Any], given: l
     x = operands[0]
     assert isinstance(x, Traced)
     if isinstance(op, PolynomialOp):
-        return x.polynomial(material_of(op, materials) / factor, get_attribute(op, "margin"))
+        kept = {name: get_attribute(op, name) for name in ("margin", "decided", "trimmed")}
+        return x.polynomial(material_of(op, materials) / factor, **kept)
     if isinstance(op, LinearOp):
         linear = material_of(op, materials)
         if (carried := carried_through(linear, given[0])) is not None:

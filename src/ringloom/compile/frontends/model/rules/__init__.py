@@ -1,6 +1,7 @@
 """The rules that lower ATen calls on encrypted tensors, one family a module. Other calls are decomposed into these."""
 
 from ringloom.compile.frontends.model.rules import (
+    comparing,
     elementwise,
     gradients,
     images,
@@ -19,6 +20,7 @@ __all__ = [
     "Call",
     "Complex",
     "Unsupported",
+    "comparing",
     "elementwise",
     "explain_missing",
     "gradients",

@@ -1,4 +1,4 @@
-"""Rules for calls that work element by element: arithmetic, functions of one variable, comparisons and selection."""
+"""Rules for calls that work element by element: arithmetic, functions of one variable, logic and selection."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ringloom.compile.frontends.model.digit_comparison import Comparison
+from ringloom.compile.frontends.model.rules.comparing import is_zero, number
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
@@ -17,10 +17,6 @@ EXACT_THRESHOLD = 15
 """Torch's softplus turns into x at its threshold. From this one up, that jump is lost in the rounding of float32."""
 # max(x, y) is relu(x − y) + y. For a y below this, that would round x away, so it is relu(y − x) + x.
 _REMOTE = -(2.0**24)
-
-
-def _number(x: Value) -> Value:
-    return x.double() if isinstance(x, Traced | Tensor) else float(x)
 
 
 def relu(x: Traced) -> Traced:
@@ -37,7 +33,7 @@ def maximum(x: Value, y: Value) -> Value:
         public = [v for v in (x, y) if isinstance(v, Traced)]
         shape = torch.broadcast_shapes(x.shape, y.shape)
         return public[0].emitter.call("torch.maximum", shape, x, y) if public else torch.maximum(x, y)
-    x, y = (x, _number(y)) if is_secret(x) else (y, _number(x))
+    x, y = (x, number(y)) if is_secret(x) else (y, number(x))
     if isinstance(y, float | Tensor) and bool((torch.as_tensor(y) == -math.inf).all()):
         return x
     if isinstance(y, float | Tensor) and bool((torch.as_tensor(y) < _REMOTE).any()):
@@ -46,12 +42,12 @@ def maximum(x: Value, y: Value) -> Value:
 
 
 def minimum(x: Value, y: Value) -> Traced:
-    return -maximum(-_number(x), -_number(y))
+    return -maximum(-number(x), -number(y))
 
 
 def select(condition: Value, x: Value, y: Value) -> Value:
     """x where the condition is 1, and y where it is 0."""
-    x, y, condition = _number(x), _number(y), _number(condition)
+    x, y, condition = number(x), number(y), number(condition)
     if isinstance(condition, Traced):
         result = condition * (x - y) + y
         if is_masking(x) != is_masking(y):
@@ -97,9 +93,9 @@ def _power(call: Call, x: Value, exponent: Value) -> Value:
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "neg negative": lambda x: -x,
-    "mul multiply": lambda x, y: _number(x) * _number(y),
-    "sub subtract": lambda x, y, alpha=1: _number(x) - _number(y) * alpha,
-    "rsub": lambda x, y, alpha=1: _number(y) - _number(x) * alpha,
+    "mul multiply": lambda x, y: number(x) * number(y),
+    "sub subtract": lambda x, y, alpha=1: number(x) - number(y) * alpha,
+    "rsub": lambda x, y, alpha=1: number(y) - number(x) * alpha,
     "square": lambda x: x**2,
     "reciprocal": lambda x: x**-1,
     "sqrt": lambda x: x**0.5,
@@ -126,14 +122,13 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log1p": lambda x: (x + 1).apply("log"),
     "log2": lambda x: x.apply("log") / math.log(2),
     "log10": lambda x: x.apply("log") / math.log(10),
-    "logaddexp": lambda x, y: (_number(x) - y).apply("softplus") + y,
+    "logaddexp": lambda x, y: (number(x) - y).apply("softplus") + y,
     "xlogy": lambda x, y: y.apply("log") * x if is_secret(y) else NotImplemented,
     "tan": lambda x: x.apply("sin") / x.apply("cos"),
     "atanh": lambda x: ((1 + x).apply("log") - (1 - x).apply("log")) / 2,
     "hypot": lambda x, y: (x * x + y * y) ** 0.5,
     "erfc": lambda x: 1 - x.apply("erf"),
-    "sign sgn": lambda x: x.apply("step") - (-x).apply("step"),
-    "lerp": lambda x, y, weight: (_number(y) - x) * weight + x,
+    "lerp": lambda x, y, weight: (number(y) - x) * weight + x,
     "masked_fill": lambda x, mask, value: select(mask, value, x),
     "nan_to_num": lambda x, *_: x,
 }
@@ -145,7 +140,7 @@ for _names, _function in _FUNCTIONS.items():
 
 @rule("add")
 def _add(call: Call, x: Value, y: Value, alpha: float = 1) -> Value:
-    x, y = _number(x), _number(y)
+    x, y = number(x), number(y)
     return x + y - x * y if call.result.dtype == torch.bool and alpha else x + y * alpha
 
 
@@ -153,7 +148,7 @@ def _add(call: Call, x: Value, y: Value, alpha: float = 1) -> Value:
 def _divide(call: Call, x: Value, y: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise Unsupported(explain_missing("floor_divide"))
-    quotient = _number(x) / _number(y)
+    quotient = number(x) / number(y)
     return quotient.within(-1, 1) if is_secret(quotient) and _divides_by_own_norm(call.node) else quotient
 
 
@@ -172,45 +167,6 @@ def _where(call: Call, condition: Value, x: Value, y: Value) -> Value:
     return select(condition, x, y)
 
 
-@rule("gt greater ge greater_equal lt less le less_equal")
-def _compare(call: Call, x: Value, y: Value) -> Value:
-    x, y = (x, y) if call.name[0] == "g" else (y, x)
-    strict = call.name in ("gt", "greater", "lt", "less")
-    return exceeds(call, x, y) if strict else 1 - exceeds(call, y, x)
-
-
-def exceeds(call: Call, x: Value, y: Value) -> Traced:
-    """x > y. Where one is an input and the other a constant, that is noted for `compare_exactly`."""
-    difference = _number(x) - _number(y)
-    result: Traced = (difference - 0.5).apply("step", 0.5) if call.on_integers else difference.apply("step")
-    secret, constant = (x, y) if is_secret(x) else (y, x)
-    origin = None if isinstance(constant, Traced) else call.indices.origin(secret, floats=True)
-    if origin is None or origin.offset.any() or (own := call.indices.argument(origin).dtype).itemsize < 4:
-        return result
-    bounds = torch.as_tensor(constant, dtype=torch.float64)
-    dtype = next(dtype for tensor, dtype in zip(call.tensors, call.dtypes, strict=True) if is_secret(tensor))
-    if dtype in (own, torch.float64) and (own.is_floating_point or call.on_integers):
-        # PyTorch rounds a scalar threshold to the tensor's dtype. And x < t is written as not x > (the float before t).
-        bounds = bounds.to(dtype).double() if dtype.is_floating_point and not bounds.dim() else bounds
-        bounds = bounds if secret is x else bounds.nextafter(bounds.new_tensor(-math.inf))
-        places, bounds = torch.broadcast_tensors(origin.places, bounds)
-        call.emitter.comparisons[result.value] = Comparison(origin.position, places, bounds, secret is not x)
-    return result
-
-
-def is_zero(integer: Traced) -> Traced:
-    """sinc is 1 at zero and 0 at every other integer, and smooth, so it needs a far lower degree than two steps."""
-    return integer.apply("sinc")
-
-
-@rule("eq ne not_equal")
-def _equal(call: Call, x: Value, y: Value) -> Value:
-    if not call.on_integers:
-        raise Unsupported(f"{call.name} on encrypted floats can never be exact; compare abs(x - y) with a bound")
-    equal = is_zero(_number(x) - _number(y))
-    return equal if call.name == "eq" else 1 - equal
-
-
 _LOGIC: dict[str, Callable[..., Value]] = {
     "logical_not bitwise_not": lambda x: 1 - x,
     "logical_and bitwise_and __and__": lambda x, y: x * y,
@@ -223,7 +179,7 @@ _LOGIC: dict[str, Callable[..., Value]] = {
 def _logic(call: Call, *operands: Value) -> Value:
     if any(dtype != torch.bool for dtype in call.dtypes):
         raise Unsupported(f"{call.name} needs Boolean operands here; compare first")
-    result = next(function for names, function in _LOGIC.items() if call.name in names.split())(*map(_number, operands))
+    result = next(function for names, function in _LOGIC.items() if call.name in names.split())(*map(number, operands))
     return result if result.encrypted else call.emitter.call("torch.gt", result.shape, result, 0.5)
 
 

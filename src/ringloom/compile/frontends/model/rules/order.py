@@ -1,6 +1,6 @@
 """Rules for calls that put values in order, from all their pairs at once (Mazzone, Everts, Hahn and Peter 2025).
 
-A comparison is exact for a tie, and anywhere between 0 and 1 for two values within the tolerance. So an element gets a
+A comparison is exact for a tie, and anywhere between 0 and 1 for two values within its gap. So an element gets a
 *mark* for place k unless more than k others beat it, or too many lose to it. The right element always has the mark 1,
 and one that is not close to it has 0. The value in a place is the mean of the marked elements, and a client reads the
 index from the marks.
@@ -15,9 +15,10 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.choices import Choice
-from ringloom.compile.frontends.model.rules.elementwise import exceeds
+from ringloom.compile.frontends.model.rules.comparing import exceeds
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
+from ringloom.compile.tensor.formula import Application, Formula
 from ringloom.compile.tensor.maps.blocks import Dense, Sparse
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
@@ -30,9 +31,11 @@ _MOST_PAIRED = 2048
 # Among this many values or more, the greatest few are found by rounds, in groups of at least `_GROUP`.
 _GROUPED_FROM = 257
 _GROUP = 32
-# exp(−4) is near enough to 0 for a mark that a client reads.
-_DECAY = 4.0
-# Comparisons get this share of their usual gap: differences span twice the values' range, and rounds add up errors.
+# (1 − x)·exp(−2·x²) is 1 for a count of 0 and within 4e-4 of 0 for any other, so it shows nothing else of the count.
+_BELL = Formula((Application("multiply", (0, 0)), Application("scale", (1,), -2.0), Application("exp", (2,))))
+_IS_NONE = Formula.of("scale", -1).then(Formula.of("shift", 1)).combine("multiply", _BELL)
+# The gap of values that are put in order is at most this times the tolerance times their largest difference, which is
+# twice their range. Their mean then keeps the tolerance, though rounds add up errors.
 _GAP = 0.25
 # The share of the tolerance that the mean of tied values may lose.
 _MEAN_SHARE = 0.25
@@ -51,13 +54,13 @@ class _Index(NamedTuple):
     blends: bool = False
 
 
-def _beats(x: Traced, whole: bool, gap: float = 1.0) -> Traced:
-    """[..., i, j]: whether element j exceeds element i."""
+def _beats(x: Traced, whole: bool, **order: float) -> Traced:
+    """[..., i, j]: whether element j exceeds element i. Without a `gap` in `order`, the guard flags a near tie."""
     *leading, count = x.shape
     if count > _MOST_PAIRED:
         raise Unsupported(f"putting {count} values in order is too costly; {_MOST_PAIRED} can be, or use topk")
     difference = x.reshape((*leading, 1, count)) - x.reshape((*leading, count, 1))
-    return (difference - 0.5).apply("step", 0.5) if whole else difference.apply("step", gap=gap)
+    return (difference - 0.5).apply("step", 0.5) if whole else difference.apply("step", **order)
 
 
 def _at_most(count: Traced, limits: Tensor) -> Traced:
@@ -82,11 +85,11 @@ def _values(marks: Traced, x: Traced) -> Traced:
     return mean
 
 
-def _numbers(beats: Traced, places: Sequence[int]) -> Traced:
-    """The indices as numbers, for use in the circuit. Ties go to the earlier element, and a near tie is undecided."""
-    *leading, count, _ = beats.shape
+def _numbers(x: Traced, places: Sequence[int], whole: bool) -> Traced:
+    """The indices as numbers, for use in the circuit. Ties go to the earlier element, and a near tie is flagged."""
+    *leading, count = x.shape
     later = torch.ones(count, count, dtype=torch.float64).triu(1)
-    wins = beats * later
+    wins = _beats(x, whole) * later
     rank = (wins.sum([-1]) - wins.sum([-2]) + torch.arange(count)).within(0, count - 1).reshape((*leading, 1, count))
     is_there = (rank - torch.tensor(places)[:, None]).apply("sinc", whole=True)
     indices = is_there.along({is_there.ndim - 1: Dense(torch.arange(count).double()[None])})
@@ -100,27 +103,28 @@ def _take(x: Traced, axis: int, indices: Tensor, length: int | None = None, star
     return x.along({axis % x.ndim: Sparse(shape, torch.arange(len(indices)) + start, indices, ones)})
 
 
-def _best(x: Traced, count: int, whole: bool) -> tuple[Traced, Traced]:
+def _best(x: Traced, count: int, whole: bool, tournament: int) -> tuple[Traced, Traced]:
     """The greatest values of many and their marks, by rounds in which each group passes on its own greatest."""
     *leading, length = x.shape
     if length < max(_GROUPED_FROM, 8 * count):
-        marks = _marks(_beats(x, whole, _GAP), range(count))
+        marks = _marks(_beats(x, whole, gap=_GAP, tournament=tournament), range(count))
         return _values(marks, x), marks
     size = max(_GROUP, 1 << (4 * count - 1).bit_length())
     groups, left = divmod(length, size)
     head, passed = groups * size, groups * count
-    values, inner = _best(_take(x, -1, torch.arange(head)).reshape((*leading, groups, size)), count, whole)
+    grouped = _take(x, -1, torch.arange(head)).reshape((*leading, groups, size))
+    values, inner = _best(grouped, count, whole, tournament)
     following = _take(values.reshape((*leading, passed)), -1, torch.arange(passed), passed + left)
     if left:
         following = following + _take(x, -1, torch.arange(head, length), passed + left, passed)
-    values, outer = _best(following, count, whole)
+    values, outer = _best(following, count, whole, tournament)
     of_groups = _take(outer, -1, torch.arange(passed)).reshape((*leading, count, groups, count, 1))
     marks = (of_groups * inner.reshape((*leading, 1, groups, count, size))).sum([-2]).reshape((*leading, count, head))
     marks = _take(marks, -1, torch.arange(head), length)
     if left:
         marks = marks + _take(outer, -1, torch.arange(passed, passed + left), length, head)
     # Ties add up to more than 1.
-    return values, 1 - (marks.within(0, count) * -_DECAY).apply("exp", whole=True)
+    return values, 1 - marks.within(0, count).apply(_IS_NONE, whole=True)
 
 
 def _to_end(x: Traced, dim: int | None) -> tuple[Traced, list[int]]:
@@ -139,12 +143,11 @@ def in_places(
     if (length := x.shape[-1]) == 1:
         return x.permute(back), torch.zeros(x.permute(back).shape, dtype=torch.int64)
     if is_grouped := length >= max(_GROUPED_FROM, 8 * len(places)) and list(places) == list(range(len(places))):
-        values, marks = _best(x * sign, len(places), whole)
+        values, marks = _best(x * sign, len(places), whole, len(x.emitter.choices))
         values, numbers = values * sign, marks.sum([-1])
     else:
-        beats = _beats(x * sign, whole, _GAP)
-        marks = _marks(beats, places)
-        values, numbers = _values(marks, x), _numbers(beats, places)
+        marks = _marks(_beats(x * sign, whole, gap=_GAP), places)
+        values, numbers = _values(marks, x), _numbers(x * sign, places, whole)
     x.emitter.choices[numbers.value] = _Index(marks, x.ndim - 1 if len(places) > 1 else None, is_grouped)
     return values.permute(back), numbers.permute(back)
 
@@ -161,10 +164,10 @@ def extreme_index(x: Traced, dim: int | None, greatest: bool = True, whole: bool
     moved, back = _to_end(x, dim)
     if not 1 < (length := moved.shape[-1]) < _GROUPED_FROM:
         return in_places(x, dim, [0], whole, greatest)[1]
-    beats = _beats(moved if greatest else -moved, whole)
-    losses = beats.sum([-1]).reshape((*moved.shape[:-1], 1, length))
-    numbers = _numbers(beats, [0])
-    marks = 1 - losses if length == 2 else (losses * -_DECAY).apply("exp", whole=True)
+    scores = moved if greatest else -moved
+    losses = _beats(scores, whole, gap=1.0).sum([-1]).reshape((*moved.shape[:-1], 1, length))
+    numbers = _numbers(scores, [0], whole)
+    marks = 1 - losses if length == 2 else losses.within(0, length - 1).apply(_IS_NONE, whole=True)
     x.emitter.choices[numbers.value] = _Index(marks, None)
     return numbers.permute(back)
 

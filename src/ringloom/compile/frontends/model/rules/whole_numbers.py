@@ -45,7 +45,7 @@ def may_wrap(call: Call) -> bool:
     if not isinstance(call.result, Tensor) or call.result.is_floating_point() or call.result.is_complex():
         return False
     dtype = call.result.dtype
-    if dtype in (torch.bool, torch.int64):
+    if dtype == torch.bool:
         return False
     keeps_elements = call.name in _SELECTIONS.split() or (call.name in RULES and RULES[call.name].public)
     same = all(

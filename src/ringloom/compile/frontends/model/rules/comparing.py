@@ -1,0 +1,102 @@
+"""Rules for comparisons. Each becomes a step, and one among inputs and constants is noted for `compare_exactly`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.frontends.model.digit_comparison import Comparison, PairComparison
+from ringloom.compile.frontends.model.integers import Origin
+from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
+from ringloom.compile.tensor.emitter import Traced, is_secret
+
+# A test for equality is one series for whole numbers up to this far apart, and two comparisons beyond.
+_WIDEST_SERIES = 1024
+
+
+def number(x: Value) -> Value:
+    return x.double() if isinstance(x, Traced | Tensor) else float(x)
+
+
+@rule("gt greater ge greater_equal lt less le less_equal")
+def _compare(call: Call, x: Value, y: Value) -> Value:
+    x, y = (x, y) if call.name[0] == "g" else (y, x)
+    strict = call.name in ("gt", "greater", "lt", "less")
+    return exceeds(call, x, y) if strict else 1 - exceeds(call, y, x)
+
+
+@rule("sign sgn")
+def _sign(call: Call, x: Traced) -> Value:
+    return exceeds(call, x, 0) - exceeds(call, 0, x)
+
+
+@rule("eq ne not_equal")
+def _equal(call: Call, x: Value, y: Value) -> Value:
+    inputs = _inputs(call)
+    widths = [(high.max() - low.min()).item() for low, high in (call.indices.argument(each).ends for each in inputs)]
+    if inputs and not (call.on_integers and sum(widths) <= _WIDEST_SERIES):
+        equal = 1 - exceeds(call, x, y) - exceeds(call, y, x)
+    elif call.on_integers:
+        equal = is_zero(number(x) - number(y))
+    else:
+        raise Unsupported(f"{call.name} on computed floats can never be exact; compare abs(x - y) with a bound")
+    return equal if call.name == "eq" else 1 - equal
+
+
+def is_zero(integer: Traced) -> Traced:
+    """sinc is 1 at zero and 0 at every other integer, and smooth, so it needs a far lower degree than two steps."""
+    return integer.apply("sinc")
+
+
+def exceeds(call: Call, x: Value, y: Value) -> Traced:
+    """x > y."""
+    varying = [dtype for each, dtype in zip(call.tensors, call.dtypes, strict=True) if isinstance(each, Traced)]
+    is_whole = not any(dtype.is_floating_point for dtype in varying)
+    if not isinstance(x, Traced):
+        x = _threshold(x, varying[0], call).ceil() if is_whole else _threshold(x, varying[0], call)
+    if not isinstance(y, Traced):
+        y = _threshold(y, varying[0], call).floor() if is_whole else _threshold(y, varying[0], call)
+    difference, is_exact = number(x) - number(y), bool(_inputs(call))
+    # The samples need not hold every pair of whole inputs, so the step is fitted to all that are accepted.
+    result: Traced = (
+        (difference - 0.5).apply("step", 0.5, **{"whole": True} if is_exact else {})
+        if is_whole
+        else difference.apply("step")
+    )
+    if is_exact:
+        call.emitter.comparisons[result.value] = _comparison(call, x, y, result.shape, is_whole)
+    return result
+
+
+def _threshold(constant: Value, dtype: torch.dtype, call: Call) -> Tensor:
+    """PyTorch rounds a single number to the floats in which it compares."""
+    bounds = torch.as_tensor(constant, dtype=torch.float64)
+    if bounds.dim() or (call.on_integers and not dtype.is_floating_point):
+        return bounds
+    return bounds.to(dtype if dtype.is_floating_point else torch.get_default_dtype()).double()
+
+
+def _inputs(call: Call) -> list[Origin]:
+    """The call's encrypted operands, if all are elements of inputs that no conversion has rounded; or else none."""
+    origins = []
+    for x, dtype in zip(call.tensors, call.dtypes, strict=True):
+        if is_secret(x):
+            assert isinstance(x, Traced)
+            origin = call.indices.origin(x, floats=True)
+            if origin is None or origin.offset.any():
+                return []
+            if torch.promote_types(call.indices.argument(origin).dtype, dtype) != dtype:
+                return []
+            origins.append(origin)
+    return origins
+
+
+def _comparison(call: Call, x: Value, y: Value, shape: tuple[int, ...], is_whole: bool) -> Comparison | PairComparison:
+    first, second = (call.indices.origin(side, floats=True) if is_secret(side) else side for side in (x, y))
+    if isinstance(x, Traced) and isinstance(y, Traced):
+        return PairComparison(first, second, shape, is_whole)
+    origin, bounds = (first, y) if is_secret(x) else (second, x)
+    # x < t is written as not x > (the float before t).
+    bounds = bounds if is_secret(x) else bounds.nextafter(bounds.new_tensor(-math.inf))
+    places, bounds = torch.broadcast_tensors(origin.places, bounds)
+    return Comparison(origin.position, places, bounds, negated=not is_secret(x), is_whole=is_whole)
