@@ -6,6 +6,8 @@ category and for "missing". The *keys* are the values that it compares with thre
 
 import math
 import reprlib
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
@@ -97,20 +99,27 @@ def is_missing(cell: object) -> bool:
     return cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell))
 
 
+def _composed(text: str) -> str:
+    """Unicode spells é as one character or as two, which look the same."""
+    return unicodedata.normalize("NFC", text)
+
+
 def places_of(columns: Sequence[Column], sheet: Sheet) -> list[int]:
-    """Where each column stands. Letter case and outer spaces count only where they tell two columns apart."""
+    """Where each column stands. Case, outer spaces and Unicode form count only where they tell columns apart."""
     if sheet.names is None or not all(column.name for column in columns):
         if len(sheet.cells) != len(columns):
             wanted = reprlib.repr([column.name for column in columns]) if columns[0].name else "in the example's order"
             raise InputError(f"{sheet.source} has {len(sheet.cells)} columns, and needs {len(columns)}: {wanted}.")
         return list(range(len(columns)))
-    folded = [name.strip().casefold() for name in sheet.names]
+    folded = [_composed(name).strip().casefold() for name in sheet.names]
     found = [
         [at for at, name in enumerate(sheet.names) if name == column.name]
-        or [at for at, name in enumerate(folded) if name == column.name.strip().casefold()]
+        or [at for at, name in enumerate(folded) if name == _composed(column.name).strip().casefold()]
         for column in columns
     ]
-    if wrong := [column.name for column, places in zip(columns, found, strict=True) if len(places) != 1]:
+    by_name = {column.name: places for column, places in zip(columns, found, strict=True)}
+    takers = Counter(at for places in by_name.values() for at in places)
+    if wrong := [name for name, places in by_name.items() if len(places) != 1 or takers[places[0]] > 1]:
         raise InputError(
             f"{sheet.source} needs each of these columns exactly once: {wrong}. It has {list(sheet.names)}. Rename "
             "its columns, or leave out the header to match them by position."
@@ -147,7 +156,7 @@ def read(columns: Sequence[Column], sheet: Sheet) -> Floats:
 @np.errstate(over="ignore")
 def _values(column: Column, cells: NDArray[Any]) -> Floats:
     """A column's cells as numbers. One that cannot be read becomes far too large, so that `read` refuses it."""
-    codes: dict[object, int] = {str(name): code for code, name in enumerate(column.categories)}
+    codes: dict[object, int] = {_composed(str(name)): code for code, name in enumerate(column.categories)}
     codes |= {name: code for code, name in enumerate(column.categories)}
 
     def number(cell: Any) -> float:
@@ -157,6 +166,7 @@ def _values(column: Column, cells: NDArray[Any]) -> Floats:
             if not codes:
                 return float(cell)
             cell = _WORDS.get(cell.lower(), cell) if column.dtype == "bool" and isinstance(cell, str) else cell
+            cell = _composed(cell) if isinstance(cell, str) and cell not in codes else cell
             return codes[cell if cell in codes else float(cell)]
         except (KeyError, TypeError, ValueError, OverflowError):
             return 2 * LARGEST_KEY
