@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn import linear_model
 
 import ringloom as rl
 from ringloom import cli
+from ringloom.client.columns import Column, Sheet, read
 from tests.tables.frames import cars, prepared, run, words
 
 TRAIN, HELD_OUT, MILES = cars()
@@ -55,6 +57,18 @@ def test_a_missing_column_is_named(circuit):
         circuit.new_client().encrypt(ROWS.drop(columns="weight"))
 
 
+@pytest.mark.parametrize(("built", "given"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_names_and_categories_match_in_either_unicode_form(built, given):
+    frame = pd.DataFrame({given: ["bar", given]})
+    assert read([Column(built, "category", ("bar", built))], Sheet.of(frame)).tolist() == [[0], [1]]
+    assert read([Column(built, "category", (given, "bar", built))], Sheet.of(frame)).tolist() == [[1], [0]]
+
+
+def test_one_column_does_not_stand_for_two():
+    with pytest.raises(rl.InputError, match=r"exactly once: \['t', 'T'\]"):
+        read([Column("t", "float64"), Column("T", "float64")], Sheet.of({"t": [1.0]}))
+
+
 def test_many_rows_for_a_circuit_of_one_get_advice():
     circuit = rl.build(lambda x: x.sum(1), torch.zeros(1, 3), ranges=(0, 1), security=None)
     with pytest.warns(UserWarning, match="example of 120 rows"):
@@ -87,7 +101,12 @@ def test_the_commands_match_a_csv_to_the_calibration_by_name(ringloom, tmp_path)
     (tmp_path / "seen.csv").write_text("age,debt\n20,1\n60,3\n40,2\n")
     ringloom("build m.py:f --calibration seen.csv -o m.circuit --interface i --security none")
     ringloom("keygen i -o me.secret --evaluation-keys me.keys --allow-insecure")
-    for text in ["Debt;AGE\n1,5;30\n2;50\n", ",age,debt\n0,30,1.5\n1,50,2\n", "30,1.5\n50,2\n"]:
+    for text in [
+        "Debt;AGE\n1,5;30\n2;50\n",
+        ",age,debt\n0,30,1.5\n1,50,2\n",
+        "30,1.5\n50,2\n",
+        "# debt,age\n1.5,30\n2,50\n",
+    ]:
         (tmp_path / "new.csv").write_text(text)
         assert np.allclose(np.loadtxt(scores(ringloom, "new.csv")), [15, 30], atol=0.1)
     for text, options, message in [
@@ -111,3 +130,16 @@ def test_the_commands_take_words_and_gaps_and_write_headers(ringloom, tmp_path):
     header, *lines = scores(ringloom, "new.csv")
     assert header == "'=average,'=frugal,'=thirsty"
     assert np.allclose(np.loadtxt(lines, delimiter=","), pipeline.predict_proba(rows), atol=2e-3)
+
+
+def test_an_estimator_is_built_from_a_spreadsheet_and_every_row_gets_a_result(ringloom, tmp_path, pipeline):
+    (tmp_path / "fitted.pickle").write_bytes(pickle.dumps(pipeline))
+    (tmp_path / "m.py").write_text(
+        "import pathlib, pickle\nf = pickle.loads(pathlib.Path('fitted.pickle').read_bytes())"
+    )
+    TRAIN.to_csv("seen.csv", sep=";", decimal=",")
+    ringloom("build m.py:f --calibration seen.csv --shape 4,8 -o m.circuit --interface i --security none")
+    ringloom("keygen i -o me.secret --evaluation-keys me.keys --allow-insecure")
+    rows = ROWS.head(4).set_axis(["1001", "#1002", "# 1003", "1004"])
+    rows.to_csv("new.csv", index_label="id")
+    assert np.allclose(np.loadtxt(scores(ringloom, "new.csv"), skiprows=1), pipeline.predict(rows), atol=0.05)

@@ -13,8 +13,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ringloom.cli.options import split_source
-from ringloom.cli.sheets import read_sheet
-from ringloom.cli.table import CsvOptions, read_table
+from ringloom.cli.sheets import read_numbers, read_sheet
+from ringloom.cli.table import CsvOptions
 from ringloom.client.columns import Column
 from ringloom.client.interface import Interface
 from ringloom.errors import FormatError, InputError
@@ -22,7 +22,7 @@ from ringloom.errors import FormatError, InputError
 _NPY_MAGIC = b"\x93NUMPY"
 
 
-def _bytes_of(path: Path) -> bytes:
+def bytes_of(path: Path) -> bytes:
     try:
         return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
@@ -42,10 +42,15 @@ def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions, 
 
 
 def read_with_header(
-    source: Path, shape: tuple[int, ...] | None, options: CsvOptions, columns: Sequence[Column] = ()
+    source: Path,
+    shape: tuple[int, ...] | None,
+    options: CsvOptions,
+    columns: Sequence[Column] = (),
+    takes_names: bool = False,
 ) -> tuple[Any, list[str] | None]:
+    """With the names of a CSV file's columns, if the caller `takes_names` and the header has them."""
     path, name = split_source(source)
-    data = _bytes_of(path)
+    data = bytes_of(path)
     if data.startswith(_NPY_MAGIC):
         return _read_npy(data, path), None
     if _is_safetensors(data):
@@ -56,17 +61,14 @@ def read_with_header(
             raise InputError(f"{path} holds the tensors {sorted(tensors)}. Choose one as {path}:NAME.")
         return tensors[name].astype(np.float64), None
     if columns:
-        sheet = read_sheet(data, str(path), options, columns)
-        print(f"{path}: {len(sheet.rows)} × {len(sheet.cells)} values, from row {sheet.rows[0]} on", file=sys.stderr)
-        return sheet, None
-    table = read_table(data, str(path), options, None if shape is None else math.prod(shape[1:]))
-    print(f"{path}: {len(table.rows)} × {table.values.shape[1]} values, from row {table.first_row} on", file=sys.stderr)
-    return table.values if shape is None else _fold(table.values, shape), table.names
+        return read_sheet(data, str(path), options, columns), None
+    values, names = read_numbers(data, str(path), options, None if shape is None else math.prod(shape[1:]), takes_names)
+    return values if shape is None else _fold(values, shape), names
 
 
 def read_named(path: Path) -> dict[str, NDArray[Any]]:
     """All the tensors of a .safetensors file."""
-    if not _is_safetensors(data := _bytes_of(path)):
+    if not _is_safetensors(data := bytes_of(path)):
         raise FormatError(f"{path} is no .safetensors file, which is what gives inputs by name.")
     return _read_safetensors(data, path)
 
