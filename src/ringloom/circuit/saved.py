@@ -40,14 +40,14 @@ def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
         raise Unsuitable("has a program of a later version than this ringloom runs. Upgrade ringloom")
     materials = programs.read_materials(fields["materials"], reader)
     arguments = sum(spec.layout.count if spec.layout else 1 for spec in interface.inputs)
-    guard = Layout.from_json(fields["guard"]) if fields["guard"] else None
+    guard = Layout.from_json(fields["guard"]) if reader.version >= 2 and fields["guard"] else None
     results = sum(spec.layout.count for spec in interface.outputs) + (guard.count if guard else 0)
     signatures = [main.function_type for main in program.functions if main.sym_name.data == "main"]
     if [(len(kind.inputs), len(kind.outputs)) for kind in signatures] != [(arguments, results)]:
         raise FormatError("its program does not fit its interface")
     compilation = Compilation(program, CompileWorkspace({CkksConfig: interface.config}), (), materials)
     reference = programs.read_reference(fields["reference"], reader) if fields["reference"] else None
-    plan = programs.read_plan(fields["plan"], reader) if fields["plan"] else None
+    plan = programs.read_plan(fields["plan"], reader) if reader.version >= 2 and fields["plan"] else None
     return Circuit(interface, compilation, report, reference, plan, guard=guard)
 
 

@@ -52,8 +52,6 @@ def read_config(fields: Fields) -> CkksConfig:
     options |= {name: fields[name].integer() for name in optional if fields[name]}
     options["level_bits"] = fields["level_bits"].integers(most=MAX_DEPTH) if fields["level_bits"] else None
     options["security"] = None if fields["security"].value == "none" else fields["security"].integer()
-    if unknown := [name for name, value in fields.members().items() if value and name not in (*options, "chain")]:
-        raise Unsuitable(f"has the parameter {unknown[0][:40]!r}, which this ringloom does not know. Upgrade ringloom")
     try:
         if not isinstance(fields["chain"].value, str):
             return _with_chain(_read_chain(fields["chain"]), **options)
@@ -261,6 +259,9 @@ def _read_keys(fields: Fields, reader: Reader, deferred_path: str | None = None)
         if deferred_path is None:
             switching[name] = SwitchingKey(depth, _read_digits(reader, config, name, depth), seeds)
         else:
+            layout = config.switching(depth)
+            # Checks the tensor's size, and reads none of it.
+            reader.residues(f"key.{name}", len(layout.digits), config.n, _primes(config, layout.basis))
             read = partial(_reread_digits, deferred_path, reader.checksum, config, name, depth)
             switching[name] = _DeferredKey(depth, read, seeds)
     return EvaluationKeys(public, switching)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -42,8 +42,8 @@ class Input:
     unit: Array
     layout: Layout | None
     depth: int = 0
-    name: str | None = None
-    is_mask: bool = False
+    name: str | None = field(default=None, metadata={"since": 2})
+    is_mask: bool = field(default=False, metadata={"since": 2})
 
     @property
     def public(self) -> bool:
@@ -68,8 +68,8 @@ class Output:
     noise: float
     flooding: float = 0.0
     feeds: int | None = None
-    choice: Choice | None = None
-    names: tuple[str, ...] = ()
+    choice: Choice | None = field(default=None, metadata={"since": 2})
+    names: tuple[str, ...] = field(default=(), metadata={"since": 2})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +88,7 @@ class Interface(Saveable):
     """The inputs whose first axis holds independent rows. All outputs then have those rows too."""
     steps: int = 0
     """How often an output may be fed back."""
-    columns: tuple[Column, ...] = ()
+    columns: tuple[Column, ...] = field(default=(), metadata={"since": 2})
     """The columns, if the circuit takes a table. Its `inputs` are then the parts of that table's encoding."""
 
     @property

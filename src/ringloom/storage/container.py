@@ -4,11 +4,13 @@ The safetensors library opens these files. It is not used to write or read them,
 memory to write it, and maps a file to read it, so that a file which shrinks meanwhile kills the process.
 
 A file is the header's length in 8 little-endian bytes, the JSON header, then the tensors without gaps. The header
-starts with `__metadata__`, whose entries are, in order: `format`, which is `ringloom`; `version`, 2 or 1; `kind`; and
+starts with `__metadata__`, whose entries are, in order: `format`, which is `ringloom`; `version`, 1 to 3; `kind`; and
 `fields`, a JSON object as a string. The tensor `checksum` is the SHA-256 of all the bytes before it.
 
 A header that the safetensors library would refuse raises `FormatError`. It has to be UTF-8, every metadata value has to
 be a string, and a tensor has exactly `dtype`, `shape` and `data_offsets`. No JSON object may repeat a name.
+
+A file holds nothing that its version lacks: a field or a tensor that its reader leaves unread raises `FormatError`.
 """
 
 import hashlib
@@ -21,7 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +33,10 @@ from ringloom.progress import progress
 from ringloom.storage.fields import Fields, Json
 from ringloom.storage.packing import pack, packed_bytes, unpack
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 16 << 20
 
+_METADATA = ("format", "version", "kind", "fields")
 _CHECKSUM = "checksum"
 _CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 1 << 20
@@ -181,6 +184,8 @@ class Reader:
         self.version = _parse(metadata["version"].text(), "version").integer(1)
         if self.version > VERSION:
             raise Unsuitable(f"has format version {self.version}, and this ringloom reads {VERSION}. Upgrade ringloom")
+        if extra := [name for name in metadata.members() if name not in _METADATA]:
+            self._refuse_unknown("metadata", extra[0])
         self.kind = metadata["kind"].text()
         self.fields = _parse(metadata["fields"].text(), "fields")
         self._entries = _locate(header, 8 + length, self.size)
@@ -198,6 +203,19 @@ class Reader:
                 advance(len(chunk))
         if checksum.digest() != self.checksum:
             raise FormatError("its checksum does not match its content")
+
+    def check_all_read(self) -> None:
+        """Refuses a field or a tensor that was not read. Otherwise it would have no effect, and be lost on saving."""
+        for path in self.fields.unread():
+            self._refuse_unknown("field", path.removeprefix("fields."))
+        for name in self._entries:
+            self._refuse_unknown("tensor", name)
+
+    def _refuse_unknown(self, noun: str, name: str) -> NoReturn:
+        raise Unsuitable(
+            f"has the {noun} {name[-120:]!r}, which is no part of format version {self.version}. "
+            "Get a new copy from its source, or upgrade ringloom if a later one wrote it"
+        )
 
     def seeds(self, name: str, count: int, size: int) -> tuple[bytes, ...]:
         """`count` strings of `size` bytes."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origi
 
 from ringloom.arrays import DTYPES, Array, DType, dtype_name, loaded_torch, on_host, shown
 from ringloom.errors import FormatError
-from ringloom.storage.container import Reader, Stream
+from ringloom.storage.container import VERSION, Reader, Stream
 from ringloom.storage.fields import Fields
 from ringloom.storage.saveable import Tensors
 
@@ -74,6 +74,13 @@ def _members(record: Any) -> dict[str, Any]:
 
 
 @cache
+def _later(record: Any, version: int) -> frozenset[str]:
+    """The members that came after that format version."""
+    members = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    return frozenset(member.name for member in members if member.metadata.get("since", 1) > version)
+
+
+@cache
 def _optional(record: Any) -> frozenset[str]:
     parameters = inspect.signature(record).parameters.values()
     return frozenset(parameter.name for parameter in parameters if parameter.default is not parameter.empty)
@@ -83,6 +90,7 @@ class Records:
     """Handles dataclasses, named tuples, `tuple[X, ...]`, literals, `X | None`, `str | int`, and the given codecs.
 
     A member that a file lacks takes its default, so a record can gain members and still read its earlier files.
+    A dataclass says when one came, as `field(default=0, metadata={"since": 3})`, and an earlier file may not have it.
     """
 
     def __init__(self, codecs: Mapping[Any, Codec]) -> None:
@@ -118,7 +126,9 @@ class Records:
             return None if kind is NoneType else self._read(kind, fields, reader, nesting)
         if origin is tuple:
             return tuple(self._read(arguments[0], entry, reader, nesting + 1) for entry in fields.entries())
-        absent = _optional(annotation) - fields.members().keys()
+        # The records in a program's attributes come from no file.
+        version = reader.version if isinstance(reader, Reader) else VERSION
+        absent = (_optional(annotation) - fields.members().keys()) | _later(annotation, version)
         members = ((name, kind) for name, kind in _members(annotation).items() if name not in absent)
         values = {name: self._read(kind, fields[name], reader, nesting + 1) for name, kind in members}
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ringloom.errors import DeviceError, InputError
+from ringloom.errors import DeviceError, FormatError, InputError
 from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of, open_file
 from ringloom.storage.fields import Fields
@@ -24,13 +24,15 @@ _PRIVATE_KINDS = frozenset({"compilation"})
 class Format(Generic[T]):
     """The saved form of one class. `write` adds tensors and returns fields. `read` has to check all that it reads.
 
-    The class is given by name, so that listing the formats need not import it.
+    The class is given by name, so that listing the formats need not import it. `since` is the first format version
+    with this kind. A field that came later is read only `if reader.version` has it, and so refused in earlier files.
     """
 
     kind: str
     class_name: str
     write: Callable[[T, Tensors], Mapping[str, object]]
     read: Callable[[Fields, Reader], T]
+    since: int = 1
 
     def contents(self, value: T) -> Contents:
         tensors: Tensors = {}
@@ -100,8 +102,12 @@ def read_as(reader: Reader, *formats: Format[T]) -> T:
         expected = " or ".join(repr(form.kind) for form in formats)
         advice = "It holds a secret key: never send it to anyone" if reader.kind in SECRET_KINDS else "Check the names"
         raise Unsuitable(f"is of the kind {reader.kind[:40]!r}, where {expected} is needed. {advice}")
+    if reader.version < form.since:
+        raise FormatError(f"format version {reader.version} has no file of the kind {form.kind!r}")
     reader.verify_checksum()
-    return form.read(reader.fields, reader)
+    value = form.read(reader.fields, reader)
+    reader.check_all_read()
+    return value
 
 
 def protect_secret(path: str | os.PathLike[str], way_out: str = "replace it with force=True (--force)") -> None:

@@ -44,7 +44,7 @@ def _read_call(fields: Fields, reader: Reader) -> Call:
     return Call(leaves(_NESTED.read(fields["encrypted"], reader)), public)
 
 
-_CALL = Format("call", "Call", _write_call, _read_call)
+_CALL = Format("call", "Call", _write_call, _read_call, since=2)
 
 
 def call_contents(call: Call) -> Contents:

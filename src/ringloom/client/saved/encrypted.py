@@ -54,8 +54,9 @@ def _read_tensor(fields: Fields, reader: Reader, prefix: str = "") -> EncryptedT
     shape = fields["shape"].shape(least_size=1)
     position = fields["position"].integer()
     steps = fields["steps"].integer()
-    listed = fields["evidence"]
-    evidence = Evidence(Layout.from_json(listed["layout"]), chunks(listed, f"{prefix}evidence.")) if listed else None
+    evidence = None
+    if reader.version >= 2 and (listed := fields["evidence"]):
+        evidence = Evidence(Layout.from_json(listed["layout"]), chunks(listed, f"{prefix}evidence."))
     return EncryptedTensor(shape, chunks(fields, prefix), interface, role, position, steps, evidence)
 
 

@@ -133,9 +133,9 @@ def _read_group(fields: Fields, reader: Reader) -> Group:
 
 
 FORMATS: tuple[Format[Any], ...] = (
-    Format(party.KIND, "Party", _write_party, _read_party),
-    Format(FirstMessage.noun, "FirstMessage", _write_first, _read_first),
-    Format(SecondMessage.noun, "SecondMessage", _write_second, _read_second),
-    Format(DecryptionShare.noun, "DecryptionShare", _write_share, _read_share),
-    Format("group", "Group", _write_group, _read_group),
+    Format(party.KIND, "Party", _write_party, _read_party, since=2),
+    Format(FirstMessage.noun, "FirstMessage", _write_first, _read_first, since=2),
+    Format(SecondMessage.noun, "SecondMessage", _write_second, _read_second, since=2),
+    Format(DecryptionShare.noun, "DecryptionShare", _write_share, _read_share, since=2),
+    Format("group", "Group", _write_group, _read_group, since=2),
 )

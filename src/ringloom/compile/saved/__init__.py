@@ -63,4 +63,4 @@ def _read(fields: Fields, reader: Reader) -> ModelCompilation:
 
 
 def formats() -> tuple[Format[ModelCompilation], ...]:
-    return (Format("compilation", "ModelCompilation", _write, _read),)
+    return (Format("compilation", "ModelCompilation", _write, _read, since=2),)
