@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 import pytest
 
 import ringloom as rl
-from ringloom.storage import VERSION, Contents, Format, open_bytes, read_as
+from ringloom.storage import VERSION, Contents, Format, kind_of, open_bytes, read_as
 from ringloom.storage.records import Records
 from tests.parties.specimens import SAMPLES as PARTY_SAMPLES
 from tests.storage.mutation import join, split, with_fields
-from tests.storage.specimens import FOLDERS, SAMPLES
+from tests.storage.specimens import SAMPLES
 
-FILES = [path for folder in (*FOLDERS, PARTY_SAMPLES) if "boot" not in folder.name for path in sorted(folder.iterdir())]
-every_file = pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.name}")
+FILES = sorted(
+    path for path in SAMPLES.parents[1].glob("*/samples*/*") if kind_of(path) and "boot" not in path.parent.name
+)
+every_file = pytest.mark.parametrize("path", FILES, ids=lambda path: "-".join(path.parts[-3:]))
 
 
 def with_metadata(data, **entries):
@@ -48,6 +50,19 @@ def test_an_unknown_tensor_is_refused(path):
     header["novel"] = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
     with pytest.raises(rl.FormatError, match="the tensor 'novel', which is no part of format version"):
         rl.from_bytes(join(header, body))
+
+
+@pytest.mark.parametrize("folder", ["samples", "samples_2"])
+def test_an_unknown_part_of_a_material_is_refused(folder):
+    data = (SAMPLES.with_name(folder) / "circuit").read_bytes()
+    places = dict(objects(json.loads(split(data)[0]["__metadata__"]["fields"])))
+    materials = [place for place in places if ".materials." in place]
+    assert materials
+    for place in materials:
+        header, body = split(with_fields(data, lambda fields, at=place: dict(objects(fields))[at].update(novel="new")))
+        header["new"] = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
+        with pytest.raises(rl.FormatError, match="no part 'novel'"):
+            rl.from_bytes(join(header, body))
 
 
 def test_unknown_metadata_is_refused():

@@ -1,7 +1,7 @@
 """The saved forms of a circuit's compiled parts: program text, materials, and the source that `check` compares with."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -111,13 +111,28 @@ def _read_material(fields: Fields, reader: Reader) -> object:
     count = 3 if kind == "diagonals by formula" else 2
     _, names, *rest = fields.entries(count, count)
     if kind == "linear map":
-        return LinearMap.from_tensors(shared(names))
+        linear = LinearMap.from_tensors(shared(names))
+        _check_parts(names, linear.to_tensors())
+        return linear
     parts = {name: _RECORDS.read(torch.Tensor, part, reader) for name, part in names.members().items()}
-    if not rest:
-        return parts["values"] if kind == "tensor" else _read_matrix(parts, None)
-    if (key := tuple((name, part.text()) for name, part in rest[0].members().items())) not in known:
-        known[key] = MapFormula.from_tensors(shared(rest[0]))
-    return _read_matrix(parts, known[key])
+    if kind == "tensor":
+        _check_parts(names, ["values"])
+        return parts["values"]
+    formula = None
+    if rest:
+        if (key := tuple((name, part.text()) for name, part in rest[0].members().items())) not in known:
+            known[key] = MapFormula.from_tensors(shared(rest[0]))
+            _check_parts(rest[0], known[key].to_tensors())
+        formula = known[key]
+    matrix = _read_matrix(parts, formula)
+    _check_parts(names, matrix.to_tensors())
+    return matrix
+
+
+def _check_parts(names: Fields, used: Collection[str]) -> None:
+    """All parts are read before a material takes its own, so the reader would not notice one too many."""
+    if unknown := [name for name in names.members() if name not in used]:
+        raise ValueError(f"its kind has no part {unknown[0][:40]!r}")
 
 
 def read_materials(fields: Fields, reader: Reader) -> dict[str, Any]:
