@@ -57,15 +57,16 @@ A reader refuses a file past these limits:
 
 Earlier files keep working through each kind of change:
 
-- Cost models, kernels or the planner's choice of primes. A version 2 file lists its primes. A version 1 file lists the
+- Cost models, kernels or the planner's choice of primes. A file lists its primes, but one of version 1 lists the
   arguments of `CkksConfig`, whose derivation is frozen and reads no cost model.
-- A report or an interface gains a field. A file that lacks the field reads as its default.
+- A report or an interface gains a field. A file that lacks the field reads as its default. The field states the
+  version in which it came, and a file of an earlier version that has it is refused.
 - The content of an interface grows. Encrypted tensors name their interface by a digest. A new field enters that digest
   only where it differs from its default.
 - An operation changes. Program text states its `ringloom.dialect_version`. Reading it applies each step in
   `ir/migration.py` from that version on.
 
-`tests/storage/samples*` hold a small sample of each kind, in both versions, with and without bootstrapping. Those of
+`tests/storage/samples*` hold a small sample of each kind, in each version, with and without bootstrapping. Those of
 several parties are in `tests/parties/samples`.
 """
 
@@ -101,6 +102,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """The object that `save` wrote to `path`.
 
     The file need not be trusted: no code in it runs. One that is damaged or of a later version raises `FormatError`.
+    One with a secret key raises `SecurityError` if it is another user's, or open to other users.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes a path, not {type(path).__name__}. For bytes, use from_bytes.")

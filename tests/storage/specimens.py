@@ -4,6 +4,7 @@
 files that users already have, so never replace one: add folders with each new format version.
 """
 
+import shutil
 import sys
 from dataclasses import asdict
 from itertools import islice
@@ -23,6 +24,14 @@ FOLDERS = sorted(SAMPLES.parent.glob("samples*"))
 X = torch.tensor([[0.5, -1.0, 0.25], [0.0, 1.0, -0.75]])
 SHIFT = torch.tensor([0.125, -0.25])
 _WEIGHT = torch.tensor([[0.4375, -0.3125, 0.21875], [0.15625, 0.28125, -0.40625]])
+
+
+def copy_samples(target, folder=SAMPLES):
+    """Git checks files out for everyone to read, and a secret with that mode does not load."""
+    for path in shutil.copytree(folder, target, dirs_exist_ok=True).iterdir():
+        if (folder / path.name).exists():
+            path.chmod(0o600)
+    return target
 
 
 def function(x, shift):

@@ -24,7 +24,7 @@ def folder(request):
 
 
 def load_all(folder):
-    return {kind_of(path): rl.load(path) for path in folder.iterdir()}
+    return {kind_of(path): rl.from_bytes(path.read_bytes()) for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def assert_right(results):
 def test_every_kind_has_a_sample(folder, samples):
     with open_file(folder / "circuit") as reader:
         later = {"compilation"} if reader.version == 1 else set()
-    of_parties = set(map(kind_of, PARTY_SAMPLES.iterdir()))
+    of_parties = set(map(kind_of, PARTY_SAMPLES.parent.glob("samples*/*")))
     assert set(samples) | of_parties == {form.kind for form in formats()} - later
 
 

@@ -85,7 +85,7 @@ def test_files_with_explicit_primes_outlive_even_another_derivation(folder, tune
 def test_a_file_of_version_1_is_never_read_with_other_primes(tune):
     retune_the_derivation(tune)
     with pytest.raises(rl.FormatError, match="other primes"):
-        rl.load(SAMPLES / "secret-key")
+        rl.from_bytes((SAMPLES / "secret-key").read_bytes())
 
 
 def test_files_from_another_tuning_work_here_and_do_not_mix(tmp_path, tune, monkeypatch):

@@ -165,8 +165,10 @@ class Reader:
     `open_bytes` add the file's name and the way out.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, status: os.stat_result | None = None) -> None:
         self._file = file
+        self.status = status
+        """The owner and the mode of a file that was opened by its name."""
         self.path: str | None = getattr(file, "name", None)
         self.size = file.seek(0, os.SEEK_END)
         file.seek(0)
@@ -348,7 +350,7 @@ def _explaining(name: str) -> Iterator[None]:
 def open_file(path: str | os.PathLike[str]) -> Iterator[Reader]:
     """Reads a container from a file, or from a pipe by way of memory."""
     with _explaining(os.fspath(path)), open(path, "rb") as file:
-        yield Reader(file if file.seekable() else io.BytesIO(file.read()))
+        yield Reader(file, os.fstat(file.fileno())) if file.seekable() else Reader(io.BytesIO(file.read()))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from ringloom.errors import DeviceError, FormatError, InputError
 from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of, open_file
 from ringloom.storage.fields import Fields
+from ringloom.storage.permissions import check_private
 
 T = TypeVar("T")
 Tensors = dict[str, Stream]
@@ -96,12 +97,14 @@ def write_text(text: str, path: str | os.PathLike[str]) -> None:
 
 
 def read_as(reader: Reader, *formats: Format[T]) -> T:
-    """The object in a container, which has to be whole and of one of these kinds."""
+    """The object in a container, which has to be whole and of one of these kinds, and private if it is a secret."""
     form = next((form for form in formats if form.kind == reader.kind), None)
     if form is None:
         expected = " or ".join(repr(form.kind) for form in formats)
         advice = "It holds a secret key: never send it to anyone" if reader.kind in SECRET_KINDS else "Check the names"
         raise Unsuitable(f"is of the kind {reader.kind[:40]!r}, where {expected} is needed. {advice}")
+    if form.kind in SECRET_KINDS and reader.path and reader.status:
+        check_private(reader.path, reader.status)
     if reader.version < form.since:
         raise FormatError(f"format version {reader.version} has no file of the kind {form.kind!r}")
     reader.verify_checksum()
