@@ -11,9 +11,13 @@ import sympy
 import torch
 
 import ringloom as rl
+from ringloom.ckks import KeyRequest
 from ringloom.ckks.parameters.chain import Chain, Level
 from ringloom.ckks.parameters.config import with_chain
+from ringloom.ckks.parameters.security import SPARSE_KEY_BITS
+from ringloom.ckks.saved import read_request
 from ringloom.rns import primes_below
+from ringloom.storage import Fields
 from tests.ckks.golden_chains import calls, outcome
 from tests.storage.mutation import with_fields
 from tests.storage.specimens import retuned
@@ -29,6 +33,8 @@ def test_arguments_give_the_chains_of_the_first_release_and_those_can_be_read():
         if not expected.endswith("Error"):
             config = make(**arguments)
             assert with_chain(config.chain, **asdict(config)) == config
+            if config.bootstrap_levels and config.security:
+                assert sparse_key_bits(config) <= SPARSE_KEY_BITS
 
 
 def reread(config, change):
@@ -92,7 +98,7 @@ def first_prime(start, step):
         (TOY, lambda config: config.update(log_n=12), "1 modulo 2N = 8192"),
         (TOY, lambda config: config.pop("chain"), "should be an object"),
         (TOY, lambda config: config.update(chain="0" * 16), "other primes"),
-        (TOY, lambda config: config.update(ring="real"), "parameter 'ring'.*Upgrade"),
+        (TOY, lambda config: config.update(ring="real"), "field 'config.ring'.*upgrade"),
         (REFRESH, level(0, primes=primes(30, 1, REFRESH)), "depth -11 should have about 40 bits"),
         (REFRESH, lambda config: config.update(precision_bits=4), "should have about"),
     ],
@@ -136,6 +142,23 @@ def test_a_file_cannot_widen_the_key_under_the_sparse_secret():
 
     with pytest.raises(rl.SecurityError, match="sparse secret over 342 bits"):
         reread(config, use_all_special_primes)
+
+
+def sparse_key_bits(config):
+    return config.ring.product(config.switching(config.depths[-1]).basis).bit_length()
+
+
+def test_a_wide_key_under_the_sparse_secret_opens_and_is_not_made():
+    def use_more_special_primes(config):
+        for level in config["chain"]["levels"]:
+            level["specials"] = max(level["specials"], 4)
+
+    wide = reread(rl.CkksConfig.for_bootstrapping(max_depth=4), use_more_special_primes)
+    assert 162 < sparse_key_bits(wide) <= 342
+    request = KeyRequest.of({"to_sparse": wide.depths[-1]})
+    assert read_request(Fields([["to_sparse", wide.depths[-1]]], "keys"), wide) == request
+    with pytest.raises(rl.SecurityError, match=f"{sparse_key_bits(wide)} bits.*no key is made for more than 162"):
+        rl.SecretKey.generate(wide).keys_for(request)
 
 
 def test_parameters_with_their_own_primes_are_told_apart():

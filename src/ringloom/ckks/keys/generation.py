@@ -7,7 +7,8 @@ from ringloom.ckks import operations
 from ringloom.ckks.keys.encryption import public_basis
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ckks.parameters.security import SPARSE_WEIGHT
+from ringloom.ckks.parameters.security import SPARSE_KEY_BITS, SPARSE_WEIGHT
+from ringloom.errors import SecurityError
 from ringloom.kernels.cpu.memory import pool
 from ringloom.progress import progress
 from ringloom.rns import Automorphism, Residues, Runner, sampling
@@ -22,6 +23,20 @@ def digit_seeds(seeds: Seeds, name: KeyName | str, count: int) -> tuple[bytes, .
     return tuple(seeds(f"key {name}, digit {digit}") for digit in range(count))
 
 
+def _check_sparse_key(config: CkksConfig, request: KeyRequest) -> None:
+    """Not a part of `KeyRequest.check`, which readers use: keys that exist already still open."""
+    depth = dict(request).get("to_sparse")
+    if depth is None or config.security is None:
+        return
+    bits = config.ring.product(config.switching(depth).basis).bit_length()
+    if bits > SPARSE_KEY_BITS:
+        raise SecurityError(
+            f"{config} puts {bits} bits under the bootstrap's sparse secret, and no key is made for more than "
+            f"{SPARSE_KEY_BITS}. Use the primes that CkksConfig.for_bootstrapping() derives, or ask for a circuit "
+            "that was built with them."
+        )
+
+
 class KeyMaker:
     """`uniform` gives the published seeds of the keys' second halves, and `errors` the secret seeds of their errors."""
 
@@ -31,6 +46,7 @@ class KeyMaker:
     def keys(self, secret: Residues, key_id: bytes, request: KeyRequest, public_depth: int = 0) -> EvaluationKeys:
         config, runner = self._config, self._runner
         request.check(config)
+        _check_sparse_key(config, request)
         pool.require(request.memory_bytes(config), "the evaluation keys")
         # The sparse secret lives only here. It encrypts nothing but the last depth's key.
         weight = min(SPARSE_WEIGHT, config.n // 2)

@@ -1,7 +1,7 @@
 """The modulus chain written out, and what any chain has to satisfy, whoever chose it.
 
 In a file, `config` holds the arguments of `CkksConfig`, with `"none"` for `security=None`, and `chain`. In version 1,
-`chain` is a digest of the primes that the arguments derive. In version 2 it lists them, and the reader derives nothing:
+`chain` is a digest of the primes that the arguments derive. Later versions list them, and the reader derives nothing:
 
 - `special_primes`: the primes of P.
 - `levels`: an entry for each depth from the top, a bootstrap's included.
@@ -15,7 +15,7 @@ checks:
 
 - Primes. Each is prime, is 1 modulo 2N, has 13 to 50 bits, and occurs once.
 - Security. The product of all primes is within the table for the stated level. With bootstrapping, so is the modulus of
-  the key under the sparse secret. A failure raises `SecurityError`.
+  the key under the sparse secret. A failure raises `SecurityError`. Making that key has a lower bound still.
 - Levels. There are as many as the arguments imply. Each scale, and each level's width, is near what the arguments
   state: within 4 bits for a scale, and 4 bits a prime for a level, or 12 for a level as wide as the scale.
 - Scales. From depth 0 on, each follows from the level above.

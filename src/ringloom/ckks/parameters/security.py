@@ -13,6 +13,9 @@ SPARSE_WEIGHT = 32
 # The same for a secret of that weight. These are not from the guidelines: they lie a little under published lattice
 # estimates, and 2^17 reuses the bound of 2^16.
 SPARSE_LIMITS = {128: {15: 162, 16: 342, 17: 342}}
+# That table decides which files open. It leaves no margin above N = 2^15, so a new key keeps to this in every ring.
+# A derived chain needs at most 160: a q_0 of 53 bits, and special primes that pass it by less than 4 + 50.
+SPARSE_KEY_BITS = 162
 
 
 def modulus_limit(log_n: int, security: int | None, *, sparse: bool = False) -> float:
