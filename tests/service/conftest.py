@@ -1,7 +1,7 @@
 import pytest
 
 from tests.service.launching import serving
-from tests.service.rig import TOKENS
+from tests.service.rig import MONITOR, TOKENS
 from tests.storage.specimens import SAMPLES
 
 
@@ -19,7 +19,8 @@ def home(tmp_path_factory):
 def service(circuit_file, home):
     """With two tokens, one worker and one place in the queue. Its jobs wait while `home / "gate"` exists."""
     (home / "tokens").write_text(f"# two clients\n{TOKENS[0]}\n\n{TOKENS[1]}\n")
-    options = "--tokens", home / "tokens", "--workers", 1, "--queue", 1
+    (home / "monitors").write_text(MONITOR)
+    options = "--tokens", home / "tokens", "--metrics-tokens", home / "monitors", "--workers", 1, "--queue", 1
     with serving(circuit_file, home / "state", *options, gate=home / "gate") as running:
         yield running
 

@@ -14,10 +14,12 @@ from tests.storage.specimens import SHIFT, X, function
 
 ROWS = np.random.default_rng(0).uniform(-1, 1, (5, 3))
 TOKENS = ("a" * 20, "b" * 20)
+MONITOR = "m" * 20
 
 
-def connect(service, secret, token=None, **options):
-    return rl.connect(service.url, secret, token, allow_insecure=True, **options)
+def connect(service, secret, token=None, public=(1,), **options):
+    """The default for `public` suits the sample circuit."""
+    return rl.connect(service.url, secret, token, public=public, allow_insecure=True, **options)
 
 
 def assert_right(results, rows=ROWS):

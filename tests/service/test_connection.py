@@ -22,8 +22,8 @@ from ringloom import cli, progress
 from ringloom.client.connection import connection, messages
 from ringloom.client.connection.transport import Transport
 from tests.service.launching import serving
-from tests.service.rig import ROWS, TOKENS, assert_right, connect, files, http, keys_path, metric
-from tests.storage.specimens import SHIFT, X
+from tests.service.rig import MONITOR, ROWS, TOKENS, assert_right, connect, files, http, keys_path, metric
+from tests.storage.specimens import SHIFT, X, copy_samples
 from tests.tables.frames import cars, prepared, words
 
 MINE = TOKENS[0]
@@ -43,11 +43,11 @@ def command(*words, status=0):
 
 
 def test_keys_go_up_once_and_again_when_the_service_has_lost_them(service, secret, home):
-    before = metric(service, UPLOADS, MINE)
+    before = metric(service, UPLOADS, MONITOR)
     for _ in range(2):
         with connect(service, secret, MINE) as model:
             assert_right(model(ROWS, SHIFT))
-    assert metric(service, UPLOADS, MINE) == before + 1 and secret.stat().st_mode & 0o777 == 0o600
+    assert metric(service, UPLOADS, MONITOR) == before + 1 and secret.stat().st_mode & 0o777 == 0o600
     with connect(service, secret, MINE) as model, http(service, MINE) as web:
         assert_right(model(ROWS, SHIFT))
         web.delete(keys_path(model.client))
@@ -55,9 +55,9 @@ def test_keys_go_up_once_and_again_when_the_service_has_lost_them(service, secre
         stored = next(path for path in files(home / "state") if model.client.secret.key_id.hex() in path.name)
         stored.write_bytes(stored.read_bytes()[:-100])
         assert_right(model(ROWS, SHIFT))
-        assert metric(service, UPLOADS, MINE) == before + 3
+        assert metric(service, UPLOADS, MONITOR) == before + 3
         model.delete_keys()
-        assert not stored.exists() and metric(service, "ringloom_clients_in_memory", MINE) == 0
+        assert not stored.exists() and metric(service, "ringloom_clients_in_memory", MONITOR) == 0
 
 
 def test_many_rows_go_in_several_jobs(service, secret):
@@ -72,7 +72,7 @@ def test_many_rows_go_in_several_jobs(service, secret):
 def test_a_call_waits_out_a_full_queue_and_a_long_job(service, secret, gate, home):
     with connect(service, secret, MINE) as model, ThreadPoolExecutor(3) as pool:
         answers = [pool.submit(model, ROWS, SHIFT) for _ in range(3)]
-        wait_for(lambda: metric(service, REFUSALS, MINE) and len(list(home.glob("state/v1/jobs/*"))) == 2)
+        wait_for(lambda: metric(service, REFUSALS, MONITOR) and len(list(home.glob("state/v1/jobs/*"))) == 2)
         with connect(service, secret, MINE, patience=0) as hasty, pytest.raises(rl.ServiceError, match="queue is full"):
             hasty(ROWS, SHIFT)
         gate.unlink()
@@ -88,7 +88,7 @@ def test_progress_reaches_the_client_and_an_interrupt_cancels_the_job(service, s
 
     with connect(service, secret, MINE) as model, pytest.raises(KeyboardInterrupt), progress.listening(hear):
         model(ROWS, SHIFT)
-    wait_for(lambda: metric(service, "ringloom_jobs_running", MINE) == 0, 10)
+    wait_for(lambda: metric(service, "ringloom_jobs_running", MONITOR) == 0, 10)
 
 
 def test_a_server_counts_its_steps_for_a_listener(circuit_file):
@@ -121,7 +121,7 @@ def test_toy_parameters_and_a_changed_interface_are_refused(service, secret, cir
     with pytest.raises(rl.SecurityError, match="security=None"):
         rl.connect(service.url, secret, MINE)
     assert not secret.exists()
-    rl.load(circuit_file.parents[1] / "samples_2_bootstrapping" / "client").save(secret)
+    rl.from_bytes((circuit_file.parents[1] / "samples_2_bootstrapping" / "client").read_bytes()).save(secret)
     pinned = secret.read_bytes()
     with pytest.raises(rl.ServiceError, match="has changed"):
         connect(service, secret, MINE)
@@ -148,7 +148,7 @@ def test_tables_and_word_labels_go_through_the_command(tmp_path, secret):
     rows = rows[odds[:, -1] > 1.5 * odds[:, -2]]
     rows[rows.columns[::-1]].to_csv(tmp_path / "rows.csv", index=False)
     with serving(tmp_path / "circuit", tmp_path / "state") as service:
-        with connect(service, secret) as model:
+        with connect(service, secret, public=()) as model:
             assert list(model(rows)) == list(pipeline.predict(rows))
         query = "query", service.url, "--secret", secret, "--allow-insecure"
         command(*query, tmp_path / "rows.csv", "-o", tmp_path / "y.csv")
@@ -182,7 +182,7 @@ def test_named_inputs_with_public_rows_go_over_tls(tmp_path, secret):
     with serving(tmp_path / "circuit", tmp_path / "state", *certificate(tmp_path / "tls.pem")) as service:
         with pytest.raises(rl.ServiceError, match="not trusted"):
             connect(service, secret)
-        with connect(service, secret, ca_file=tmp_path / "tls.pem") as model:
+        with connect(service, secret, public=["b"], ca_file=tmp_path / "tls.pem") as model:
             np.testing.assert_allclose(model(rows), function(**rows), atol=5e-3)
 
 
@@ -192,7 +192,7 @@ def test_a_large_result_is_fetched_from_disk(tmp_path, secret):
         tmp_path / "circuit"
     )
     x = np.random.default_rng(0).uniform(-1, 1, (40, 2048))
-    with serving(tmp_path / "circuit", tmp_path / "state") as service, connect(service, secret) as model:
+    with serving(tmp_path / "circuit", tmp_path / "state") as service, connect(service, secret, public=()) as model:
         np.testing.assert_allclose(model(x), x * x, atol=2e-3)
         assert "/result 200" in service.log.read_text() and len(files(tmp_path / "state")) == 1
 
@@ -222,7 +222,7 @@ except rl.RingloomError as error:
 
 
 def test_the_commands_of_the_client_need_no_pytorch(service, circuit_file, tmp_path):
-    samples = circuit_file.parent
+    samples = copy_samples(tmp_path / "samples", circuit_file.parent)
     np.save(tmp_path / "x.npy", X.numpy())
     np.save(tmp_path / "shift.npy", SHIFT.numpy())
     (tmp_path / "token").write_text(MINE + "\n")
@@ -230,7 +230,9 @@ def test_the_commands_of_the_client_need_no_pytorch(service, circuit_file, tmp_p
         f"keygen {samples}/interface -o me --evaluation-keys keys --public-key public --allow-insecure",
         "encrypt public x.npy -o x.enc",
         f"decrypt {samples}/client {samples}/encrypted-tensors -o decrypted.safetensors",
-        f"query {service.url} x.npy shift.npy --secret me --token-file token --allow-insecure -o y.safetensors",
+        f"query {service.url} --secret me --token-file token --allow-insecure --delete-keys",
+        f"query {service.url} x.npy shift.npy --public 1 --secret me --token-file token --allow-insecure"
+        " -o y.safetensors",
         *(f"inspect {name}" for name in ("me", "keys", "x.enc")),
         "info",
     ]
@@ -245,7 +247,7 @@ def test_the_commands_of_the_client_need_no_pytorch(service, circuit_file, tmp_p
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     statuses = [line[7:] for line in done.stdout.splitlines() if line.startswith("status")]
     assert statuses == ["0"] * len(working) + ["1"] * len(lacking), done.stderr
-    assert done.stderr.count("warning: INSECURE") == 3
+    assert done.stderr.count("warning: INSECURE") == 4
     assert (done.stderr + done.stdout).count("pip install ringloom") == len(lacking) + 1
     for name in ("decrypted", "y"):
         results = safetensors.numpy.load_file(tmp_path / f"{name}.safetensors")

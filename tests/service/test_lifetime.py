@@ -17,7 +17,7 @@ from benchmarks.service_process import wait_for
 from ringloom import cli
 from ringloom.service.budget import Needs
 from tests.service.launching import serving
-from tests.service.rig import ROWS, assert_right, begun, connect, files, http, keys_path, metric, request_of
+from tests.service.rig import ROWS, TOKENS, assert_right, begun, connect, files, http, keys_path, metric, request_of
 from tests.storage.specimens import SHIFT
 
 
@@ -47,7 +47,7 @@ def test_fifty_clients_share_the_memory_for_five(tmp_path, state, log_n):
         before = resident_bytes(service, "VmRSS")
 
         def call(number):
-            with connect(service, tmp_path / f"secret{number}") as model:
+            with connect(service, tmp_path / f"secret{number}", public=()) as model:
                 np.testing.assert_allclose(model(rows[number]), layer(rows[number]) ** 2, atol=1e-2)
 
         with ThreadPoolExecutor(4) as pool:
@@ -124,7 +124,7 @@ def test_replicas_share_keys_and_jobs_and_a_retrained_circuit_keeps_them(tmp_pat
     rl.build(layers[1], x, interface=old.interface, security=None).save(tmp_path / "new")
     with serving(tmp_path / "old", state, gate=gate) as first, serving(tmp_path / "new", state) as second:
         for service, layer in zip((first, second), layers, strict=True):
-            with connect(service, tmp_path / "secret") as model:
+            with connect(service, tmp_path / "secret", public=()) as model:
                 np.testing.assert_allclose(model(x), layer(x), atol=5e-3)
         assert "PUT" not in second.log.read_text()
         with http(first) as one, http(second) as other:
@@ -156,10 +156,40 @@ def test_results_and_unused_keys_expire_and_a_token_has_a_quota(circuit_file, tm
         assert [web.get(keys_path(each)).status_code for each in (used, unused)] == [200, 404]
 
 
+def test_one_token_leaves_room_in_the_queue_and_tokens_take_turns(circuit_file, tmp_path, state):
+    (tmp_path / "tokens").write_text("\n".join(TOKENS))
+    options, gate = ("--tokens", tmp_path / "tokens", "--workers", 1, "--queue", 6), tmp_path / "gate"
+    client = rl.load(circuit_file).new_client()
+    with (
+        serving(circuit_file, state, *options, gate=gate) as service,
+        http(service, TOKENS[0]) as greedy,
+        http(service, TOKENS[1]) as modest,
+    ):
+        for web in (greedy, modest):
+            web.put(keys_path(client), content=client.evaluation_keys.to_bytes())
+        gate.touch()
+        request = {"url": f"{keys_path(client)}/jobs", "content": request_of(client)}
+        answers = [web.post(**request) for web in (*[greedy] * 5, modest)]
+        assert [answer.status_code for answer in answers] == [202, 202, 202, 202, 429, 202]
+        first, second, *_, last = (f"/v1/jobs/{answer.json().get('id')}" for answer in answers)
+        for job in (first, second):
+            wait_for(lambda job=job: greedy.get(job).json()["state"] == "running", 20)
+            greedy.delete(job)
+        wait_for(lambda: modest.get(last).json()["state"] == "running", 20)
+        assert greedy.get("/metrics").status_code == 401
+
+
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
         ("--host 0.0.0.0", 1, "--tokens"),
+        ("--host 0.0.0.0 --allow-http", 1, "--tokens"),
+        ("--host 0.0.0.0 --tokens tokens", 1, "--allow-http"),
+        ("--host :: --tokens tokens", 1, "--allow-http"),
+        ("--host localhost.example --tokens tokens", 1, "--allow-http"),
+        # These two pass the check of the address, and fail at a later one.
+        ("--host 0.0.0.0 --tokens tokens --allow-http --memory 1MB", 1, "at least --memory"),
+        ("--host 0.0.0.0 --tokens tokens --certificate empty", 1, "PEM"),
         ("--tokens empty", 1, "holds no token"),
         ("--memory 1MB", 1, "at least --memory"),
         ("--memory plenty", 2, "8GB"),
@@ -172,6 +202,7 @@ def test_a_service_that_cannot_start_says_why(circuit_file, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ringloom.service.process._bind", lambda host, port: io.BytesIO())
     Path("empty").touch()
+    Path("tokens").write_text(TOKENS[0])
     with pytest.raises(SystemExit) as stop:
         cli.execute(["serve", str(circuit_file), "--state", "state", "--port", "0", *options.split()])
     assert stop.value.code == status and message in capsys.readouterr().err

@@ -9,7 +9,19 @@ import pytest
 import ringloom as rl
 from benchmarks.service_process import wait_for
 from ringloom.client.connection import messages
-from tests.service.rig import ROWS, TOKENS, answer_on, assert_right, begun, files, http, keys_path, metric, request_of
+from tests.service.rig import (
+    MONITOR,
+    ROWS,
+    TOKENS,
+    answer_on,
+    assert_right,
+    begun,
+    files,
+    http,
+    keys_path,
+    metric,
+    request_of,
+)
 from tests.storage.specimens import SHIFT, X
 
 MINE, OTHER = TOKENS
@@ -59,9 +71,9 @@ def test_a_full_queue_answers_429_and_cancelling_makes_room(service, web, client
     assert refused.status_code == 429 and int(refused.headers["Retry-After"]) >= 1
     assert web.get(queued).json()["state"] == "queued"
     for job, gauge in ((queued, "queued"), (running, "running")):
-        assert metric(service, f"ringloom_jobs_{gauge}", MINE) == 1
+        assert metric(service, f"ringloom_jobs_{gauge}", MONITOR) == 1
         assert web.delete(job).status_code == 204
-        wait_for(lambda: metric(service, f"ringloom_jobs_{gauge}", MINE) == 0, 10)  # noqa: B023
+        wait_for(lambda: metric(service, f"ringloom_jobs_{gauge}", MONITOR) == 0, 10)  # noqa: B023
 
 
 def test_a_token_reaches_only_its_own_keys_and_jobs(service, web, client, nothing_left):
@@ -72,9 +84,10 @@ def test_a_token_reaches_only_its_own_keys_and_jobs(service, web, client, nothin
             assert {stranger.request(*request).status_code for request in requests} == {status}
             assert stranger.post(f"{keys}/jobs", content=request_of(client)).status_code == status
             assert stranger.get("/health").status_code == 200
-            assert {stranger.get(path).status_code for path in ("/metrics", "/v1/interface")} == {
-                200 if token == OTHER else 401
-            }
+            assert stranger.get("/metrics").status_code == 401
+            assert stranger.get("/v1/interface").status_code == (200 if token == OTHER else 401)
+    with http(service, MONITOR) as monitor:
+        assert [monitor.get(path).status_code for path in ("/metrics", "/v1/interface", keys)] == [200, 401, 401]
     with http(service, OTHER) as other:
         assert other.put(keys, content=client.evaluation_keys.to_bytes()).status_code == 201
         assert other.delete(keys).status_code == 204
@@ -156,6 +169,6 @@ def test_neither_the_log_nor_the_state_holds_a_token(service, client, home):
 def test_a_saved_call_still_reads(circuit_file):
     call = messages.read_call(io.BytesIO((Path(__file__).parent / "call").read_bytes()))
     np.testing.assert_array_equal(call.public, SHIFT[None])
-    client, keys = (rl.load(circuit_file.with_name(name)) for name in ("client", "evaluation-keys"))
+    client, keys = (rl.from_bytes(circuit_file.with_name(name).read_bytes()) for name in ("client", "evaluation-keys"))
     result = rl.load(circuit_file).server(keys)(*call.encrypted, *call.public)
     assert_right(client.decrypt(result, numpy=True), X.numpy())

@@ -34,11 +34,15 @@ def _time(text: str) -> float:
 def serve(
     circuit: Annotated[Path, typer.Argument(help="The circuit that `build` wrote.")],
     state: Annotated[Path, typer.Option(help="The folder for keys and results. Replicas may share it.")],
-    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs --tokens.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs --tokens and --certificate.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, the log names a free one.")] = 8000,
     tokens: Annotated[Path | None, typer.Option(help="A file with one client's token on each line.")] = None,
+    metrics_tokens: Annotated[Path | None, typer.Option(help="The same for those who may read /metrics.")] = None,
     certificate: Annotated[Path | None, typer.Option(help="A PEM file with the chain, for HTTPS.")] = None,
     private_key: Annotated[Path | None, typer.Option(help="The certificate's key, if it has its own file.")] = None,
+    allow_http: Annotated[bool, typer.Option("--allow-http", help="Serve plain HTTP beyond loopback.")] = False,
     memory: Annotated[
         int | None,
         typer.Option(parser=_size, metavar="SIZE", help="For keys, weights and jobs. By default, half the machine's."),
@@ -74,8 +78,10 @@ def serve(
         host=host,
         port=port,
         tokens=tokens,
+        metrics_tokens=metrics_tokens,
         certificate=certificate,
         private_key=private_key,
+        allow_http=allow_http,
         device=device,
         memory=memory,
         workers=workers,

@@ -1,8 +1,8 @@
 """The queue of jobs and its workers.
 
 A job that ends while its request is still open is answered there, and never touches the disk. Any other is published
-in the state folder, where every replica can follow it, fetch its result or cancel it. All but `_work` runs on the
-event loop.
+in the state folder, where every replica can follow it, fetch its result or cancel it. All but `_take_turn` and
+what it calls runs on the event loop.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from ringloom.service.computing import Computer
 from ringloom.service.folder import StateFolder, new_id
 from ringloom.service.monitoring import Metrics
 from ringloom.service.refusals import Refusal
+from ringloom.service.turns import Turns
 from ringloom.storage import Contents
 
 # Seconds between two updates of a published status, and between two looks at one of another replica.
@@ -52,10 +53,20 @@ class Job:
 
 
 class Jobs:
-    """The queue and its workers. Each job takes `each` threads, or without that number its share of the process's."""
+    """The queue and its workers. Each job takes `each` threads, or without that number its share of the process's.
+
+    If the queue `is_shared` among owners, each may have only as many jobs waiting as there are free places.
+    """
 
     def __init__(
-        self, computer: Computer, folder: StateFolder, metrics: Metrics, workers: int, queue: int, each: int | None
+        self,
+        computer: Computer,
+        folder: StateFolder,
+        metrics: Metrics,
+        workers: int,
+        queue: int,
+        each: int | None,
+        is_shared: bool,
     ) -> None:
         self._computer, self._folder, self._metrics = computer, folder, metrics
         self._workers, self._places = workers, workers + queue
@@ -63,33 +74,42 @@ class Jobs:
         self._pool = ThreadPoolExecutor(workers, thread_name_prefix="job")
         self._active: dict[Job, Future[Outcome]] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._arriving, self._typical_seconds = 0, 1.0
+        self._turns: Turns[tuple[Job, Future[Outcome]]] = Turns()
+        self._arriving: list[str] = []
+        self._is_shared, self._typical_seconds = is_shared, 1.0
         self.is_stopping = False
 
     def count(self, state: str) -> int:
         return sum(job.state == state for job in list(self._active))
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self, owner: str) -> Iterator[None]:
         """Holds a place in the queue while a request's body arrives."""
         if self.is_stopping:
             raise refusals.stopping()
-        if len(self._active) + self._arriving >= self._places:
+        if not self._has_place(owner):
             seconds = math.ceil(self._typical_seconds / self._workers)
             raise Refusal(429, "busy", "The queue is full. Try again later.", {"Retry-After": str(seconds)})
-        self._arriving += 1
+        self._arriving.append(owner)
         try:
             yield
         finally:
-            self._arriving -= 1
+            self._arriving.remove(owner)
+
+    def _has_place(self, owner: str) -> bool:
+        owners = [job.owner for job in self._active] + self._arriving
+        waiting = min(owners.count(owner), max(len(owners) - self._workers, 0))
+        return self._places - len(owners) > (waiting if self._is_shared else 0)
 
     async def run(self, job: Job, wait: float) -> bytes | None:
         """The result, if it is small and comes within `wait` seconds. Otherwise the job is published."""
         if self.is_stopping:
             job.request.close()
             raise refusals.stopping()
-        self._active[job] = self._pool.submit(self._work, job)
-        ended = asyncio.wrap_future(self._active[job])
+        future = self._active[job] = Future()
+        self._turns.put(job.owner, (job, future))
+        self._pool.submit(self._take_turn)
+        ended = asyncio.wrap_future(future)
         ended.add_done_callback(lambda _: self._retire(job))
         if wait:
             await asyncio.wait([ended], timeout=wait)
@@ -166,6 +186,15 @@ class Jobs:
             else:
                 outcome.replace(draft)
             self._folder.update_job(job.name, {**job.status(), "state": "done", "progress": 1.0}, draft)
+
+    def _take_turn(self) -> None:
+        """Runs once for each job, though not in the order of their arrival."""
+        job, future = self._turns.take()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(self._work(job))
+            except BaseException as error:
+                future.set_exception(error)
 
     def _work(self, job: Job) -> Outcome:
         def hear(description: str, share: float) -> None:

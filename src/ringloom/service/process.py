@@ -15,7 +15,7 @@ from ringloom import memory, threads
 from ringloom.backend import OperationBackend
 from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.execution import lower_circuit
-from ringloom.client.connection.transport import is_loopback
+from ringloom.client.connection.addresses import is_loopback
 from ringloom.client.saved.warnings import risks
 from ringloom.errors import InputError, SecurityError
 from ringloom.service.access import Access
@@ -43,8 +43,10 @@ class Settings:
     host: str
     port: int
     tokens: Path | None
+    metrics_tokens: Path | None
     certificate: Path | None
     private_key: Path | None
+    allow_http: bool
     device: str
     memory: int | None
     workers: int | None
@@ -79,13 +81,24 @@ class _Server(uvicorn.Server):
                 log.error("Cannot remove what has expired: %s", error)
 
 
-def serve(path: Path, settings: Settings) -> None:
-    if settings.tokens is None and not is_loopback(settings.host):
+def _check_exposure(settings: Settings) -> None:
+    if is_loopback(settings.host):
+        return
+    if settings.tokens is None:
         raise SecurityError(
             f"On {settings.host!r} anyone who reaches this machine could use the service. Give --tokens a file with a "
             "token for each client, or leave out --host."
         )
-    access = Access(settings.tokens)
+    if settings.certificate is None and not settings.allow_http:
+        raise SecurityError(
+            f"On {settings.host!r} tokens and public inputs would cross the network as plain HTTP. Give --certificate, "
+            "or leave out --host and put a proxy with TLS in front. On a network that you trust, pass --allow-http."
+        )
+
+
+def serve(path: Path, settings: Settings) -> None:
+    _check_exposure(settings)
+    access = Access(settings.tokens, settings.metrics_tokens)
     with _bind(settings.host, settings.port) as listener, closing(StateFolder(settings.state)) as folder:
         server = _assemble(load_as(path, Circuit), settings, access, folder)
         # What lives now lives for good, and a collection that skips it is quick enough to follow every eviction.
@@ -97,8 +110,6 @@ def serve(path: Path, settings: Settings) -> None:
         listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         scheme = "https" if settings.certificate else "http"
-        if scheme == "http" and not is_loopback(host):
-            log.warning("Tokens and public inputs travel in the clear. Give --certificate, or use a proxy with TLS.")
         log.info("Listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         server.run([listener])
     log.info("Stopped")
@@ -114,7 +125,7 @@ def _assemble(circuit: Circuit, settings: Settings, access: Access, folder: Stat
     log.info("Within %.0f MB: %d jobs at once, %d clients in memory", allowed / 1e6, budget.workers, budget.clients)
 
     computer = Computer(circuit, settings.device, folder, budget, metrics)
-    jobs = Jobs(computer, folder, metrics, budget.workers, settings.queue, settings.threads)
+    jobs = Jobs(computer, folder, metrics, budget.workers, settings.queue, settings.threads, access.has_several_owners)
     metrics.gauge("jobs_queued", "Jobs that wait for a worker.", lambda: jobs.count("queued"))
     metrics.gauge("jobs_running", "Jobs that a worker has.", lambda: jobs.count("running"))
     metrics.gauge("clients_stored", "Sets of keys in the state folder.", lambda: len(folder.key_names()))

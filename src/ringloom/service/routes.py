@@ -97,8 +97,9 @@ def create_app(
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=Response)
-    async def get_metrics(_: Owner) -> Response:
-        """In the text format of Prometheus."""
+    async def get_metrics(request: Request, bearer: Bearer) -> Response:
+        """In the text format of Prometheus. It takes a token from `--metrics-tokens`."""
+        access.check_monitor(bearer.credentials if bearer else None, request.headers.get("Host", ""))
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/interface", response_class=Response, responses={200: _BINARY})
@@ -145,7 +146,7 @@ def create_app(
         keys = f"{owner}-{key_id}"
         bodies.check_length(request, computer.most_call_bytes)
         folder.use_keys(keys)
-        with jobs.place():
+        with jobs.place(owner):
             body = cast(BinaryIO, SpooledTemporaryFile(SPOOL_BYTES, dir=str(folder.scratch)))  # noqa: SIM115
             try:
                 await bodies.receive(request, body, computer.most_call_bytes)

@@ -68,6 +68,9 @@ def read_results(file: BinaryIO, interface: Interface) -> list[EncryptedTensor]:
         results = leaves(read_as(reader, *FORMATS))
         if [(y.role, y.position) for y in results] != [("result", at) for at in range(len(interface.outputs))]:
             raise FormatError("it does not hold the circuit's results")
+        depth, ciphertexts = _least_depth(interface), (x for y in results for x in y.ciphertexts)
+        if any(x.components != 2 or x.depth < depth or x.batch_shape for x in ciphertexts):
+            raise FormatError("it has a ciphertext with more limbs, components or axes than the circuit can give")
     return results
 
 
@@ -105,7 +108,19 @@ def most_call_bytes(interface: Interface, evidence: int) -> int:
     return total
 
 
-def most_result_bytes(interface: Interface) -> int:
-    """The largest valid answer. The interface states no depths and no guard, so it allows for the worst of both."""
-    count = sum(y.layout.count + tensors.rows_of_chunk(interface) for y in interface.outputs)
-    return runs_per_job(interface) * count * (_OWNER_BYTES + 2 * _ciphertext_bytes(interface.config, 0))
+def most_result_bytes(interface: Interface, rows: int | None) -> int:
+    """The largest valid answer to a job of so many rows.
+
+    Each result brings the guard's evidence, whose rows are shared out among ciphertexts as those of a result are.
+    """
+    counts = [y.layout.count for y in interface.outputs]
+    evidence = min(max(counts), tensors.rows_of_chunk(interface))
+    ciphertexts = tensors.count_chunks(interface, rows) * sum(count + evidence for count in counts)
+    return len(counts) * _OWNER_BYTES + ciphertexts * _ciphertext_bytes(interface.config, _least_depth(interface))
+
+
+def _least_depth(interface: Interface) -> int:
+    """Of a result. Only a bootstrap gives a ciphertext more limbs than the inputs have."""
+    if interface.config.bootstrap_levels:
+        return 0
+    return min(interface.inputs[position].depth for position in interface.encrypted_positions)

@@ -1,14 +1,12 @@
 """Requests to a service, with bounded retries and bounded answers."""
 
 import io
-import ipaddress
 import json
 import os
 import random
 import re
 import ssl
 import time
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,14 +15,16 @@ from typing import Any
 import httpx
 
 from ringloom import __version__
+from ringloom.client.connection.addresses import is_loopback, parse_url
 from ringloom.client.connection.messages import MEDIA_TYPE
-from ringloom.errors import InputError, ServiceError
+from ringloom.errors import InputError, SecurityError, ServiceError
 from ringloom.progress import progress
 from ringloom.storage import Contents
 
 TOKEN = re.compile(r"[!-~]+")
 """What a header can carry: ASCII without spaces."""
 
+# The most for an error or a status, and the leeway of any other answer.
 _TEXT_BYTES = 1 << 16
 _MESSAGE_LETTERS = 600
 _PIECE_BYTES = 1 << 20
@@ -39,12 +39,6 @@ _BUSY_FACTOR = 20
 _PASSING = (408, 502, 503, 504)
 # The service checks a whole upload before it answers, which takes a while for gigabytes.
 _TIMEOUT = httpx.Timeout(120, connect=10)
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 @dataclass(frozen=True)
@@ -67,18 +61,24 @@ class Answer:
 
 
 class Transport:
-    """HTTP requests to one service. Many threads may use it at once."""
+    """HTTP requests to one service. It follows no redirect. Many threads may use it at once."""
 
-    def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None, patience: float) -> None:
-        address = _parse(url)
+    def __init__(
+        self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None, patience: float, allow_http: bool
+    ) -> None:
+        address = parse_url(url)
         self.url, self._patience, self._was_reached = str(address).rstrip("/"), patience, False
         headers = {"User-Agent": f"ringloom/{__version__}", "Accept-Encoding": "identity"}
         is_local, is_plain = is_loopback(address.host), address.scheme == "http"
+        if is_plain and not is_local and not allow_http:
+            raise SecurityError(
+                f"{self.url} is plain HTTP and not on loopback, so the network could read the token and the public "
+                "inputs, and answer in the service's place. Nothing was sent. Use an https:// address, or pass "
+                "allow_http=True (--allow-http) on a network that you trust."
+            )
         if token is not None:
             if not isinstance(token, str) or not TOKEN.fullmatch(token.strip()):
                 raise InputError("A token is one word of ASCII letters, digits and punctuation. Check what was given.")
-            if is_plain and not is_local:
-                warnings.warn(f"The token goes to {self.url} unencrypted. Use an https:// address.", stacklevel=4)
             headers["Authorization"] = f"Bearer {token.strip()}"
         # Loading the authorities takes longer than a call, and plain HTTP on loopback never meets a certificate.
         verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain and is_local else _authorities(ca_file)
@@ -139,7 +139,9 @@ class Transport:
 
     def refusal(self, answer: Answer) -> ServiceError:
         detail = answer.fields.get("detail")
-        if not isinstance(detail, str) or answer.code is None:
+        if 300 <= answer.status < 400:
+            detail = "This is a redirect, and none is followed. Give the service's own address."
+        elif not isinstance(detail, str) or answer.code is None:
             advice = "Raise the proxy's limit on uploads" if answer.status == 413 else "Check the address and any proxy"
             detail = f"This answer does not come from `ringloom serve`. {advice}."
         return ServiceError(f"{self.url} answered {answer.status}: {_printable(detail)}", answer.status)
@@ -158,25 +160,30 @@ class Transport:
                 pieces.close()
 
     def _read(self, response: httpx.Response, most_bytes: int) -> io.BytesIO:
-        body, length = io.BytesIO(), response.headers.get("Content-Length", "")
-        with progress("Receiving", int(length) if length.isdecimal() else None) as advance:
-            for piece in response.iter_raw():
+        """Stops as soon as the declared length, or what has arrived, is too much. It inflates nothing."""
+        most, status = most_bytes + _TEXT_BYTES, response.status_code
+        if response.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise ServiceError(
+                f"{self.url} sends a compressed answer, which was not asked for. Turn compression off in its proxy.",
+                status,
+            )
+
+        def check(size: int) -> None:
+            if size > most:
+                raise ServiceError(
+                    f"{self.url} sends more than the {most:,} bytes that this answer can have. "
+                    "Check the address, and tell the service's operator.",
+                    status,
+                )
+
+        declared = response.headers.get("Content-Length", "")
+        body, length = io.BytesIO(), int(declared) if re.fullmatch("[0-9]{1,20}", declared) else None
+        check(length or 0)
+        with progress("Receiving", length) as advance:
+            for piece in response.iter_bytes():
+                check(body.tell() + len(piece))
                 advance(body.write(piece))
-                if body.tell() > most_bytes + _TEXT_BYTES:
-                    raise ServiceError(
-                        f"{self.url} sends more than an answer can hold. Check the address.", response.status_code
-                    )
         return body
-
-
-def _parse(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL, TypeError):
-        address = httpx.URL(url)
-        if address.userinfo or address.query:
-            raise InputError("The address of a service has no user, password or query. Give a token by itself.")
-        if address.scheme in ("http", "https") and address.host and (address.port or 0) < 1 << 16:
-            return address
-    raise InputError(f"{url!r} is no address of a service. Give one such as http://127.0.0.1:8000.")
 
 
 def _authorities(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
