@@ -55,7 +55,7 @@ def test_the_derivation_runs_no_code_outside_the_frozen_modules():
     forget_chains()
     sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
     try:
-        rl.CkksConfig(15, 15), rl.CkksConfig.for_bootstrapping()
+        config.CkksConfig(15, 15), config.CkksConfig.for_bootstrapping()
     finally:
         sys.setprofile(None)
     assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.bits"} == {
