@@ -55,7 +55,7 @@ def test_the_derivation_runs_no_code_outside_the_frozen_modules():
     forget_chains()
     sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
     try:
-        rl.CkksConfig(15, 15), rl.CkksConfig.for_bootstrapping()
+        config.CkksConfig(15, 15), config.CkksConfig.for_bootstrapping()
     finally:
         sys.setprofile(None)
     assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.bits"} == {
@@ -85,7 +85,7 @@ def test_files_with_explicit_primes_outlive_even_another_derivation(folder, tune
 def test_a_file_of_version_1_is_never_read_with_other_primes(tune):
     retune_the_derivation(tune)
     with pytest.raises(rl.FormatError, match="other primes"):
-        rl.load(SAMPLES / "secret-key")
+        rl.from_bytes((SAMPLES / "secret-key").read_bytes())
 
 
 def test_files_from_another_tuning_work_here_and_do_not_mix(tmp_path, tune, monkeypatch):
