@@ -87,7 +87,10 @@ def count_rows(interface: Interface, position: int, shape: tuple[int, ...]) -> i
     if shape == expected:
         return None
     if same_rows and shape[0]:
-        advice = "The result mixes its rows, so they cannot be split or padded. Build with an example of this size."
+        advice = (
+            "The result mixes its rows or depends on their number, so they cannot be split or padded. "
+            "Build with an example of this size."
+        )
     elif shape and math.prod(shape) == math.prod(expected):
         advice = f"Use .reshape{expected} if the elements are in that order."
     else:

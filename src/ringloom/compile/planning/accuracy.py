@@ -272,8 +272,9 @@ def _error(result: Result, error: Tensor) -> float:
 
 
 def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
+    share = accuracy.extreme_share if accuracy.share <= 1 else accuracy.share
     return PlanningError(
-        f"No plan meets the tolerance. The best, with {config}, has {accuracy.extreme_share if accuracy.share <= 1 else accuracy.share:.3g} times the noise that is "
+        f"No plan meets the tolerance. The best, with {config}, has {share:.3g} times the noise that is "
         f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
         + (f"The error grows most at {accuracy.culprit}. " if accuracy.culprit else "")
         + "Several parties cannot bootstrap, and their flooding takes about 40 bits of each level. "

@@ -199,7 +199,7 @@ class Search:
         option, earlier = self._fit(config), records.attached(self._source, Interface)
         if option is not None and self._is_guarded:
             levels = (trial := option.problem.copy()).solve_with_guard(config)
-            option = levels and replace(option, problem=trial, levels=levels)
+            option = None if levels is None else replace(option, problem=trial, levels=levels)
 
         def has_keys(option: Option | None) -> bool:
             return option is not None and (earlier is None or not earlier.keys.lacks(option.keys).depths)

@@ -4,8 +4,8 @@ Even powers are never negative, so a sum of them below 1 proves that every singl
 level and overflows sooner, so each takes the least at which the many typical elements do not add up to 1.
 
 Watched are the operand of each polynomial, unless earlier limits prove that it stays inside, and each bootstrapped
-value that could pass 1.25 times its bound. So is the operand u of a comparison's last stage, which is near ±1 unless the
-comparison is undecided: there v = 2·(u² − centre), which passes −1 as u nears 0, and stays above −2.
+value that could pass 1.25 times its bound. So is the operand u of a comparison's last stage, which is near ±1 unless
+the comparison is undecided: there v = 2·(u² − centre), which passes −1 as u nears 0, and stays above −2.
 
 The powers are leaves of the program, so they run at the lowest levels. They are never bootstrapped, as that could fold
 a large value onto a small one.
@@ -32,6 +32,7 @@ from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import logical, tensor
 from ringloom.ir.locations import source_of
+from ringloom.ir.rewriting import users
 
 # Past this, noise that doubles with every squaring would decide.
 _MOST_SQUARINGS = 14
@@ -90,10 +91,11 @@ def needs_guard(block: Block, materials: Materials, request: Request) -> bool:
             "or open the operands and finish in the clear."
         )
     if request.parties and risks:
+        place = source_of(next(users(risks[0][0][0].value)))
         raise PlanningError(
-            f"{source_of(next(iter(risks[0][0][0].value.uses)).operation)}: an accepted input may leave the interval on "
-            "which this function is fitted, and the shares of parties would be out before the guard could flag that. "
-            "Give ranges that prove its interval, with no calibration, or open its operand and finish in the clear."
+            f"{place}: an accepted input may leave the interval on which this function is fitted, and the shares of "
+            "parties would be out before the guard could flag that. Give ranges that prove its interval, with no "
+            "calibration, or open its operand and finish in the clear."
         )
     return bool(steps or risks)
 

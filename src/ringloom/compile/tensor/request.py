@@ -77,7 +77,8 @@ class Calibration:
 
     The `typical` samples are the calibration inputs, or seeded draws from the ranges. `count` is their number as the
     user would give it, which is in rows where they were cut into batches. Under ranges alone, `extremes` are the
-    corners and the inputs that a search found to be the most delicate.
+    corners and the inputs that a search found to be the most delicate. With calibration they are unusual inputs that
+    need closer fits than the typical ones, if there are any.
     """
 
     typical: Samples

@@ -96,8 +96,8 @@ def _bits(argument: Argument, position: int) -> int:
         return 64 if argument.dtype == torch.float64 else 32
     if (largest := max(-argument.low.min(), argument.high.max())) > _FLOAT64_WHOLE:
         raise PlanningError(
-            f"Input {argument.name or position} has integers beyond 2^53, which cannot be compared exactly. Subtract an "
-            "offset before encrypt, or give them as floats if near values may count as equal."
+            f"Input {argument.name or position} has integers beyond 2^53, which cannot be compared exactly. Subtract "
+            "an offset before encrypt, or give them as floats if near values may count as equal."
         )
     return 32 if largest <= _FLOAT32_WHOLE else 64
 

@@ -1,8 +1,8 @@
 """Compares numbers that come in digits, exactly: with constants, with each other, and with public values.
 
-Whether a digit exceeds a threshold's digit, and whether it reaches it, are single entries of what the client sent. Where
-the other digit is not known at build, its one-hot form picks those entries, for one product.
-Two runs of digits then join as gt = gt_high + eq_high · gt_low, so d digits take log₂ d levels.
+Whether a digit exceeds a threshold's digit, and whether it reaches it, are single entries of what the client sent.
+Where the other digit is not known at build, its one-hot form picks those entries, for one product. Two runs of digits
+then join as gt = gt_high + eq_high · gt_low, so d digits take log₂ d levels.
 """
 
 import math
@@ -93,7 +93,8 @@ def _of_input(entries: Traced, places: Tensor, digits: Digits, kinds: tuple[str,
     weights = {"exceeds": exceeds, "equals": exceeds.roll(1, 0) - exceeds}
     matrix = torch.cat([weights[kind] for kind in kinds])
     table = entries.gather(places * digits.size + torch.arange(digits.size).view(digits.places, radix, *spread))
-    block = Sparse(tuple(matrix.shape), *matrix.nonzero().T, matrix[matrix != 0])
+    down, across = matrix.nonzero(as_tuple=True)
+    block = Sparse((len(matrix), radix), down, across, matrix[down, across])
     others = [Factor((axis,), (axis + 1,), Identity(size)) for axis, size in enumerate(table.shape) if axis != 1]
     result = table.linear(make_map(table.shape, (len(kinds), *table.shape), [Factor((1,), (0, 2), block), *others]))
     always = torch.tensor([[kind == "equals" and not v for v in range(radix)] for kind in kinds], dtype=torch.float64)
@@ -186,7 +187,7 @@ def _distinct(table: Traced, digits: Digits, columns: np.ndarray, bounds: np.nda
 
 
 def _joined(both: Traced) -> Traced:
-    """From [2, digits, ...], whether each digit is greater and whether it is equal, to whether the number is greater."""
+    """Whether a number is greater, from [2, digits, ...]: whether each digit is greater, and whether it is equal."""
     above, equals = (_every_other(both, 0, start) for start in range(2))
     while above.shape[1] > 1:
         above_high, above_low = (_every_other(above, 1, start) for start in range(2))

@@ -1,18 +1,22 @@
 """Decides whether a circuit may take more or fewer rows than its example had.
 
 A captured program shows what a function does to the example's number of rows only. With one row, a mean over the rows
-leaves no trace in it, and `x / len(x)` is a constant with any number. So the function is asked again, with another.
+leaves no trace in it, and `x / len(x)` is a constant with any number. So the function is asked again, with another,
+and with each number at which its Python code takes another way.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ringloom.compile.frontends.model.counting import RowCounter
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import UserFunction
-from ringloom.compile.frontends.model.tracing import trace
+from ringloom.compile.frontends.model.tracing import one_at_a_time, trace
 from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
 from ringloom.compile.tensor.signature import Signature
@@ -21,6 +25,10 @@ from ringloom.pipeline import Compilation
 
 # Two runs of one function agree to this share of its result, or to what its dtype can hold.
 _AGREEMENT = 1e-5
+# A number of rows that few other sizes are multiples of.
+_TELLING_ROWS = 11
+# A branch on the number of rows is tried if it takes no more input elements than this, and else counts as mixing them.
+_MOST_TRIED = 2**20
 
 
 def row_inputs(
@@ -49,9 +57,29 @@ def row_inputs(
     if (together := function(batch(0, other))) is None:
         # The function refuses any other number of rows, so its program is all there is to go by.
         return positions if rows > 1 else ()
-    apart = [results for start in range(0, other, rows) if (results := function(batch(start, rows)))]
-    if not apart or not all(map(_agree, together, zip(*apart, strict=True))):
+
+    def agrees(results: list[Tensor] | None, count: int) -> bool:
+        """A function that refuses so many rows gives nothing that a circuit could contradict."""
+        if results is None:
+            return True
+        starts = range(0, min(count, max(other, _TELLING_ROWS)), rows)
+        apart = [each for start in starts if (each := function(batch(start, rows)))]
+        return bool(apart) and all(map(partial(_agree, count), results, zip(*apart, strict=True)))
+
+    if not agrees(together, other):
         return ()
+    row_size = sum(math.prod(signature.arguments[place].shape[1:]) for place in positions)
+    waiting, tried = {_TELLING_ROWS}, {rows, other} - {_TELLING_ROWS}
+    while waiting:
+        tried.add(count := min(waiting))
+        if count > _TELLING_ROWS and (count * row_size > _MOST_TRIED or len(tried) > _TELLING_ROWS * 3):
+            return ()
+        inputs, counter = batch(0, count), RowCounter(count)
+        with one_at_a_time(), counter.watching():
+            results = function(inputs)
+        if not agrees(results, count):
+            return ()
+        waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried
     if rows > 1:
         return positions
     examples = [torch.zeros(x.shape, dtype=dtype) for x, dtype in zip(batch(0, other), function.dtypes, strict=True)]
@@ -71,8 +99,12 @@ def _after_merging(captured: Compilation) -> tuple[int, ...]:
     return independent_rows(merged.program.function(), merged.material_bindings)
 
 
-def _agree(together: Tensor, batches: Sequence[Tensor]) -> bool:
-    if together.dim() == 0 or (apart := torch.cat(list(batches))[: len(together)]).shape != together.shape:
+def _agree(rows: int, together: Tensor, batches: Sequence[Tensor]) -> bool:
+    """Whether a result for so many rows begins as the `batches` do."""
+    if together.shape[:1] != (rows,):
+        return False
+    apart = torch.cat(list(batches))[:rows]
+    if (together := together[: len(apart)]).shape != apart.shape:
         return False
     share = max(_AGREEMENT, 4 * torch.finfo(together.dtype).eps) if together.is_floating_point() else 0
     return bool((together.double() - apart.double()).abs().max() <= share * apart.double().abs().max())

@@ -5,14 +5,14 @@ one, weighted by where the samples lie and how much they matter to the results. 
 use a chain of minimax polynomials for the sign (Lee, Lee, No and Kim 2021). Gradients give each fit's effect on the
 results. The search starts low, improves the fits with the largest effect, and stops when a run of the whole program on
 up to 1,024 samples meets the bound with a factor of 1.5 to spare. All the other samples then run, and any that come
-near the bound join the search.
+near the bound join the search. So do unusual inputs on which the fits fail, and which the guard would let through.
 """
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +30,8 @@ from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
 from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
-from ringloom.compile.tensor.request import Calibration
+from ringloom.compile.tensor.ranges.unusual import unusual_samples
+from ringloom.compile.tensor.request import Calibration, Samples
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
@@ -49,6 +50,8 @@ _SAMPLES = 1024
 _WORK = 2**26
 # When a run on all samples fails, the search takes in this many of the worst.
 _ADDED = 3
+# If the fits fail on unusual inputs, a second search takes in this many of the worst.
+_UNUSUAL = 32
 # Where other fits cannot reach the goal, a fit that is already far below it gets no deeper. For n functions, that is
 # below goal / (4n + 60): a 64th of the goal for one, and less than a quarter of it for all of them together.
 _NEGLIGIBLE_PER_FUNCTION = 4
@@ -74,24 +77,35 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     lines = {op: broken_line(formula_of(op), *domains[op][:2], gaps[op]) for op in functions}
     for op in functions:
         _require_decidable(op, domains[op], lines[op])
-    sets = runs.with_extremes()
-    if unsure := [op for op in functions if domains[op].trimmed or _gaps(lines[op])]:
-        marks = {op: partial(_is_doubtful, domains[op], lines[op]) for op in unsure}
-        tied = {op: marks.pop(op) for op in unsure if is_of_order(op)}
-        sets = [each.on(leave_out(each, marks, tied)) for each in sets]
-        require_compared(
-            sets[0],
-            f"There it depends on {', '.join(dict.fromkeys(f'{formula_of(op)} at {source_of(op)}' for op in unsure))}, "
-            "with operands too near to each other or to a pole. Lower the tolerance, compare the inputs themselves, or "
-            "finish that step after decrypt.",
-        )
-        runs.calibration = Calibration(sets[0].samples, runs.calibration.count, *(x.samples for x in sets[1:]))
-    for extremes in sets[1:]:
-        whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in extremes.samples.results], 1).isnan().any(1)
+    unsure = [op for op in functions if domains[op].trimmed or _gaps(lines[op])]
+    marks = {op: partial(_is_doubtful, domains[op], lines[op]) for op in unsure}
+    tied = {op: marks.pop(op) for op in unsure if is_of_order(op)}
+
+    def without_doubts(samples: Samples) -> Samples:
+        return leave_out(runs.on(samples), marks, tied) if unsure else samples
+
+    typical, *extremes = (without_doubts(each.samples) for each in runs.with_extremes())
+    require_compared(
+        runs.on(typical),
+        f"There it depends on {', '.join(dict.fromkeys(f'{formula_of(op)} at {source_of(op)}' for op in unsure))}, "
+        "with operands too near to each other or to a pole. Lower the tolerance, compare the inputs themselves, or "
+        "finish that step after decrypt.",
+    )
+    runs.calibration = Calibration(typical, runs.calibration.count, *extremes)
+    for samples in extremes:
+        whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in samples.results], 1).isnan().any(1)
         with nullcontext() if runs.signature.is_exact else suppress(PlanningError):
             if whole.any():
-                return _choose(ranges, [runs, runs.on(extremes.samples.take(whole))], domains, lines)
-    return _choose(ranges, [runs], domains, lines)
+                return _choose(ranges, [runs, runs.on(samples.take(whole))], domains, lines)
+    choice = _choose(ranges, [runs], domains, lines)
+    if runs.request.proven or (unusual := unusual_samples(ranges, domains)) is None:
+        return choice
+    shares = _Judge([runs.on(unusual)], _guarded(lines)).shares(choice.fits)
+    if shares.max() <= SHARE:
+        return choice
+    worst = unusual.take(shares.argsort(descending=True)[:_UNUSUAL])
+    runs.calibration = replace(runs.calibration, extremes=without_doubts(worst))
+    return _choose(ranges, [runs, runs.on(worst)], domains, lines)
 
 
 def is_flagging(op: Operation, runs: CalibrationRuns) -> bool:
@@ -112,6 +126,11 @@ def _gaps(line: Fit | None) -> list[float]:
     return [each.gap for each in line.breaks if each.jump] if line else []
 
 
+def _guarded(lines: Mapping[Operation, Fit | None]) -> dict[Operation, float]:
+    """For each function with jumps, the error that its operand may have."""
+    return {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
+
+
 def _is_doubtful(domain: Domain, line: Fit | None, x: Tensor) -> Tensor:
     """Marks the elements that a fit promises nothing for: in a jump's gap, or in a sliver left out next to a pole."""
     outside = ((x < domain.low) | (x > domain.high)) & domain.trimmed
@@ -130,7 +149,7 @@ def _choose(
     sum of squares has the errors about equal.
     """
     runs, functions = ranges.runs, list(domains)
-    guarded = {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
+    guarded = _guarded(lines)
     candidates = _candidates(ranges, sets, domains, lines, guarded)
     steps = {op: _first_close(op, candidates[op], ranges) for op in functions}
     allowed = SHARE if len(functions) < _MANY_FUNCTIONS else _DEEP_SHARE
@@ -223,7 +242,6 @@ def _candidates(
     lines: Mapping[Operation, Fit | None],
     guarded: Mapping[Operation, float],
 ) -> dict[Operation, CandidateFits]:
-    """`guarded` has, for each function with jumps, the error that its operand may have."""
     runs, functions = ranges.runs, list(domains)
     allowed = [result.allowed for result in runs.signature.results]
     guards = {op.operands[0]: Leeway(math.inf, *domains[op][:2]) for op in functions[1:]}
@@ -283,6 +301,11 @@ class _Judge:
         """The largest error of each result and then of the jumps' operands, and the first function that is overrun."""
         errors, _, overruns = zip(*(self._measure(piece, fits) for piece in self._pieces), strict=True)
         return torch.cat(errors).amax(0).tolist(), next(filter(None, overruns), None)
+
+    def shares(self, fits: Mapping[Operation, Fit]) -> Tensor:
+        """The largest error on each of its samples that overruns no fit."""
+        measured = (self._measure(piece, fits) for piece in self._pieces)
+        return torch.cat([errors.amax(1).where(~outside, 0.0) for errors, outside, _ in measured])
 
     def add_worst_samples(self, fits: Mapping[Operation, Fit], allowed: float) -> bool:
         """Runs all the other samples, and keeps for the search any that are worse than its own. Says if there were."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.tensor.approximation.fits import Fit
+from ringloom.compile.tensor.approximation.gaps import compares_floats, is_of_order
 from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.ir import Program
@@ -71,7 +72,7 @@ class Reference:
                 )
                 sizes[value] = max(sizes.get(value, 0.0), expected.abs().max().item())
                 for use in value.uses if value in operands else ():
-                    if use.operation in fits and (message := _overrun(fits[use.operation], expected)):
+                    if use.operation in fits and (message := _overrun(use.operation, fits[use.operation], expected)):
                         overruns.setdefault(source_of(use.operation), message)
             return tensor
 
@@ -94,7 +95,9 @@ def _one_sample(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [torch.as_tensor(tensor).detach().double()[None] for tensor in inputs]
 
 
-def _overrun(fit: Fit, x: Tensor) -> str:
+def _overrun(op: Operation, fit: Fit, x: Tensor) -> str:
+    if compares_floats(op) and not is_of_order(op) and fit.is_undecided(x).any():
+        return f"a comparison's operands are within its gap of {2 * max(each.gap for each in fit.breaks):.3g}"
     low, high = x.min().item(), x.max().item()
     if fit.low <= low and high <= fit.high:
         return ""

@@ -77,7 +77,7 @@ def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Functions | None
         given = moved = runs.run(numbers, functions=unknown, calls=calls)
         if tied:
             as_ties = {op: partial(with_value, tied, op, 0.0) for op in tied}
-            moved = runs.run(numbers, functions=unknown | as_ties, calls=calls)
+            moved = runs.run(numbers, functions={**unknown, **as_ties}, calls=calls)
         for known, got, other, result in zip(results, given, moved, runs.signature.results, strict=True):
             is_firm = ((got - other).abs() <= _UNMOVED * result.allowed)[:, [0, -1][:calls]]
             known[numbers, : is_firm.shape[1]] = known[numbers, : is_firm.shape[1]].where(is_firm, math.nan)

@@ -92,7 +92,8 @@ def _inputs(call: Call) -> list[Origin]:
 
 
 def _comparison(call: Call, x: Value, y: Value, shape: tuple[int, ...], is_whole: bool) -> Comparison | PairComparison:
-    first, second = (call.indices.origin(side, floats=True) if is_secret(side) else side for side in (x, y))
+    first: Value = call.indices.origin(x, floats=True) if is_secret(x) else x
+    second: Value = call.indices.origin(y, floats=True) if is_secret(y) else y
     if isinstance(x, Traced) and isinstance(y, Traced):
         return PairComparison(first, second, shape, is_whole)
     origin, bounds = (first, y) if is_secret(x) else (second, x)
