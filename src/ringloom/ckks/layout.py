@@ -129,6 +129,12 @@ class Layout:
         elements[self.positions()] = self.sources()
         return elements.reshape(self.count, self.period)[:, np.arange(self.period) & ~self.copies]
 
+    @cached_property
+    def originals(self) -> Integers:
+        """[count, period]: a number that a slot has in common with its copies and no other slot, used or not."""
+        slots = np.arange(self.count * self.period).reshape(self.count, self.period) & ~self.copies
+        return np.where(self.elements >= 0, self.elements, math.prod(self.shape) + slots)
+
     def pack(self, values: ArrayLike, slots: int | None = None, unused: float = 0.0) -> Floats:
         """[*leading, *shape] to [*leading, count, slots]. Without `slots`, one period."""
         values = np.asarray(values, np.float64)
