@@ -5,6 +5,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -62,6 +63,27 @@ def test_several_inputs_from_contributors_and_several_results(ringloom, tmp_path
     assert "another interface" in ringloom("decrypt client y.enc", 1)
 
 
+def test_a_contributor_encrypts_only_for_the_fingerprint_that_the_owner_states(ringloom, tmp_path):
+    keygen = "keygen interface -o {0}.secret --evaluation-keys {0}.keys --public-key {0}.public --allow-insecure"
+    fingerprint, _ = (ringloom(keygen.format(name)).split()[1] for name in ("me", "other"))
+    assert all(f"fingerprint     {fingerprint}" in ringloom(f"inspect me.{kind}") for kind in ("secret", "public"))
+    own, other = rl.load("me.public"), rl.load("other.public")
+    replace(own, public_key=replace(other.public_key, key_id=own.public_key.key_id)).save("swapped")
+    replace(own, interface=replace(own.interface, keys=replace(own.interface.keys, depths=()))).save("changed")
+    encrypt = "encrypt {} x.npy -o x.enc --allow-insecure --expect {}".format
+    for name, expected in [(name, fingerprint) for name in ("swapped", "changed", "other.secret")] + [("me.public", 0)]:
+        assert "not the one that you expect" in ringloom(encrypt(name, expected), 1)
+    assert not (tmp_path / "x.enc").exists()
+    ringloom(encrypt("me.public", fingerprint.upper()))
+
+
+def test_the_fingerprints_of_saved_keys_never_change(ringloom):
+    for name, start in [("encryptor", "17f03576ecc768d5"), ("client", "ec1656c84de750e5")]:
+        rl.load(name).save("again", force=True)
+        for file in (name, "again"):
+            assert json.loads(ringloom(f"inspect {file} --json"))["fingerprint"].startswith(start)
+
+
 def test_a_retrained_model_keeps_its_interface(ringloom, tmp_path):
     (tmp_path / "versions.py").write_text("first = lambda x: 0.7 * x * x\nsecond = lambda x: 0.6 * x * x\n")
     ringloom("build versions:first --calibration x.npy -o old --interface i --security none")
@@ -100,6 +122,7 @@ def test_printed_results(ringloom):
         ("keygen circuit -o new --evaluation-keys keys", "kind 'circuit', where 'interface' is needed"),
         ("encrypt client x.npy -o x.npy", "named twice"),
         ("encrypt encryptor x.npy -o client", "holds a secret key"),
+        ("encrypt encryptor x.npy -o new", "--allow-insecure"),
         ("encrypt client shift.npy -o new", "has shape (2,)"),
         ("encrypt client x.npy x.npy -o new", "a data file each"),
         ("encrypt client x.npy --input 1 -o new", "no encrypted input 1"),

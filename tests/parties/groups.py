@@ -24,6 +24,11 @@ def new_parties(circuit, name="trial 7"):
     return [interface.new_party(index, group=name, allow_insecure=True) for index in range(interface.parties)]
 
 
+def first_messages(parties):
+    commitments = [party.commitment() for party in parties]
+    return [party.first_message(commitments) for party in parties]
+
+
 class Formed(NamedTuple):
     parties: list
     first: list
@@ -45,7 +50,7 @@ class Formed(NamedTuple):
 def form(circuit=None, name="trial 7"):
     circuit = circuit or circuit_for()
     parties = new_parties(circuit, name)
-    first = [party.first_message() for party in parties]
+    first = first_messages(parties)
     second = [party.second_message(first) for party in parties]
     group = rl.Group(first, second)
     return Formed(parties, first, second, group, circuit.server(group.evaluation_keys))

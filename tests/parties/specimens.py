@@ -11,14 +11,18 @@ from ringloom.client.saved.encrypted import save_nested
 from tests.parties.groups import X, Y, form, function
 
 SAMPLES = Path(__file__).parent / "samples"
+SAMPLES_3 = Path(__file__).parent / "samples_3"
+# Those of format 3 are of whole numbers, so that their shares have a blur.
+WHOLE = X.round().long(), Y.round().long()
 
 
 def save_all(folder):
     folder.mkdir()
     config = rl.CkksConfig(log_n=4, max_depth=1, scale_bits=56, security=None, first_bits=72, digits=2)
-    formed = form(rl.build(function, (X, Y), ranges=(-1, 1), security=None, config=config, parties=2))
-    result = formed.run()
+    formed = form(rl.build(function, WHOLE, ranges=(-1, 1), security=None, config=config, parties=2))
+    result = formed.run(*WHOLE)
     kinds = {"share": formed.shares(result), "party": formed.parties, "first": formed.first, "second": formed.second}
+    kinds["commitment"] = [party.commitment() for party in formed.parties]
     for kind, values in kinds.items():
         for index, value in enumerate(values):
             value.save(folder / f"{index}.{kind}")

@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from ringloom.cli import execute
-from tests.parties.groups import circuit_for, form
+from ringloom.cli.description import describe_file
+from tests.parties.groups import X, circuit_for, form
 
 MODEL = """
 def statistics(a, b, c):
@@ -36,9 +37,11 @@ def step(*words):
     except SystemExit as end:
         assert not end.code, words
 
-first, second, shares = ([f"../{index}.{kind}" for index in range(3)] for kind in ("first", "second", "share"))
+kinds = "commit", "first", "second", "share"
+commitments, first, second, shares = ([f"../{index}.{kind}" for index in range(3)] for kind in kinds)
 step("new", "../interface", "--index", me, "--group", "trial 7", "-o", "me.party")
-step("first", "me.party", "-o", f"../{me}.first")
+step("commit", "me.party", "-o", f"../{me}.commit")
+step("first", "me.party", *commitments, "-o", f"../{me}.first")
 step("second", "me.party", *first, "-o", f"../{me}.second")
 step("group", *second, *first, "-o", "group", "--evaluation-keys", f"../{me}.keys", "--public-key", "public")
 step("encrypt", "group" if me == "0" else "public", "rows.npy", "--input", me, "-o", f"../{me}.enc")
@@ -87,7 +90,11 @@ def test_mistakes_are_named_and_destroy_nothing(tmp_path, monkeypatch, capsys):
     new = ["party", "new", "--group", "g", "--allow-insecure", "--index"]
     for index in range(2):
         assert command(*new, index, "interface", "-o", f"{index}.party") == 0
-        assert command("party", "first", f"{index}.party", "-o", f"{index}.first") == 0
+        assert command("party", "commit", f"{index}.party", "-o", f"{index}.commit") == 0
+    assert command("party", "first", "0.party", "-o", "0.first") == 1
+    assert "ringloom party commit" in capsys.readouterr().err
+    for index in range(2):
+        assert command("party", "first", f"{index}.party", "0.commit", "1.commit", "-o", f"{index}.first") == 0
     before = (tmp_path / "0.party").read_bytes()
     for words, text in [
         ((*new, 0, "interface", "-o", "0.party"), "holds a secret key"),
@@ -96,6 +103,7 @@ def test_mistakes_are_named_and_destroy_nothing(tmp_path, monkeypatch, capsys):
         (("party", "new", "interface", "--group", "g", "--index", 0, "-o", "x"), "--allow-insecure"),
         (("keygen", "interface", "-o", "x", "--evaluation-keys", "y", "--allow-insecure"), "ringloom party new"),
         (("party", "first", "0.party", "-o", "0.party"), "named twice"),
+        (("party", "first", "0.party", "0.commit", "-o", "x"), "commitment of party 1 is missing"),
         (("party", "second", "0.party", "0.first", "-o", "x"), "first message of party 1 is missing"),
         (("party", "second", "0.party", "0.first", "1.party", "-o", "x"), "never send it to anyone"),
         (("party", "group", "0.first", "1.first", "-o", "x"), "second messages of parties 0, 1 are missing"),
@@ -106,11 +114,24 @@ def test_mistakes_are_named_and_destroy_nothing(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "0.party").read_bytes() == before and not (tmp_path / "x").exists()
 
 
-def test_a_party_can_tell_its_own_group_by_the_key_id(tmp_path, monkeypatch, capsys):
+def test_a_party_can_tell_its_own_group_by_the_fingerprint(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     formed = form(circuit_for(2))
     formed.parties[0].save("party")
     for index, message in enumerate(formed.first):
         message.save(f"{index}.first")
     assert command("party", "second", "party", "0.first", "1.first", "-o", "0.second") == 0
-    assert capsys.readouterr().out == f"key id {formed.group.evaluation_keys.key_id.hex()}\n"
+    fingerprint = formed.group.fingerprint
+    assert capsys.readouterr().out == f"fingerprint {fingerprint}\n"
+    formed.second[1].save("1.second")
+    assert command("party", "group", "0.first", "1.first", "0.second", "1.second", "-o", "group") == 0
+    assert capsys.readouterr().out == f"fingerprint {fingerprint}\n"
+    assert describe_file("party")["fingerprint"] == describe_file("group")["fingerprint"] == fingerprint
+
+    np.save("x.npy", X.numpy())
+    form(circuit_for(2)).group.save("namesake")
+    options = "x.npy", "--input", 0, "-o", "x.enc", "--expect", fingerprint
+    for words, text in [(("namesake", "--allow-insecure"), "not the one that you expect"), (("group",), "--allow-ins")]:
+        assert command("party", "encrypt", *words, *options) == 1
+        assert text in capsys.readouterr().err and not (tmp_path / "x.enc").exists()
+    assert command("party", "encrypt", "group", "--allow-insecure", *options) == 0

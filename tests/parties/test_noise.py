@@ -9,10 +9,11 @@ import torch
 
 import ringloom as rl
 from ringloom.ckks import noise
+from ringloom.ckks.encoding import to_coefficients
 from ringloom.ckks.keys.generation import digit_seeds
 from ringloom.ckks.operations import from_ntt
 from ringloom.client.parties.messages import setting_of
-from ringloom.client.validity import evidence_flooding
+from ringloom.client.parties.requests import requests_of
 from ringloom.rns import Residues, Runner
 from ringloom.trees import leaves
 from tests.parties.groups import X, Y, form, function
@@ -150,14 +151,14 @@ def opened(x, secret):
     return centred(body + times(mask, secret), x.config.modulus(x.depth))
 
 
-def flooding_of(party, x, tensor):
-    """The share for x, less mask·secret."""
-    mask, modulus = integers(x.config, x.residues.basis, x.data[1]), x.config.modulus(x.depth)
-    parts = (data for depth, data in party.decryption_share(tensor).parts.values() if depth == x.depth)
-    product = times(mask, secret_of(party))
-    return min(
-        (centred(integers(x.config, x.residues.basis, data) - product, modulus) for data in parts), key=deviation
-    )
+def flooding_of(party, tensor):
+    """The share of its one ciphertext, less mask·secret and what the copies of an element have in common."""
+    ((x,),), ((_, data),) = tensor.chunks, party.decryption_share(tensor).parts.values()
+    (request,) = requests_of(party.interface, party.key_id, "", tensor)
+    (common,) = party._share.common_noise(request.name, request.packed.layout, request.packed.flooding, 0.0)
+    mask, share = (integers(x.config, x.residues.basis, part) for part in (x.data[1], data))
+    encoded = to_coefficients(np.resize(common, N // 2), x.scale).astype(np.int64)
+    return centred(share - times(mask, secret_of(party)) - encoded, x.config.modulus(x.depth))
 
 
 def test_each_share_alone_drowns_the_noise_of_the_whole_ciphertext():
@@ -168,7 +169,7 @@ def test_each_share_alone_drowns_the_noise_of_the_whole_ciphertext():
         for tensor, spec in zip(result.values(), formed.group.interface.outputs, strict=True):
             ((x,),) = tensor.chunks
             stated = spec.flooding * x.scale / math.sqrt(N / 2)
-            floods += [flooding_of(party, x, tensor) for party in formed.parties]
+            floods += [flooding_of(party, tensor) for party in formed.parties]
             for flood in floods[-3:]:
                 assert 0.92 < deviation(flood) / stated < 1.1
                 assert np.mean(np.abs(flood) < stated) == pytest.approx(0.68, abs=0.06)
@@ -178,15 +179,6 @@ def test_each_share_alone_drowns_the_noise_of_the_whole_ciphertext():
                 spent += N * (deviation(opened(x, s)) / stated) ** 2
     assert 12 * 2**10 * 2**30 * spent < 1 / 2
     assert_independent(floods)
-
-
-def test_the_evidence_is_flooded_too():
-    rows = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
-    formed = form(rl.build(torch.tanh, rows[:2], calibration=rows, ranges=(-50, 50), security=None, parties=4))
-    result = formed.run(rows[:2])
-    ((x,),) = result.evidence.chunks
-    flooding = deviation(flooding_of(formed.parties[0], x, result)) * math.sqrt(x.config.slots) / x.scale
-    assert flooding == pytest.approx(evidence_flooding(4), rel=0.15) and evidence_flooding(4) == 2**-7
 
 
 @pytest.mark.parametrize("honest", range(3))
@@ -223,7 +215,7 @@ def _perceptron():
 
 ROWS = torch.randn(300, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 DEEP = {
-    "perceptron": (_perceptron(), ROWS[:3], {"calibration": ROWS, "tolerance": 1e-2}),
+    "perceptron": (_perceptron(), ROWS[:3].sigmoid(), {"ranges": (0, 1), "tolerance": 1e-2}),
     "root": (lambda x: (x + 0.1).rsqrt(), ROWS[:3].sigmoid(), {"ranges": (0, 1)}),
     "quotient": (lambda x: x.sum(0) / (1 + x.sum()), ROWS[:3].sigmoid(), {"ranges": (0, 1)}),
     "count": (lambda x: (x > 2).sum(), torch.arange(5), {"ranges": (0, 7)}),
@@ -238,8 +230,6 @@ def budget_spent(formed, *inputs):
     engine, squares = rl.CkksEngine(keys.config, keys=keys), 0.0
     first, second = (leaves(formed.run(*inputs)) for _ in range(2))
     parts = [(a.chunks, b.chunks, spec.flooding) for a, b, spec in zip(first, second, interface.outputs, strict=True)]
-    if first[0].evidence:
-        parts.append((first[0].evidence.chunks, second[0].evidence.chunks, evidence_flooding(interface.parties)))
     for (a,), (b,), flooding in parts:
         for x, y in zip(a, b, strict=True):
             squares += np.square(np.abs(whole.slots_of(engine.subtract(x, y)))).sum() / 2 / flooding**2

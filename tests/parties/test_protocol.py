@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import ringloom as rl
-from ringloom.client.parties import ledger
-from tests.parties.groups import X, Y, assert_right, circuit_for, form, new_parties
+from ringloom.client import ledger
+from tests.parties.groups import X, Y, assert_right, circuit_for, first_messages, form, new_parties
 
 
 def test_messages_and_shares_come_in_any_order(formed):
@@ -23,11 +23,12 @@ def test_messages_and_shares_come_in_any_order(formed):
     assert torch.equal(group.decrypt(result["total"], shares), group.decrypt(result, shares)["total"])
 
 
-@pytest.mark.parametrize("noun", ["first message", "second message", "decryption share"])
+@pytest.mark.parametrize("noun", ["commitment", "first message", "second message", "decryption share"])
 def test_a_message_that_does_not_belong_is_named(formed, noun):
     def step(each):
         result = each.run()
         return {
+            "commitment": ([party.commitment() for party in each.parties], each.parties[0].first_message),
             "first message": (each.first, each.parties[0].second_message),
             "second message": (each.second, lambda given: rl.Group(each.first, given)),
             "decryption share": (each.shares(result), lambda given: each.group.decrypt(result, given)),
@@ -51,12 +52,16 @@ def test_a_message_that_does_not_belong_is_named(formed, noun):
 
 def test_those_of_a_namesake_or_another_interface_are_named(formed):
     namesake, result = form(), formed.run()
-    with pytest.raises(rl.KeyMismatchError, match="party 0 is not this party's own"):
+    with pytest.raises(rl.KeyMismatchError, match="commitment of party 0 is not this party's own"):
+        formed.parties[0].first_message(party.commitment() for party in namesake.parties)
+    with pytest.raises(rl.InputError, match="commitment of party 2 is of a larger group"):
+        new_parties(circuit_for(2))[0].first_message(party.commitment() for party in formed.parties)
+    with pytest.raises(rl.KeyMismatchError, match="first message of party 0 is not this party's own"):
         formed.parties[0].second_message(namesake.first)
     with pytest.raises(rl.KeyMismatchError, match="party 2 answers other first messages"):
         rl.Group(formed.first, [*formed.second[:2], namesake.second[2]])
     with pytest.raises(rl.KeyMismatchError, match="party 1 belongs to another interface"):
-        rl.Group([formed.first[0], new_parties(circuit_for(2))[1].first_message()], formed.second)
+        rl.Group([formed.first[0], first_messages(new_parties(circuit_for(2)))[1]], formed.second)
     with pytest.raises(rl.KeyMismatchError, match="party 2 is of another group that is also called"):
         formed.group.decrypt(result, [*formed.shares(result)[:2], namesake.shares(namesake.run())[2]])
     with pytest.raises(rl.KeyMismatchError, match="party 2 is for another result"):
@@ -95,12 +100,14 @@ def test_a_party_answers_only_for_results_and_loses_no_budget_otherwise(formed):
 def test_one_request_has_one_answer_even_from_the_earliest_copy():
     parties = new_parties(circuit_for())
     earliest = rl.from_bytes(parties[0].to_bytes())
-    first = [party.first_message() for party in parties]
+    commitments, first = [party.commitment() for party in parties], first_messages(parties)
     second = [party.second_message(first) for party in parties]
     group = rl.Group(first, second)
     result = circuit_for().server(group.evaluation_keys)(group.encrypt(X, X))
     share = parties[0].decryption_share(result)
     for party in (parties[0], earliest):
+        assert party.commitment().to_bytes() == commitments[0].to_bytes()
+        assert party.first_message(commitments[::-1]).to_bytes() == first[0].to_bytes()
         assert party.first_message().to_bytes() == first[0].to_bytes()
         assert party.second_message(first[::-1]).to_bytes() == second[0].to_bytes()
         reordered = [rl.from_bytes(result[name].to_bytes()) for name in ("total", "products", "total")]
@@ -117,17 +124,49 @@ def test_the_same_mask_gets_the_same_share_whatever_its_body(formed):
     assert len({share.to_bytes() for share in shares}) == 1
 
 
-def test_a_party_answers_one_first_round_only_also_after_a_restart(tmp_path):
-    parties = new_parties(circuit_for())
+def test_no_first_message_leaves_before_all_have_committed():
+    party = new_parties(circuit_for())[0]
+    with pytest.raises(rl.StateError, match="commitments of all parties"):
+        party.first_message()
+    copied = rl.from_bytes(party.to_bytes())
+    with pytest.raises(rl.StateError, match="commitments of all parties"):
+        party.second_message(first_messages([copied, *new_parties(circuit_for())[1:]]))
+    assert len(party.commitment().digest) == 32
+
+
+def test_a_party_answers_one_set_of_commitments_only_also_after_a_restart(tmp_path):
+    parties, late = new_parties(circuit_for()), new_parties(circuit_for())[2]
     parties[0].save(tmp_path / "party")
-    early = rl.load(tmp_path / "party")
-    first = [party.first_message() for party in parties]
-    answer = parties[0].second_message(first)
-    retry = [*first[:2], new_parties(circuit_for())[2].first_message()]
+    early, first = rl.load(tmp_path / "party"), first_messages(parties)
+    retry = [party.commitment() for party in (*parties[:2], late)]
+    picked = [*first[:2], late.first_message(retry)]
     for party in (parties[0], early, rl.load(tmp_path / "party")):
-        with pytest.raises(rl.SecurityError, match="already answered other first messages"):
-            party.second_message(retry)
-        assert party.second_message(first).to_bytes() == answer.to_bytes()
+        with pytest.raises(rl.SecurityError, match="party 2 is not the one that it committed to"):
+            party.second_message(picked)
+        with pytest.raises(rl.SecurityError, match="already answered other commitments"):
+            party.first_message(retry)
+        assert party.fingerprint is None
+    assert early.second_message(first).to_bytes() == parties[0].second_message(first).to_bytes()
+
+
+def test_a_commitment_opens_for_its_own_index_only():
+    """Otherwise a party could repeat another's commitment, and then its message."""
+    parties = new_parties(circuit_for(2))
+    own = parties[0].commitment()
+    message = parties[0].first_message([own, replace(own, index=1)])
+    with pytest.raises(rl.SecurityError, match="party 1 is not the one that it committed to"):
+        parties[0].second_message([message, replace(message, index=1)])
+
+
+def test_a_group_and_its_parties_have_one_fingerprint(formed):
+    holders = (formed.group, formed.group.encryptor(), *formed.parties)
+    assert {each.fingerprint for holder in holders for each in (holder, rl.from_bytes(holder.to_bytes()))} == {
+        formed.group.fingerprint
+    }
+    keys, other = formed.group.evaluation_keys, form().group.evaluation_keys
+    swapped = replace(keys, public=replace(other.public, key_id=keys.key_id))
+    forged = rl.from_bytes(rl.Group._of(formed.group.interface, formed.group.name, swapped).to_bytes())
+    assert forged.evaluation_keys.key_id == keys.key_id and forged.fingerprint != formed.group.fingerprint
 
 
 def test_the_budget_is_1024_runs_of_the_circuit():
@@ -201,7 +240,7 @@ def test_a_party_whose_file_was_replaced_leaves_the_other_alone(formed, tmp_path
 
 def test_a_party_gives_no_answer_while_its_file_is_away(tmp_path):
     parties, path = new_parties(circuit_for()), tmp_path / "party"
-    first = [party.first_message() for party in parties]
+    first = first_messages(parties)
     parties[0].save(path)
     away = path.rename(tmp_path / "away")
     for _ in range(2):
@@ -209,8 +248,7 @@ def test_a_party_gives_no_answer_while_its_file_is_away(tmp_path):
             parties[0].second_message(first)
     away.rename(path)
     parties[0].second_message(first)
-    with pytest.raises(rl.SecurityError, match="already answered other first messages"):
-        rl.load(path).second_message([*first[:2], new_parties(circuit_for())[2].first_message()])
+    assert rl.load(path).key_id == parties[0].key_id
 
 
 def test_a_party_is_guarded_like_a_secret_key(formed, tmp_path):

@@ -17,7 +17,7 @@ def decrypt(
 ) -> None:
     """Decrypt a result. Keep it from the server, unless the circuit was built with --shareable.
 
-    Never tell the server that a decryption failed.
+    Never tell the server that a decryption failed. Shareable results are counted in the secret key's file.
 
     \b
     Examples:

@@ -79,6 +79,7 @@ def _interface(interface: Interface) -> Facts:
         "inputs": inputs,
         **({"columns": [asdict(column) for column in interface.columns]} if interface.columns else {}),
         "results": results,
+        **({"guarded": True} if interface.guarded else {}),
         **_request(interface.config, interface.keys),
         "key_bytes": interface.keys.saved_bytes(interface.config),
     }
@@ -92,11 +93,12 @@ def _circuit(circuit: "Circuit") -> Facts:
 
 
 def _client(client: Client) -> Facts:
-    return {**_owner(client.secret), **_interface(client.interface)}
+    facts = _encryptor(client.encryptor())
+    return facts | ({"decryptions_left": client.decryptions_left} if client.interface.floods else {})
 
 
 def _encryptor(encryptor: Encryptor) -> Facts:
-    return {**_owner(encryptor.public_key), **_interface(encryptor.interface)}
+    return {**_owner(encryptor.public_key), "fingerprint": encryptor.fingerprint, **_interface(encryptor.interface)}
 
 
 def _sender(sender: Message | Party) -> Facts:
@@ -104,7 +106,8 @@ def _sender(sender: Message | Party) -> Facts:
 
 
 def _party(party: Party) -> Facts:
-    joined = {} if party.key_id is None else {"key_id": party.key_id.hex()}
+    known = {"key_id": party.key_id and party.key_id.hex(), "fingerprint": party.fingerprint}
+    joined = {name: fact for name, fact in known.items() if fact}
     return {**_sender(party), **joined, "shares_left": party.decryptions_left, **_interface(party.interface)}
 
 
@@ -117,7 +120,7 @@ def _second(message: SecondMessage) -> Facts:
 
 
 def _group(group: Group) -> Facts:
-    return {"group": group.name, **_owner(group.evaluation_keys), **_interface(group.interface)}
+    return {"group": group.name, **_encryptor(group.encryptor())}
 
 
 def _encrypted(tree: Any) -> Facts:
@@ -142,6 +145,7 @@ _KINDS: dict[str, Callable[[Any], Facts]] = {
     "client": _client,
     "encryptor": _encryptor,
     "party": _party,
+    "commitment": lambda commitment: {**_sender(commitment), "digest": commitment.digest.hex()},
     "first message": _first,
     "second message": _second,
     "decryption share": lambda share: {**_sender(share), **_owner(share), "ciphertexts": len(share.parts)},

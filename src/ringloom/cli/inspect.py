@@ -27,7 +27,7 @@ def inspect(
     for name, fact in facts.items():
         records = fact if isinstance(fact, list) and fact and isinstance(fact[0], dict) else [fact]
         for number, record in enumerate(records):
-            print(f"{'' if number else name.replace('_', ' '):16}{_line(record)}")
+            print(f"{'' if number else name.replace('_', ' '):15} {_line(record)}")
 
 
 def _line(fact: object) -> str:

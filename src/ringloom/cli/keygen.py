@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ringloom.cli.options import AllowInsecure, check_outputs, warn_of_risks
-from ringloom.errors import InputError, SecurityError
+from ringloom.cli.options import AllowInsecure, check_outputs, check_security, warn_of_risks
+from ringloom.errors import InputError
 
 
 def keygen(
@@ -19,6 +19,8 @@ def keygen(
     allow_insecure: AllowInsecure = False,
 ) -> None:
     """Make a secret key, and the keys that a server needs.
+
+    It prints the fingerprint that contributors give to `encrypt --expect`. `inspect` prints it again.
 
     \b
     Example:
@@ -32,11 +34,7 @@ def keygen(
     if not force and (existing := next(filter(os.path.isfile, outputs), None)):
         raise InputError(f"{existing} exists. Choose another name, or replace it with --force.")
     loaded = load_as(interface, Interface)
-    if loaded.config.security is None and not allow_insecure:
-        raise SecurityError(
-            f"{interface} was built with security=None, and data encrypted for it is not safe. "
-            "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
-        )
+    check_security(interface, loaded, allow_insecure)
     warn_of_risks(loaded)
     client = loaded.new_client(allow_insecure)
     # The large file goes first: if the disk is full, an earlier secret key is still there.
@@ -52,3 +50,4 @@ def keygen(
         for path in filter(os.path.isfile, created):
             path.unlink()
         raise
+    print(f"fingerprint {client.encryptor().fingerprint}")

@@ -5,11 +5,14 @@ import sys
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ringloom.errors import InputError
+from ringloom.errors import InputError, SecurityError
+
+if TYPE_CHECKING:
+    from ringloom.client.interface import Interface
 
 
 class DecimalMark(StrEnum):
@@ -50,6 +53,15 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path], force:
             raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
         if not force:
             protect_secret(path)
+
+
+def check_security(path: Path, interface: "Interface", allow_insecure: bool) -> None:
+    """For a file that came from somebody else."""
+    if interface.config.security is None and not allow_insecure:
+        raise SecurityError(
+            f"{path} was built with security=None, and data encrypted for it is not safe. "
+            "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
+        )
 
 
 def warn_of_risks(loaded: object) -> None:

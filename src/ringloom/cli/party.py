@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ringloom.cli.encrypt import encrypt
-from ringloom.cli.options import AllowInsecure, Force, Invalid, ResultFile, check_outputs, warn_of_risks
-from ringloom.errors import InputError, SecurityError
+from ringloom.cli.options import AllowInsecure, Force, Invalid, ResultFile, check_outputs, check_security, warn_of_risks
+from ringloom.errors import InputError
 
 party = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
@@ -25,10 +25,11 @@ def _steps() -> None:
     \b
     Party 0 of three runs these, and after each step waits for the files of the others:
       ringloom party new stats.interface --index 0 --group "trial 7" -o me.party
-      ringloom party first me.party -o 0.first
+      ringloom party commit me.party -o 0.commit
+      ringloom party first me.party 0.commit 1.commit 2.commit -o 0.first
       ringloom party second me.party 0.first 1.first 2.first -o 0.second
       ringloom party group *.first *.second -o trial.group --evaluation-keys trial.keys
-      ringloom party encrypt trial.group rows.csv --input 0 -o 0.enc
+      ringloom party encrypt trial.group rows.csv --input 0 --expect FINGERPRINT -o 0.enc
       ringloom party share me.party result.enc -o 0.share
       ringloom party decrypt trial.group result.enc 0.share 1.share 2.share
     """
@@ -51,20 +52,33 @@ def new(
     loaded = load_as(interface, Interface)
     if loaded.parties == 1:
         raise InputError(f"{interface} is for one key holder. Use `ringloom keygen`, or build with --parties.")
-    if loaded.config.security is None and not allow_insecure:
-        raise SecurityError(
-            f"{interface} was built with security=None, and data encrypted for it is not safe. "
-            "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
-        )
+    check_security(interface, loaded, allow_insecure)
     warn_of_risks(loaded)
     loaded.new_party(index, group=group, allow_insecure=allow_insecure).save(output, force=force)
 
 
 @party.command()
-def first(secret: _Party, output: _Message, force: Force = False) -> None:
-    """Write the party's first message."""
+def commit(secret: _Party, output: _Message, force: Force = False) -> None:
+    """Write the party's commitment to its first message, so that nobody can pick theirs last."""
     check_outputs([output], [secret], force)
-    _load_party(secret).first_message().save(output, force=force)
+    _load_party(secret).commitment().save(output, force=force)
+
+
+@party.command()
+def first(
+    secret: _Party,
+    output: _Message,
+    commitments: Annotated[
+        list[Path] | None, typer.Argument(help="The commitment of every party, its own too.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Write the party's first message. From then on it refuses any other commitments.
+
+    Back up the party's file only after this step: an earlier copy would not refuse them, and so give its secret away.
+    """
+    check_outputs([output], [secret, *(commitments or ())], force)
+    _load_party(secret).first_message(_load_messages(commitments) if commitments else None).save(output, force=force)
 
 
 @party.command()
@@ -76,13 +90,12 @@ def second(
 ) -> None:
     """Write the party's second message. From then on it refuses any other first messages.
 
-    Back up the party's file only after this step: an earlier copy would not refuse them, and so give its secret away.
-    Encrypt only for a group with the key id that this prints.
+    Encrypt only for a group with the fingerprint that this prints.
     """
     check_outputs([output], [secret, *messages], force)
     holder = _load_party(secret)
     holder.second_message(_load_messages(messages)).save(output, force=force)
-    print(f"key id {holder.key_id.hex()}")
+    print(f"fingerprint {holder.fingerprint}")
 
 
 @party.command()
@@ -105,7 +118,7 @@ def group(
     for path, value in ((output, formed), (evaluation_keys, formed.evaluation_keys), (public_key, formed.encryptor())):
         if path:
             value.save(path, force=force)
-    print(f"key id {formed.evaluation_keys.key_id.hex()}")
+    print(f"fingerprint {formed.fingerprint}")
 
 
 party.command(help="Encrypt inputs for a group. Its file goes in the place of the key.")(encrypt)
@@ -157,7 +170,7 @@ def _load_party(path: Path) -> Any:
 
 def _load_messages(paths: list[Path]) -> Iterator[Any]:
     """One at a time, and of any round: whoever takes them names the party of a wrong one."""
-    from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
+    from ringloom.client.parties.messages import Commitment, DecryptionShare, FirstMessage, SecondMessage
     from ringloom.storage import load_as
 
-    return (load_as(path, FirstMessage, SecondMessage, DecryptionShare) for path in paths)
+    return (load_as(path, Commitment, FirstMessage, SecondMessage, DecryptionShare) for path in paths)

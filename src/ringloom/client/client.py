@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import hmac
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ringloom.arrays import on_host
 from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
-from ringloom.client import decryption, tensors, validity
+from ringloom.ckks.keys.flooding import coefficient_deviation, mask_name
+from ringloom.client import decryption, identity, tensors, validity
+from ringloom.client.decryption import Packed
 from ringloom.client.encrypted import EncryptedTensor, joined
+from ringloom.client.ledger import Ledger, LedgerKeeper, entry_of
 from ringloom.client.names import position_of
 from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.memory import reports_exhaustion
@@ -91,17 +100,36 @@ class Encryptor(Saveable):
     def __post_init__(self) -> None:
         _check_parameters(self.interface, self.public_key)
 
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the interface and the public key. Encrypt only if the key's owner states the same one."""
+        return identity.fingerprint(self.interface, identity.key_digest(self.public_key))
+
     @reports_exhaustion
     def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
         """Encrypts inputs for the client. It takes, returns and raises what `Client.encrypt` does."""
         return encrypt_inputs(self.interface, self.public_key, inputs, input)
 
 
-class Client(Saveable):
-    """Holds the secret key: it encrypts inputs, decrypts results, and makes the keys that a server needs."""
+def _mask_names(packed: Packed) -> list[bytes]:
+    return [mask_name(x, coefficient_deviation(x.config, x.scale, packed.flooding)) for x in packed.ciphertexts]
 
-    def __init__(self, interface: Interface, secret: SecretKey) -> None:
+
+class Client(LedgerKeeper, Saveable):
+    """Holds the secret key: it encrypts inputs, decrypts results, and makes the keys that a server needs.
+
+    With `shareable=True` it counts the results that it decrypts, in its file if it was saved or loaded. So keep one
+    file for such a client, and never go back to an older copy. `to_bytes` gives such a copy.
+    """
+
+    _kind = "client"
+    _way_out = "Make a new client, and encrypt the inputs with that."
+
+    def __init__(
+        self, interface: Interface, secret: SecretKey, ledger: Ledger | None = None, file: str | None = None
+    ) -> None:
         _check_parameters(interface, secret)
+        super().__init__(ledger or Ledger(), file)
         self.interface = interface
         self.secret = secret
         # At most one entry. `setdefault` is atomic, so threads that race to make the keys all get the same ones.
@@ -115,7 +143,10 @@ class Client(Saveable):
         return self._keys[None]
 
     def encryptor(self) -> Encryptor:
-        """An `Encryptor` with a public key, with which others can encrypt inputs for this client."""
+        """An `Encryptor` with a public key, with which others can encrypt inputs for this client.
+
+        It is the same each time, so its `fingerprint` can be stated again.
+        """
         return Encryptor(self.interface, self.secret.public_key())
 
     @reports_exhaustion
@@ -137,11 +168,34 @@ class Client(Saveable):
         that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and whole numbers as floats.
         With `numpy`, or where PyTorch is not installed, the results are NumPy arrays. String labels always are.
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
-        and those NaNs from it: flooding does not cover them.
+        and those NaNs from it: flooding does not cover them. The 1,025th shareable result raises `SecurityError`.
+        One that was decrypted before gives the same values, and costs nothing.
         """
-        for leaf in leaves(result):
-            decryption.check_result(self.interface, self.secret.key_id, "this client", leaf)
-        return decryption.decrypt(self.interface, self.secret.slots_of, result, invalid, numpy)
+        interface = self.interface
+        validity.check_option(invalid)
+        checked = [decryption.check_result(interface, self.secret.key_id, "this client", y) for y in leaves(result)]
+        if flooded := [each for y in checked for each in decryption.values_of(interface, y) if each.flooding]:
+            self._enter(Ledger(frozenset(entry_of(each.position, _mask_names(each)) for each in flooded)))
+        return decryption.decrypt(interface, self._slots_of, result, invalid, numpy)
+
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Writes the client with mode 0600. That of a shareable circuit keeps the file up to date from then on.
+
+        Without `force`, it replaces no file, and no file replaces it.
+        """
+        if self.interface.floods:
+            super().save(path, force=force)
+        else:
+            Saveable.save(self, path, force=force)
+
+    def _slots_of(self, packed: Packed) -> list[NDArray[np.complex128]]:
+        if not packed.flooding:
+            return [self.secret.slots_of(x) for x in packed.ciphertexts]
+        named = zip(packed.ciphertexts, _mask_names(packed), strict=True)
+        return [self.secret.slots_of(x, packed.flooding, name + packed.form) for x, name in named]
+
+    def _has_secret_of(self, other: Self) -> bool:
+        return hmac.compare_digest(*(on_host(each.secret.coefficients).tobytes() for each in (self, other)))
 
     def __repr__(self) -> str:
         return f"Client({self.interface!r}, key_id={self.secret.key_id.hex()})"

@@ -2,24 +2,60 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom.arrays import on_host
 from ringloom.ckks import Ciphertext
-from ringloom.ckks.layout import Floats
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.client import results, tensors, validity
-from ringloom.client.encrypted import Chunks, EncryptedTensor, check_origin
+from ringloom.client.encrypted import EncryptedTensor, check_evidence, check_origin
 from ringloom.errors import InputError
 from ringloom.trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface
 
-SlotsOf = Callable[[Ciphertext, float], NDArray[np.complex128]]
-"""Decrypts one ciphertext, with that flooding."""
+
+class Packed(NamedTuple):
+    """The ciphertexts that one run of the circuit gave at one position. The evidence has the one after the results'.
+
+    `flooding` is the deviation that each key holder adds, and `blur` the half-width for each element of what they all
+    add together, both in the program's units.
+    """
+
+    position: int
+    ciphertexts: tuple[Ciphertext, ...]
+    layout: Layout
+    flooding: float
+    blur: Floats
+
+    @property
+    def form(self) -> bytes:
+        """A digest of the layout and the blur. The noise that a saved key holder adds depends on this very text."""
+        text = f"{self.layout.to_json()} {self.blur.shape}"
+        return hashlib.sha256(text.encode() + self.blur.astype("<f8").tobytes()).digest()
+
+
+SlotsOf = Callable[[Packed], list[NDArray[np.complex128]]]
+"""Decrypts the ciphertexts of one packed tensor."""
+
+
+def values_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:
+    spec = interface.outputs[result.position]
+    blur = np.asarray(spec.blur / on_host(spec.unit))
+    return [Packed(result.position, chunk, spec.layout, spec.flooding, blur) for chunk in result.chunks]
+
+
+def evidence_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:
+    if (evidence := result.evidence) is None:
+        return []
+    position, flooding = len(interface.outputs), validity.evidence_flooding(interface.parties)
+    return [Packed(position, chunk, evidence.layout, flooding, np.zeros(())) for chunk in evidence.chunks]
 
 
 def check_result(interface: Interface, key_id: bytes, holder: str, result: object) -> EncryptedTensor:
@@ -36,6 +72,7 @@ def check_result(interface: Interface, key_id: bytes, holder: str, result: objec
     shape = spec.shape if rows is None else (max(rows, 1), *spec.shape[1:])
     if result.shape != shape or not result.holds(tensors.count_chunks(interface, rows), spec.layout.count):
         raise InputError(f"{result!r} does not have the form of that result, of shape {spec.shape}. {damaged}")
+    check_evidence(result, interface)
     layout = result.evidence and result.evidence.layout
     size = tensors.rows_of_chunk(interface)
     if layout and (
@@ -51,7 +88,6 @@ def _rows(interface: Interface, result: EncryptedTensor) -> int | None:
 
 def decrypt(interface: Interface, slots_of: SlotsOf, result: Any, invalid: validity.Invalid, numpy: bool) -> Any:
     """Decrypts results into the user's tensors, and screens their rows. Each has to have passed `check_result`."""
-    validity.check_option(invalid)
     pairs = [_decrypt_one(interface, slots_of, leaf) for leaf in leaves(result)]
     values, flags = [y for y, _ in pairs], [each for _, each in pairs]
     screened = validity.screen(values, flags, bool(interface.row_inputs), invalid, interface.parties)
@@ -60,13 +96,10 @@ def decrypt(interface: Interface, slots_of: SlotsOf, result: Any, invalid: valid
 
 
 def _decrypt_one(interface: Interface, slots_of: SlotsOf, result: EncryptedTensor) -> tuple[Floats, validity.Flags]:
-    def opened(chunks: Chunks, flooding: float) -> NDArray[np.complex128]:
-        return np.array([[slots_of(x, flooding) for x in each] for each in chunks])
-
     spec, size = interface.outputs[result.position], tensors.rows_of_chunk(interface)
-    slots = opened(result.chunks, spec.flooding)
+    slots = np.array([slots_of(each) for each in values_of(interface, result)])
     flags = validity.out_of_bounds(spec, slots, size, result.evidence is not None)
     if (evidence := result.evidence) is not None:
-        found = opened(evidence.chunks, validity.evidence_flooding(interface.parties))
+        found = np.array([slots_of(each) for each in evidence_of(interface, result)])
         flags |= validity.flagged(evidence.layout, found, size, interface.parties)
     return results.from_chunks(spec, spec.layout.unpack(slots.real), _rows(interface, result)), flags

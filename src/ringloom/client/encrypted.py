@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.layout import Layout
-from ringloom.errors import KeyMismatchError
+from ringloom.errors import InputError, KeyMismatchError
 from ringloom.storage import Saveable
 
 if TYPE_CHECKING:
@@ -80,6 +80,14 @@ def split(interface: Interface, table: EncryptedTensor) -> list[EncryptedTensor]
         )
         for at, (spec, (start, stop)) in enumerate(zip(interface.inputs, pairwise(starts), strict=True))
     ]
+
+
+def check_evidence(result: EncryptedTensor, interface: Interface) -> None:
+    if interface.guarded and result.evidence is None:
+        raise InputError(
+            f"{result!r} lacks the guard's evidence, which the interface states, so nothing shows that it is right. "
+            "It is damaged: ask the server for it again."
+        )
 
 
 def check_origin(tensor: EncryptedTensor, interface: Interface, key_id: bytes, subject: str, holder: str) -> None:

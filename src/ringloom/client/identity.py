@@ -1,14 +1,22 @@
-"""The digest that names an interface. Saved tensors carry it, so it must never change for an existing interface."""
+"""The digests that name an interface, and one with its public key.
+
+Saved tensors carry the first and users compare the second, so neither may ever change for an existing interface.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from dataclasses import MISSING, Field, fields, is_dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ringloom.arrays import dtype_name, is_tensor, on_host
-from ringloom.ckks import CkksConfig
+from ringloom.ckks import CkksConfig, PublicKey
+from ringloom.ckks.keys import flooding
+
+if TYPE_CHECKING:
+    from ringloom.client.interface import Interface
 
 _IDENTITY_BYTES = 16
 # The fields of file format 1, which count by position. Never add to these: any other field counts by name, and only
@@ -26,6 +34,25 @@ _LEFT_OUT = {"Interface": ("keys",)}
 
 def digest(interface: object) -> bytes:
     return hashlib.sha256(repr(_plain(interface)).encode()).digest()[:_IDENTITY_BYTES]
+
+
+def whole_digest(interface: Interface) -> bytes:
+    """At full length, and with what `digest` leaves out: the primes and the list of keys."""
+    return hashlib.sha256(f"{_plain(interface)!r}\n{chain_and_keys(interface)}".encode()).digest()
+
+
+def chain_and_keys(interface: Interface) -> str:
+    chain = interface.config.chain
+    return f"{(chain.moduli, chain.digits, [level.specials for level in chain.levels])}\n{interface.keys.depths}"
+
+
+def key_digest(key: PublicKey) -> bytes:
+    return flooding.digest({f"{key.key_id.hex()} {key.depth} {key.seed.hex()}": on_host(key.data)})
+
+
+def fingerprint(interface: Interface, key: bytes) -> str:
+    """Of an interface, and the public key that has this `key_digest`."""
+    return hashlib.sha256(b"ringloom fingerprint 1\n" + whole_digest(interface) + key).hexdigest()
 
 
 def _plain(value: object) -> object:

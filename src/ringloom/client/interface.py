@@ -58,6 +58,7 @@ class Output:
     In the program's units, no slot exceeds `bound` and no slot's noise exceeds `noise`; both are powers of two.
     `decrypt`, or else each party, adds Gaussian noise of deviation `flooding`. `feeds` is the input that accepts it.
     With a `choice` the user gets indices, and the last axis of `shape` has their marks. `names` head a table's columns.
+    A whole number gets uniform noise within ±`blur` in the user's units, from the server or else from the parties.
     """
 
     shape: tuple[int, ...]
@@ -70,6 +71,7 @@ class Output:
     feeds: int | None = None
     choice: Choice | None = field(default=None, metadata={"since": 2})
     names: tuple[str, ...] = field(default=(), metadata={"since": 2})
+    blur: float = field(default=0.0, metadata={"since": 3})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +92,8 @@ class Interface(Saveable):
     """How often an output may be fed back."""
     columns: tuple[Column, ...] = field(default=(), metadata={"since": 2})
     """The columns, if the circuit takes a table. Its `inputs` are then the parts of that table's encoding."""
+    guarded: bool = field(default=False, metadata={"since": 3})
+    """Whether every result has to bring the guard's evidence. Where this is not set, a result still may."""
 
     @property
     def ranges(self) -> dict[int, tuple[Array, Array]]:
@@ -118,6 +122,11 @@ class Interface(Saveable):
     def identity(self) -> bytes:
         """A digest of the content, which encrypted tensors carry."""
         return digest(self)
+
+    @property
+    def floods(self) -> bool:
+        """Whether decryption adds noise to any result, and so has a budget."""
+        return any(spec.flooding for spec in self.outputs)
 
     def floods_enough(self) -> bool:
         """Whether decrypted results may be shown to the server.
@@ -149,7 +158,7 @@ class Interface(Saveable):
 
         All parties give the same name as `group`. `allow_insecure` is that of `new_client`.
         """
-        from ringloom.client.parties.ledger import Ledger
+        from ringloom.client.ledger import Ledger
         from ringloom.client.parties.party import Party
 
         self._check_security(allow_insecure)

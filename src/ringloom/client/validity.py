@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom.arrays import on_host
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.errors import DecryptionError, InputError
 
@@ -22,15 +23,16 @@ Flags = NDArray[np.bool_]
 # A calibrated bound is no proof, so only a result this far beyond it counts as broken.
 _OVERRUN = 16
 # Where there is a guard, errors follow the size of the values, and a result this far out may miss the tolerance.
-_GUARDED_OVERRUN = 4
+GUARDED_OVERRUN = 4
 # A weight's rounding lets a slot this far beyond its bound spill into the other rows of its ciphertext.
 _SPILL = 256
 _NOISE_OVERRUN = 64
 # Evidence is never negative but for noise. One that has wrapped around its modulus may be.
 _LEAST_EVIDENCE = -0.25
-# The deviation that the shares of all parties together add to the evidence, and how many of those it may be off by.
-_EVIDENCE_BLUR = 2.0**-6
-_BLUR_TAIL = 8
+# The shares of all parties together add this deviation to the evidence twice: to each slot, and to each row's copies.
+_EVIDENCE_FLOODING = 2.0**-6
+# Eight deviations of that sum.
+_FLOODING_MARGIN = 8 * math.sqrt(2) * _EVIDENCE_FLOODING
 _ROWS_NAMED = 10
 
 
@@ -41,22 +43,23 @@ def check_option(invalid: object) -> None:
 
 def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int, guarded: bool) -> Flags:
     """`slots` is [chunks, ciphertexts, slots]. A wrapped modulus shows in the imaginary parts too."""
-    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding)
+    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding) + spec.blur / on_host(spec.unit).min()
     whole = (np.abs(slots.real) <= _SPILL * spec.bound + noise) & (
         np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise)
     )
-    limit = (_GUARDED_OVERRUN if guarded else _OVERRUN) * spec.bound + noise
+    limit = (GUARDED_OVERRUN if guarded else _OVERRUN) * spec.bound + noise
     return _by_row(spec.layout, ~(np.abs(slots.real) <= limit), ~whole.all(-1), rows)
 
 
 def evidence_flooding(parties: int) -> float:
     """The deviation that each party adds to the evidence. One key holder adds none."""
-    return _EVIDENCE_BLUR / math.sqrt(parties) if parties > 1 else 0.0
+    return _EVIDENCE_FLOODING / math.sqrt(parties) if parties > 1 else 0.0
 
 
 def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int, parties: int = 1) -> Flags:
     """From the slots of the evidence."""
-    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < 1 - (parties > 1) * _BLUR_TAIL * _EVIDENCE_BLUR)
+    limit = 1 - _FLOODING_MARGIN if parties > 1 else 1
+    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < limit)
     return _by_row(layout, ~below_one, ~(np.abs(slots.imag) < 1).all(-1), rows)
 
 

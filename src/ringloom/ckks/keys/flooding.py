@@ -1,13 +1,17 @@
 """Noise flooding: Gaussian noise, wide enough to drown a decryption's own (Li et al. 2022)."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ringloom.arrays import on_host
 from ringloom.bits import lowest_bit
 from ringloom.ckks import operations
 from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.values import Ciphertext
 from ringloom.rns import Residues, Runner, sampling
 
 # Flooding gives this many bits of statistical security, over this many shared results for each key. They bound
@@ -45,6 +49,22 @@ def shared_elements(config: CkksConfig, ciphertexts: int) -> int:
 def coefficient_deviation(config: CkksConfig, scale: float, flooding: float) -> float:
     """That which gives the real part of a slot the deviation `flooding`."""
     return flooding * scale / math.sqrt(config.slots)
+
+
+def digest(parts: Mapping[str, NDArray[np.int64]]) -> bytes:
+    total = hashlib.sha256()
+    for name in sorted(parts):
+        total.update(f"{name} {parts[name].shape}".encode())
+        total.update(np.ascontiguousarray(parts[name], "<i8").data)
+    return total.digest()
+
+
+def mask_name(x: Ciphertext, deviation: float) -> bytes:
+    """A digest of x's mask, the components after the first, and of the deviation that its coefficients are to get.
+
+    The first component stays out: two decryptions that differ only in that, and have the same noise, show nothing new.
+    """
+    return digest({deviation.hex(): on_host(x.residues.data)[1:]})
 
 
 def _weights(sigma: float) -> Iterator[int]:

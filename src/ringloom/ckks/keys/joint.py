@@ -11,11 +11,11 @@ Then b + h1·s = w·s² + s·e0 + u·e1 + e2, where e0, e1 and e2 are the sums o
 
 For n parties and errors of deviation σ, a coefficient of a joint public or rotation key has the error σ·√n, and one of
 the relinearization key σ·n·√(4N/3). A product is relinearized before it is rescaled, which divides that large error
-away. A party's share of the decryption of (c0, c1) is c1·s_i, flooded. The joint flooding, and the rounding of a
-rescale or a key switch, grow by √n.
+away. A party's share of the decryption of (c0, c1) is c1·s_i, flooded twice: in each coefficient, which hides the
+secret, and as widely in each element of the tensor, which its copies cannot average away. The joint flooding, and the
+rounding of a rescale or a key switch, grow by √n.
 """
 
-import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
@@ -25,7 +25,8 @@ from numpy.typing import NDArray
 
 from ringloom.arrays import on_host, shown
 from ringloom.ckks import operations
-from ringloom.ckks.encoding import to_slots
+from ringloom.ckks.encoding import encode_rows, to_slots
+from ringloom.ckks.keys import blurring
 from ringloom.ckks.keys.encryption import public_basis
 from ringloom.ckks.keys.evaluation import (
     EvaluationKeys,
@@ -35,8 +36,9 @@ from ringloom.ckks.keys.evaluation import (
     SwitchingKey,
     UnseededKey,
 )
-from ringloom.ckks.keys.flooding import coefficient_deviation, flood
+from ringloom.ckks.keys.flooding import coefficient_deviation, digest, flood, mask_name
 from ringloom.ckks.keys.generation import PUBLIC, KeyMaker, digit_seeds
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext
 from ringloom.rns import Residues, Runner, sampling
@@ -134,21 +136,33 @@ class SecretShare:
         )
         return {_B: np.concatenate(list(map(on_host, digits)))}
 
-    def decryption(self, request: "DecryptionRequest") -> Residues:
-        """c1·s_i, plus noise that is wide enough by itself to drown the ciphertext's."""
+    def decryption(self, request: "DecryptionRequest", common: Floats) -> Residues:
+        """c1·s_i, plus noise that is wide enough by itself to drown the ciphertext's, plus `common` in the slots."""
         runner, mask = self._runner, request.mask
         product = runner.run(operations.multiply, mask, self._secret, mask.basis)
         seeds = sampling.derived(self._seed, f"flooding of {request.name.hex()}")
-        return flood(runner, product, request.deviation, seeds)
+        flooded = flood(runner, product, request.deviation, seeds)
+        encoded = encode_rows(runner, common[None], request.scale, mask.basis)
+        share: Residues = runner.run(operations.add, flooded, encoded, mask.basis)
+        return share
+
+    def common_noise(self, name: bytes, layout: Layout, flooding: float, blur: Floats | float) -> Floats:
+        """[count, period]: Gaussian noise of deviation `flooding`, plus uniform noise within ±blur, for each element.
+
+        `name` has to depend on the other arguments, and on the masks of the tensor's ciphertexts.
+        """
+        seeds = sampling.derived(self._seed, f"common noise of {name.hex()}")
+        return blurring.common_gaussian(seeds, layout, flooding) + blurring.common_uniform(seeds, layout, blur)
 
 
 class DecryptionRequest(NamedTuple):
-    """All that a party's share depends on: the second component of a ciphertext, and the width of the flooding.
+    """The second component of a ciphertext, and the width of the flooding. `name` is a digest of the two.
 
-    `name` is a digest of the two. So a ciphertext gets the same share in whatever result, file or order it comes.
+    The flooding of the coefficients depends on nothing else, so that a mask gets the same in whatever result it comes.
     """
 
     mask: Residues
+    scale: float
     deviation: float
     name: bytes
 
@@ -156,16 +170,9 @@ class DecryptionRequest(NamedTuple):
     def of(cls, x: Ciphertext, flooding: float) -> "DecryptionRequest":
         """For two components in the NTT domain at their depth's own scale, and the deviation that a slot is to get."""
         mask = Residues(on_host(x.residues.data)[1:], x.residues.basis)
-        deviation = coefficient_deviation(x.config, x.config.scale_at(x.depth), flooding)
-        return cls(mask, deviation, digest({deviation.hex(): on_host(mask.data)}))
-
-
-def digest(parts: Parts) -> bytes:
-    total = hashlib.sha256()
-    for name in sorted(parts):
-        total.update(f"{name} {parts[name].shape}".encode())
-        total.update(np.ascontiguousarray(parts[name], "<i8").data)
-    return total.digest()
+        scale = x.config.scale_at(x.depth)
+        deviation = coefficient_deviation(x.config, scale, flooding)
+        return cls(mask, scale, deviation, mask_name(x, deviation))
 
 
 def _reduced(config: CkksConfig, basis: range, words: Words) -> Words:
@@ -189,6 +196,12 @@ class Sum:
         return {name: _reduced(self._config, self._extents[name][0], x) for name, x in self._totals.items()}
 
 
+def joint_public_key(setting: Setting, key_id: bytes, first: Parts) -> PublicKey:
+    """From the sum of the first round."""
+    (seed,) = digit_seeds(setting.uniform, PUBLIC, 1)
+    return PublicKey(setting.config, key_id, 0, first[PUBLIC], seed)
+
+
 def joint_keys(setting: Setting, key_id: bytes, first: Parts, second: Parts) -> EvaluationKeys:
     """From the sums of both rounds."""
     keys: dict[KeyName, SwitchingKey] = {}
@@ -198,8 +211,7 @@ def joint_keys(setting: Setting, key_id: bytes, first: Parts, second: Parts) -> 
         else:
             data = first[str(name)]
             keys[name] = SwitchingKey(depth, data, digit_seeds(setting.uniform, name, len(data)))
-    (seed,) = digit_seeds(setting.uniform, PUBLIC, 1)
-    return EvaluationKeys(PublicKey(setting.config, key_id, 0, first[PUBLIC], seed), keys)
+    return EvaluationKeys(joint_public_key(setting, key_id, first), keys)
 
 
 def joint_slots(x: Ciphertext, shares: list[Words]) -> NDArray[np.complex128]:

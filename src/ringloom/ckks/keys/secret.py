@@ -1,5 +1,6 @@
 """The secret key: it encrypts, decrypts, and makes every other key."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ from ringloom.ckks.values import Ciphertext, check_ciphertext
 from ringloom.errors import InputError, SecurityError
 from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner, sampling
+from ringloom.rns.sampling import Seeds
 from ringloom.storage import Saveable
 
 
@@ -82,6 +84,11 @@ class SecretKey(Saveable):
         coefficients = on_host(self.coefficients).astype(np.int64)
         return self._runner.from_integers(coefficients[None], range(len(self.config.ring.moduli)))
 
+    def _seeds(self, purpose: str) -> Seeds:
+        """Those that follow from the secret. A saved key has to give the same ones for good."""
+        secret = hashlib.sha256(self.key_id + on_host(self.coefficients).astype(np.int8).tobytes()).digest()
+        return sampling.derived(secret, purpose)
+
     def encrypt(self, values: Values, *, depth: int = 0, scale: float | None = None) -> Ciphertext:
         """Encrypts real or complex values. Zeros pad the last axis to `config.slots`; the others are a batch."""
         return encryption.encrypt_secret(self.config, self.key_id, self._residues, values, depth, scale)
@@ -96,8 +103,11 @@ class SecretKey(Saveable):
         slots = self.slots_of(x, flooding)
         return for_user(slots if complex else slots.real.copy())
 
-    def slots_of(self, x: Ciphertext, flooding: float = 0.0) -> NDArray[np.complex128]:
-        """As `decrypt` with `complex`, in a NumPy array."""
+    def slots_of(self, x: Ciphertext, flooding: float = 0.0, name: bytes | None = None) -> NDArray[np.complex128]:
+        """As `decrypt` with `complex`, in a NumPy array.
+
+        With a `name`, which has to depend on x's mask and the flooding, the noise is the same whenever the name is.
+        """
         refuse_in_capture("Decryption")
         check_ciphertext(x, self.config, self.key_id, "this secret key")
         if not (isinstance(flooding, int | float) and 0 <= flooding < math.inf):
@@ -108,14 +118,16 @@ class SecretKey(Saveable):
         residues = residues if x.state.ntt else runner.run(operations.to_ntt, residues)
         message = runner.run(operations.decrypt, residues, self._residues)
         if flooding:
-            message = flood(runner, message, coefficient_deviation(self.config, x.scale, flooding))
+            seeds = sampling.fresh if name is None else self._seeds(f"flooding of {name.hex()}")
+            message = flood(runner, message, coefficient_deviation(self.config, x.scale, flooding), seeds)
         return to_slots(runner.to_floats(message)[..., 0, :], x.scale)
 
     @reports_exhaustion
     def public_key(self, depth: int = 0) -> PublicKey:
-        """A key with which others can encrypt, at `depth` or deeper."""
+        """A key with which others can encrypt, at `depth` or deeper. It is the same key each time."""
         refuse_in_capture("Key generation")
-        return KeyMaker(self.config).public_key(self._residues, self.key_id, fresh(self.config, depth).depth)
+        maker = KeyMaker(self.config, self._seeds("public key, uniform"), self._seeds("public key, errors"))
+        return maker.public_key(self._residues, self.key_id, fresh(self.config, depth).depth)
 
     def evaluation_keys(
         self, rotations: Iterable[int] | Mapping[int, int] = (), *, conjugation: bool = False, bootstrap: bool = False

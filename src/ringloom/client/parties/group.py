@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.ckks import Ciphertext, EvaluationKeys
+from ringloom.ckks import EvaluationKeys
 from ringloom.ckks.keys import joint
 from ringloom.client import decryption, validity
 from ringloom.client.client import Encryptor, encrypt_inputs
+from ringloom.client.decryption import Packed
 from ringloom.client.parties import messages
 from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
-from ringloom.client.parties.requests import Requests, requests_of
+from ringloom.client.parties.requests import Request, request_of, requests_of
 from ringloom.errors import InputError, KeyMismatchError
 from ringloom.memory import reports_exhaustion
 from ringloom.storage import Saveable
@@ -51,6 +52,11 @@ class Group(Saveable):
         group.interface, group.name, group.evaluation_keys = interface, name, keys
         return group
 
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the interface and the public key. Encrypt only if a party that you trust states the same one."""
+        return self.encryptor().fingerprint
+
     def encryptor(self) -> Encryptor:
         """What is needed to encrypt inputs for this group. Its file is far smaller than the group's."""
         return Encryptor(self.interface, self.evaluation_keys.public)
@@ -70,17 +76,19 @@ class Group(Saveable):
         numpy: bool = False,
     ) -> Any:
         """As `Client.decrypt`, with every party's share of this result, in any order. The values may be published."""
+        validity.check_option(invalid)
         requests = requests_of(self.interface, self.evaluation_keys.key_id, "this group", result)
         checked = self._checked(shares, requests)
 
-        def slots_of(x: Ciphertext, flooding: float) -> NDArray[np.complex128]:
-            return joint.joint_slots(x, [share.parts[requests.of[x, flooding].name][1] for share in checked])
+        def slots_of(packed: Packed) -> list[NDArray[np.complex128]]:
+            request = request_of(packed)
+            parts = zip(packed.ciphertexts, *(_parts_for(request, share) for share in checked), strict=True)
+            return [joint.joint_slots(x, own) for x, *own in parts]
 
         return decryption.decrypt(self.interface, slots_of, result, invalid, numpy)
 
-    def _checked(self, shares: Iterable[DecryptionShare], requests: Requests) -> list[DecryptionShare]:
+    def _checked(self, shares: Iterable[DecryptionShare], requests: list[Request]) -> list[DecryptionShare]:
         roll = messages.RollCall(DecryptionShare, self.interface.parties, self.name, "the result is")
-        needed = {(request.name, x.depth) for (x, _), request in requests.of.items()}
         checked = list(messages.of_kind(shares, DecryptionShare))
         for share in checked:
             roll.check_group(share)
@@ -89,14 +97,25 @@ class Group(Saveable):
                     f"{share.title} is of another group that is also called {self.name!r}. "
                     "Ask the parties whose messages formed this one."
                 )
-            if not needed <= {(name, depth) for name, (depth, _) in share.parts.items()}:
-                raise KeyMismatchError(
-                    f"{share.title} is for another result, or for a part of this one only. "
-                    "Ask that party for its share of this result."
-                )
+            for request in requests:
+                _parts_for(request, share)
             roll.hear(share)
         roll.close()
         return checked
 
     def __repr__(self) -> str:
         return f"Group({self.name!r}, {self.interface.parties} parties, key_id={self.evaluation_keys.key_id.hex()})"
+
+
+def _parts_for(request: Request, share: DecryptionShare) -> list[joint.Words]:
+    """One for each ciphertext. A share that was saved in format 2 names them by their masks."""
+    parts = []
+    for x, name, mask in zip(request.packed.ciphertexts, request.names, request.masks, strict=True):
+        found = share.parts.get(name) or share.parts.get(mask.name)
+        if found is None or found[0] != x.depth:
+            raise KeyMismatchError(
+                f"{share.title} is for another result, or for a part of this one only. "
+                "Ask that party for its share of this result."
+            )
+        parts.append(found[1])
+    return parts

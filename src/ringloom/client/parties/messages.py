@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
-from ringloom.ckks import CkksConfig
+from ringloom.ckks import CkksConfig, PublicKey
 from ringloom.ckks.keys import joint
 from ringloom.ckks.keys.evaluation import KEY_ID_BYTES
-from ringloom.errors import InputError, KeyMismatchError
+from ringloom.ckks.keys.flooding import digest
+from ringloom.client import identity
+from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.storage import Saveable
 
 if TYPE_CHECKING:
@@ -28,10 +30,8 @@ def check_name(group: object) -> str:
 
 def setting_of(interface: Interface, group: str) -> joint.Setting:
     """Its seed is a digest, so that nobody chooses the common polynomials. Saved parties depend on this very text."""
-    config = interface.config
-    chain = config.chain.moduli, config.chain.digits, [level.specials for level in config.chain.levels]
-    text = f"ringloom parties 1\n{interface.identity.hex()}\n{chain}\n{interface.keys.depths}\n{group}"
-    return joint.Setting(config, interface.keys, hashlib.sha256(text.encode()).digest())
+    text = f"ringloom parties 1\n{interface.identity.hex()}\n{identity.chain_and_keys(interface)}\n{group}"
+    return joint.Setting(interface.config, interface.keys, hashlib.sha256(text.encode()).digest())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +51,20 @@ class Message:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Commitment(Message, Saveable):
+    """Binds a party to its first message before it has seen any other. `digest` has 32 bytes."""
+
+    noun = "commitment"
+    digest: bytes
+
+
+def commitment_to(interface: Interface, group: str, index: int, message: bytes) -> Commitment:
+    """To the first message of that digest. Saved parties depend on this very text."""
+    text = f"ringloom commitment 1\n{identity.whole_digest(interface).hex()}\n{group}\n{index}\n{message.hex()}"
+    return Commitment(group, index, hashlib.sha256(text.encode()).digest())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class FirstMessage(Message, Saveable):
     """A party's part of the public key and of each rotation key, and its first step to the relinearization key."""
 
@@ -60,7 +74,7 @@ class FirstMessage(Message, Saveable):
 
     @cached_property
     def digest(self) -> bytes:
-        return joint.digest(self.parts)
+        return digest(self.parts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +118,8 @@ class RollCall:
     """Takes note of who has been heard in one round. `owner` is whose group the messages have to be of."""
 
     def __init__(self, kind: type[Message], parties: int, group: str, owner: str) -> None:
-        self._noun, self._group, self._owner, self._missing = kind.noun, group, owner, list(range(parties))
+        self._noun, self._parties, self._group, self._owner = kind.noun, parties, group, owner
+        self._missing = list(range(parties))
 
     def check_group(self, message: Message) -> None:
         if message.group != self._group:
@@ -114,6 +129,8 @@ class RollCall:
             )
 
     def hear(self, message: Message) -> None:
+        if message.index >= self._parties:
+            raise InputError(f"{message.title} is of a larger group than this one of {self._parties}. Leave it out.")
         if message.index not in self._missing:
             raise InputError(
                 f"{message.title} is repeated. Give one from each party, and let no two parties have the same index."
@@ -127,6 +144,17 @@ class RollCall:
             raise InputError(f"The {self._noun}{subject} missing. Every party has to give one.")
 
 
+def commitment_round(commitments: Iterable[Commitment], parties: int, group: str) -> tuple[bytes, ...]:
+    """Checks the commitments, in any order, and gives their digests by index."""
+    roll, digests = RollCall(Commitment, parties, group, "this party is"), {}
+    for commitment in of_kind(commitments, Commitment):
+        roll.check_group(commitment)
+        roll.hear(commitment)
+        digests[commitment.index] = commitment.digest
+    roll.close()
+    return tuple(digests[index] for index in range(parties))
+
+
 class FirstRound(NamedTuple):
     """The sum of all first messages, and the digest of each by its party's index."""
 
@@ -138,6 +166,19 @@ class FirstRound(NamedTuple):
     @property
     def transcript(self) -> bytes:
         return hashlib.sha256(b"".join((setting_of(self.interface, self.group).seed, *self.digests))).digest()
+
+    @property
+    def public_key(self) -> PublicKey:
+        return joint.joint_public_key(setting_of(self.interface, self.group), key_id_of(self.transcript), self.total)
+
+    def check_openings(self, commitments: tuple[bytes, ...]) -> None:
+        for index, (message, committed) in enumerate(zip(self.digests, commitments, strict=True)):
+            if commitment_to(self.interface, self.group, index, message).digest != committed:
+                raise SecurityError(
+                    f"The first message of party {index} is not the one that it committed to. One that was picked "
+                    "after the others could let its sender decrypt alone. Ask for the right one, or start again with "
+                    "new parties."
+                )
 
 
 def key_id_of(transcript: bytes) -> bytes:

@@ -3,44 +3,50 @@
 from __future__ import annotations
 
 import hmac
-import os
-import threading
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from functools import reduce
+from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ringloom.arrays import on_host
-from ringloom.ckks.keys.flooding import DECRYPTIONS
 from ringloom.ckks.keys.joint import SecretShare
+from ringloom.client import identity
+from ringloom.client.ledger import Ledger, LedgerKeeper
 from ringloom.client.parties import messages
-from ringloom.client.parties.ledger import Ledger, locked, sync_folder
-from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
+from ringloom.client.parties.messages import Commitment, DecryptionShare, FirstMessage, SecondMessage
 from ringloom.client.parties.requests import requests_of
-from ringloom.errors import FormatError, InputError, KeyMismatchError, SecurityError, StateError
+from ringloom.errors import InputError, KeyMismatchError, SecurityError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
-from ringloom.storage import Saveable, check_path, kind_of, load_as
+from ringloom.storage import Saveable
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface
 
-KIND = "party"
 
-
-class Party(Saveable):
+class Party(LedgerKeeper, Saveable):
     """Holds one share of a group's secret. It gives the same answer whenever it gets the same request.
 
     A party that was saved or loaded enters each new answer in its file before it returns it. So keep one file for a
     party, and never go back to an older copy: that would forget what it has answered. `to_bytes` gives such a copy.
-    Make a backup only after the second message. An earlier one could answer other first messages, and so give the
+    Make a backup only after the first message. An earlier one could answer other first messages, and so give the
     secret away.
     """
 
+    _kind = "party"
+    _way_out = "Make new parties, and encrypt the inputs for their group."
+
     def __init__(
-        self, interface: Interface, index: object, group: str, seed: bytes, ledger: Ledger, file: str | None = None
+        self,
+        interface: Interface,
+        index: object,
+        group: str,
+        seed: bytes,
+        ledger: Ledger,
+        file: str | None = None,
+        must_commit: bool = True,
     ) -> None:
+        """Only a party that was saved in format 2 need not commit: its first message may be out already."""
         parties = interface.parties
         if parties < 2:
             raise InputError("This interface is for one key holder. Use new_client(), or build with parties=.")
@@ -54,11 +60,10 @@ class Party(Saveable):
                 "Ask for one that ringloom.build made."
             )
         self.interface, self.index, self.group = interface, int(index), messages.check_name(group)
-        self._seed, self._ledger, self._lock = seed, ledger, threading.RLock()
-        self._files = set() if file is None else {os.path.realpath(file)}
+        super().__init__(ledger, file)
+        self._seed, self._must_commit = seed, must_commit
         self._setting = messages.setting_of(interface, group)
         self._share = SecretShare(self._setting, seed)
-        self._first_digest: bytes | None = None
 
     @property
     def key_id(self) -> bytes | None:
@@ -66,30 +71,45 @@ class Party(Saveable):
         return self._ledger.transcript and messages.key_id_of(self._ledger.transcript)
 
     @property
-    def decryptions_left(self) -> int:
-        """For how many more results it will give a share, as of its last answer."""
-        return max(DECRYPTIONS - self._ledger.spent, 0)
+    def fingerprint(self) -> str | None:
+        """That of its group, once it has given its second message. Encrypt only for a group that has the same."""
+        key = self._ledger.public_key
+        return None if key is None else identity.fingerprint(self.interface, key)
 
     @reports_exhaustion
-    def first_message(self) -> FirstMessage:
-        """To be sent to all other parties, and to whoever forms the group."""
-        message = FirstMessage(self.group, self.index, self.interface, self._share.first_round())
-        self._first_digest = message.digest
+    def commitment(self) -> Commitment:
+        """To be sent to all other parties, before any first message. So nobody can pick theirs to suit the others."""
+        return messages.commitment_to(self.interface, self.group, self.index, self._first_digest)
+
+    @reports_exhaustion
+    def first_message(self, commitments: Iterable[Commitment] | None = None) -> FirstMessage:
+        """From the commitments of all parties, its own included, in any order. Send it to all the others.
+
+        From then on the party belongs to these, and raises `SecurityError` for any others. They may be left out to
+        make the message again.
+        """
+        message = self._first()
+        if commitments is None:
+            self._commitments()
+            return message
+        digests = messages.commitment_round(commitments, self.interface.parties, self.group)
+        if digests[self.index] != messages.commitment_to(self.interface, self.group, self.index, message.digest).digest:
+            raise self._not_own(Commitment.noun)
+        self._enter(Ledger(commitments=digests))
         return message
 
     @reports_exhaustion
     def second_message(self, first: Iterable[FirstMessage]) -> SecondMessage:
         """From the first messages of all parties, its own included, in any order.
 
-        From then on the party belongs to these, and raises `SecurityError` for any others.
+        It raises `SecurityError` for one that its party did not commit to. From then on the party belongs to these.
         """
         heard = messages.first_round(first, self.interface, self.group, "this party is")
-        if heard.digests[self.index] != (self._first_digest or self.first_message().digest):
-            raise KeyMismatchError(
-                f"The first message of party {self.index} is not this party's own. Two parties may have that index, or "
-                "the message may be of an earlier party. Give the one that this party made."
-            )
-        self._enter(Ledger(heard.transcript))
+        if heard.digests[self.index] != self._first_digest:
+            raise self._not_own(FirstMessage.noun)
+        if commitments := self._commitments():
+            heard.check_openings(commitments)
+        self._enter(Ledger(transcript=heard.transcript, public_key=identity.key_digest(heard.public_key)))
         setting, parts = self._setting, self._share.second_round(heard.total)
         return SecondMessage(self.group, self.index, setting.config, heard.transcript, setting.second_depths, parts)
 
@@ -107,57 +127,42 @@ class Party(Saveable):
             )
         key_id = messages.key_id_of(transcript)
         requests = requests_of(self.interface, key_id, "this party's group", result)
-        self._enter(Ledger(transcript, requests.entries))
-        distinct = {request.name: (x.depth, request) for (x, _), request in requests.of.items()}
-        parts = {
-            name: (depth, on_host(self._share.decryption(request).data))
-            for name, (depth, request) in track(sorted(distinct.items()), "Making the share")
-        }
+        self._enter(Ledger(frozenset(request.entry for request in requests), transcript=transcript))
+        parts = {}
+        for name, request in track(sorted({each.name: each for each in requests}.items()), "Making the share"):
+            packed = request.packed
+            common = self._share.common_noise(
+                name, packed.layout, packed.flooding, packed.blur / self.interface.parties
+            )
+            for own, x, mask, row in zip(request.names, packed.ciphertexts, request.masks, common, strict=True):
+                parts[own] = x.depth, on_host(self._share.decryption(mask, row).data)
         return DecryptionShare(self.group, self.index, self.interface.config, key_id, parts)
 
-    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Writes the party with mode 0600, and keeps that file up to date from then on.
+    def _first(self) -> FirstMessage:
+        return FirstMessage(self.group, self.index, self.interface, self._share.first_round())
 
-        Without `force`, it replaces no file, and no file replaces it.
-        """
-        check_path(path)
-        file = os.path.realpath(path)
-        with self._lock:
-            with locked(file):
-                with suppress(FormatError):
-                    self._ledger |= self._ledger_in(file) or Ledger()
-                super().save(path, force=force)
-            if os.path.isfile(file):
-                self._files.add(file)
-                self._enter(Ledger())
+    @cached_property
+    def _first_digest(self) -> bytes:
+        return self._first().digest
 
-    def _enter(self, asked: Ledger) -> Ledger:
-        """Catches up with its files, where another process may have answered, and enters the request in all of them."""
-        with self._lock, ExitStack() as locks:
-            saved = {}
-            for file in sorted(self._files):
-                locks.enter_context(locked(file))
-                if (ledger := self._ledger_in(file)) is not None:
-                    saved[file] = ledger
-            if self._files and not saved:
-                # A file that was moved, or whose disk is away, would come back without this answer.
-                raise StateError(
-                    f"{min(self._files)} no longer holds this party, so it cannot note its answer there and gives "
-                    "none. Put the file back, or save the party again and use no earlier copy of it."
-                )
-            self._files = set(saved)
-            self._ledger = reduce(Ledger.__or__, saved.values(), self._ledger)
-            self._ledger = self._ledger.allowing(asked)
-            for file in (file for file, ledger in saved.items() if ledger != self._ledger):
-                super().save(file, force=True)
-                sync_folder(file)
-            return self._ledger
+    def _commitments(self) -> tuple[bytes, ...] | None:
+        """Those that it has answered, here or in another process."""
+        commitments = self._ledger.commitments or self._enter(Ledger()).commitments
+        if commitments is None and self._must_commit:
+            raise StateError(
+                "This party has not been given the commitments of all parties. Exchange party.commitment() "
+                "(`ringloom party commit`), and give them all to first_message (`ringloom party first`)."
+            )
+        return commitments
 
-    def _ledger_in(self, file: str) -> Ledger | None:
-        """None unless the file holds this very party."""
-        other = load_as(file, Party) if kind_of(file) == KIND else None
-        same = other is not None and hmac.compare_digest(other._seed, self._seed) and other._setting == self._setting
-        return other._ledger if other is not None and same else None
+    def _not_own(self, noun: str) -> KeyMismatchError:
+        return KeyMismatchError(
+            f"The {noun} of party {self.index} is not this party's own. Two parties may have that index, or it may be "
+            "of an earlier party. Give the one that this party made."
+        )
+
+    def _has_secret_of(self, other: Self) -> bool:
+        return hmac.compare_digest(other._seed, self._seed) and other._setting == self._setting
 
     def __repr__(self) -> str:
         return f"Party({self.index} of {self.interface.parties} in {self.group!r})"

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.keys.joint import DecryptionRequest
-from ringloom.client.decryption import check_result
-from ringloom.client.parties.ledger import entry_of
-from ringloom.client.validity import evidence_flooding
+from ringloom.client.decryption import Packed, check_result, evidence_of, values_of
+from ringloom.client.ledger import entry_of
 from ringloom.errors import InputError, StateError
 from ringloom.trees import leaves
 
@@ -18,37 +17,38 @@ if TYPE_CHECKING:
     from ringloom.client.interface import Interface
 
 
-class Requests(NamedTuple):
-    """The request of each ciphertext under its flooding, and the ledger's entry for each run behind the result."""
+class Request(NamedTuple):
+    """For the shares of one packed tensor, which has one of the `masks` for each of its ciphertexts."""
 
-    of: dict[tuple[Ciphertext, float], DecryptionRequest]
-    entries: frozenset[bytes]
+    packed: Packed
+    masks: tuple[DecryptionRequest, ...]
+
+    @property
+    def name(self) -> bytes:
+        """A digest of all that the shares depend on. So a tensor gets the same in whatever file or order it comes."""
+        return hashlib.sha256(b"".join((*(mask.name for mask in self.masks), self.packed.form))).digest()
+
+    @property
+    def names(self) -> list[bytes]:
+        """Of the share of each ciphertext."""
+        name = self.name
+        return [hashlib.sha256(name + number.to_bytes(4)).digest() for number in range(len(self.masks))]
+
+    @property
+    def entry(self) -> bytes:
+        return entry_of(self.packed.position, [mask.name for mask in self.masks])
 
 
-def requests_of(interface: Interface, key_id: bytes, holder: str, result: object) -> Requests:
+def request_of(packed: Packed) -> Request:
+    return Request(packed, tuple(DecryptionRequest.of(_checked(x), packed.flooding) for x in packed.ciphertexts))
+
+
+def requests_of(interface: Interface, key_id: bytes, holder: str, result: object) -> list[Request]:
     """Raises unless `result` is what a server returns for that interface and key, whole or in part."""
-    found: dict[tuple[Ciphertext, float], DecryptionRequest] = {}
-    entries = set()
-    for position, flooding, chunk in _chunks(interface, key_id, holder, result):
-        for x in chunk:
-            if (x, flooding) not in found:
-                found[x, flooding] = DecryptionRequest.of(_checked(x), flooding)
-        entries.add(entry_of(position, [found[x, flooding].name for x in chunk]))
-    if not found:
+    tensors = [check_result(interface, key_id, holder, leaf) for leaf in leaves(result)]
+    if not tensors:
         raise InputError("There is nothing to decrypt here. Give what the server returned.")
-    return Requests(found, frozenset(entries))
-
-
-def _chunks(
-    interface: Interface, key_id: bytes, holder: str, result: object
-) -> Iterator[tuple[int, float, tuple[Ciphertext, ...]]]:
-    """The guard's evidence counts as one more position, after those of the results."""
-    for leaf in leaves(result):
-        tensor = check_result(interface, key_id, holder, leaf)
-        for chunk in tensor.chunks:
-            yield tensor.position, interface.outputs[tensor.position].flooding, chunk
-        for chunk in tensor.evidence.chunks if tensor.evidence else ():
-            yield len(interface.outputs), evidence_flooding(interface.parties), chunk
+    return [request_of(each) for y in tensors for each in (*values_of(interface, y), *evidence_of(interface, y))]
 
 
 def _checked(x: Ciphertext) -> Ciphertext:

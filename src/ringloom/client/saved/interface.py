@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from ringloom.arrays import Array, on_host
-from ringloom.ckks import CkksConfig, KeyRequest, PublicKey, SecretKey
+from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
 from ringloom.client.client import Client, Encryptor
 from ringloom.client.columns import encode
 from ringloom.client.interface import Input, Interface, Output
+from ringloom.client.ledger import ENTRY_BYTES, Ledger
 from ringloom.errors import FormatError
-from ringloom.storage import Fields, Format, Reader, Tensors
+from ringloom.storage import Fields, Format, Reader, Stream, Tensors
 from ringloom.storage.records import Codec, Records
 from ringloom.trees import Structure
 
@@ -55,6 +56,7 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
             fits = bool(output.shape) and choice.distinct in (None, *range(len(output.shape) - 1))
             _require(fits and len(choice.labels) in (0, output.shape[-1]), "a result's indices do not fit it")
         _require(all(0 <= x < 2.0**500 for x in (output.bound, output.noise, output.flooding)), "a bound is invalid")
+        _require(0 <= output.blur < min(0.5, 2.0**500 * float(output.unit.min())), "a blur is invalid")
         _require(output.feeds in (None, *interface.encrypted_positions), "a result feeds an input that is not there")
     _require(set(interface.row_inputs) <= set(range(len(interface.inputs))), "its rows name an absent input")
     if interface.row_inputs:
@@ -102,23 +104,36 @@ def _require(condition: bool, fault: str) -> None:
 INTERFACE = Format("interface", "Interface", _write_interface, _read_interface)
 
 
-def _holder(kind: str, holder: Any, attribute: str, key: Format[SecretKey] | Format[PublicKey]) -> Format[Any]:
-    """The format of an object that holds an interface, and a key under the name `attribute`."""
-
-    def write(value: Any, tensors: Tensors) -> dict[str, object]:
-        return {
-            "interface": INTERFACE.write(value.interface, tensors),
-            "key": key.write(getattr(value, attribute), tensors),
-        }
-
-    def read(fields: Fields, reader: Reader) -> Any:
-        return holder(INTERFACE.read(fields["interface"], reader), key.read(fields["key"], reader))
-
-    return Format(kind, holder.__name__, write, read)
+def write_answered(ledger: Ledger, tensors: Tensors) -> dict[str, object]:
+    tensors["answered"] = Stream.of_seeds(sorted(ledger.entries), ENTRY_BYTES)
+    return {"answered": len(ledger.entries)}
 
 
-FORMATS = (
+def read_answered(fields: Fields, reader: Reader) -> frozenset[bytes]:
+    return frozenset(reader.seeds("answered", fields["answered"].integer(), ENTRY_BYTES))
+
+
+def _write_client(client: Client, tensors: Tensors) -> dict[str, object]:
+    interface, key = INTERFACE.write(client.interface, tensors), ckks.SECRET_KEY.write(client.secret, tensors)
+    return {"interface": interface, "key": key, **write_answered(client._ledger, tensors)}
+
+
+def _read_client(fields: Fields, reader: Reader) -> Client:
+    interface, key = INTERFACE.read(fields["interface"], reader), ckks.SECRET_KEY.read(fields["key"], reader)
+    return Client(interface, key, Ledger(read_answered(fields, reader)) if reader.version >= 3 else None, reader.path)
+
+
+def _write_encryptor(encryptor: Encryptor, tensors: Tensors) -> dict[str, object]:
+    interface = INTERFACE.write(encryptor.interface, tensors)
+    return {"interface": interface, "key": ckks.PUBLIC_KEY.write(encryptor.public_key, tensors)}
+
+
+def _read_encryptor(fields: Fields, reader: Reader) -> Encryptor:
+    return Encryptor(INTERFACE.read(fields["interface"], reader), ckks.PUBLIC_KEY.read(fields["key"], reader))
+
+
+FORMATS: tuple[Format[Any], ...] = (
     INTERFACE,
-    _holder("client", Client, "secret", ckks.SECRET_KEY),
-    _holder("encryptor", Encryptor, "public_key", ckks.PUBLIC_KEY),
+    Format(Client._kind, "Client", _write_client, _read_client),
+    Format("encryptor", "Encryptor", _write_encryptor, _read_encryptor),
 )

@@ -7,10 +7,10 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.keys import joint
 from ringloom.ckks.keys.evaluation import KEY_ID_BYTES
-from ringloom.client.parties import party
+from ringloom.client.ledger import Ledger
 from ringloom.client.parties.group import Group
-from ringloom.client.parties.ledger import ENTRY_BYTES, Ledger
 from ringloom.client.parties.messages import (
+    Commitment,
     DecryptionShare,
     FirstMessage,
     Message,
@@ -19,7 +19,7 @@ from ringloom.client.parties.messages import (
     setting_of,
 )
 from ringloom.client.parties.party import Party
-from ringloom.client.saved.interface import INTERFACE
+from ringloom.client.saved.interface import INTERFACE, read_answered, write_answered
 from ringloom.errors import FormatError, InputError
 from ringloom.rns.sampling import SEED_BYTES
 from ringloom.storage import Fields, Format, Reader, Stream, Tensors
@@ -31,17 +31,33 @@ def _write_sender(sender: Message | Party) -> dict[str, object]:
     return {"group": sender.group, "index": sender.index}
 
 
-def _read_name(fields: Fields, config: CkksConfig) -> str:
-    if config.parties is None:
-        raise FormatError("its parameters are for one key holder")
+def _read_name(fields: Fields) -> str:
     try:
         return check_name(fields["group"].text())
     except InputError:
         fields["group"].refuse("the name of a group")
 
 
+def _require_parties(config: CkksConfig) -> None:
+    if config.parties is None:
+        raise FormatError("its parameters are for one key holder")
+
+
 def _read_sender(fields: Fields, config: CkksConfig) -> tuple[str, int]:
-    return _read_name(fields, config), fields["index"].integer(0, config.holders - 1)
+    _require_parties(config)
+    return _read_name(fields), fields["index"].integer(0, config.holders - 1)
+
+
+def _read_digest(fields: Fields) -> bytes | None:
+    return fields.hexadecimal(_DIGEST_BYTES) if fields else None
+
+
+def _write_commitment(commitment: Commitment, tensors: Tensors) -> dict[str, object]:
+    return {**_write_sender(commitment), "digest": commitment.digest.hex()}
+
+
+def _read_commitment(fields: Fields, reader: Reader) -> Commitment:
+    return Commitment(_read_name(fields), fields["index"].integer(), fields["digest"].hexadecimal(_DIGEST_BYTES))
 
 
 def _write_parts(config: CkksConfig, depths: Mapping[str, int | None], parts: joint.Parts, tensors: Tensors) -> None:
@@ -106,17 +122,27 @@ def _read_share(fields: Fields, reader: Reader) -> DecryptionShare:
 def _write_party(holder: Party, tensors: Tensors) -> dict[str, object]:
     interface, ledger = INTERFACE.write(holder.interface, tensors), holder._ledger
     tensors["seed"] = Stream.of_seeds([holder._seed], SEED_BYTES)
-    tensors["answered"] = Stream.of_seeds(sorted(ledger.entries), ENTRY_BYTES)
-    own = {"transcript": ledger.transcript and ledger.transcript.hex(), "answered": len(ledger.entries)}
-    return {**_write_sender(holder), "interface": interface, **own}
+    return {
+        **_write_sender(holder),
+        "interface": interface,
+        "must_commit": holder._must_commit,
+        "commitments": ledger.commitments and [digest.hex() for digest in ledger.commitments],
+        "transcript": ledger.transcript and ledger.transcript.hex(),
+        "public_key": ledger.public_key and ledger.public_key.hex(),
+        **write_answered(ledger, tensors),
+    }
 
 
 def _read_party(fields: Fields, reader: Reader) -> Party:
     interface = INTERFACE.read(fields["interface"], reader)
     (group, index), (seed,) = _read_sender(fields, interface.config), reader.seeds("seed", 1, SEED_BYTES)
-    transcript = fields["transcript"].hexadecimal(_DIGEST_BYTES) if fields["transcript"] else None
-    entries = frozenset(reader.seeds("answered", fields["answered"].integer(), ENTRY_BYTES))
-    return Party(interface, index, group, seed, Ledger(transcript, entries), reader.path)
+    ledger, must_commit = Ledger(read_answered(fields, reader), transcript=_read_digest(fields["transcript"])), False
+    if reader.version >= 3:
+        listed = fields["commitments"].entries(interface.parties, interface.parties) if fields["commitments"] else ()
+        commitments = tuple(each.hexadecimal(_DIGEST_BYTES) for each in listed) or None
+        ledger |= Ledger(commitments=commitments, public_key=_read_digest(fields["public_key"]))
+        must_commit = fields["must_commit"].boolean()
+    return Party(interface, index, group, seed, ledger, reader.path, must_commit)
 
 
 def _write_group(group: Group, tensors: Tensors) -> dict[str, object]:
@@ -129,11 +155,13 @@ def _read_group(fields: Fields, reader: Reader) -> Group:
     interface, keys = INTERFACE.read(fields["interface"], reader), ckks.EVALUATION_KEYS.read(fields["key"], reader)
     if keys.config != interface.config or not keys.covers(interface.keys):
         raise FormatError("its keys do not fit its interface")
-    return Group._of(interface, _read_name(fields, interface.config), keys)
+    _require_parties(interface.config)
+    return Group._of(interface, _read_name(fields), keys)
 
 
 FORMATS: tuple[Format[Any], ...] = (
-    Format(party.KIND, "Party", _write_party, _read_party, since=2),
+    Format(Party._kind, "Party", _write_party, _read_party, since=2),
+    Format(Commitment.noun, "Commitment", _write_commitment, _read_commitment, since=3),
     Format(FirstMessage.noun, "FirstMessage", _write_first, _read_first, since=2),
     Format(SecondMessage.noun, "SecondMessage", _write_second, _read_second, since=2),
     Format(DecryptionShare.noun, "DecryptionShare", _write_share, _read_share, since=2),

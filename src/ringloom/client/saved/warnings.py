@@ -19,7 +19,7 @@ def risks(loaded: object) -> Iterator[str]:
             f"INSECURE: this {type(loaded).__name__} has toy parameters (security=None). The data is not protected: "
             "anyone can read what is encrypted with it. Ask for one with 128-bit security, unless this is a test."
         )
-    if isinstance(subject, Interface) and any(y.flooding for y in subject.outputs) and not subject.floods_enough():
+    if isinstance(subject, Interface) and subject.floods and not subject.floods_enough():
         yield "NOT SHAREABLE: the noise flooding is too weak to hide the key. Show no decrypted result to the server."
 
 
