@@ -17,10 +17,13 @@ from ringloom.compile.reuse import check_reuse
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.request import Request
-from ringloom.compile.tensor.signature import Signature
+from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.memory import reports_exhaustion
 from ringloom.pipeline import Compilation, CompileWorkspace
+
+# A whole number's error is below a quarter, so it still rounds right with this much more.
+_BLUR = 0.25
 
 
 @reports_exhaustion
@@ -73,11 +76,24 @@ def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accu
             request.feedback.get(at),
             y.choice,
             y.names,
+            blur=_BLUR if _is_whole(y) and at not in request.feedback else 0.0,
         )
         for at, (y, bound, noise, flooding) in enumerate(parts)
         if y.layout
     )
     keys = Costs(config, compilation.material_bindings).keys(compilation.program)
     return Interface(
-        config, keys, inputs, outputs, signature.structure, signature.rows, request.steps, signature.columns
+        config,
+        keys,
+        inputs,
+        outputs,
+        signature.structure,
+        row_inputs=signature.rows,
+        steps=request.steps,
+        columns=signature.columns,
+        guarded=signature.guard is not None,
     )
+
+
+def _is_whole(result: Result) -> bool:
+    return result.choice is not None or not result.dtype.is_floating_point

@@ -52,6 +52,10 @@ class DistributedServer(Server):
         self._group, self._lock = group, threading.Lock()
         super().__init__(circuit, evaluation_keys, device, memory=memory)
 
+    def __call__(self, *inputs: object) -> Any:
+        with self._lock:
+            return super().__call__(*inputs)
+
     def __reduce__(self) -> Any:
         raise TypeError("A server of several ranks belongs to its process group, and cannot be copied or pickled.")
 
@@ -86,18 +90,21 @@ class DistributedServer(Server):
             by_group[self._group] = Pipeline((self._partition,)).run(own)
         return link_circuit(by_group[self._group], self.evaluation_keys, self.device, self._cache)
 
+    def _fresh_seed(self) -> bytes:
+        """That of rank 0, so that all ranks hold the same results and can feed them back."""
+        return bytes.fromhex(self._ranks.share("the masks of the results", super()._fresh_seed().hex())[0])
+
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         rank, size = self._ranks.rank, self._ranks.size
         shown = (lambda items: track(items, "Running")) if rank == 0 else iter
-        with self._lock:
-            self._agree("the inputs", [x for call in calls for x in call])
-            if len(calls) < 2 or len(calls) / self._speedup < -(-len(calls) // size):
-                return [self._share(*call) for call in shown(calls)]
-            start, stop = (-(-len(calls) * k // size) for k in (rank, rank + 1))
-            own = [self._whole(*call) for call in shown(calls[start:stop])]
-            count = len(self.circuit.program.function().function_type.outputs)
-            gathered = [self._ranks.all_gather(_stacked([run[index] for run in own])) for index in range(count)]
-            return [[_holding(x, x.data[number]) for x in gathered] for number in range(len(calls))]
+        self._agree("the inputs", [x for call in calls for x in call])
+        if len(calls) < 2 or len(calls) / self._speedup < -(-len(calls) // size):
+            return [self._share(*call) for call in shown(calls)]
+        start, stop = (-(-len(calls) * k // size) for k in (rank, rank + 1))
+        own = [self._whole(*call) for call in shown(calls[start:stop])]
+        count = len(self.circuit.program.function().function_type.outputs)
+        gathered = [self._ranks.all_gather(_stacked([run[index] for run in own])) for index in range(count)]
+        return [[_holding(x, x.data[number]) for x in gathered] for number in range(len(calls))]
 
 
 def _holding(x: Ciphertext, data: torch.Tensor) -> Ciphertext:

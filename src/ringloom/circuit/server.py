@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+import numpy as np
 import torch
 
+from ringloom.arrays import on_device, on_host
 from ringloom.circuit.execution import cache_within, link_circuit
+from ringloom.circuit.masking import masked
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.keys.evaluation import signed_shift
-from ringloom.ckks.layout import Floats
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.client import tensors
-from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_origin, split
+from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_evidence, check_origin, split
 from ringloom.client.interface import Interface
 from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
 from ringloom.memory import reports_exhaustion
 from ringloom.progress import track
+from ringloom.rns import Residues, sampling
 from ringloom.trees import nest
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit
+
+# The blur of the evidence lies between zero and this, over all the steps that a result may be fed back.
+_EVIDENCE_BLUR = 1 / 16
 
 
 def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
@@ -37,6 +45,8 @@ def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
             f"These keys belong to another interface: they are for {keys.config}, and the circuit has {config}. "
             f"Use the keys of a client {way_out}."
         )
+    if keys.public.depth:
+        raise MissingKeyError(f"The public key among these keys starts too deep. Use the keys of a client {way_out}.")
     if lacking := keys.request.lacks(interface.keys).depths:
         names = [f"rotation by {signed_shift(config, n)}" if isinstance(n, int) else n for n, _ in lacking]
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
@@ -44,6 +54,16 @@ def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
             f"The circuit needs keys that are missing or start too deep: {listed}. "
             f"These may belong to another interface: use the keys of a client {way_out}."
         )
+
+
+def _zero_evidence(interface: Interface, result: Chunks) -> Evidence:
+    """For a circuit that needs no guard, behind an interface that states one."""
+    rows, x = tensors.rows_of_chunk(interface), result[0][0]
+    layout = Layout.row_major((rows,), x.config.slots) if rows > 1 else Layout((), (), ())
+    basis = x.residues.basis
+    zeros = on_device(np.zeros((2, len(basis), x.config.n), np.int64), x.residues.device)
+    zero = Ciphertext(x.config, State(x.depth, x.config.scale_at(x.depth)), Residues(zeros, basis), x.key_id)
+    return Evidence(layout, ((zero,) * layout.count,) * len(result))
 
 
 class Server:
@@ -98,11 +118,31 @@ class Server:
         shapes = [spec.shape if rows is None else (rows, *spec.shape[1:]) for spec in interface.outputs]
         *outputs, own = zip(*results, strict=True)
         evidence = self._evidence(own, [x.evidence for x in encrypted.values() if x.evidence is not None])
+        if evidence is None and interface.guarded:
+            evidence = _zero_evidence(interface, outputs[0])
+        if interface.parties == 1:
+            outputs, evidence = self._masked(outputs, evidence)
         leaves = (
             EncryptedTensor(shape, parts, interface.identity, "result", position, steps, evidence)
             for position, (shape, parts) in enumerate(zip(shapes, outputs, strict=True))
         )
         return nest(interface.structure, leaves)
+
+    def _masked(self, outputs: Sequence[Chunks], evidence: Evidence | None) -> tuple[list[Chunks], Evidence | None]:
+        key, seeds = self.evaluation_keys.public, sampling.derived(self._fresh_seed(), "masks")
+        results = [
+            masked(chunks, key, seeds(f"result {at}"), spec.layout, spec.blur / on_host(spec.unit))
+            for at, (chunks, spec) in enumerate(zip(outputs, self._interface.outputs, strict=True))
+        ]
+        if evidence is None:
+            return results, None
+        # The blur is never negative, so that it cannot clear a row.
+        half = _EVIDENCE_BLUR / (self._interface.steps + 1) / 2
+        chunks = masked(evidence.chunks, key, seeds("evidence"), evidence.layout, half, centre=half)
+        return results, replace(evidence, chunks=chunks)
+
+    def _fresh_seed(self) -> bytes:
+        return sampling.fresh_seed()
 
     def _evidence(self, own: Chunks, earlier: Sequence[Evidence]) -> Evidence | None:
         """The guard's evidence of this call, plus that of the results fed back. Results of one call count once."""
@@ -188,6 +228,8 @@ class Server:
                 f"Result {x.position} stands where input {position} belongs. Decrypt it and encrypt it again, "
                 f"or build with feedback={{{x.position}: {position}}}."
             )
+        if x.role == "result":
+            check_evidence(x, interface)
         assert spec.layout is not None
         count = tensors.count_chunks(interface, tensors.count_rows(interface, position, x.shape))
         state = State(spec.depth, interface.config.scale_at(spec.depth))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ringloom.client.interface import Interface
+from ringloom.client.validity import GUARDED_OVERRUN
 from ringloom.compile.planning.noise import result_bound
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
@@ -11,12 +12,17 @@ from ringloom.compile.tensor.signature import Argument, Result, Signature
 from ringloom.errors import PlanningError
 from ringloom.pipeline import Compilation
 
-# A result may grow this much: that takes 3 of its 10 spare bits, and `decrypt` still accepts it.
+# A result may grow this much: that takes 3 of its 10 spare bits, and `decrypt` accepts it if it brings no evidence.
 _GROWTH = 8
 
 
 def keeping_to(interface: Interface, request: Request) -> Request:
     """Binds the passes to the interface's ranges, units, layouts, depths, bounds, keys and parameters."""
+    if interface.guarded and not request.guard:
+        raise PlanningError(
+            "The interface states that results bring the guard's evidence, and its clients refuse any other. "
+            "Leave guard=False out, or build without interface= and make new keys."
+        )
     arguments = (
         Argument(x.shape, x.dtype, x.public, x.low, x.high, x.unit, x.layout, x.depth, x.name, x.is_mask)
         for x in interface.inputs
@@ -62,9 +68,10 @@ def check_reuse(earlier: Interface, planned: Interface, signature: Signature) ->
         raise _unfit(f"the model needs {len(lacking)} keys that its clients lack, or hold for deeper levels only")
     if earlier.row_inputs not in ((), planned.row_inputs):
         raise _unfit("its clients may send any number of rows, and this model mixes its rows")
+    growth = GUARDED_OVERRUN if earlier.guarded or planned.guarded else _GROWTH
     for position, (spec, result) in enumerate(zip(earlier.outputs, signature.results, strict=True)):
-        if result_bound(result) > _GROWTH * spec.bound:
-            raise _unfit(f"result {position} is more than {_GROWTH} times as large as it was")
+        if result_bound(result) > growth * spec.bound:
+            raise _unfit(f"result {position} is more than {growth} times as large as it was")
 
 
 def _unfit(reason: str) -> PlanningError:
