@@ -24,6 +24,8 @@ from tests.test_docs import ROOT, blocks
 def ringloom(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, in a folder with the samples. Returns its output, or its error if it fails."""
     shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    for name in ("client", "secret-key"):
+        (tmp_path / name).chmod(0o600)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     np.save("x.npy", X.numpy())
