@@ -35,7 +35,8 @@ def main(arguments: list[str]) -> None:
     example = tuple(torch.zeros(options.parties, options.parameters))
     circuit = timed("build", rl.build, mean, example, ranges=(-1, 1), parties=options.parties)
     parties = [circuit.interface.new_party(index, group="benchmark") for index in range(options.parties)]
-    first = [timed("keys", party.first_message) for party in parties]
+    commitments = [timed("keys", party.commitment) for party in parties]
+    first = [timed("keys", party.first_message, commitments) for party in parties]
     group = timed("keys", rl.Group, first, [timed("keys", party.second_message, first) for party in parties])
     server = timed("server", circuit.server, group.evaluation_keys)
     show("Setup", str(circuit.config))

@@ -83,7 +83,8 @@ def main() -> None:
 
     # In earnest each party runs on its own machine, and these lists are the files that they send each other.
     parties = [circuit.interface.new_party(index, group="digits") for index in range(PARTIES)]
-    first = [party.first_message() for party in parties]
+    commitments = [party.commitment() for party in parties]
+    first = [party.first_message(commitments) for party in parties]
     group = rl.Group(first, [party.second_message(first) for party in parties])
     server = circuit.server(group.evaluation_keys)
 
