@@ -14,6 +14,7 @@ from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.costs.model import slowdown
 from ringloom.ckks.evaluators.clear import ClearEvaluator
+from ringloom.ckks.keys.flooding import joint_deviation
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.client import results, tensors, validity
 from ringloom.client.client import Client
@@ -152,14 +153,14 @@ class Circuit(Saveable):
             raise FormatError("The circuit's plan does not fit its interface. Build it again.")
         found = []
         for spec, values in zip(interface.outputs, computed, strict=False):
-            deviation = spec.flooding * interface.parties**0.5
+            deviation = spec.flooding * joint_deviation(interface.parties)
             flooded = values + random.normal(0, deviation, values.shape) if noisy and deviation else values
             found.append(results.from_chunks(spec, flooded, rows))
         if invalid is None:
             return found, [None] * len(found)
         size = tensors.rows_of_chunk(interface)
         flags = [
-            validity.out_of_bounds(y, y.layout.pack(x), size, self.guard is not None)
+            validity.out_of_bounds(y, y.layout.pack(x), size, self.guard is not None or interface.guarded)
             for y, x in zip(interface.outputs, computed, strict=False)
         ]
         if self.guard is not None:

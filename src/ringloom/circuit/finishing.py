@@ -16,8 +16,9 @@ from ringloom.compile.planning.plan import Plan
 from ringloom.compile.reuse import check_reuse
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.reference import Reference
+from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.request import Request
-from ringloom.compile.tensor.signature import Result, Signature
+from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.memory import reports_exhaustion
 from ringloom.pipeline import Compilation, CompileWorkspace
@@ -76,7 +77,7 @@ def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accu
             request.feedback.get(at),
             y.choice,
             y.names,
-            blur=_BLUR if _is_whole(y) and at not in request.feedback else 0.0,
+            blur=_BLUR if y.is_whole and y.allowed.max() <= WHOLE_ERROR and at not in request.feedback else 0.0,
         )
         for at, (y, bound, noise, flooding) in enumerate(parts)
         if y.layout
@@ -93,7 +94,3 @@ def _interface_of(compilation: Compilation, signature: Signature, accuracy: Accu
         columns=signature.columns,
         guarded=signature.guard is not None,
     )
-
-
-def _is_whole(result: Result) -> bool:
-    return result.choice is not None or not result.dtype.is_floating_point

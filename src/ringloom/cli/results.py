@@ -34,7 +34,7 @@ def write_decrypted(
         values = decrypt(encrypted, numpy=True)
     except DecryptionError as error:
         if invalid == "raise":
-            advice = str(error).replace('decrypt(result, invalid="nan")', "--invalid nan")
+            advice = str(error).replace('invalid="nan"', "--invalid nan")
             raise DecryptionError(advice, error.rows) from None
         values = decrypt(encrypted, invalid="nan", numpy=True)
         typer.echo(f"{name_rows(error.rows) if error.rows else 'The result'} cannot be trusted, and is NaN.", err=True)

@@ -27,6 +27,7 @@ GUARDED_OVERRUN = 4
 # A weight's rounding lets a slot this far beyond its bound spill into the other rows of its ciphertext.
 _SPILL = 256
 _NOISE_OVERRUN = 64
+_WRAPPED_SHARE = 0.5
 # Evidence is never negative but for noise. One that has wrapped around its modulus may be.
 _LEAST_EVIDENCE = -0.25
 # The shares of all parties together add this deviation to the evidence twice: to each slot, and to each row's copies.
@@ -44,11 +45,15 @@ def check_option(invalid: object) -> None:
 def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int, guarded: bool) -> Flags:
     """`slots` is [chunks, ciphertexts, slots]. A wrapped modulus shows in the imaginary parts too."""
     noise = _NOISE_OVERRUN * (spec.noise + spec.flooding) + spec.blur / on_host(spec.unit).min()
-    whole = (np.abs(slots.real) <= _SPILL * spec.bound + noise) & (
-        np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise)
-    )
     limit = (GUARDED_OVERRUN if guarded else _OVERRUN) * spec.bound + noise
-    return _by_row(spec.layout, ~(np.abs(slots.real) <= limit), ~whole.all(-1), rows)
+    is_complex = ~(np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise))
+    spills = ~(np.abs(slots) <= _SPILL * spec.bound + noise).all(-1)
+    return _by_row(spec.layout, ~(np.abs(slots.real) <= limit) | is_complex, spills | _is_wrapped(is_complex), rows)
+
+
+def _is_wrapped(is_complex: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """A wrap reaches nearly every slot of a ciphertext. An undecided comparison magnifies the noise of its own only."""
+    return np.asarray(is_complex.mean(-1) > _WRAPPED_SHARE)
 
 
 def evidence_flooding(parties: int) -> float:
@@ -60,7 +65,8 @@ def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int, parties: int 
     """From the slots of the evidence."""
     limit = 1 - _FLOODING_MARGIN if parties > 1 else 1
     below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < limit)
-    return _by_row(layout, ~below_one, ~(np.abs(slots.imag) < 1).all(-1), rows)
+    is_complex = ~(np.abs(slots.imag) < 1)
+    return _by_row(layout, ~below_one | is_complex, _is_wrapped(is_complex), rows)
 
 
 def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bool_], rows: int) -> Flags:
@@ -79,8 +85,8 @@ def screen(
     if rows := sorted({int(row) for each in wrong for row in np.flatnonzero(each)}):
         raise DecryptionError(
             f"{name_rows(rows) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an unusual "
-            "input took a value outside the bounds that the circuit was planned for. "
-            + 'decrypt(result, invalid="nan") returns the other rows. ' * has_rows
+            "input took a value outside the bounds that the circuit was planned for, or a comparison met a near tie. "
+            + 'With invalid="nan" you get the other rows. ' * has_rows
             + "circuit.check(input) names the layer; build again with such inputs in the calibration. "
             + (
                 "Or a share is damaged. The flooding does not cover such a result: make new parties before you go on."

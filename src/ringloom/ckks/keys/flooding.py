@@ -46,6 +46,15 @@ def shared_elements(config: CkksConfig, ciphertexts: int) -> int:
     return 2 * config.n * ciphertexts
 
 
+def joint_deviation(parties: int) -> float:
+    """That of a decrypted element, where the flooding is 1.
+
+    All parties but one may know their own noise, so each adds the whole of it: to every coefficient, and again to the
+    copies of each element.
+    """
+    return math.sqrt(2 * parties) if parties > 1 else 1.0
+
+
 def coefficient_deviation(config: CkksConfig, scale: float, flooding: float) -> float:
     """That which gives the real part of a slot the deviation `flooding`."""
     return flooding * scale / math.sqrt(config.slots)

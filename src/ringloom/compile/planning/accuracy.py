@@ -26,7 +26,7 @@ from torch import Tensor
 from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
-from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
+from ringloom.ckks.keys.flooding import hiding_factor, joint_deviation, shared_elements
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.plan import Noisy, Plan
@@ -219,8 +219,7 @@ def _sum_up(runs: CalibrationRuns, sets: Sequence[_Measured], factor: float) -> 
     noises = tuple((tail / result.unit).max().item() for tail, result in zip(tails, results, strict=True))
 
     flooding = tuple(result.flooding for result in (request.earlier or runs.signature).results)
-    # All parties but one may know their own flooding, so each adds the whole of it.
-    together = math.sqrt(request.parties or 1)
+    together = joint_deviation(request.parties or 1)
     if request.shareable and not any(flooding):
         flooding = tuple(_flooding(room / result.unit / together) for room, result in zip(rooms, results, strict=True))
     parts = zip(results, (together * each for each in flooding), bounds, strict=True)
@@ -293,7 +292,7 @@ def _strictness(request: Request, results: tuple[Result, ...]) -> float:
         return 1.0
     factor = noise.flooding_factor(results)
     if request.parties:
-        # Both the noise and the flooding grow with the root of their number. Two real numbers make a slot.
+        # The noise grows with the root of their number. Two real numbers make a slot.
         elements = 2 * sum(max(2 * math.prod(result.shape), _USUAL_DEGREE) for result in results)
-        factor = request.parties * hiding_factor(elements)
+        factor = math.sqrt(request.parties) * joint_deviation(request.parties) * hiding_factor(elements)
     return 2 * noise.TAIL / noise.FLOODING_SHARE * factor

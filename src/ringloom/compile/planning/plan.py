@@ -1,6 +1,7 @@
 """`Plan`: a packed program with its depths and bootstraps, which simulates a circuit on whole tensors, in batches."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -109,7 +110,9 @@ class Noisy:
         self, evaluator: Evaluator, materials: Materials, config: CkksConfig, copies: int = 1, gain: float = 1.0
     ) -> None:
         self.gain = gain
-        self._block, self._config, self._copies, self._materials = evaluator.block, config, copies, materials
+        self._config, self._copies, self._materials = config, copies, materials
+        end = evaluator.block.last_op
+        self._encryptions = Counter([*evaluator.block.args, *(() if config.parties or not end else set(end.operands))])
         self._generator = torch.Generator().manual_seed(0)
         self._drawn = torch.empty(0)
         self.functions: dict[Operation, Callable[..., Tensor]] = {}
@@ -125,10 +128,11 @@ class Noisy:
             )
 
     def watch(self, value: SSAValue, x: Tensor) -> Tensor:
-        """An input gets the noise of the public key, which is the larger."""
-        if value.owner is not self._block or not is_encrypted(value) or "digits" in state_of(value):
+        """An input gets the noise of the public key, which is the larger. So does a result, with its fresh mask."""
+        if not (count := self._encryptions[value]) or not is_encrypted(value) or "digits" in state_of(value):
             return x
-        return self._perturbed(x, noise.rounding(self._config) / self._config.scale_at(state_of(value)["depth"]))
+        one = noise.rounding(self._config) / self._config.scale_at(state_of(value)["depth"])
+        return self._perturbed(x, math.sqrt(count) * one)
 
     def _normal(self, like: Tensor) -> Tensor:
         """Drawing takes longer than most operations, so large tensors take stretches of one long draw."""
