@@ -1,8 +1,9 @@
-"""Three parties pool a million rows, and everyone learns only means, variances and a correlation.
+"""Three parties pool a million rows, and everyone learns only sums over all of them, from which statistics follow.
 
 Each party holds a share of the key, so nobody can decrypt what another sends. It adds up its own rows, of which it may
-have any number up to `LIMIT`, and encrypts those sums and their count. The server pools them, divides and takes the
-root. The rows are drawn from a seeded distribution: an age in years and an income.
+have any number up to `LIMIT`, and encrypts those sums and their count. The server adds them. Division and root come
+after decryption, as parties take only functions whose intervals the ranges prove. The rows are drawn from a seeded
+distribution: an age in years and an income.
 """
 
 import time
@@ -14,13 +15,10 @@ import ringloom as rl
 
 PARTIES = 3
 LIMIT = 500_000
-# The circuit divides by the number of rows, so it needs to know the least that a party has.
-LEAST = 50_000
 STUDIES = ((500_000, 300_000, 200_000), (120_000, 450_000, 64_001))
 LOW, HIGH = torch.tensor([[18.0, 0.0], [90.0, 150_000.0]], dtype=torch.float64)
 # Sums are taken about a typical row that all know, so that a variance is no small difference of large numbers.
 CENTRE = torch.tensor([45.0, 50_000.0], dtype=torch.float64)
-SUMS = 6
 
 
 def terms(rows: Tensor) -> Tensor:
@@ -29,11 +27,12 @@ def terms(rows: Tensor) -> Tensor:
     return torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y])
 
 
-def statistics(*sums: Tensor) -> dict[str, Tensor]:
-    """Each party's sums in turn. As inputs of their own, they need no rotation keys."""
-    count, *totals = (sum(sums[at::SUMS]) for at in range(SUMS))
-    weight = 1 / count
-    x, y, xx, yy, xy = (total * weight for total in totals)
+def pool(*sums: Tensor) -> Tensor:
+    return torch.stack(sums).sum(0)
+
+
+def statistics(pooled: Tensor) -> dict[str, Tensor]:
+    x, y, xx, yy, xy = pooled[1:] / pooled[0]
     variances = xx - x * x, yy - y * y
     return {
         "mean age": x + CENTRE[0],
@@ -50,19 +49,11 @@ def draw_rows(count: int, age: float, spread: float, slope: float) -> Tensor:
     return torch.stack([ages, 50_000 + slope * (ages - age) + 1_000 * spread * noise[1]], 1).clamp(LOW, HIGH)
 
 
-def made_up_study(number: int) -> tuple[Tensor, ...]:
-    """It tells the compiler how large the statistics can get. The compiler never sees the real rows."""
-    a, b, c = torch.rand(3).tolist()
-    counts = ([LEAST] * PARTIES, [LIMIT] * PARTIES, torch.randint(LEAST, LIMIT, (PARTIES,)).tolist())[number % 3]
-    tables = [draw_rows(1000, 38 + 14 * a, 9 + 6 * b, 1200 * c - 300) for _ in counts]
-    return tuple(x for rows, count in zip(tables, counts, strict=True) for x in terms(rows).mean(1) * count)
-
-
 def main() -> None:
     torch.manual_seed(0)
-    samples = [made_up_study(number) for number in range(300)]
-    counts_allowed = dict.fromkeys(range(0, PARTIES * SUMS, SUMS), (LEAST, LIMIT))
-    circuit = rl.build(statistics, samples[0], calibration=samples, ranges=counts_allowed, parties=PARTIES)
+    # No sum exceeds that of `LIMIT` rows in the farthest corner.
+    most = LIMIT * terms(HIGH[None])[:, 0]
+    circuit = rl.build(pool, (most,) * PARTIES, ranges=(-most, most), atol=1e-5 * most, parties=PARTIES)
     print(circuit.report())
 
     # In earnest each party runs on its own machine, and these lists are the files that they send each other.
@@ -75,9 +66,8 @@ def main() -> None:
     for counts in STUDIES:
         held = [draw_rows(count, 44, 13, 500) for count in counts]
         started = time.perf_counter()
-        sums = (x for rows in held for x in terms(rows).sum(1))
-        result = server(*[group.encrypt(x, input=position) for position, x in enumerate(sums)])
-        answers = group.decrypt(result, [party.decryption_share(result) for party in parties])
+        result = server(*[group.encrypt(terms(rows).sum(1), input=index) for index, rows in enumerate(held)])
+        answers = statistics(group.decrypt(result, [party.decryption_share(result) for party in parties]))
         print(f"{' + '.join(f'{count:,}' for count in counts)} rows in {time.perf_counter() - started:.1f} s")
 
         table = torch.cat(held)

@@ -33,6 +33,12 @@ def system_randomness():
 
 
 @pytest.fixture
+def same_masks(monkeypatch):
+    """Every call of a server adds the same masks, so that results can be compared byte for byte."""
+    monkeypatch.setattr("ringloom.circuit.server.Server._fresh_seed", lambda server: bytes(32))
+
+
+@pytest.fixture
 def two_threads():
     torch.set_num_threads(2)
     yield

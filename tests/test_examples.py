@@ -44,14 +44,10 @@ def test_breast_cancer(capsys, monkeypatch):
     assert max(first, retrained) <= 1e-3
 
 
-@pytest.mark.slow
 def test_pooled_statistics(capsys, monkeypatch):
     errors = figures("relative error {}", printed(pooled_statistics, capsys, monkeypatch))
     assert len(errors) == 10
-    for *moments, correlation in (errors[:5], errors[5:]):
-        assert max(moments) <= 1e-3
-        # The tolerance is a share of the largest calibrated correlation, 0.66, and this one is 0.44.
-        assert correlation <= 1.5e-3
+    assert max(errors) <= 1e-3
 
 
 @pytest.mark.slow

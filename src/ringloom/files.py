@@ -13,12 +13,14 @@ The kinds of file:
   states; for a guarded result `evidence`, with a `layout` and `chunks`. Tensors: `ROW.COLUMN`; `ROW.COLUMN.seeds` if
   seeded; `evidence.ROW.COLUMN`.
 - `encrypted tensors`. Fields: `structure`; `tensors`, a list of the above. Tensors: as above, after `INDEX.`.
-- `interface`. Fields: `config`, `keys`, `inputs`, `outputs`, `structure`, `row_inputs`, `steps`. Tensors: ranges and
-  units, named by the fields.
-- `client`, `encryptor`. Fields: `interface`, `key`. Tensors: those of both.
+- `interface`. Fields: `config`, `keys`, `inputs`, `outputs`, `structure`, `row_inputs`, `steps`, `columns`, `guarded`.
+  Tensors: ranges and units, named by the fields.
+- `client`, `encryptor`. Fields: `interface`, `key`. Tensors: those of both. A client also has `answered`, as a party does.
 - `group`. Fields: `group`, which is its name; `interface`, `key`. Tensors: those of both.
-- `party`. Fields: `group`, `index`, `interface`; `transcript`, the digest of the first messages that it answered; the
-  count `answered`. Tensors: `seed`; `answered`, a position and a digest for each result.
+- `party`. Fields: `group`, `index`, `interface`; whether it `must_commit`; digests of the `commitments` and of the
+  first messages (`transcript`) that it answered, and of its group's `public_key`; the count `answered`. Tensors:
+  `seed`; `answered`, a position and a digest for each result.
+- `commitment`. Fields: `group`, `index`, `digest`.
 - `first message`. Fields: `group`, `index`, `interface`. Tensors: `part.public`; `part.NAME` for each key; `part.h0`
   and `part.h1` for the relinearization key.
 - `second message`. Fields: `group`, `index`, `config`, `transcript`, `depths`. Tensors: `part.b`, if there is a
@@ -67,7 +69,7 @@ Earlier files keep working through each kind of change:
   `ir/migration.py` from that version on.
 
 `tests/storage/samples*` hold a small sample of each kind, in each version, with and without bootstrapping. Those of
-several parties are in `tests/parties/samples`.
+several parties are in `tests/parties/samples*`.
 """
 
 import os

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import ringloom as rl
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.pipelines.circuit import tensor_passes
@@ -56,3 +57,31 @@ def test_an_exported_program_is_asked_again_too(rows):
 def test_public_rows_follow_the_encrypted_ones_and_weights_do_not(rows):
     example = torch.zeros(rows, 4), torch.zeros(rows, 4), torch.zeros(4)
     assert proved(lambda x, p, w: x * p * w, *example, public=[1]) == (0, 1)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if len(x) <= 1000 else x * 3,
+        lambda x: x * 2 if x.shape[0] != 77 else x * 3,
+        lambda x: x * 2 if (x.size(0) + 1) % 64 else x * 3,
+        lambda x: x * 2 if x.numel() < 10**9 else x * 3,
+        lambda x: x * min(len(x) // 500 + 1, 2),
+        lambda x: x * 2 if len(x) < 20 or len(x) < 500 else x * 3,
+    ],
+    ids=["len", "shape", "size", "numel", "min", "nested"],
+)
+def test_a_branch_on_the_number_of_rows_keeps_a_circuit_to_its_example(function, rows):
+    circuit = rl.build(function, torch.rand(rows, 3), ranges=(0, 1), security=None)
+    with pytest.raises(rl.InputError, match="depends on their number"):
+        circuit.simulate(torch.rand(1001, 3))
+
+
+def test_a_branch_that_changes_nothing_leaves_the_rows_free():
+    def function(x):
+        assert 0 < len(x) <= 5000
+        return torch.cat([part * 2 for part in x.split(100)]) if len(x) > 100 else x.view(len(x), -1) * 2
+
+    x = torch.rand(1001, 3)
+    assert torch.allclose(rl.build(function, x[:4], ranges=(0, 1), security=None).simulate(x), 2 * x, atol=2e-3)

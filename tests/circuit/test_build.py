@@ -90,7 +90,7 @@ def test_every_key_is_needed(cnn):
     assert used == set(keys.switching)
 
 
-def test_a_used_server_and_its_circuit_pickle_and_copy(cnn):
+def test_a_used_server_and_its_circuit_pickle_and_copy(cnn, same_masks):
     _, images, circuit, client, server = cnn
     x = client.encrypt(images[:1])
     expected = client.decrypt(server(x))

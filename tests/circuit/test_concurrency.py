@@ -37,7 +37,7 @@ def assert_right(circuit, client, results):
         torch.testing.assert_close(client.decrypt(result), function(row), atol=circuit.report().errors[0], rtol=0)
 
 
-def test_many_threads_call_a_cold_server(circuit, client, two_threads):
+def test_many_threads_call_a_cold_server(circuit, client, two_threads, same_masks):
     server = rl.from_bytes(circuit.to_bytes()).server(client.evaluation_keys)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -107,13 +106,12 @@ def logistic():
 
 def test_the_error_names_the_rows_and_nan_keeps_the_others(logistic):
     function, circuit, x, client, run = logistic
-    for attempt in (lambda: client.decrypt(run(x)), lambda: circuit.simulate(x, invalid="raise")):
+    for attempt in (lambda: client.decrypt(run(x)), lambda: circuit.simulate(x)):
         with pytest.raises(rl.DecryptionError, match=r"Row 6 .*invalid=.nan.") as caught:
             attempt()
         assert caught.value.rows == pickle.loads(pickle.dumps(caught.value)).rows == (6,)
     results, others = client.decrypt(rl.from_bytes(run(x).to_bytes()), invalid="nan"), torch.arange(10) != 6
     assert results[6].isnan().all() and (results - function(x))[others].abs().max() <= 1e-3
-    assert circuit.simulate(x).isfinite().all()
     with pytest.raises(rl.InputError, match="invalid must be"):
         client.decrypt(run(x), invalid="skip")
 
@@ -210,17 +208,27 @@ def test_the_guard_at_most_doubles_a_small_result(logistic):
     assert len(plain(x[:4]).to_bytes()) < len(run(x[:4]).to_bytes()) <= 2 * len(plain(x[:4]).to_bytes())
 
 
-def test_an_interface_without_the_keys_for_a_guard_still_serves_and_warns():
+def test_an_interface_or_a_config_without_room_for_the_guard_is_refused():
     def function(x):
-        return x.tanh()
+        return (x / 4).tanh()
 
     first = build(function, guard=False)
-    with pytest.warns(UserWarning, match="NO GUARD"):
-        second = build(function, interface=first.interface)
-    assert second.guard is None and any("NO GUARD" in note for note in second.report().notes)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert build(function, interface=build(function).interface).guard is not None
+    for options in ({"interface": first.interface}, {"config": first.config}):
+        with pytest.raises(rl.PlanningError, match=r"too few levels or keys for the guard.*guard=False"):
+            build(function, **options)
+        assert build(function, guard=False, **options).guard is None
+    assert build(function, interface=build(function).interface).guard is not None
+
+
+def test_a_comparison_under_ranges_needs_room_for_its_guard_too():
+    def function(x):
+        return x.sum(1) > 0
+
+    options = {"ranges": (-1, 1), "security": None}
+    first = rl.build(function, table(4), guard=False, **options)
+    assert first.guard is None and rl.build(function, table(4), **options).guard is not None
+    with pytest.raises(rl.PlanningError, match="guard=False"):
+        rl.build(function, table(4), config=first.config, **options)
 
 
 def test_evidence_that_does_not_fit_is_refused(logistic):

@@ -10,6 +10,7 @@ from torch import nn
 
 import ringloom as rl
 from ringloom.ckks import noise
+from ringloom.ckks.keys import blurring
 from tests.circuit.running import assert_within
 
 
@@ -146,3 +147,31 @@ def test_a_result_may_grow_only_as_far_as_the_guarded_client_accepts():
     reach = float(interface.outputs[0].bound * interface.outputs[0].unit.max())
     with pytest.raises(rl.PlanningError, match="more than 4 times as large"):
         rl.build(lambda x: x / 64 + 6 * reach, ROWS[:2], calibration=ROWS, interface=interface)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.argmax, lambda x: x.topk(1).indices, lambda x: x.median(0).indices],
+    ids=["argmax", "topk", "median"],
+)
+def test_under_their_blur_the_marks_tell_the_winner_alone(function, monkeypatch):
+    monkeypatch.setattr(blurring, "_uniform", lambda seed, shape: np.zeros(shape))
+    x = torch.tensor([0.9, 0.1, 0.5, 0.3, 0.7])
+    circuit = rl.build(function, x, ranges=(0, 1), tolerance=1e-2, security=None)
+    (client, server), (spec,) = serve(circuit), circuit.interface.outputs
+    for order in ([0, 1, 2, 3, 4], [3, 4, 1, 0, 2]):
+        winner = torch.nn.functional.one_hot(function(x[order]), 5).reshape(spec.shape).numpy()
+        # Every slot counts: the copies, the unused ones, and the imaginary parts.
+        expected = spec.layout.pack(winner / spec.unit.numpy(), circuit.config.slots)[0]
+        assert np.abs(slots_of(client, server(client.encrypt(x[order]))) - expected).max() * spec.unit.max() < 2**-8
+
+
+def test_under_their_blur_a_comparison_and_its_evidence_tell_nothing_of_the_difference(monkeypatch):
+    monkeypatch.setattr(blurring, "_uniform", lambda seed, shape: np.zeros(shape))
+    x = torch.stack([torch.logspace(-2, 0, 24), torch.zeros(24)], 1)
+    circuit = rl.build(lambda x: x[:, 0] - x[:, 1] > 0, x, ranges=(0, 1), tolerance=1e-2, security=None)
+    (client, server), (spec,) = serve(circuit), circuit.interface.outputs
+    result = server(client.encrypt(x))
+    expected = spec.layout.pack(np.ones(24) / spec.unit.numpy(), circuit.config.slots)[0]
+    assert np.abs(slots_of(client, result) - expected).max() * spec.unit.max() < 2**-8
+    assert np.abs(slots_of(client, result.evidence) - 1 / 32).max() < 2**-8

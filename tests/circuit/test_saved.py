@@ -118,7 +118,7 @@ def test_an_interface_holds_no_weights_and_no_file_a_sample(circuit, model, data
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-def test_all_but_the_client_can_be_copied(circuit, data, duplicate):
+def test_all_but_the_client_can_be_copied(circuit, data, duplicate, same_masks):
     client = circuit.new_client()
     server, x = circuit.server(client.evaluation_keys), client.encrypt(data[:2])
     expected = client.decrypt(server(x))

@@ -175,7 +175,8 @@ def test_ties_fall_on_the_side_that_torch_puts_them():
 
 def test_a_wide_gap_is_stated():
     (note,) = records.read(prepare(lambda x: (x + x.flip(0) > 2000).float(), X, ranges=(0, 2000)), Signature).notes
-    assert "undecided within 1.95 of" in note
+    # The three comparisons of a row share the gap that two would have, which is 1e-3 of their range.
+    assert "undecided within 0.649 of" in note
 
 
 def test_a_constant_column_has_a_deviation_of_zero():

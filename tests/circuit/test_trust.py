@@ -155,7 +155,7 @@ def test_the_report_counts_the_samples_in_a_gap():
     x = torch.linspace(-1, 1, 40).double()[:, None].repeat(1, 2)
     x[[3, 17, 18], 1] = torch.tensor([1e-5, 2e-5, 0]).double()
     x[:, 1] += x[:, 0]
-    report = rl.build(lambda x: (x[:, 1] > x[:, 0]).double(), x[:8], calibration=x, security=None).report()
+    report = rl.build(lambda x: (x[:, 1] - x[:, 0] > 0).double(), x[:8], calibration=x, security=None).report()
     assert any(note.startswith("2 samples lie in a comparison's gap") for note in report.notes)
 
 
@@ -231,7 +231,7 @@ def test_flooding_covers_the_noise_at_the_corners(name):
 
 def test_flooding_is_refused_where_noise_has_no_bound():
     with pytest.raises(rl.PlanningError, match=r"cannot hide the noise.*undecided within"):
-        rl.build(lambda x: (x > x.flip(0)).float(), torch.zeros(4), ranges=(0, 1), shareable=True, security=None)
+        rl.build(lambda x: (x > 1 - x.flip(0)).float(), torch.zeros(4), ranges=(0, 1), shareable=True, security=None)
 
 
 def test_a_coarse_dtype_is_allowed_its_own_rounding():

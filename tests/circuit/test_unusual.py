@@ -84,3 +84,38 @@ def test_margins_follow_the_tails():
     for samples, share in ((normal, 2e-5), (normal.exp(), 2e-4)):
         beyond = [(samples > widen(each, each)[1]).double().mean() for each in samples]
         assert sum(beyond) / len(beyond) <= share
+
+
+def errors_of(circuit, function, x):
+    """Of each row in simulation, as a share of the allowed error. It is NaN for a flagged row."""
+    return ((circuit.simulate(x, invalid="nan") - function(x)).abs() / circuit.report().allowed[0]).reshape(len(x), -1)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (1 + 5 * x[:, 2]) * x[:, 0].sigmoid(),
+        lambda x: (0.1 * x[:, 1].tanh() + x[:, 2]) * x[:, 0].relu() + x[:, 1],
+        lambda x: (x[:, 1:] * x[:, :2].tanh()) @ torch.tensor([1.0, 30.0]),
+    ],
+    ids=["factor", "beside a function", "one column of a factor"],
+)
+def test_an_input_that_rests_in_the_calibration_may_be_a_gain(function, rows):
+    samples, x = torch.randn(2, 2000, 3, generator=torch.Generator().manual_seed(0)).clamp(-3, 3)
+    circuit = rl.build(function, samples[:rows], calibration=samples[:500] * torch.tensor([1, 1, 0]), security=None)
+    errors = errors_of(circuit, function, x * torch.tensor([1, 1, 0.3]))
+    assert not (errors > 1).any() and errors.isnan().sum() < 100
+    assert not ((decrypted(circuit, x[:40]) - function(x[:40])).abs() > circuit.report().allowed[0]).any()
+
+
+@pytest.mark.parametrize(
+    ("width", "options"), [(2, {"tolerance": 1e-2}), (4, {}), (4, {"ranges": (-3, 3)})], ids=["2", "4", "ranges"]
+)
+def test_a_short_vector_is_normalised_or_flagged(width, options):
+    function, generator = torch.nn.functional.normalize, torch.Generator().manual_seed(0)
+    samples, x = torch.randn(2, 2000, width, generator=generator).clamp(-3, 3)
+    given = options if "ranges" in options else {"calibration": samples[:500], **options}
+    circuit = rl.build(function, x[:1], security=None, **given)
+    errors = errors_of(circuit, function, x * torch.logspace(-5, 0, 2000)[:, None])
+    assert not (errors > 1).any() and errors[0].isnan().all() and not errors[-20:].isnan().any()

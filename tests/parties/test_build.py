@@ -8,7 +8,7 @@ import torch
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.compile.planning import checking
+from ringloom.compile.planning.plan import Noisy
 from tests.parties.groups import X, Y, assert_right, circuit_for, form, function
 
 
@@ -39,17 +39,38 @@ def test_simulation_has_the_flooding_of_all_parties():
     assert 0.9 < real.std() / simulated.std() < 1.1
 
 
-def test_the_guard_flags_rows_and_the_others_decrypt():
-    rows = torch.randn(1000, 1, generator=torch.Generator().manual_seed(0))
-    circuit = rl.build(torch.tanh, rows[:1], calibration=rows, ranges=(-50, 50), security=None, parties=2)
-    formed, x = form(circuit), torch.tensor([[0.5], [40.0], [-1.0]])
-    assert circuit.guard is not None
-    with pytest.raises(rl.DecryptionError, match="make new parties") as caught:
-        formed.compute(x)
-    assert caught.value.rows == (1,)
-    values = formed.compute(x, invalid="nan")
-    assert values[1].isnan().all()
-    assert_right(values[::2], x[::2].tanh(), 1e-3)
+@pytest.mark.parametrize("guard", [True, False])
+def test_a_circuit_that_would_need_a_guard_is_refused(guard):
+    def model(a, b):
+        return torch.tanh((a * b).sum())
+
+    samples = [tuple(torch.randn(2, 6, dtype=torch.float64) / 3) for _ in range(100)]
+    options = {"security": None, "parties": 2, "guard": guard}
+    with pytest.raises(rl.PlanningError, match=r"tanh.*shares of parties .* Give ranges that prove"):
+        rl.build(model, (X, Y), calibration=samples, **options)
+    with pytest.raises(rl.PlanningError, match=r"comparison of computed floats .* shares of parties"):
+        rl.build(lambda a, b: a.sum() > b.sum(), (X, Y), ranges=(-1, 1), **options)
+    circuit, full = rl.build(model, (X, Y), ranges=(-1, 1), **options), torch.full_like(X, 0.8)
+    assert circuit.guard is None
+    assert_right(form(circuit).compute(full, full), model(full, full), 1e-3)
+
+
+def test_parties_compare_their_inputs_exactly():
+    circuit, y = rl.build(torch.gt, (X, Y), ranges=(-1, 1), security=None, parties=2), X.nextafter(Y)
+    assert torch.equal(form(circuit).compute(X, y), y < X)
+
+
+def test_the_flooding_covers_accepted_inputs_that_are_unlike_the_calibration():
+    samples = torch.randn(100, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) / 30
+    circuit = rl.build(lambda x: x**4, X, calibration=samples, ranges=(-1, 1), security=None, parties=2)
+    corner, (spec,) = (
+        torch.ones(1, 6, dtype=torch.float64) / circuit.interface.inputs[0].unit,
+        circuit.interface.outputs,
+    )
+    # Noise this small shows in a float64 only if it is magnified.
+    noisy = Noisy(circuit.plan.evaluator, circuit.plan.materials, circuit.config, gain=2.0**20)
+    clean, moved = (circuit.plan.evaluator.run([corner], *how)[0] for how in ((), (noisy.watch, noisy.functions)))
+    assert spec.noise / 64 < (moved - clean).abs().max() / noisy.gain < spec.noise
 
 
 def test_public_inputs_and_results_that_cancel():
@@ -111,12 +132,6 @@ def test_a_scale_too_small_for_the_flooding_is_refused(bits, tolerance):
     rl.build(lambda x: x * x + 4, X, ranges=(-1, 1), **options)
     with pytest.raises(rl.PlanningError, match="times the noise"):
         rl.build(lambda x: x * x + 4, X, ranges=(-1, 1), parties=3, **options)
-
-
-def test_evidence_that_the_flooding_would_not_hide_is_refused(monkeypatch):
-    monkeypatch.setattr(checking, "evidence_flooding", lambda parties: 2.0**-40)
-    with pytest.raises(rl.PlanningError, match=r"the guard has .* guard=False"):
-        rl.build(torch.tanh, X, calibration=torch.randn(100, 6), ranges=(-50, 50), security=None, parties=2)
 
 
 @pytest.mark.parametrize("parties", [0, 33, -1, 2.5, True, "3"])

@@ -228,7 +228,7 @@ def test_the_commands_of_the_client_need_no_pytorch(service, circuit_file, tmp_p
     (tmp_path / "token").write_text(MINE + "\n")
     working = [
         f"keygen {samples}/interface -o me --evaluation-keys keys --public-key public --allow-insecure",
-        "encrypt public x.npy -o x.enc",
+        "encrypt public x.npy -o x.enc --allow-insecure",
         f"decrypt {samples}/client {samples}/encrypted-tensors -o decrypted.safetensors",
         f"query {service.url} --secret me --token-file token --allow-insecure --delete-keys",
         f"query {service.url} x.npy shift.npy --public 1 --secret me --token-file token --allow-insecure"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ringloom.circuit import overview
@@ -31,7 +31,7 @@ class Layer:
     bootstraps: int
     seconds: float
     noise: float
-    memory_bytes: int = 0
+    memory_bytes: int = field(default=0, metadata={"since": 2})
     """The most that the ciphertexts in memory take while it runs."""
 
 
@@ -60,9 +60,9 @@ class Report:
     choices: tuple[str, ...] = ()
     """The parameters that were weighed, the chosen ones first."""
     notes: tuple[str, ...] = ()
-    samples: int = 0
+    samples: int = field(default=0, metadata={"since": 2})
     """The number of inputs on which the plan was compared with the function itself."""
-    is_measured: bool = False
+    is_measured: bool = field(default=False, metadata={"since": 2})
     """Whether the times are those of a measured machine, and so need no scaling to this one."""
 
     def __str__(self) -> str:

@@ -66,7 +66,7 @@ def test_a_python_if_names_its_line_and_the_alternative():
         (lambda x: x + torch.randn(3), "random numbers"),
         (lambda x: x.long(), "convert after decrypt"),
         (lambda x: x.round(), "round after decrypt"),
-        (lambda x: x == 0.5, "never be exact"),
+        (lambda x: x * x == 0.5, "never be exact"),
         (lambda x: x + float("inf"), "infinite or NaN constant"),
         (lambda x: OUTSIDE.add_(1) * x, "changed in place"),
         (lambda x: x @ x, "fails on the example"),

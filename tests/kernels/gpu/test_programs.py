@@ -84,7 +84,7 @@ def circuit():
     return rl.build(small_cnn(), torch.zeros(1, 1, 8, 8), ranges=(0, 1), tolerance=1e-2, security=None)
 
 
-def test_a_small_cnn(cuda, circuit, graphs):
+def test_a_small_cnn(cuda, circuit, graphs, same_masks):
     client, x = circuit.new_client(), torch.rand(3, 1, 8, 8)
     encrypted = client.encrypt(x)
     on_gpu, on_cpu = (circuit.server(client.evaluation_keys, device)(encrypted) for device in (cuda, "cpu"))

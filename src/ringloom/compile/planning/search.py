@@ -209,7 +209,9 @@ class Search:
             if has_keys(Search(bare, self._stages)._fit(config)):
                 raise PlanningError(_NO_ROOM)
         if option is None:
-            raise PlanningError(self._staged(config).too_shallow(config))
+            problem = self._staged(config)
+            guard = "" if problem.guard is None else " The guard takes some levels too, unless you pass guard=False."
+            raise PlanningError(problem.too_shallow(config) + guard)
         return option
 
     def _measure(self, option: Option) -> Accuracy | None:

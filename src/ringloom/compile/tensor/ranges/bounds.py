@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, prove
-from ringloom.compile.tensor.ranges.margins import widen
+from ringloom.compile.tensor.ranges.margins import far_reach, widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.values import roughness
 from ringloom.errors import PlanningError
@@ -101,6 +101,10 @@ class Ranges:
         is_lookup = any(step.name == "sinc" for step in formula.steps) and self._follows_integers(value)
         ends = list(self.proven[value].extent if is_lookup or get_attribute(op, "whole") else self.bounds(value))
         seen = self.seen.get(value)
+        if seen and formula.has_steps and not self._strict:
+            # Any overrun of a step is gross, and costs other rows too. Twice the interval takes only one more level.
+            reach, (least, most) = far_reach(seen.highest.maximum(-seen.lowest)), self.proven[value].extent
+            ends = [min(ends[0], max(-reach, least)), max(ends[1], min(reach, most))]
         inner = (seen.low, seen.high) if seen else ((ends[0] + ends[1]) / 2,) * 2
         width = max(ends[1] - ends[0], 1e-3 * max(map(abs, ends))) or 1.0
         strict = self._strict or seen is None

@@ -13,6 +13,9 @@ _DEVIATIONS = 3.5
 _TAIL = 12
 # A positive value with a long tail gets a margin by a factor, which is at most this.
 _GREATEST_FACTOR = 6.0
+# A far reach lies so many scales of the tail beyond the greatest sample, and at most this many times as far out.
+_FAR_SCALES = 5.0
+_FARTHEST = 16.0
 # The least margin, as a share of half the observed width.
 _LEAST_MARGIN = 0.2
 # The greatest, which a Gaussian does not reach with 100 samples.
@@ -40,6 +43,16 @@ def widen(lowest: Tensor, highest: Tensor) -> tuple[float, float]:
         spread = ((logs - logs.median()).relu().square().mean() * 2).sqrt().item()
         above = max(above, high * (math.exp(min(2 * spread, math.log(_GREATEST_FACTOR))) - 1))
     return low - below, high + above
+
+
+def far_reach(sizes: Tensor) -> float:
+    """A size that hardly any sample passes, even if the tail is a power law.
+
+    The mean excess of the greatest logarithms is that law's scale (Hill 1975). It is small for a Gaussian.
+    """
+    top = sizes.topk(min(_TAIL, len(sizes) // 4) + 1).values.log()
+    excess = (top[:-1].mean() - top[-1]).nan_to_num(0, 0, 0).item()
+    return sizes.max().item() * min(math.exp(_FAR_SCALES * excess), _FARTHEST)
 
 
 def _margin(extremes: Tensor, half: float) -> float:

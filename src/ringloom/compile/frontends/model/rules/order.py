@@ -31,8 +31,8 @@ _MOST_PAIRED = 2048
 # Among this many values or more, the greatest few are found by rounds, in groups of at least `_GROUP`.
 _GROUPED_FROM = 257
 _GROUP = 32
-# (1 − x)·exp(−2·x²) is 1 for a count of 0 and within 4e-4 of 0 for any other, so it shows nothing else of the count.
-_BELL = Formula((Application("multiply", (0, 0)), Application("scale", (1,), -2.0), Application("exp", (2,))))
+# (1 − x)·exp(−5·x²) is 1 for a count of 0 and within 3e-4 of 0 from 1 on, so it shows nothing else of the count.
+_BELL = Formula((Application("multiply", (0, 0)), Application("scale", (1,), -5.0), Application("exp", (2,))))
 _IS_NONE = Formula.of("scale", -1).then(Formula.of("shift", 1)).combine("multiply", _BELL)
 # The gap of values that are put in order is at most this times the tolerance times their largest difference, which is
 # twice their range. Their mean then keeps the tolerance, though rounds add up errors.
