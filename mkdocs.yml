@@ -1,7 +1,7 @@
 site_name: ringloom
 use_directory_urls: false  # so that site/index.html opens without a server
 exclude_docs: hooks/
-watch: [src, README.md, SECURITY.md, CONTRIBUTING.md]
+watch: [src, README.md, SECURITY.md, CONTRIBUTING.md, CHANGELOG.md]
 hooks: [docs/hooks/reference.py, docs/hooks/repository.py]
 
 theme:
@@ -70,4 +70,5 @@ nav:
       - reference/commands.md
       - operations.md
       - reference/modules.md
+  - CHANGELOG.md
   - CONTRIBUTING.md

@@ -47,7 +47,7 @@ def build(
             tensor or mapping with many rows.
         ranges: `(low, high)` for every input, or `{position: (low, high)}`. Alone, it gives proven bounds; with
             `calibration` it only sets what `encrypt` accepts. Give `calibration`, `ranges` or both.
-        tolerance: The largest error in each result, as a share of that result's largest magnitude.
+        tolerance: The largest error in each result, as a share of that result's largest magnitude. Integers are exact.
         atol: An absolute bound in place of `tolerance`: a number, a tensor, or `{position: ...}`.
         security: 128, 192 or 256. `None` allows toy rings for tests.
         public: The positions of the inputs that the server supplies in the clear.
@@ -58,9 +58,10 @@ def build(
         config: Parameters of your own. They bring their own security level.
         pipeline: Passes of your own, in place of `ringloom.compile.default_circuit_pipeline()`.
         costs: A machine to plan for, from `ringloom.compile.CostModel.measure()`. The default is a fixed one.
-        guard: Results carry an encrypted check that no fitted range was left, which `decrypt` reads.
+        guard: Results carry an encrypted check that no fitted range was left and no comparison was undecided, which
+            `decrypt` reads.
         parties: The number of parties, from 2 to 32, that hold the secret together. Only all of them can decrypt.
-            Each starts from `interface.new_party`. The circuit is then shareable, and cannot bootstrap.
+            Each starts from `interface.new_party`. The circuit is then shareable, and can have no bootstrap or guard.
 
     Raises:
         CaptureError: The function uses something that cannot run under encryption.
