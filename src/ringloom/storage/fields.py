@@ -13,6 +13,8 @@ Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | Non
 _Member: TypeAlias = tuple[int, str]
 
 _INT64_MAX = 2**63 - 1
+# The most characters of a refused value that a message shows.
+_SHOWN = 200
 # A member costs a hundred times as much memory here as it does in the file.
 MAX_MEMBERS = 1 << 18
 
@@ -50,7 +52,7 @@ class Fields:
                         yield f"{path}.{name}"
 
     def refuse(self, expected: str) -> NoReturn:
-        raise FormatError(f"{self._path} should be {expected}, but is {reprlib.repr(self.value)}")
+        raise FormatError(f"{self._path} should be {expected}, but is {reprlib.repr(self.value)[:_SHOWN]}")
 
     def __getitem__(self, name: str) -> "Fields":
         """A member of an object. An absent one reads as null."""

@@ -25,7 +25,7 @@ _TIE = 1e-12
 # Up to this many comparisons in a row keep their whole gaps.
 _UNSHARED = 2
 # Sharing narrows no gap below this share of its interval, as each halving takes a level and a bit of precision.
-_NARROWEST_SHARED = 2.0**-20
+_NARROWEST_SHARED = 2.0**-22
 
 
 def compares_floats(op: Operation) -> bool:
