@@ -209,15 +209,15 @@ def test_the_guard_at_most_doubles_a_small_result(logistic):
 
 
 def test_an_interface_or_a_config_without_room_for_the_guard_is_refused():
-    def function(x):
-        return (x / 4).tanh()
+    def built(**options):
+        return build(lambda x: (x / 8).tanh(), tolerance=1e-2, **options)
 
-    first = build(function, guard=False)
+    first = built(guard=False)
     for options in ({"interface": first.interface}, {"config": first.config}):
         with pytest.raises(rl.PlanningError, match=r"too few levels or keys for the guard.*guard=False"):
-            build(function, **options)
-        assert build(function, guard=False, **options).guard is None
-    assert build(function, interface=build(function).interface).guard is not None
+            built(**options)
+        assert built(guard=False, **options).guard is None
+    assert built(interface=built().interface).guard is not None
 
 
 def test_a_comparison_under_ranges_needs_room_for_its_guard_too():
