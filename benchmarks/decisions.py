@@ -1,4 +1,4 @@
-"""Counts the decisions that are wrong or flagged on fresh rows: in simulation, and for each suspect under encryption."""
+"""Counts the wrong and the flagged decisions on fresh rows: in simulation, and for each suspect under encryption."""
 
 import argparse
 from collections.abc import Callable

@@ -56,7 +56,7 @@ def simulate(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Seq
     same, errors, allowed = 0, [], circuit.report().allowed[0]
     for x in inputs:
         try:
-            got, expected = circuit.simulate(x, invalid="raise"), function(x)
+            got, expected = circuit.simulate(x), function(x)
         except (rl.DecryptionError, rl.InputError):
             continue
         same += int(got.argmax() == expected.argmax())

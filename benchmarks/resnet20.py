@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
         flush=True,
     )
     if options.simulate:
-        simulated = torch.cat([circuit.simulate(image) for image in images[: options.simulate].split(1)])
+        simulated = torch.cat([circuit.simulate(x, invalid="nan") for x in images[: options.simulate].split(1)])
         same = (simulated.argmax(1) == clear[: len(simulated)].argmax(1)).sum()
         error = (simulated - clear[: len(simulated)]).abs().max()
         print(f"Simulated: PyTorch's label on {same} of {len(simulated)}, largest error {error:.3f}", flush=True)

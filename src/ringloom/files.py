@@ -15,7 +15,7 @@ The kinds of file:
 - `encrypted tensors`. Fields: `structure`; `tensors`, a list of the above. Tensors: as above, after `INDEX.`.
 - `interface`. Fields: `config`, `keys`, `inputs`, `outputs`, `structure`, `row_inputs`, `steps`, `columns`, `guarded`.
   Tensors: ranges and units, named by the fields.
-- `client`, `encryptor`. Fields: `interface`, `key`. Tensors: those of both. A client also has `answered`, as a party does.
+- `client`, `encryptor`. Fields: `interface`, `key`. Tensors: those of both. A client has `answered` as a party does.
 - `group`. Fields: `group`, which is its name; `interface`, `key`. Tensors: those of both.
 - `party`. Fields: `group`, `index`, `interface`; whether it `must_commit`; digests of the `commitments` and of the
   first messages (`transcript`) that it answered, and of its group's `public_key`; the count `answered`. Tensors:
