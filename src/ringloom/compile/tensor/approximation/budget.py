@@ -21,17 +21,17 @@ from torch import Tensor
 from xdsl.ir import Operation
 
 from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
-from ringloom.compile.tensor.approximation.fits import SMALLEST_GAP, Fit, broken_line, on_nodes
-from ringloom.compile.tensor.approximation.gaps import compares_floats, gaps_of, is_of_order
+from ringloom.compile.tensor.approximation.doubts import Doubts, jumps_of
+from ringloom.compile.tensor.approximation.fits import Fit, on_nodes
+from ringloom.compile.tensor.approximation.gaps import compares_floats, is_of_order
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges.agreement import leave_out, require_compared
 from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
 from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
 from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.ranges.unusual import unusual_samples
-from ringloom.compile.tensor.request import Calibration, Samples
+from ringloom.compile.tensor.request import Calibration
 from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
@@ -73,25 +73,9 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     """
     runs = ranges.runs
     domains = {op: ranges.domain(op) for op in functions}
-    gaps = gaps_of(ranges, domains)
-    lines = {op: broken_line(formula_of(op), *domains[op][:2], gaps[op]) for op in functions}
-    for op in functions:
-        _require_decidable(op, domains[op], lines[op])
-    unsure = [op for op in functions if domains[op].trimmed or _gaps(lines[op])]
-    marks = {op: partial(_is_doubtful, domains[op], lines[op]) for op in unsure}
-    tied = {op: marks.pop(op) for op in unsure if is_of_order(op)}
-
-    def without_doubts(samples: Samples) -> Samples:
-        return leave_out(runs.on(samples), marks, tied) if unsure else samples
-
-    typical, *extremes = (without_doubts(each.samples) for each in runs.with_extremes())
-    require_compared(
-        runs.on(typical),
-        f"There it depends on {', '.join(dict.fromkeys(f'{formula_of(op)} at {source_of(op)}' for op in unsure))}, "
-        "with operands too near to each other or to a pole. Lower the tolerance, compare the inputs themselves, or "
-        "finish that step after decrypt.",
-    )
-    runs.calibration = Calibration(typical, runs.calibration.count, *extremes)
+    doubts = Doubts.of(ranges, domains)
+    lines, extremes = doubts.lines, [doubts.leave_out(each.samples) for each in runs.with_extremes()[1:]]
+    runs.calibration = Calibration(doubts.typical, runs.calibration.count, *extremes)
     for samples in extremes:
         whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in samples.results], 1).isnan().any(1)
         with nullcontext() if runs.signature.is_exact else suppress(PlanningError):
@@ -104,7 +88,7 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     if shares.max() <= SHARE:
         return choice
     worst = unusual.take(shares.argsort(descending=True)[:_UNUSUAL])
-    runs.calibration = replace(runs.calibration, extremes=without_doubts(worst))
+    runs.calibration = replace(runs.calibration, extremes=doubts.leave_out(worst))
     return _choose(ranges, [runs, runs.on(worst)], domains, lines)
 
 
@@ -113,28 +97,9 @@ def is_flagging(op: Operation, runs: CalibrationRuns) -> bool:
     return runs.request.guard and compares_floats(op) and not is_of_order(op)
 
 
-def _require_decidable(op: Operation, domain: Domain, line: Fit | None) -> None:
-    if (gap := min(_gaps(line), default=math.inf)) < SMALLEST_GAP * (domain.high - domain.low):
-        raise PlanningError(
-            f"{source_of(op)}: this comparison has to tell apart values {2 * gap:.3g} from each other, whose "
-            f"difference spans [{domain.low:.4g}, {domain.high:.4g}], and no polynomial is that steep. Compare the "
-            "inputs themselves, which is exact, or narrow the operands, as a logarithm does."
-        )
-
-
-def _gaps(line: Fit | None) -> list[float]:
-    return [each.gap for each in line.breaks if each.jump] if line else []
-
-
 def _guarded(lines: Mapping[Operation, Fit | None]) -> dict[Operation, float]:
     """For each function with jumps, the error that its operand may have."""
-    return {op: min(gaps) / 4 for op, line in lines.items() if (gaps := _gaps(line))}
-
-
-def _is_doubtful(domain: Domain, line: Fit | None, x: Tensor) -> Tensor:
-    """Marks the elements that a fit promises nothing for: in a jump's gap, or in a sliver left out next to a pole."""
-    outside = ((x < domain.low) | (x > domain.high)) & domain.trimmed
-    return outside if line is None else outside | line.is_undecided(x)
+    return {op: min(gaps) / 4 for op, line in lines.items() if (gaps := jumps_of(line))}
 
 
 def _choose(

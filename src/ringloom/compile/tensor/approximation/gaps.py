@@ -24,8 +24,8 @@ _ENOUGH_DISTANCES = 64
 _TIE = 1e-12
 # Up to this many comparisons in a row keep their whole gaps.
 _UNSHARED = 2
-# Sharing narrows no gap below this share of its interval, as each halving takes a level and a bit of precision.
-_NARROWEST_SHARED = 2.0**-22
+# No gap is narrowed beyond need to below this share of its interval, as each halving takes a level and a bit.
+_NARROWEST = 2.0**-22
 
 
 def compares_floats(op: Operation) -> bool:
@@ -55,10 +55,11 @@ def gaps_of(ranges: Ranges, domains: Mapping[Operation, Domain]) -> dict[Operati
     gaps = {op: tolerance * distance for op, distance in distances.items()}
     flagging = [op for op in operands if not is_of_order(op)]
     sharers = sum(operands[op].numel() for op in flagging) / rows / _UNSHARED
-    for op in flagging:
-        narrowest = _NARROWEST_SHARED * (domains[op].high - domains[op].low)
-        gaps[op] = min(gaps[op], max(gaps[op] / sharers, narrowest))
-    return gaps
+    return gaps | {op: narrowed(gaps[op], sharers, domains[op]) for op in flagging}
+
+
+def narrowed(gap: float, factor: float, domain: Domain) -> float:
+    return min(gap, max(gap / factor, _NARROWEST * (domain.high - domain.low)))
 
 
 def _operands(runs: CalibrationRuns, steps: list[Operation]) -> tuple[dict[Operation, Tensor], int]:

@@ -37,7 +37,7 @@ def step_stages(gap: float, error: float) -> tuple[SignStage, ...]:
     """
     stages: list[SignStage] = []
     while True:
-        margin = _margin(gap, stages)
+        margin = min(gap / (4 if stages else 2), _LARGEST_MARGIN)
         for degree in _CLOSING_DEGREES:
             # Far from closing, a higher degree is no help; close to it, one is ill-conditioned and needless.
             if degree * gap < 1:
@@ -64,8 +64,10 @@ def watched_stages(gap: float, error: float) -> tuple[SignStage, ...]:
     stages: list[SignStage] = []
     cleared = CLEARED[0] + _LARGEST_MARGIN
     while gap < cleared:
+        # Half the usual margins win back a level of those that the watch takes.
+        margin = min(gap / (8 if stages else 4), _LARGEST_MARGIN)
         for degree in (3, 7, _WIDENING_DEGREE):
-            stage, widened = _widening(gap, _margin(gap, stages), degree)
+            stage, widened = _widening(gap, margin, degree)
             if widened >= cleared:
                 break
         stages.append(stage)
@@ -75,10 +77,6 @@ def watched_stages(gap: float, error: float) -> tuple[SignStage, ...]:
         if reached <= error:
             break
     return (*stages, stage)
-
-
-def _margin(gap: float, before: list[SignStage]) -> float:
-    return min(gap / (8 if before else 4), _LARGEST_MARGIN)
 
 
 def _widening(gap: float, margin: float, degree: int) -> tuple[SignStage, float]:

@@ -1,7 +1,7 @@
 """Holds a program of whole tensors to the results of the user's own function."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -57,41 +57,53 @@ def first_departure(runs: CalibrationRuns, pieces: Iterable[tuple[Tensor, int]])
     return None
 
 
-def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Functions | None = None) -> Samples:
+def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Mapping[Operation, float] | None = None) -> Samples:
     """The samples without the results that depend on a doubtful element. `doubtful` marks those of each operand.
 
-    `tied` marks the elements that a step may take for ties. Those cost only the results that move if it does.
+    `tied` has the differences up to which a step may take its operands for tied. That costs only the results that move
+    if it does, and with the marks of an index, the winner's too.
     """
 
-    def with_value(marks: Functions, op: Operation, value: float, x: Tensor) -> Tensor:
+    def marked(op: Operation, x: Tensor) -> Tensor:
         function = runs.evaluator.function_of(op)
         assert function is not None
-        return function(x).where(~marks[op](x), value).where(~x.isnan(), math.nan)
+        return function(x).where(~(doubtful[op](x) | x.isnan()), math.nan)
 
     steps = [op for op in runs.block.walk() if isinstance(op, FunctionOp) and formula_of(op).has_steps]
     # A step passes on what it cannot know, though NaN > 0 is false.
     doubtful = {**dict.fromkeys(steps, torch.isnan), **doubtful}
-    unknown = {op: partial(with_value, doubtful, op, math.nan) for op in doubtful}
+    unknown = {op: partial(marked, op) for op in doubtful}
+    shifted = {op: lambda x, op=op, width=width: marked(op, x - width) for op, width in (tied or {}).items()}
     results = tuple(result.clone() for result in runs.samples.results)
     for numbers, calls in runs.every():
-        given = moved = runs.run(numbers, functions=unknown, calls=calls)
-        if tied:
-            as_ties = {op: partial(with_value, tied, op, 0.0) for op in tied}
-            moved = runs.run(numbers, functions={**unknown, **as_ties}, calls=calls)
+        given = runs.run(numbers, functions=unknown, calls=calls)
+        moved = runs.run(numbers, functions={**unknown, **shifted}, calls=calls) if tied else given
         for known, got, other, result in zip(results, given, moved, runs.signature.results, strict=True):
-            is_firm = ((got - other).abs() <= _UNMOVED * result.allowed)[:, [0, -1][:calls]]
+            is_firm = (got - other).abs() <= _UNMOVED * result.allowed
+            if tied and result.choice:
+                is_firm &= (got < 0.5) | is_firm.all(-1, keepdim=True)
+            is_firm = is_firm[:, [0, -1][:calls]]
             known[numbers, : is_firm.shape[1]] = known[numbers, : is_firm.shape[1]].where(is_firm, math.nan)
     return Samples(runs.samples.inputs, results)
 
 
-def require_compared(runs: CalibrationRuns, cause: str) -> None:
-    """Raises `PlanningError` if most of some result cannot be compared with the function, as then nothing vouches for
-    the circuit. An index counts as compared if any of its marks is.
+def uncompared(runs: CalibrationRuns) -> tuple[float, int]:
+    """The largest share of a result that cannot be compared with the function, and that result's position.
+
+    An index counts as compared if any of its marks is.
     """
-    for position, (known, result) in enumerate(zip(runs.samples.results, runs.signature.results, strict=True)):
-        missing = known[:, 0].isnan()
-        if (share := (missing.all(-1) if result.choice else missing).double().mean().item()) > 0.5:
-            raise PlanningError(
-                f"Result {position} cannot be compared with the function on {share:.0%} of the samples, so nothing "
-                f"shows that the circuit would be right. {cause}"
-            )
+    missing = (known[:, 0].isnan() for known in runs.samples.results)
+    shares = (
+        (x.all(-1) if y.choice else x).double().mean() for x, y in zip(missing, runs.signature.results, strict=True)
+    )
+    return max((share.item(), position) for position, share in enumerate(shares))
+
+
+def require_compared(runs: CalibrationRuns, cause: str) -> None:
+    """Raises `PlanningError` if most of some result cannot be compared, as then nothing vouches for the circuit."""
+    share, position = uncompared(runs)
+    if share > 0.5:
+        raise PlanningError(
+            f"Result {position} cannot be compared with the function on {share:.0%} of the samples, so nothing shows "
+            f"that the circuit would be right. {cause}"
+        )
