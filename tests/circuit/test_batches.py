@@ -69,8 +69,10 @@ def test_public_rows_follow_the_encrypted_ones_and_weights_do_not(rows):
         lambda x: x * 2 if x.numel() < 10**9 else x * 3,
         lambda x: x * min(len(x) // 500 + 1, 2),
         lambda x: x * 2 if len(x) < 20 or len(x) < 500 else x * 3,
+        lambda x: x * 2 if len(x) / 1000 <= 1 else x * 3,
+        lambda x: torch.cat([x[:1000] * 2, x[1000:] * 3]),
     ],
-    ids=["len", "shape", "size", "numel", "min", "nested"],
+    ids=["len", "shape", "size", "numel", "min", "nested", "quotient", "slice"],
 )
 def test_a_branch_on_the_number_of_rows_keeps_a_circuit_to_its_example(function, rows):
     circuit = rl.build(function, torch.rand(rows, 3), ranges=(0, 1), security=None)
@@ -80,8 +82,8 @@ def test_a_branch_on_the_number_of_rows_keeps_a_circuit_to_its_example(function,
 
 def test_a_branch_that_changes_nothing_leaves_the_rows_free():
     def function(x):
-        assert 0 < len(x) <= 5000
+        assert 0 < len(x) <= 10**6 and x.shape[1] < 10**7
         return torch.cat([part * 2 for part in x.split(100)]) if len(x) > 100 else x.view(len(x), -1) * 2
 
-    x = torch.rand(1001, 3)
+    x = torch.rand(1001, 22)
     assert torch.allclose(rl.build(function, x[:4], ranges=(0, 1), security=None).simulate(x), 2 * x, atol=2e-3)

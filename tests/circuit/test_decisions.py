@@ -70,6 +70,51 @@ def test_inputs_that_broadcast_are_compared_exactly():
     assert_matches_torch(function, x, limit, ranges=(-4, 4))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a > torch.nn.functional.pad(a, (1, 0), value=1.0)[:-1],
+        lambda a, b: torch.stack([a, b], 1) > torch.stack([b, a], 1),
+        lambda a, b: torch.cat([a, b, torch.ones(1)]) <= 1.0000001,
+    ],
+    ids=["pad", "stack", "cat"],
+)
+def test_inputs_that_are_pieced_together_are_compared_exactly(function):
+    a, b = torch.tensor([[1.0000001, 1.0000002, 1.0000002], [1.0, 1.0000002, 1.0000004]])
+    assert assert_matches_torch(function, a, b, ranges=(0, 100)).guard is None
+
+
+def test_inputs_are_compared_in_the_floats_that_pytorch_takes():
+    a = torch.tensor([0.1, 0.2])
+    assert_matches_torch(torch.gt, a, torch.tensor(0.1, dtype=torch.float64), ranges=(0, 1))
+    assert_matches_torch(torch.gt, a, torch.tensor([0.1, 0.2], dtype=torch.float64), ranges=(0, 1), public=[1])
+    assert_matches_torch(torch.gt, torch.tensor([2**24 + 1, 7]), torch.tensor([2.0**24, 6.9]), ranges=(0, 2**25))
+
+
+def test_an_index_is_compared_with_a_float_exactly():
+    table, a = torch.nn.Embedding(500, 2).requires_grad_(False), torch.tensor([10, 200, 300, 400])
+    b = a - torch.tensor([0.001, 0.05, 0, -0.001])
+    assert_matches_torch(lambda a, b: (a > b, table(a)), a, b, ranges={0: (0, 499), 1: (-1, 500)})
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.median(1).values, lambda x: (x > 0).sum(1) >= 2], ids=["median", "count"]
+)
+def test_a_count_at_the_end_of_its_interval_leaves_room_for_the_blur(function):
+    x = gaussian(64, seed=1)
+    assert not encrypted(rl.build(function, x, calibration=gaussian(512), security=None), x).isnan().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [lambda x: x.argmax(1), lambda x: x.topk(3).indices], ids=["argmax", "topk"])
+@pytest.mark.parametrize(
+    "options", [{"calibration": gaussian(128, 300)}, {"ranges": (-5, 5)}], ids=["samples", "ranges"]
+)
+def test_a_tournament_builds_and_is_right(function, options):
+    x = gaussian(8, 300, seed=1)
+    assert torch.equal(rl.build(function, x[:1], security=None, **options).simulate(x), function(x))
+
+
 def test_wide_integers_are_compared_exactly():
     a, b = torch.tensor([[2**40, 2**40 + 1, -7, 3], [2**40, 2**40, -6, 2]])
     assert_matches_torch(lambda a, b: (a > b, a != b, b < 2.5), a, b, ranges=(-(2**41), 2**41))

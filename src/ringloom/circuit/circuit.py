@@ -164,9 +164,9 @@ class Circuit(Saveable):
             for y, x in zip(interface.outputs, computed, strict=False)
         ]
         if self.guard is not None:
-            evidence = validity.flagged(
-                self.guard, self._wrapped(self.guard.pack(computed[-1])), size, interface.parties
-            )
+            # With the greatest blur, so that no row passes here that `decrypt` might refuse.
+            slots = self._wrapped(self.guard.pack(computed[-1])) + validity.evidence_blur(interface)
+            evidence = validity.flagged(self.guard, slots, size, interface.parties)
             flags = [each | evidence for each in flags]
         return found, validity.screen(found, flags, rows is not None, invalid)
 

@@ -18,7 +18,7 @@ from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.client import tensors
+from ringloom.client import tensors, validity
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_evidence, check_origin, split
 from ringloom.client.interface import Interface
 from ringloom.client.names import label, merged, take_named
@@ -30,9 +30,6 @@ from ringloom.trees import nest
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit
-
-# The blur of the evidence lies between zero and this, over all the steps that a result may be fed back.
-_EVIDENCE_BLUR = 1 / 16
 
 
 def check_keys(interface: Interface, keys: EvaluationKeys) -> None:
@@ -137,7 +134,7 @@ class Server:
         if evidence is None:
             return results, None
         # The blur is never negative, so that it cannot clear a row.
-        half = _EVIDENCE_BLUR / (self._interface.steps + 1) / 2
+        half = validity.evidence_blur(self._interface) / 2
         chunks = masked(evidence.chunks, key, seeds("evidence"), evidence.layout, half, centre=half)
         return results, replace(evidence, chunks=chunks)
 

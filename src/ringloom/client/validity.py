@@ -14,7 +14,7 @@ from ringloom.ckks.layout import Floats, Layout
 from ringloom.errors import DecryptionError, InputError
 
 if TYPE_CHECKING:
-    from ringloom.client.interface import Output
+    from ringloom.client.interface import Interface, Output
 
 Invalid = Literal["raise", "nan"]
 Flags = NDArray[np.bool_]
@@ -30,6 +30,8 @@ _NOISE_OVERRUN = 64
 _WRAPPED_SHARE = 0.5
 # Evidence is never negative but for noise. One that has wrapped around its modulus may be.
 _LEAST_EVIDENCE = -0.25
+EVIDENCE_BLUR = 1 / 16
+"""A server adds up to this to the evidence, over all the steps of feedback. A guard's plan leaves room for it."""
 # The shares of all parties together add this deviation to the evidence twice: to each slot, and to each row's copies.
 _EVIDENCE_FLOODING = 2.0**-6
 # Eight deviations of that sum.
@@ -59,6 +61,11 @@ def _is_wrapped(is_complex: NDArray[np.bool_]) -> NDArray[np.bool_]:
 def evidence_flooding(parties: int) -> float:
     """The deviation that each party adds to the evidence. One key holder adds none."""
     return _EVIDENCE_FLOODING / math.sqrt(parties) if parties > 1 else 0.0
+
+
+def evidence_blur(interface: Interface) -> float:
+    """The most that one call adds. A circuit whose interface does not state its guard may have no room for any."""
+    return EVIDENCE_BLUR / (interface.steps + 1) if interface.guarded and interface.parties == 1 else 0.0
 
 
 def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int, parties: int = 1) -> Flags:

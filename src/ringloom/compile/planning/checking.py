@@ -78,7 +78,8 @@ def check_circuit(compilation: Compilation) -> Accuracy:
         option = f"parties={request.parties}" if request.parties else "shareable=True"
         raise PlanningError(
             f"The flooding of {option} cannot hide the noise of every accepted input, as that has no known bound "
-            f"here. {' '.join(signature.doubts)} Keep the operand away from there, or build without {option}."
+            f"here. {' '.join(signature.doubts)} Return the operands and finish in the clear, or build without "
+            f"{option}."
         )
     if request.parties:
         accuracy = slots.with_every_slot(accuracy)

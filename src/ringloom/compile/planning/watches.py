@@ -21,6 +21,7 @@ from numpy.polynomial.chebyshev import chebval
 from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.client.validity import EVIDENCE_BLUR
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.tensor.approximation.sign import CLEARED
 from ringloom.compile.tensor.emitter import Materials
@@ -45,6 +46,8 @@ _WORK = 2**23
 _GRID = 2048
 # Decided comparisons leave at most this much evidence in a row, as what they leave depends on their operands.
 _DECIDED_EVIDENCE = 2.0**-8
+# What that and the server's blur leave of the evidence for all other watches.
+_ROOM = 1 - _DECIDED_EVIDENCE - EVIDENCE_BLUR
 
 
 class Watch(NamedTuple):
@@ -171,7 +174,7 @@ def choose_watches(
         """Each risk has an equal share of the evidence, which so many watches use `together`."""
         owner = watch.value.owner if isinstance(watch.value.owner, Operation) else watch.value.owner.first_op
         assert owner is not None
-        times = len(risks) * together * times_run(owner) * runs.request.calls
+        times = len(risks) * together * times_run(owner) * runs.request.calls / _ROOM
         usable = watch.largest + _USABLE_MARGIN * (1 - watch.largest)
         for squarings, crowd in enumerate(crowds[watch][:most].tolist(), 1):
             if (excess := usable * (times * crowd) ** 0.5**squarings) <= 1:

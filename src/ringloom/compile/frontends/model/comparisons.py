@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -14,6 +15,7 @@ from ringloom.ckks.digits import RADICES, Digits
 from ringloom.compile.frontends.model.digit_comparison import PADDED_UP_TO, Comparison, PairComparison, ones_at
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
+from ringloom.compile.tensor.maps.blocks import Dense
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.signature import Argument
 from ringloom.errors import PlanningError
@@ -50,16 +52,21 @@ def compare_exactly(
     }
     chosen = {at: digits for at, digits in kept.items() if digits and digits.bits}
     chosen |= _new_digits(block, arguments, {y: c for y, c in comparisons.items() if not kept.keys() & c.positions})
-    encodings = {at: _encode(block.args[at], emitter, arguments[at], digits) for at, digits in chosen.items()}
+    indices = (chosen.keys() - kept.keys()) & _looked_up(block)
+    encodings = {
+        at: _encode(block.args[at], emitter, arguments[at], chosen[at]) for at in sorted(chosen.keys() - indices)
+    }
+    entries: dict[int, SSAValue] = {at: op.results[0] for at, op in encodings.items()}
+    entries |= {at: _from_one_hot(block.args[at], emitter, arguments[at], chosen[at]) for at in sorted(indices)}
     for value, comparison in comparisons.items():
         forms = {(chosen[at].radix, chosen[at].bits) if at in chosen else None for at in comparison.positions}
         if len(forms) == 1 and (form := forms.pop()) and comparison.bits in (0, form[1]):
             op = value.owner
             assert isinstance(op, Operation)
             here = Emitter.before(op, emitter.materials)
-            operands = {at: Traced(here, encodings[at].results[0]) for at in comparison.positions}
+            operands = {at: Traced(here, entries[at]) for at in comparison.positions}
             rewriting.replace(op, [comparison.in_digits(operands, Digits(form[0], bits=form[1])).value])
-        elif comparison.bits:
+        elif comparison.bits and isinstance(comparison, Comparison):
             raise PlanningError("The interface lacks the digits that this model compares. Build without it.")
     remove_dead_operations(block, keeping=encodings.values())
     for at, encoding in encodings.items():
@@ -68,11 +75,10 @@ def compare_exactly(
 
 def _new_digits(block: Block, arguments: Sequence[Argument], comparisons: Comparisons) -> dict[int, Digits]:
     """The inputs that are compared with each other all get the same digits."""
-    looked_up = {x.index for x in block.args if any(isinstance(use.operation, OneHotOp) for use in x.uses)}
+    looked_up = _looked_up(block)
 
     def needs_digits(each: Comparison | PairComparison) -> bool:
-        is_narrow = each.is_whole and all(_width(arguments[at]) <= _NARROW for at in each.positions)
-        return bool(each.bits) or not (is_narrow or looked_up & each.positions)
+        return not each.is_whole or any(_width(arguments[at]) > _NARROW for at in each.positions - looked_up)
 
     needy = list(filter(needs_digits, comparisons.values()))
     paired = {at for each in needy if isinstance(each, PairComparison) for at in each.positions}
@@ -80,10 +86,22 @@ def _new_digits(block: Block, arguments: Sequence[Argument], comparisons: Compar
     chosen: dict[int, Digits] = {}
     for group in filter(None, [paired, *({at} for at in alone)]):
         own = [each for each in needy if each.positions & group]
-        bits = max(each.bits for each in own) or max(_bits(arguments[at], at) for at in group)
+        bits = max(each.bits or max(_bits(arguments[at], at) for at in each.positions) for each in own)
         numbers = sum(math.prod(arguments[at].shape) for at in group)
         chosen |= dict.fromkeys(group, _best_digits(numbers, own, bits))
     return dict(sorted(chosen.items()))
+
+
+def _looked_up(block: Block) -> set[int]:
+    return {x.index for x in block.args if any(isinstance(use.operation, OneHotOp) for use in x.uses)}
+
+
+def _from_one_hot(x: SSAValue, emitter: Emitter, argument: Argument, digits: Digits) -> SSAValue:
+    """An input that serves as an index goes one-hot, so its digits are one more look-up."""
+    low, high = int(argument.ends[0].min()), int(argument.ends[1].max())
+    hot = (Traced(Emitter(emitter.materials, Builder.after(x)), x) - low).one_hot(high - low + 1)
+    table = torch.from_numpy(Digits(digits.radix, bits=digits.bits).encode(np.arange(low, high + 1)))
+    return hot.along({hot.ndim - 1: Dense(table.T.contiguous())}).value
 
 
 def _width(argument: Argument) -> float:
@@ -132,7 +150,10 @@ def _read_number(encoding: Operation, emitter: Emitter, digits: Digits, is_kept:
     (x,), (value,) = encoding.operands, encoding.results
     if others := [use for use in x.uses if use.operation is not encoding]:
         if is_kept and not digits.units:
-            raise PlanningError("The interface has only the digits of an input that this model computes with.")
+            raise PlanningError(
+                "The interface has only the digits of an input that this model computes with. Build without "
+                "interface= and make new keys."
+            )
         entries = Traced(Emitter(emitter.materials, Builder.after(value)), value)
         number = entries.along({entries.ndim - 1: ones_at((1, digits.size), [0], [digits.radix - 1])})
         units = torch.tensor(get_attribute(encoding, "units"), dtype=torch.float64).squeeze()

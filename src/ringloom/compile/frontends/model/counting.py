@@ -1,7 +1,8 @@
 """Finds the numbers of rows at which a function takes another way through its Python code.
 
 A trace shows one way only. So the function runs with sizes that remember how they follow from the number of rows, and
-each comparison of such a size is then tried on other numbers.
+each comparison of such a size is then tried on other numbers. A run can also answer those comparisons as if it had
+another number of rows, and so take a way that would cost too much in earnest.
 """
 
 import builtins
@@ -24,10 +25,8 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class _Size(int):
-    """`tests` collects the comparisons of all the sizes of one run."""
-
     rule: Rule
-    tests: list[Rule]
+    counter: "RowCounter"
 
     def __bool__(self) -> bool:
         return self != 0
@@ -35,9 +34,9 @@ class _Size(int):
     __hash__ = int.__hash__
 
 
-def _size(value: int, rule: Rule, tests: list[Rule]) -> _Size:
+def _size(value: int, rule: Rule, counter: "RowCounter") -> _Size:
     size = _Size(value)
-    size.rule, size.tests = rule, tests
+    size.rule, size.counter = rule, counter
     return size
 
 
@@ -52,10 +51,10 @@ def _method(name: str, is_reflected: bool = False) -> Callable[[_Size, Any], Any
         def rule(rows: int) -> Any:
             return operation(size.rule(rows), other.rule(rows) if isinstance(other, _Size) else other)
 
-        result = operation(int(size), int(other) if isinstance(other, _Size) else other)
         if name in _COMPARISONS:
-            size.tests.append(rule)
-        return _size(result, rule, size.tests) if type(result) is int else result
+            return size.counter.answer(rule)
+        result = operation(int(size), int(other) if isinstance(other, _Size) else other)
+        return _size(result, rule, size.counter) if type(result) is int else result
 
     return method
 
@@ -67,16 +66,23 @@ for _name in _ARITHMETIC:
 
 
 class RowCounter(TorchFunctionMode):
-    """Watches a run on so many `rows`. Any size that they divide is taken to be in proportion to them."""
+    """Watches a run on so many `rows`. Any size that they divide is taken to be in proportion to them.
 
-    def __init__(self, rows: int) -> None:
+    Comparisons come out as they would for the `pretended` number.
+    """
+
+    def __init__(self, rows: int, pretended: int) -> None:
         super().__init__()
-        self._rows = rows
+        self._rows, self._pretended = rows, pretended
         self._tests: list[Rule] = []
+
+    def answer(self, test: Rule) -> bool:
+        self._tests.append(test)
+        return bool(test(self._pretended))
 
     def _followed(self, size: int) -> int:
         each, rest = divmod(size, self._rows)
-        return size if rest or not each else _size(size, lambda rows: each * rows, self._tests)
+        return size if rest or not each else _size(size, lambda rows: each * rows, self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -92,9 +98,10 @@ class RowCounter(TorchFunctionMode):
             yield
 
     def turning_points(self) -> set[int]:
-        """For each comparison, the least number of rows on either side of this run's that gives another outcome."""
-        sides = [n for n in _TRIED if n < self._rows][::-1], [n for n in _TRIED if n > self._rows]
-        found = (next((n for n in side if _differs(test, n, self._rows)), 0) for test in self._tests for side in sides)
+        """For each comparison, the nearest number of rows on either side of this run's that gives another outcome."""
+        own = self._pretended
+        sides = [n for n in _TRIED if n < own][::-1], [n for n in _TRIED if n > own]
+        found = (next((n for n in side if _differs(test, n, own)), 0) for test in self._tests for side in sides)
         return set(filter(None, found))
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ringloom.ckks.digits import Digits
-from ringloom.compile.frontends.model.integers import Origin
+from ringloom.compile.frontends.model.pieces import Pieces
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
@@ -55,17 +55,20 @@ class Comparison:
 
 @dataclass(frozen=True, eq=False)
 class PairComparison:
-    """Whether `first` exceeds `second`. Each is elements of an encrypted input, or a public value, of one shape."""
+    """Whether `first` exceeds `second`. Each is elements of encrypted inputs and constants, or a public value.
 
-    first: Origin | Traced
-    second: Origin | Traced
+    `is_whole` and `bits` are those of a `Comparison`.
+    """
+
+    first: Pieces | Traced
+    second: Pieces | Traced
     shape: tuple[int, ...]
     is_whole: bool
-    bits = 0
+    bits: int
 
     @property
     def positions(self) -> set[int]:
-        return {side.position for side in (self.first, self.second) if isinstance(side, Origin)}
+        return {at for side in (self.first, self.second) if isinstance(side, Pieces) for at in side.places}
 
     @property
     def count(self) -> int:
@@ -75,30 +78,43 @@ class PairComparison:
         """From the `entries` that encode the digits of each input."""
         emitter, radix = next(iter(entries.values())).emitter, digits.radix
 
-        def picked(side: Origin | Traced, kinds: tuple[str, ...]) -> Traced:
+        def picked(side: Pieces | Traced, kinds: tuple[str, ...]) -> Traced | Tensor:
             """[kind, place, v, *shape]: whether each digit "exceeds" v, or "equals" it."""
             if isinstance(side, Traced):
                 return _of_public(Traced(emitter, side.value), len(self.shape), digits, kinds)
-            return _of_input(entries[side.position], side.places.expand(self.shape), digits, kinds)
+            return _of_pieces(entries, side, self.shape, digits, kinds)
 
         products = picked(self.first, ("exceeds", "equals")) * picked(self.second, ("equals", "equals"))
+        assert isinstance(products, Traced)
         both = products.within(0, 1).along({2: Ones(1, radix)}).reshape((2, digits.places, *self.shape))
         return _joined(both.within(0, 1)).reshape(self.shape).within(0, 1)
 
 
-def _of_input(entries: Traced, places: Tensor, digits: Digits, kinds: tuple[str, ...]) -> Traced:
+def _of_pieces(
+    entries: Mapping[int, Traced], pieces: Pieces, shape: tuple[int, ...], digits: Digits, kinds: tuple[str, ...]
+) -> Traced | Tensor:
     """A digit equals v if it exceeds v − 1 and not v. Every digit exceeds −1, and none its last value."""
-    radix, spread = digits.radix, (1,) * places.dim()
+    radix, spread = digits.radix, (1,) * len(shape)
     exceeds = torch.eye(radix, dtype=torch.float64) * (torch.arange(radix) < radix - 1)
     weights = {"exceeds": exceeds, "equals": exceeds.roll(1, 0) - exceeds}
     matrix = torch.cat([weights[kind] for kind in kinds])
-    table = entries.gather(places * digits.size + torch.arange(digits.size).view(digits.places, radix, *spread))
     down, across = matrix.nonzero(as_tuple=True)
     block = Sparse((len(matrix), radix), down, across, matrix[down, across])
-    others = [Factor((axis,), (axis + 1,), Identity(size)) for axis, size in enumerate(table.shape) if axis != 1]
-    result = table.linear(make_map(table.shape, (len(kinds), *table.shape), [Factor((1,), (0, 2), block), *others]))
+    full = (digits.places, radix, *shape)
+    others = [Factor((axis,), (axis + 1,), Identity(size)) for axis, size in enumerate(full) if axis != 1]
+    picking = make_map(full, (len(kinds), *full), [Factor((1,), (0, 2), block), *others])
+
     always = torch.tensor([[kind == "equals" and not v for v in range(radix)] for kind in kinds], dtype=torch.float64)
-    return (result + always.view(len(kinds), 1, radix, *spread)).within(0, 1)
+    fixed = always.view(len(kinds), 1, radix, *spread)
+    if (is_constant := pieces.is_constant.expand(shape)).any():
+        known = torch.from_numpy(digits.encode(pieces.constants.expand(shape).numpy())) * is_constant[..., None]
+        fixed = fixed + picking.apply(known.movedim(-1, 0).reshape(full))
+    within_number = torch.arange(digits.size).view(digits.places, radix, *spread)
+    tables = [
+        entries[at].gather((places * digits.size + within_number).where(places >= 0, -1).expand(full))
+        for at, places in pieces.places.items()
+    ]
+    return (sum(tables[1:], tables[0]).linear(picking) + fixed).within(0, 1) if tables else fixed
 
 
 def _of_public(x: Traced, rank: int, digits: Digits, kinds: tuple[str, ...]) -> Traced:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.frontends.model.pieces import Pieces, pieces_of
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
@@ -75,21 +76,22 @@ class Indices:
             arguments[position] = replace(argument, low=compact(low), high=compact(high))
         return tuple(arguments)
 
-    def argument(self, origin: Origin) -> Argument:
-        return self._arguments[origin.position]
+    def argument(self, position: int) -> Argument:
+        return self._arguments[position]
 
-    def origin(self, x: Traced, floats: bool = False) -> Origin | None:
-        """The input elements that x is, but for rearrangement and a constant offset; or None. Only `floats` allows
-        floats.
-        """
+    def pieces(self, x: Traced) -> Pieces | None:
+        return pieces_of(x.value, list(self._positions), x.emitter.materials)
+
+    def origin(self, x: Traced) -> Origin | None:
+        """The elements of an input of integers that x is, but for rearrangement and a constant offset; or None."""
         if (position := self._positions.get(x.value)) is not None:
             places = torch.arange(math.prod(x.shape)).reshape(x.shape)
-            is_whole = floats or not self._arguments[position].dtype.is_floating_point
+            is_whole = not self._arguments[position].dtype.is_floating_point
             return Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
         op, materials = x.value.owner, x.emitter.materials
         if not isinstance(op, LinearOp | semantic.Add | calls.Call) or not op.operands:
             return None
-        if (origin := self.origin(Traced(x.emitter, op.operands[0]), floats)) is None:
+        if (origin := self.origin(Traced(x.emitter, op.operands[0]))) is None:
             return None
         if isinstance(op, LinearOp):
             move, places = material_of(op, materials).apply, origin.places.double()

@@ -2,21 +2,23 @@
 
 A captured program shows what a function does to the example's number of rows only. With one row, a mean over the rows
 leaves no trace in it, and `x / len(x)` is a constant with any number. So the function is asked again, with another,
-and with each number at which its Python code takes another way.
+with many, and with each number at which its Python code takes another way.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.counting import RowCounter
 from ringloom.compile.frontends.model.program import lower_trace
-from ringloom.compile.frontends.model.reference import UserFunction
+from ringloom.compile.frontends.model.reference import StandIn, UserFunction
 from ringloom.compile.frontends.model.tracing import one_at_a_time, trace
+from ringloom.compile.tensor.ranges.runs import work_of
 from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
 from ringloom.compile.tensor.signature import Signature
@@ -27,8 +29,11 @@ from ringloom.pipeline import Compilation
 _AGREEMENT = 1e-5
 # A number of rows that few other sizes are multiples of.
 _TELLING_ROWS = 11
-# A branch on the number of rows is tried if it takes no more input elements than this, and else counts as mixing them.
-_MOST_TRIED = 2**20
+# The function also runs on many rows: at most so many, and so many elements of all its values.
+_MOST_ROWS = 16_411
+_WORK = 2**24
+# A loop over the rows turns at every number, so the search for branches ends after so many runs.
+_MOST_RUNS = 24
 
 
 def row_inputs(
@@ -46,8 +51,10 @@ def row_inputs(
     if not positions:
         return ()
 
+    period = rows * math.ceil(_TELLING_ROWS / rows)
+
     def batch(start: int, count: int) -> list[Tensor]:
-        picked = torch.arange(start, start + count)
+        picked = torch.arange(start, start + count) % period
         return [
             each[picked // rows % len(each), picked % rows] if place in positions else each[0]
             for place, each in enumerate(samples)
@@ -57,29 +64,22 @@ def row_inputs(
     if (together := function(batch(0, other))) is None:
         # The function refuses any other number of rows, so its program is all there is to go by.
         return positions if rows > 1 else ()
+    # Where it refuses a batch, as it may a random one, those before are all that can be compared.
+    apart = list(takewhile(bool, (function(batch(start, rows)) for start in range(0, period, rows))))
+    expected = [torch.cat(each) for each in zip(*filter(None, apart), strict=True)]
 
     def agrees(results: list[Tensor] | None, count: int) -> bool:
         """A function that refuses so many rows gives nothing that a circuit could contradict."""
-        if results is None:
-            return True
-        starts = range(0, min(count, max(other, _TELLING_ROWS)), rows)
-        apart = [each for start in starts if (each := function(batch(start, rows)))]
-        return bool(apart) and all(map(partial(_agree, count), results, zip(*apart, strict=True)))
+        return results is None or all(map(partial(_agree, count, period), results, expected))
 
-    if not agrees(together, other):
+    if not expected or not agrees(together, other):
         return ()
-    row_size = sum(math.prod(signature.arguments[place].shape[1:]) for place in positions)
-    waiting, tried = {_TELLING_ROWS}, {rows, other} - {_TELLING_ROWS}
-    while waiting:
-        tried.add(count := min(waiting))
-        if count > _TELLING_ROWS and (count * row_size > _MOST_TRIED or len(tried) > _TELLING_ROWS * 3):
-            return ()
-        inputs, counter = batch(0, count), RowCounter(count)
-        with one_at_a_time(), counter.watching():
-            results = function(inputs)
-        if not agrees(results, count):
-            return ()
-        waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried
+    # A translated model has no Python code of the user's.
+    affordable = min(_WORK * rows // work_of(captured.program.function().body.block), _MOST_ROWS)
+    if not isinstance(function.function, StandIn) and not all(
+        agrees(*each) for each in _other_ways(function, partial(batch, 0), affordable)
+    ):
+        return ()
     if rows > 1:
         return positions
     examples = [torch.zeros(x.shape, dtype=dtype) for x, dtype in zip(batch(0, other), function.dtypes, strict=True)]
@@ -92,6 +92,21 @@ def row_inputs(
     return positions if is_proved and all(len(result) == other for result in together) else ()
 
 
+def _other_ways(
+    function: UserFunction, batch: Callable[[int], list[Tensor]], affordable: int
+) -> Iterator[tuple[list[Tensor] | None, int]]:
+    """The results, and their number of rows, for many rows and for each number at which the Python code turns."""
+    waiting, tried = {_TELLING_ROWS, max(affordable, _TELLING_ROWS)}, set[int]()
+    while waiting and len(tried) < _MOST_RUNS:
+        tried.add(count := max(waiting))
+        real = count if count <= affordable else min(count, _TELLING_ROWS)
+        inputs, counter = batch(real), RowCounter(real, count)
+        with one_at_a_time(), counter.watching():
+            results = function(inputs)
+        yield results, real
+        waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried
+
+
 def _after_merging(captured: Compilation) -> tuple[int, ...]:
     """The inputs with independent rows once linear maps are merged, as one map may mix rows that the next separates."""
     merged = Compilation(captured.program.clone(), material_bindings=dict(captured.material_bindings))
@@ -99,12 +114,11 @@ def _after_merging(captured: Compilation) -> tuple[int, ...]:
     return independent_rows(merged.program.function(), merged.material_bindings)
 
 
-def _agree(rows: int, together: Tensor, batches: Sequence[Tensor]) -> bool:
-    """Whether a result for so many rows begins as the `batches` do."""
-    if together.shape[:1] != (rows,):
+def _agree(rows: int, period: int, together: Tensor, apart: Tensor) -> bool:
+    """Whether a result for so many rows, which repeat after a `period`, has those that are known `apart`."""
+    if together.shape != (rows, *apart.shape[1:]):
         return False
-    apart = torch.cat(list(batches))[:rows]
-    if (together := together[: len(apart)]).shape != apart.shape:
-        return False
+    places = torch.arange(rows) % period
+    together, apart = together[places < len(apart)], apart[places[places < len(apart)]]
     share = max(_AGREEMENT, 4 * torch.finfo(together.dtype).eps) if together.is_floating_point() else 0
     return bool((together.double() - apart.double()).abs().max() <= share * apart.double().abs().max())

@@ -150,10 +150,8 @@ def _choose(
         if _is_undersampled(runs):
             # Nothing shows that these errors do not add up, or that new inputs do not weigh them more.
             worst = parts.sum(0).minimum(_UNSEEN * worst) * (1.0 if runs.request.proven else _UNSEEN)
-        jumps = math.hypot(*(chosen[op].typical for op in guarded))
         shares = [
-            max(_UNSEEN * error + jumps, worst[group_of(position)].item())
-            for position, error in enumerate(measured[:-1])
+            max(_UNSEEN * error, worst[group_of(position)].item()) for position, error in enumerate(measured[:-1])
         ]
         excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / allowed
         if excess <= 1 and overrun is None:
@@ -245,7 +243,9 @@ class _Piece(NamedTuple):
 
 
 class _Judge:
-    """Measures fits on the whole program. A jump keeps its exact result, as its gap would hide all else."""
+    """Measures fits on the whole program. A jump takes its exact operand, and inside its gap gives its exact result, as
+    the gap would hide all else.
+    """
 
     def __init__(self, sets: Sequence[CalibrationRuns], guarded: Mapping[Operation, float]) -> None:
         self._runs, self._guarded = sets[0], guarded
@@ -301,8 +301,9 @@ class _Judge:
         def apply(op: Operation, exact: deque[Tensor], x: Tensor) -> Tensor:
             fit = fits[op]
             if op in self._guarded:
-                jumps.copy_(jumps.maximum((x - exact[0]).abs().reshape(count, -1).amax(1) / self._guarded[op]))
-                return formula_of(op)(exact[0]) + _slopes(fit, exact[0]) * (x - exact.popleft())
+                known = exact.popleft()
+                jumps.copy_(jumps.maximum((x - known).abs().reshape(count, -1).amax(1) / self._guarded[op]))
+                return _outside_gaps(fit, known, formula_of(op)(known)) + _slopes(fit, known) * (x - known)
             # A series of n terms stays tame for about 1 / n² of its interval beyond each end.
             is_series = len(fit.coefficients) > 2 and not fit.breaks
             room = (fit.high - fit.low) / len(fit.coefficients) ** 2 / 4 if is_series else 0.0
@@ -319,6 +320,13 @@ class _Judge:
             for got, exact, result in zip(results, piece.results, piece.runs.signature.results, strict=True)
         ]
         return torch.stack([*errors, jumps], 1), outside, overrun[0] if overrun else None
+
+
+def _outside_gaps(fit: Fit, x: Tensor, exact: Tensor) -> Tensor:
+    """The fit where it promises anything. What rounding leaves of a tie lies on its other side, and is no error."""
+    fitted, jump = fit(x), min(abs(each.jump) for each in fit.breaks if each.jump)
+    is_tie = ~fit.is_undecided(x) & ((fitted - exact).abs() < jump / 2)
+    return fitted.where((fit.low <= x) & (x <= fit.high) & (is_tie | ~fit.in_gap(x)), exact)
 
 
 def _slopes(fit: Fit, x: Tensor) -> Tensor:

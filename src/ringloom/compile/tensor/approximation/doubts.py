@@ -41,7 +41,8 @@ class Doubts:
         doubts = cls(ranges.runs, domains, gaps_of(ranges, domains))
         for op, line in doubts.lines.items():
             _require_decidable(op, domains[op], line)
-        while agreement.uncompared(ranges.runs.on(doubts.typical))[0] > _MANY:
+        anyway = agreement.uncompared(ranges.runs)[0]
+        while agreement.uncompared(ranges.runs.on(doubts.typical))[0] > anyway + _MANY * (1 - anyway):
             gaps = {op: narrowed(doubts.gaps[op], _NARROWING, domains[op]) for op in filter(compares_floats, domains)}
             if gaps.items() <= doubts.gaps.items():
                 break

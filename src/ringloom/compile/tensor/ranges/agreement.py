@@ -61,7 +61,7 @@ def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Mapping[Operatio
     """The samples without the results that depend on a doubtful element. `doubtful` marks those of each operand.
 
     `tied` has the differences up to which a step may take its operands for tied. That costs only the results that move
-    if it does, and with the marks of an index, the winner's too.
+    if it does. A mark that moves takes with it the winner's, and those of the same index in the other places of a sort.
     """
 
     def marked(op: Operation, x: Tensor) -> Tensor:
@@ -81,7 +81,8 @@ def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Mapping[Operatio
         for known, got, other, result in zip(results, given, moved, runs.signature.results, strict=True):
             is_firm = (got - other).abs() <= _UNMOVED * result.allowed
             if tied and result.choice:
-                is_firm &= (got < 0.5) | is_firm.all(-1, keepdim=True)
+                places = () if result.choice.distinct is None else (2 + result.choice.distinct,)
+                is_firm = is_firm.all(places, keepdim=True) & ((got < 0.5) | is_firm.all(-1, keepdim=True))
             is_firm = is_firm[:, [0, -1][:calls]]
             known[numbers, : is_firm.shape[1]] = known[numbers, : is_firm.shape[1]].where(is_firm, math.nan)
     return Samples(runs.samples.inputs, results)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.digit_comparison import Comparison, PairComparison
-from ringloom.compile.frontends.model.integers import Origin
+from ringloom.compile.frontends.model.pieces import Pieces
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.signature import Argument
 
 # A test for equality is one series for whole numbers up to this far apart, and two comparisons beyond.
 _WIDEST_SERIES = 1024
@@ -33,7 +34,7 @@ def _sign(call: Call, x: Traced) -> Value:
 @rule("eq ne not_equal")
 def _equal(call: Call, x: Value, y: Value) -> Value:
     inputs = _inputs(call)
-    widths = [(high.max() - low.min()).item() for low, high in (call.indices.argument(each).ends for each in inputs)]
+    widths = [(each.ends[1].max() - each.ends[0].min()).item() for each in inputs]
     if inputs and not (call.on_integers and sum(widths) <= _WIDEST_SERIES):
         equal = 1 - exceeds(call, x, y) - exceeds(call, y, x)
     elif call.on_integers:
@@ -76,28 +77,38 @@ def _threshold(constant: Value, dtype: torch.dtype, call: Call) -> Tensor:
     return bounds.to(dtype if dtype.is_floating_point else torch.get_default_dtype()).double()
 
 
-def _inputs(call: Call) -> list[Origin]:
-    """The call's encrypted operands, if all are elements of inputs that no conversion has rounded; or else none."""
-    origins = []
+def _inputs(call: Call) -> list[Argument]:
+    """Those behind the call's encrypted operands, if these are their elements and no conversion has rounded them."""
+    inputs = []
     for x, dtype in zip(call.tensors, call.dtypes, strict=True):
-        if is_secret(x):
-            assert isinstance(x, Traced)
-            origin = call.indices.origin(x, floats=True)
-            if origin is None or origin.offset.any():
+        if isinstance(x, Traced) and x.encrypted:
+            pieces = call.indices.pieces(x)
+            own = [call.indices.argument(position) for position in pieces.places] if pieces else []
+            if not own or any(torch.promote_types(each.dtype, dtype) != dtype for each in own):
                 return []
-            if torch.promote_types(call.indices.argument(origin).dtype, dtype) != dtype:
-                return []
-            origins.append(origin)
-    return origins
+            inputs += own
+    return inputs
 
 
 def _comparison(call: Call, x: Value, y: Value, shape: tuple[int, ...], is_whole: bool) -> Comparison | PairComparison:
-    first: Value = call.indices.origin(x, floats=True) if is_secret(x) else x
-    second: Value = call.indices.origin(y, floats=True) if is_secret(y) else y
-    if isinstance(x, Traced) and isinstance(y, Traced):
-        return PairComparison(first, second, shape, is_whole)
-    origin, bounds = (first, y) if is_secret(x) else (second, x)
-    # x < t is written as not x > (the float before t).
-    bounds = bounds if is_secret(x) else bounds.nextafter(bounds.new_tensor(-math.inf))
-    places, bounds = torch.broadcast_tensors(origin.places, bounds)
-    return Comparison(origin.position, places, bounds, negated=not is_secret(x), is_whole=is_whole)
+    sides: list[Value] = [call.indices.pieces(side) if is_secret(side) else side for side in (x, y)]
+    pieces, bounds = sides if is_secret(x) else reversed(sides)
+    if isinstance(bounds, Tensor) and pieces.is_of_one_input:
+        # x < t is written as not x > (the float before t).
+        bounds = bounds if is_secret(x) else bounds.nextafter(bounds.new_tensor(-math.inf))
+        ((position, places),) = pieces.places.items()
+        places, bounds = torch.broadcast_tensors(places, bounds)
+        return Comparison(position, places, bounds, negated=not is_secret(x), is_whole=is_whole)
+    first, second = (Pieces({}, side) if isinstance(side, Tensor) else side for side in sides)
+    return PairComparison(first, second, shape, is_whole, _bits(call, sides))
+
+
+def _bits(call: Call, sides: list[Value]) -> int:
+    """The width of the floats that both sides have to be rounded to, or 0 if any that holds the inputs will do."""
+    operands = (
+        torch.empty([1] * len(x.shape), dtype=dtype) for x, dtype in zip(call.tensors, call.dtypes, strict=True)
+    )
+    common = torch.result_type(*operands) if len(call.tensors) == 2 else call.dtypes[0]
+    if common.is_floating_point and common.itemsize <= 4:
+        return 32 if any(not dtype.is_floating_point or dtype.itemsize > 4 for dtype in call.dtypes) else 0
+    return 0 if all(isinstance(side, Pieces) and not side.is_constant.any() for side in sides) else 64

@@ -34,13 +34,14 @@ is_none.register_fake(lambda counts, _: torch.empty_like(counts, dtype=torch.flo
 
 @rule("exceeds_exactly")
 def _exceeds_exactly(call: Call, keys: Traced, columns: Tensor, thresholds: Tensor, bits: int) -> Traced:
-    origin = call.indices.origin(keys, floats=True)
-    assert origin is not None
+    pieces = call.indices.pieces(keys)
+    assert pieces is not None
+    ((position, own),) = pieces.places.items()
     picked = _sparse_linear(call, keys, torch.arange(len(columns)), columns, torch.ones(len(columns)), len(columns))
     # It stands for the result until `compare_exactly` knows all the comparisons of this input.
     result = (picked - thresholds).apply("step")
-    places, bounds = torch.broadcast_tensors(origin.places[:, columns], thresholds)
-    call.emitter.comparisons[result.value] = Comparison(origin.position, places, bounds, bits=bits)
+    places, bounds = torch.broadcast_tensors(own[:, columns], thresholds)
+    call.emitter.comparisons[result.value] = Comparison(position, places, bounds, bits=bits)
     return result
 
 
