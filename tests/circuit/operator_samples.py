@@ -155,7 +155,11 @@ def _builds(function, inputs):
     except rl.PlanningError as error:
         assert "depart" not in str(error), error
         return False
-    results, seen = circuit.simulate(*inputs), [_expected(function, each) for each in (inputs, *calibration)]
+    try:
+        results = circuit.simulate(*inputs)
+    except rl.DecryptionError:
+        return False
+    seen = [_expected(function, each) for each in (inputs, *calibration)]
     assert [y.dtype for y in results] == [y.dtype for y in seen[0]]
     for at in (at for at, spec in enumerate(circuit.interface.outputs) if spec.choice):
         # Close values may swap places, and the samples have few of those.

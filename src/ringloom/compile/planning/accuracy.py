@@ -89,6 +89,11 @@ class Accuracy:
     """In a plan that misses the tolerance, the place where the error grows most."""
 
     @property
+    def missed_share(self) -> float:
+        """That of the typical samples while they miss the tolerance, as noise at the extremes may then explode."""
+        return self.share if self.share > 1 else self.extreme_share
+
+    @property
     def blames_a_bootstrap(self) -> bool:
         return self.culprit.startswith(logical.Bootstrap.name)
 
@@ -271,9 +276,8 @@ def _error(result: Result, error: Tensor) -> float:
 
 
 def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
-    share = accuracy.extreme_share if accuracy.share <= 1 else accuracy.share
     return PlanningError(
-        f"No plan meets the tolerance. The best, with {config}, has {share:.3g} times the noise that is "
+        f"No plan meets the tolerance. The best, with {config}, has {accuracy.missed_share:.3g} times the noise that is "
         f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
         + (f"The error grows most at {accuracy.culprit}. " if accuracy.culprit else "")
         + "Several parties cannot bootstrap, and their flooding takes about 40 bits of each level. "

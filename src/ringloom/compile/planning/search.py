@@ -385,7 +385,7 @@ class Search:
         return None if levels is None else Option(problem, config, levels, profile_of(problem.graph, levels, config))
 
     def _more_precise(self, option: Option, accuracy: Accuracy) -> Option | None:
-        config, profile, share = option.config, option.profile, accuracy.extreme_share
+        config, profile, share = option.config, option.profile, accuracy.missed_share
         # Noise that sends a polynomial out of its interval may be only a little too large.
         more = math.ceil(math.log2(share) + 0.5) if share < _EXPLODED else 2 if config.precision_bits else 12
         bits = min(config.scale_bits + more, _SCALE_BITS[-1])

@@ -103,7 +103,8 @@ def _other_ways(
         inputs, counter = batch(real), RowCounter(real, count)
         with one_at_a_time(), counter.watching():
             results = function(inputs)
-        yield results, real
+        # A function may balk at being watched.
+        yield results or (function(inputs) if real == count else None), real
         waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried
 
 

@@ -49,6 +49,23 @@ def is_zero(integer: Traced) -> Traced:
     return integer.apply("sinc")
 
 
+def is_zero_count(counts: Traced, most: int) -> Traced:
+    """Π (1 − x / k) over k from 1 to `most`. It stays within ±1 in between, and so does not magnify noise.
+
+    With n the first odd number above `most`, the factors for k and n − k multiply to 1 + x·(x − n) / (k·(n − k)).
+    """
+    if most < 2:
+        return 1 - counts
+    odd = (most + 1) | 1
+    shared = counts * (counts - odd)
+    factors = [(shared + k * (odd - k)) / (k * (odd - k)) for k in range(1, odd // 2 + 1)]
+    while len(factors) > 1:
+        # The first factor grows most and the last least, so they go together.
+        half = len(factors) // 2
+        factors = [factors[at] * factors[-1 - at] for at in range(half)] + factors[half:-half]
+    return factors[0].within(0, 1)
+
+
 def exceeds(call: Call, x: Value, y: Value) -> Traced:
     """x > y."""
     varying = [dtype for each, dtype in zip(call.tensors, call.dtypes, strict=True) if isinstance(each, Traced)]

@@ -15,7 +15,7 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.choices import Choice
-from ringloom.compile.frontends.model.rules.comparing import exceeds
+from ringloom.compile.frontends.model.rules.comparing import exceeds, is_zero_count
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
 from ringloom.compile.tensor.formula import Application, Formula
@@ -124,7 +124,7 @@ def _best(x: Traced, count: int, whole: bool, tournament: int) -> tuple[Traced, 
     if left:
         marks = marks + _take(outer, -1, torch.arange(passed, passed + left), length, head)
     # Ties add up to more than 1.
-    return values, 1 - marks.within(0, count).apply(_IS_NONE, whole=True)
+    return values, 1 - is_zero_count(marks.within(0, count), count)
 
 
 def _to_end(x: Traced, dim: int | None) -> tuple[Traced, list[int]]:
@@ -144,6 +144,8 @@ def in_places(
         return x.permute(back), torch.zeros(x.permute(back).shape, dtype=torch.int64)
     if is_grouped := length >= max(_GROUPED_FROM, 8 * len(places)) and list(places) == list(range(len(places))):
         values, marks = _best(x * sign, len(places), whole, len(x.emitter.choices))
+        # Near ties add up the small errors of the marks that should be 0, and a square takes those away.
+        marks = marks * marks
         values, numbers = values * sign, marks.sum([-1])
     else:
         marks = _marks(_beats(x * sign, whole, gap=_GAP), places)

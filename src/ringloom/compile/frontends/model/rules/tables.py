@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.digit_comparison import Comparison
+from ringloom.compile.frontends.model.rules.comparing import is_zero_count
 from ringloom.compile.frontends.model.rules.table import Call, rule
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Sparse
@@ -52,17 +53,4 @@ def _sparse_linear(call: Call, x: Traced, rows: Tensor, columns: Tensor, values:
 
 @rule("is_none")
 def _is_none(call: Call, counts: Traced, most: int) -> Traced:
-    """Π (1 − x / k) over k from 1 to `most`. It stays within ±1 in between, and so does not magnify noise.
-
-    With n the first odd number above `most`, the factors for k and n − k multiply to 1 + x·(x − n) / (k·(n − k)).
-    """
-    if most < 2:
-        return 1 - counts
-    odd = (most + 1) | 1
-    shared = counts * (counts - odd)
-    factors = [(shared + k * (odd - k)) / (k * (odd - k)) for k in range(1, odd // 2 + 1)]
-    while len(factors) > 1:
-        # The first factor grows most and the last least, so they go together.
-        half = len(factors) // 2
-        factors = [factors[at] * factors[-1 - at] for at in range(half)] + factors[half:-half]
-    return factors[0].within(0, 1)
+    return is_zero_count(counts, most)
