@@ -122,6 +122,15 @@ def test_wide_integers_are_compared_exactly():
         rl.build(torch.gt, (a, b), ranges=(0, 2**60), security=None)
 
 
+def test_inputs_are_compared_in_a_wide_unsigned_type():
+    x = torch.randint(0, 256, (64, 2), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    x[::2, 0] = x[::2, 1]
+    circuit = rl.build(
+        lambda x: x[:, 0].to(torch.uint16) == x[:, 1].to(torch.uint16), x, ranges=(0, 255), security=None
+    )
+    assert torch.equal(run(circuit, x), x[:, 0] == x[:, 1])
+
+
 def test_a_large_input_is_compared_exactly_under_ranges():
     x = torch.linspace(0.4999, 0.5001, 2100)
     circuit = rl.build(lambda x: (x > 0.5).sum(), x, ranges=(0, 1), security=None)

@@ -101,10 +101,18 @@ def _inputs(call: Call) -> list[Argument]:
         if isinstance(x, Traced) and x.encrypted:
             pieces = call.indices.pieces(x)
             own = [call.indices.argument(position) for position in pieces.places] if pieces else []
-            if not own or any(torch.promote_types(each.dtype, dtype) != dtype for each in own):
+            if not own or not all(_widens(each.dtype, dtype) for each in own):
                 return []
             inputs += own
     return inputs
+
+
+def _widens(source: torch.dtype, target: torch.dtype) -> bool:
+    if any(dtype.is_floating_point or dtype == torch.bool for dtype in (source, target)):
+        return torch.promote_types(source, target) == target
+    # PyTorch has no promotion among its wide unsigned types.
+    held, holding = torch.iinfo(source), torch.iinfo(target)
+    return holding.min <= held.min and held.max <= holding.max
 
 
 def _comparison(call: Call, x: Value, y: Value, shape: tuple[int, ...], is_whole: bool) -> Comparison | PairComparison:
