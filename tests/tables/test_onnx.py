@@ -33,6 +33,19 @@ def test_a_file_matches_the_evaluator_of_onnx(tmp_path):
     assert np.allclose(run(circuit, x), ReferenceEvaluator(model).run(None, {"x": x.numpy()})[0], atol=1e-3)
 
 
+def test_a_group_norm_is_compared_with_its_model():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        net (float[N, 4, 3] x) => (float[N, 4, 3] y) <float[4] s = {1, -1, 0.5, 2}, float[4] b = {0, 1, 2, 3}> {
+            n = Neg(x)
+            y = GroupNormalization<num_groups = 2>(n, s, b)
+        }""")
+    samples, x = torch.randn(131, 4, 3, generator=torch.Generator().manual_seed(0)).split([128, 3])
+    circuit = rl.build(model, samples[:1], calibration=samples, tolerance=1e-2, security=None)
+    expected = torch.nn.functional.group_norm(-x, 2, torch.tensor([1, -1, 0.5, 2]), torch.arange(4.0))
+    assert torch.allclose(circuit.simulate(x), expected, atol=0.05)
+
+
 def test_unsupported_nodes_are_all_named_at_once():
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[3] x) => (int64[1, K] y) { u = Unique(x) y = NonZero(u) }'
     with pytest.raises(rl.CaptureError, match=r"Unique.*\n.*NonZero"):

@@ -277,8 +277,8 @@ def _error(result: Result, error: Tensor) -> float:
 
 def missed_tolerance(accuracy: Accuracy, config: CkksConfig, advice: str) -> PlanningError:
     return PlanningError(
-        f"No plan meets the tolerance. The best, with {config}, has {accuracy.missed_share:.3g} times the noise that is "
-        f"allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
+        f"No plan meets the tolerance. The best, with {config}, has {accuracy.missed_share:.3g} times the noise "
+        f"that is allowed, and errors of {', '.join(f'{error:.3g}' for error in accuracy.errors)}. "
         + (f"The error grows most at {accuracy.culprit}. " if accuracy.culprit else "")
         + "Several parties cannot bootstrap, and their flooding takes about 40 bits of each level. "
         * bool(config.parties)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from torch import Tensor, nn
 
 from ringloom.compile.frontends.onnx.learners import Labelled
@@ -65,8 +66,19 @@ class Graph:
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (values, wanted)
         )
         graph = onnx.helper.make_graph(nodes, "part", inputs, outputs)
+        evaluator = ReferenceEvaluator(graph, opsets=self.opsets, new_ops=[GroupNormalization])
         with np.errstate(all="ignore"):
-            return list(ReferenceEvaluator(graph, opsets=self.opsets).run([name for name in wanted if name], values))
+            return list(evaluator.run([name for name in wanted if name], values))
+
+
+class GroupNormalization(OpRun):
+    """ONNX's evaluator has this operator only for graphs that state the type of every value."""
+
+    def _run(self, x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float, **_: Any) -> tuple[Any]:
+        groups = x.reshape(len(x), num_groups, -1)
+        normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + epsilon)
+        scaled = normal.reshape(*x.shape[:2], -1) * scale[:, None] + bias[:, None]
+        return (scaled.reshape(x.shape).astype(x.dtype),)
 
 
 class _Node(nn.Module):
