@@ -94,3 +94,26 @@ def test_sums_that_share_their_factors_agree_with_integers(width):
     x, w = babies[:, 0][..., places].astype(object), weights[..., places * width // ring.n].astype(object)
     for found, pairs in zip(sums, products.sums, strict=True):
         assert (found.data[0].numpy()[:, places] == sum(x[i] * w[j] for i, j in pairs) % moduli).all()
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_gang_writes_nothing_beyond_its_results(count, monkeypatch):
+    """So many shared factors make the tile depend on the gang, which has a size of three on some targets."""
+    margins = []
+
+    def with_margin(shape):
+        words = torch.full((2, *shape), -1)
+        margins.append(words[1])
+        return words[0]
+
+    ring, draw = Ring(13, RING.moduli[:1]), np.random.default_rng(0)
+    runner, basis = Runner(ring), range(1)
+    babies, weights = (draw.integers(ring.moduli[0], size=(each, 1, ring.n)) for each in (40, 40 * count))
+    products = Products(tuple(tuple((i, 40 * j + i) for i in range(40)) for j in range(count)))
+    operands = [Residues(torch.from_numpy(x[None]), basis) for x in babies]
+    block = runner.staggered(Residues(torch.from_numpy(weights), basis))
+    monkeypatch.setattr(memory, "empty", with_margin)
+    sums = runner.run(inner_sums, operands, [block], products, [()] * count, basis)
+    expected = (babies.astype(object) * weights.reshape(count, *babies.shape)).sum(1) % ring.moduli[0]
+    assert all((found.data[0].numpy() == each).all() for found, each in zip(sums, expected, strict=True))
+    assert len(margins) >= count and all((margin == -1).all() for margin in margins)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ringloom.bits import ceil_log2
+from ringloom.bits import ceil_log2, floor_log2
 from ringloom.kernels.plan import STAGGER, Launch
 from ringloom.kernels.selection import Access, Dot, Form, KernelStep, Limb, Scratch, Stage
 from ringloom.ordering import postorder
@@ -78,12 +78,16 @@ def gangs(stage: TaskStage, most: int) -> list[TaskStage]:
 
 
 def tile_size(stage: TaskStage, n: int, gang: int) -> int:
-    """Smaller where the limbs that several steps read would not stay in the core's cache. Gangs read them less."""
+    """Smaller where the limbs that several steps read would not stay in the core's cache. Gangs read them less.
+
+    It is a power of two, because the driver runs only whole tiles.
+    """
     if len(stage) == 1:
         return n
     reads = Counter(x.location for _, step in stage for x in step.sources if x.access == Access(Form.RESIDUE))
     shared = sum(count > 1 for count in reads.values())
-    return min(n, TILE, max(gang * _CACHE_WORDS // 2 >> ceil_log2(max(shared, 1)), _LEAST_TILE))
+    cached = _CACHE_WORDS // 2 << floor_log2(gang) >> ceil_log2(max(shared, 1))
+    return min(n, TILE, max(cached, _LEAST_TILE))
 
 
 def place_scratch(stages: list[TaskStage], n: int) -> tuple[Places, int]:
