@@ -98,9 +98,9 @@ def test_a_row_that_is_pulled_towards_a_pole_is_right_or_flagged():
 def logistic():
     function = MODELS["logistic"][0]
     circuit, x = build(function), table(10, seed=5)
-    # Just outside the fitted interval.
+    # Just outside the fitted interval, and past the edge where the blur of the evidence decides.
     steps = pushed(function[0].weight[0].sign(), 1.01, None)
-    x[6] = steps[circuit.simulate(steps.repeat_interleave(4, 0), invalid="nan")[::4, 0].isnan()][2]
+    x[6] = steps[circuit.simulate(steps.repeat_interleave(4, 0), invalid="nan")[::4, 0].isnan()][12]
     return function, circuit, x, *encrypted_run(circuit)
 
 
