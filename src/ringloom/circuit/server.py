@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 import torch
 
-from ringloom.arrays import on_device, on_host
+from ringloom.arrays import on_device
 from ringloom.circuit.execution import cache_within, link_circuit
 from ringloom.circuit.masking import masked
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
@@ -128,7 +128,7 @@ class Server:
     def _masked(self, outputs: Sequence[Chunks], evidence: Evidence | None) -> tuple[list[Chunks], Evidence | None]:
         key, seeds = self.evaluation_keys.public, sampling.derived(self._fresh_seed(), "masks")
         results = [
-            masked(chunks, key, seeds(f"result {at}"), spec.layout, spec.blur / on_host(spec.unit))
+            masked(chunks, key, seeds(f"result {at}"), spec.layout, spec.slot_blur)
             for at, (chunks, spec) in enumerate(zip(outputs, self._interface.outputs, strict=True))
         ]
         if evidence is None:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_host
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.client import results, tensors, validity
@@ -47,8 +46,7 @@ SlotsOf = Callable[[Packed], list[NDArray[np.complex128]]]
 
 def values_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:
     spec = interface.outputs[result.position]
-    blur = np.asarray(spec.blur / on_host(spec.unit))
-    return [Packed(result.position, chunk, spec.layout, spec.flooding, blur) for chunk in result.chunks]
+    return [Packed(result.position, chunk, spec.layout, spec.flooding, spec.slot_blur) for chunk in result.chunks]
 
 
 def evidence_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:

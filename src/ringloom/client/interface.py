@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ringloom.arrays import Array, DType, dtype_name, for_user, on_host, showing_tensors
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
-from ringloom.ckks.layout import Layout
+from ringloom.ckks.layout import Floats, Layout
 from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
 from ringloom.client.identity import digest
@@ -72,6 +74,11 @@ class Output:
     choice: Choice | None = field(default=None, metadata={"since": 2})
     names: tuple[str, ...] = field(default=(), metadata={"since": 2})
     blur: float = field(default=0.0, metadata={"since": 3})
+
+    @property
+    def slot_blur(self) -> Floats:
+        """The blur of each element in the program's units."""
+        return np.asarray(self.blur / on_host(self.unit))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_host
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.errors import DecryptionError, InputError
 
@@ -46,7 +45,7 @@ def check_option(invalid: object) -> None:
 
 def out_of_bounds(spec: Output, slots: NDArray[np.inexact], rows: int, guarded: bool) -> Flags:
     """`slots` is [chunks, ciphertexts, slots]. A wrapped modulus shows in the imaginary parts too."""
-    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding) + spec.blur / on_host(spec.unit).min()
+    noise = _NOISE_OVERRUN * (spec.noise + spec.flooding) + spec.slot_blur.max()
     limit = (GUARDED_OVERRUN if guarded else _OVERRUN) * spec.bound + noise
     is_complex = ~(np.abs(slots.imag) <= max(spec.bound / _OVERRUN, noise))
     spills = ~(np.abs(slots) <= _SPILL * spec.bound + noise).all(-1)

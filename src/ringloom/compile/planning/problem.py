@@ -65,7 +65,7 @@ class Problem:
 
     def _watch(self, risks: Sequence[Choices], most: int | None = None, steps: bool = False) -> None:
         compilation, positions, function = self.compilation, self._signature.rows, self.compilation.program.function()
-        rows = self._signature.results[0].shape[0] if positions else 1
+        rows = self._signature.row_count
         axes = row_axes(function, compilation.material_bindings, positions) if rows > 1 else {}
         watches = choose_watches(risks, CalibrationRuns(compilation), axes, rows, most)
         if steps:

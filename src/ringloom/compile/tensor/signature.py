@@ -97,6 +97,11 @@ class Signature:
     columns: tuple[Column, ...] = ()
 
     @property
+    def row_count(self) -> int:
+        """The number of independent rows in one run."""
+        return self.results[0].shape[0] if self.rows else 1
+
+    @property
     def is_exact(self) -> bool:
         """Whether some result has to be exact, so that no input may take it past its allowed error."""
         return any(result.is_whole for result in self.results)

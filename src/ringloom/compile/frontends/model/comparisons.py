@@ -34,8 +34,6 @@ _NARROW = 256
 _FLOAT32_WHOLE = 2**24
 _FLOAT64_WHOLE = 2**53
 
-Comparisons = Mapping[SSAValue, Comparison | PairComparison]
-
 
 def compare_exactly(
     block: Block, emitter: Emitter, arguments: Sequence[Argument], kept: Mapping[int, Digits | None]
@@ -51,8 +49,9 @@ def compare_exactly(
         if isinstance(value.owner, Operation) and value.owner.parent is not None and value.uses
     }
     chosen = {at: digits for at, digits in kept.items() if digits and digits.bits}
-    chosen |= _new_digits(block, arguments, {y: c for y, c in comparisons.items() if not kept.keys() & c.positions})
-    indices = (chosen.keys() - kept.keys()) & _looked_up(block)
+    looked_up = {x.index for x in block.args if any(isinstance(use.operation, OneHotOp) for use in x.uses)}
+    chosen |= _new_digits(arguments, [c for c in comparisons.values() if not kept.keys() & c.positions], looked_up)
+    indices = (chosen.keys() - kept.keys()) & looked_up
     encodings = {
         at: _encode(block.args[at], emitter, arguments[at], chosen[at]) for at in sorted(chosen.keys() - indices)
     }
@@ -73,14 +72,15 @@ def compare_exactly(
         _read_number(encoding, emitter, chosen[at], is_kept=at in kept)
 
 
-def _new_digits(block: Block, arguments: Sequence[Argument], comparisons: Comparisons) -> dict[int, Digits]:
+def _new_digits(
+    arguments: Sequence[Argument], comparisons: Sequence[Comparison | PairComparison], looked_up: set[int]
+) -> dict[int, Digits]:
     """The inputs that are compared with each other all get the same digits."""
-    looked_up = _looked_up(block)
 
     def needs_digits(each: Comparison | PairComparison) -> bool:
         return not each.is_whole or any(_width(arguments[at]) > _NARROW for at in each.positions - looked_up)
 
-    needy = list(filter(needs_digits, comparisons.values()))
+    needy = list(filter(needs_digits, comparisons))
     paired = {at for each in needy if isinstance(each, PairComparison) for at in each.positions}
     alone = {at for each in needy for at in each.positions} - paired
     chosen: dict[int, Digits] = {}
@@ -90,10 +90,6 @@ def _new_digits(block: Block, arguments: Sequence[Argument], comparisons: Compar
         numbers = sum(math.prod(arguments[at].shape) for at in group)
         chosen |= dict.fromkeys(group, _best_digits(numbers, own, bits))
     return dict(sorted(chosen.items()))
-
-
-def _looked_up(block: Block) -> set[int]:
-    return {x.index for x in block.args if any(isinstance(use.operation, OneHotOp) for use in x.uses)}
 
 
 def _from_one_hot(x: SSAValue, emitter: Emitter, argument: Argument, digits: Digits) -> SSAValue:

@@ -64,7 +64,7 @@ def narrowed(gap: float, factor: float, domain: Domain) -> float:
 
 def _operands(runs: CalibrationRuns, steps: list[Operation]) -> tuple[dict[Operation, Tensor], int]:
     """Each step's operand on the samples, as [observations, elements], and the number of rows that gave those."""
-    rows = runs.signature.results[0].shape[0] if runs.signature.rows else 1
+    rows = runs.signature.row_count
     wanted = {op.operands[0] for op in steps}
     found: dict[SSAValue, list[Tensor]] = defaultdict(list)
 

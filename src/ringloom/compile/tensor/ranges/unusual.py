@@ -31,7 +31,7 @@ _REFUSED = 8
 def unusual_samples(ranges: Ranges, domains: Mapping[Operation, Domain]) -> Samples | None:
     """With the results of the exact functions. None if no element rests and no function has a pole."""
     runs, generator = ranges.runs, torch.Generator().manual_seed(0)
-    rows = runs.signature.results[0].shape[0] if runs.signature.rows else 1
+    rows = runs.signature.row_count
     has_pole = any(next(formula_of(op).singular_operands(torch.ones(1)), None) for op in domains)
     count = max(min(math.ceil(_SAMPLES / rows), SURVEY_WORK // runs.work), 2)
     numbers = torch.arange(count) * len(runs.samples) // count
