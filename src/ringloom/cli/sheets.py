@@ -12,7 +12,7 @@ import numpy as np
 
 from ringloom.cli.cells import fitting_marks, is_gap, plain, to_float
 from ringloom.cli.table import CsvOptions, Table, read_table
-from ringloom.client.columns import Column, Floats, Sheet, places_of
+from ringloom.client.columns import Column, Floats, Sheet, places_of, widths
 from ringloom.errors import FormatError
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
@@ -23,7 +23,7 @@ def read_numbers(
 ) -> tuple[Floats, list[str] | None]:
     """A table of numbers. It comes with the names of its columns if the caller `takes_names`, and each has its own."""
     with _naming(source):
-        table = read_table(data, options, options.names, width)
+        table = read_table(data, options, options.names, [width] if width else [])
         places = _by_name(table, source, options.names) if options.names else _by_position(table)
         values = _numbers(table, places, options.decimal, may_miss=False)
     names = options.names or _names(table, places)
@@ -39,9 +39,9 @@ def read_sheet(data: bytes, source: str, options: CsvOptions, columns: Sequence[
     names = options.names or [column.name for column in columns]
     if len(names) != len(columns):
         raise FormatError(f"--columns has {len(names)} names, and the circuit takes {len(columns)} columns.")
-    words = {plain(str(category)) for column in columns for category in column.categories}
+    words = {plain(str(category)) for column in columns if not column.is_numeric for category in column.categories}
     with _naming(source):
-        table = read_table(data, options, names, len(columns), words)
+        table = read_table(data, options, names, widths(columns), words)
         header = {cell.casefold() for cell in table.header.cells if cell} if table.header else set()
         is_named = bool(options.names) or any(plain(name).casefold() in header for name in names)
         # Among categories, words that name no column may as well be a first row with mistakes.
@@ -50,8 +50,9 @@ def read_sheet(data: bytes, source: str, options: CsvOptions, columns: Sequence[
             places = _by_name(table, source, names)
         else:
             # An empty column at the side is one of missing values if the circuit needs it.
-            places = list(range(len(names))) if len(table.rows[0].cells) == len(names) else _by_position(table)
-            places_of(columns, Sheet(None, [np.zeros(0)] * len(places), (), source))
+            width = len(table.rows[0].cells)
+            filled = range(width) if width in widths(columns) else _by_position(table)
+            places = [filled[at] for at in places_of(columns, Sheet(None, [np.zeros(0)] * len(filled), (), source))]
         texts = {at for at, own in zip(places, columns, strict=True) if _has_words(own)}
         numbers = iter(_numbers(table, [at for at in places if at not in texts], options.decimal, may_miss=True).T)
     cells = [_words(table, at, own) if at in texts else next(numbers) for at, own in zip(places, columns, strict=True)]

@@ -66,16 +66,20 @@ class Table:
 
 
 def read_table(
-    data: bytes, options: CsvOptions, names: Sequence[str] = (), width: int | None = None, words: Collection[str] = ()
+    data: bytes,
+    options: CsvOptions,
+    names: Sequence[str] = (),
+    widths: Collection[int] = (),
+    words: Collection[str] = (),
 ) -> Table:
     """The header is the row with the most of `names`, or else the words above the first row of values.
 
-    `words` are values too, as categories are. The expected `width` only settles what `1,5` means.
+    `words` are values too, as categories are. The expected `widths` only settle what `1,5` means.
     """
     lines = _lines(data)
     preamble = list(takewhile(lambda line: _COMMENT.match(line) or _DECLARATION.match(line) or not line, lines))
     top = max(options.skip_rows or 0, len(preamble) if any(preamble) else 0)
-    delimiter, named = _find_names(lines, names) or (_find_delimiter(lines, top, options.decimal, width), None)
+    delimiter, named = _find_names(lines, names) or (_find_delimiter(lines, top, options.decimal, widths), None)
     above = [row for row in _split(lines[:top], 1, delimiter, strict=False) if row.cells]
     rows = list(_split(lines[top:], top + 1, delimiter, strict=True))
     if named:
@@ -141,7 +145,7 @@ def _find_names(lines: Sequence[str], names: Sequence[str]) -> tuple[str, Row] |
     return max(found, key=lambda each: each[0])[1:] if found else None
 
 
-def _find_delimiter(lines: Sequence[str], top: int, decimal: str | None, expected_width: int | None) -> str:
+def _find_delimiter(lines: Sequence[str], top: int, decimal: str | None, widths: Collection[int]) -> str:
     """Commas and spaces come last, because they also occur inside numbers. A single column reads as split at `;`."""
     if declared := _DECLARATION.match(lines[0]):
         return declared[1]
@@ -152,14 +156,14 @@ def _find_delimiter(lines: Sequence[str], top: int, decimal: str | None, expecte
         if 2 * sum(delimiter in line for line in unquoted) >= len(unquoted):
             return delimiter
     spaced = any(re.search(r"[0-9.] +[-+.0-9]", line) for line in unquoted)
-    has_words = not numeric and (expected_width or 1) > 1
+    has_words = not numeric and max(widths, default=1) > 1
     delimiter = "," if any("," in line for line in unquoted) else " " if spaced or has_words else ";"
     if delimiter == ";" or not any(all(fitting_marks(line, mark) for line in unquoted) for mark in decimal or ".,"):
         return " " if spaced and not any(re.search(r"^,|,$|, |,.*\.|\..*,", line) for line in unquoted) else delimiter
     if decimal == delimiter:
         return ";"
     width = len(unquoted[0].split(delimiter))
-    if decimal or (width > 1 and expected_width == width):
+    if decimal or (width in widths and 1 not in widths):
         return delimiter
     if header := head[: head.index((numeric or head)[0])]:
         return delimiter if len(header[-1].split(delimiter)) == width > 1 else ";"

@@ -1,15 +1,16 @@
 """Tables as inputs: columns are matched by name, checked, and encoded as up to three tensors.
 
-The *numbers* are the values that the model computes with, zero where missing. The *flags* are zeros and ones, for each
-category and for "missing". The *keys* are the values that it compares with thresholds, which go in digits.
+The *numbers* are the values that the model computes with, zero where a flag is set. The *flags* are zeros and ones,
+for each category and for "missing". The *keys* are the values that it compares with thresholds, which go in digits.
 """
 
 import math
 import reprlib
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -25,6 +26,7 @@ RANGE_SLACK = 2.0**-22
 """A range admits values this share beyond it, so that a bound written as 0.1 admits the float32 nearest to that."""
 OUT_OF_RANGE = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one"
 
+_UNREADABLE = 2 * LARGEST_KEY
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -32,8 +34,9 @@ _WORDS = {"true": True, "false": False, "1": True, "0": False}
 class Column:
     """`dtype` is NumPy's name for the example's values, or "category". Booleans have two `categories`.
 
-    It may have `missing` values. It is among the numbers if `plain`, and among the keys if `compared`. A column with
-    categories that is not `plain` has a flag for each.
+    It may have `missing` values. It is among the numbers if `plain`, and among the keys if `compared`. It has a flag
+    for each category, unless it is a `plain` column of the dtype "category" or "bool", and a last one for "missing".
+    The categories of a column of numbers are codes, or markers such as -999.
     """
 
     name: str
@@ -42,10 +45,20 @@ class Column:
     missing: bool = False
     plain: bool = True
     compared: bool = False
+    others: bool = field(default=False, metadata={"since": 4})
+    """Whether values outside the `categories` are accepted. They set no flag."""
+    limits: tuple[float, ...] = field(default=(), metadata={"since": 4})
+    """The lowest and highest number at which the model is defined, if it has such. The `categories` are exempt."""
+    place: tuple[int, ...] = field(default=(), metadata={"since": 4})
+    """Its position in the example and the number of the example's columns, if the interface leaves some out."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype not in ("bool", "category")
 
     @property
     def flags(self) -> int:
-        return len(self.categories) * (not self.plain) + self.missing
+        return len(self.categories) * (self.is_numeric or not self.plain) + self.missing
 
 
 @dataclass(frozen=True)
@@ -104,19 +117,37 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _folded(name: str) -> str:
+    return _composed(name).strip().casefold()
+
+
+def widths(columns: Sequence[Column]) -> tuple[int, ...]:
+    """How many columns a table without names may have: the example's number, or just these."""
+    return (*columns[0].place[1:], len(columns))
+
+
+def _by_position(columns: Sequence[Column], sheet: Sheet) -> list[int]:
+    width, whole = len(sheet.cells), widths(columns)[0]
+    if columns[0].place and width == whole:
+        return [column.place[0] for column in columns]
+    if width == len(columns):
+        return list(range(width))
+    wanted = reprlib.repr([column.name for column in columns]) if columns[0].name else "in the example's order"
+    either = f"the example's {whole}, or only the {len(columns)} that the model reads"
+    raise InputError(
+        f"{sheet.source} has {width} columns, and needs {either if columns[0].place else whole}: {wanted}."
+    )
+
+
 def places_of(columns: Sequence[Column], sheet: Sheet) -> list[int]:
     """Where each column stands. Case, outer spaces and Unicode form count only where they tell columns apart."""
     if sheet.names is None or not all(column.name for column in columns):
-        if len(sheet.cells) != len(columns):
-            wanted = reprlib.repr([column.name for column in columns]) if columns[0].name else "in the example's order"
-            raise InputError(f"{sheet.source} has {len(sheet.cells)} columns, and needs {len(columns)}: {wanted}.")
-        return list(range(len(columns)))
-    folded = [_composed(name).strip().casefold() for name in sheet.names]
-    found = [
-        [at for at, name in enumerate(sheet.names) if name == column.name]
-        or [at for at, name in enumerate(folded) if name == _composed(column.name).strip().casefold()]
-        for column in columns
-    ]
+        return _by_position(columns, sheet)
+    exact, similar = defaultdict(list), defaultdict(list)
+    for at, name in enumerate(sheet.names):
+        exact[name].append(at)
+        similar[_folded(name)].append(at)
+    found = [exact[column.name] or similar[_folded(column.name)] for column in columns]
     by_name = {column.name: places for column, places in zip(columns, found, strict=True)}
     takers = Counter(at for places in by_name.values() for at in places)
     if wrong := [name for name, places in by_name.items() if len(places) != 1 or takers[places[0]] > 1]:
@@ -128,71 +159,115 @@ def places_of(columns: Sequence[Column], sheet: Sheet) -> list[int]:
 
 
 def read(columns: Sequence[Column], sheet: Sheet) -> Floats:
-    """[rows, columns], with the number of a category, and NaN where a value is missing."""
+    """[rows, columns], with NaN where a value is missing. A column of the dtype "category" or "bool" has codes: the
+    position among its categories, or their number for any other value.
+    """
     cells = [sheet.cells[at] for at in places_of(columns, sheet)]
     if not len(sheet.rows):
         raise InputError(f"{sheet.source} has no rows. Give at least one.")
     table = np.stack([_values(column, own) for column, own in zip(columns, cells, strict=True)], 1)
-
-    def fault(row: int, at: int) -> str:
-        column, cell = columns[at], reprlib.repr(np.asarray(cells[at][row]).tolist())
-        if np.isnan(table[row, at]):
-            return "the value is missing, which the circuit does not take in this column. Fill it in"
-        if column.categories:
-            return (
-                f"{cell} is not among {reprlib.repr(list(column.categories))}. Correct it, or build with this category"
-            )
-        kind = "a whole number, as the example's were" if column.dtype == "int64" else "a number"
-        return f"{cell} is not {kind} within ±{LARGEST_KEY:g}. Correct it"
-
-    is_whole = np.array([column.dtype == "int64" for column in columns])
-    wrong = (np.abs(table) > LARGEST_KEY) | (is_whole & (np.abs(table - table.round()) > 0))
-    wrong |= np.isnan(table) & ~np.array([column.missing for column in columns])
+    wrong = np.stack([_is_refused(column, x) for column, x in zip(columns, table.T, strict=True)], 1)
     if wrong.any():
-        sheet.refuse(wrong, columns, fault)
+        sheet.refuse(wrong, columns, lambda row, at: _fault(columns[at], cells[at][row], table[row, at]))
     return table
 
 
-@np.errstate(over="ignore")
+def _is_refused(column: Column, x: Floats) -> NDArray[np.bool_]:
+    wrong = np.abs(x) > LARGEST_KEY
+    if column.is_numeric:
+        low, high = column.limits or (-math.inf, math.inf)
+        is_closed = bool(column.categories) and not column.others
+        wrong |= ~np.isin(x, _listed(column)) & (is_closed | (x < low) | (x > high))
+        wrong |= (column.dtype == "int64") & (x != x.round())
+    return np.where(np.isnan(x), not column.missing, wrong)
+
+
+def _fault(column: Column, cell: object, value: float) -> str:
+    shown = reprlib.repr(np.asarray(cell, object).tolist())
+    if math.isnan(value):
+        return "the value is missing, which the circuit does not take in this column. Fill it in"
+    if column.categories and not column.others:
+        return f"{shown} is not among {reprlib.repr(list(column.categories))}. Correct it, or build with this category"
+    if abs(value) > LARGEST_KEY or (column.dtype == "int64" and value != round(value)):
+        kind = "a whole number, as the example's were" if column.dtype == "int64" else "a number"
+        return f"{shown} is not {kind} within ±{LARGEST_KEY:g}. Correct it"
+    return "{} is outside [{:.6g}, {:.6g}], where the model is defined. Correct it".format(shown, *column.limits)
+
+
 def _values(column: Column, cells: NDArray[Any]) -> Floats:
     """A column's cells as numbers. One that cannot be read becomes far too large, so that `read` refuses it."""
+    if not column.is_numeric:
+        return _each(_coder(column), cells)
+    numbers = cells.astype(np.float64) if cells.dtype.kind in "biuf" else _each(_number, cells)
+    return _in_dtype(column, numbers)
+
+
+def _each(convert: Callable[[Any], float], cells: NDArray[Any]) -> Floats:
+    """Converts each distinct cell once, unless one cannot be hashed."""
+    listed = list(cells) if cells.dtype.kind in "mM" else cells.tolist()
+    with suppress(TypeError):
+        convert = {cell: convert(cell) for cell in set(listed)}.__getitem__
+    return np.fromiter(map(convert, listed), np.float64, len(listed))
+
+
+def _number(cell: Any) -> float:
+    try:
+        return math.nan if cell is None else float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return _UNREADABLE
+
+
+def _coder(column: Column) -> Callable[[Any], float]:
     codes: dict[object, int] = {_composed(str(name)): code for code, name in enumerate(column.categories)}
     codes |= {name: code for code, name in enumerate(column.categories)}
 
-    def number(cell: Any) -> float:
+    def code(cell: Any) -> float:
         if is_missing(cell):
             return math.nan
         try:
-            if not codes:
-                return float(cell)
             cell = _WORDS.get(cell.lower(), cell) if column.dtype == "bool" and isinstance(cell, str) else cell
             cell = _composed(cell) if isinstance(cell, str) and cell not in codes else cell
             return codes[cell if cell in codes else float(cell)]
         except (KeyError, TypeError, ValueError, OverflowError):
-            return 2 * LARGEST_KEY
+            return len(column.categories) if column.others else _UNREADABLE
 
-    values = cells if cells.dtype.kind in "biuf" and not codes else np.array([number(cell) for cell in cells])
-    values = np.clip(values.astype(np.float64), -2 * LARGEST_KEY, 2 * LARGEST_KEY)
-    return values.astype(np.float32).astype(np.float64) if column.dtype == "float32" else values
+    return code
+
+
+def _in_dtype(column: Column, numbers: Floats) -> Floats:
+    clipped = np.clip(numbers, -_UNREADABLE, _UNREADABLE)
+    return clipped.astype(np.float32).astype(np.float64) if column.dtype == "float32" else clipped
+
+
+def _listed(column: Column) -> Floats:
+    """What `read` gives for each category that has a flag."""
+    if column.is_numeric:
+        return _in_dtype(column, np.array(column.categories, np.float64))
+    return np.arange(column.flags - column.missing, dtype=np.float64)
+
+
+def _is_flagged(column: Column, x: Floats) -> NDArray[np.bool_]:
+    return np.asarray(np.isnan(x) | np.isin(x, _listed(column)))
+
+
+def _flags(column: Column, x: Floats) -> NDArray[np.bool_]:
+    """[rows, flags]."""
+    return np.hstack([x[:, None] == _listed(column), np.isnan(x)[:, None][:, : int(column.missing)]])
 
 
 def encode(columns: Sequence[Column], table: Floats) -> dict[str, Floats]:
     """The numbers, flags and keys of what `read` gave, each only if there are any."""
     own = list(zip(columns, table.T, strict=True))
-    parts = {
-        "numbers": [np.nan_to_num(x) for column, x in own if column.plain],
-        "flags": [
-            np.isnan(x) if column.missing and code == column.flags - 1 else x == code
-            for column, x in own
-            for code in range(column.flags)
-        ],
+    parts: dict[str, list[NDArray[Any]]] = {
+        "numbers": [np.where(_is_flagged(column, x), 0.0, x) for column, x in own if column.plain],
+        "flags": [_flags(column, x) for column, x in own if column.flags],
         "keys": [np.nan_to_num(x, nan=-LARGEST_KEY) for column, x in own if column.compared],
     }
-    return {name: np.stack(part, 1).astype(np.float64) for name, part in parts.items() if part}
+    return {name: np.column_stack(part).astype(np.float64) for name, part in parts.items() if part}
 
 
 def check_ranges(columns: Sequence[Column], sheet: Sheet, table: Floats, low: Floats, high: Floats) -> None:
-    """`low` and `high` are those of the numbers, in each row or in all."""
+    """`low` and `high` are those of the numbers, in each row or in all. They do not apply where a flag is set."""
     is_plain = np.array([column.plain for column in columns])
     ends = np.full((2, *table.shape), [[[-math.inf]], [[math.inf]]])
     for end, bound in zip(ends, (low, high), strict=True):
@@ -203,5 +278,6 @@ def check_ranges(columns: Sequence[Column], sheet: Sheet, table: Floats, low: Fl
         accepted = "[{:.6g}, {:.6g}]".format(*ends[:, row, at])
         return f"{table[row, at]:.6g} is outside the accepted range {accepted}. {OUT_OF_RANGE}"
 
-    if (wrong := (table < ends[0] - slack) | (table > ends[1] + slack)).any():
+    is_flagged = np.stack([_is_flagged(column, x) for column, x in zip(columns, table.T, strict=True)], 1)
+    if (wrong := ~is_flagged & ((table < ends[0] - slack) | (table > ends[1] + slack))).any():
         sheet.refuse(wrong, columns, fault)

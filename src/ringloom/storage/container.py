@@ -33,7 +33,7 @@ from ringloom.progress import progress
 from ringloom.storage.fields import Fields, Json
 from ringloom.storage.packing import pack, packed_bytes, unpack
 
-VERSION = 3
+VERSION = 4
 MAX_HEADER_BYTES = 16 << 20
 
 _METADATA = ("format", "version", "kind", "fields")

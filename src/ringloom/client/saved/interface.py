@@ -10,7 +10,7 @@ from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
 from ringloom.client.client import Client, Encryptor
-from ringloom.client.columns import encode
+from ringloom.client.columns import Column, encode
 from ringloom.client.interface import Input, Interface, Output
 from ringloom.client.ledger import ENTRY_BYTES, Ledger
 from ringloom.errors import FormatError
@@ -63,6 +63,7 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
         shapes = [interface.inputs[at].shape for at in interface.row_inputs] + [out.shape for out in interface.outputs]
         _require(all(shapes) and len({shape[0] for shape in shapes}) == 1, "its rows differ in number")
     if interface.columns:
+        _check_columns(interface.columns)
         parts = encode(interface.columns, np.zeros((1, len(interface.columns)))).values()
         shapes = [(*interface.inputs[0].shape[:1], part.shape[1]) for part in parts]
         _require(
@@ -70,6 +71,16 @@ def _read_interface(fields: Fields, reader: Reader) -> Interface:
         )
     _require(interface.steps >= 0, "its number of steps is negative")
     return interface
+
+
+def _check_columns(columns: tuple[Column, ...]) -> None:
+    for column in columns:
+        limits, codes = column.limits, column.categories if column.is_numeric else ()
+        _require(not limits or (len(limits) == 2 and limits[0] <= limits[1]), "a column's limits are invalid")
+        _require(not any(isinstance(code, str) for code in codes), "a column of numbers has a word as a category")
+    if any(places := [column.place for column in columns]):
+        fit = all(len(place) == 2 and 0 <= place[0] < place[1] == places[0][1] for place in places)
+        _require(fit and len(set(places)) == len(places), "the places of its columns are invalid")
 
 
 def _check_tensor(spec: Input | Output, config: CkksConfig, *bounds: Array) -> None:
