@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 
 import pytest
@@ -8,6 +9,8 @@ from ringloom.rns import sampling
 
 # The suite runs one process on each core. A test of threading asks for its own count.
 torch.set_num_threads(1)
+# Tests import onnxruntime too, which would report its use to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # A full collection walks all of PyTorch, and by default those take a seventh of the suite's time.
 gc.set_threshold(*gc.get_threshold()[:2], 200)
 

@@ -1,18 +1,18 @@
-"""Runs an ONNX graph on tensors, node by node. What does not depend on them is left to ONNX's own evaluator."""
+"""Runs an ONNX graph on tensors, node by node. What does not depend on them is left to onnxruntime."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 from torch import Tensor, nn
 
 from ringloom.compile.frontends.onnx.learners import Labelled
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, tensor
+from ringloom.compile.frontends.onnx.runtime import Runtime, reads
 from ringloom.compile.frontends.onnx.trees import TREES
 from ringloom.errors import CaptureError
 
@@ -49,6 +49,7 @@ class Graph:
         self.constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
         self.inputs = [value for value in model.graph.input if value.name not in self.constants]
         self.opsets = {each.domain: each.version for each in model.opset_import}
+        self._runtime = Runtime(self.opsets)
 
     def needed(self, wanted: Sequence[str], given: Collection[str]) -> list[onnx.NodeProto]:
         """The nodes that lead from the `given` values to the `wanted`, in order."""
@@ -56,29 +57,12 @@ class Graph:
         for node in reversed(self.nodes):
             if names.intersection(node.output).difference(given):
                 nodes.append(node)
-                names.update(node.input)
+                names.update(reads([node]))
         return nodes[::-1]
 
     def evaluate(self, nodes: Sequence[onnx.NodeProto], given: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
-        """Runs these nodes on arrays, with ONNX's own evaluator."""
-        values = {**self.constants, **given}
-        inputs, outputs = (
-            [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (values, wanted)
-        )
-        graph = onnx.helper.make_graph(nodes, "part", inputs, outputs)
-        evaluator = ReferenceEvaluator(graph, opsets=self.opsets, new_ops=[GroupNormalization])
-        with np.errstate(all="ignore"):
-            return list(evaluator.run([name for name in wanted if name], values))
-
-
-class GroupNormalization(OpRun):
-    """ONNX's evaluator has this operator only for graphs that state the type of every value."""
-
-    def _run(self, x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float, **_: Any) -> tuple[Any]:
-        groups = x.reshape(len(x), num_groups, -1)
-        normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + epsilon)
-        scaled = normal.reshape(*x.shape[:2], -1) * scale[:, None] + bias[:, None]
-        return (scaled.reshape(x.shape).astype(x.dtype),)
+        """Runs these nodes on arrays."""
+        return self._runtime.run(nodes, ChainMap(dict(given), self.constants), wanted)
 
 
 class _Node(nn.Module):

@@ -37,7 +37,7 @@ def numpy_type(value: onnx.ValueInfoProto) -> np.dtype:
 
 
 def run_graph(graph: Graph, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """Runs a graph with ONNX's own evaluator. Scores that it would put in a map by class stay a matrix."""
+    """Runs a graph with onnxruntime. Scores that it would put in a map by class stay a matrix."""
     sources = {node.output[0]: node.input[0] for node in graph.nodes if node.op_type == "ZipMap"}
     wanted = [sources.get(name, name) for name in graph.outputs]
     return graph.evaluate(graph.needed(wanted, feeds), feeds, wanted)
