@@ -39,7 +39,7 @@ def test_columns_are_matched_by_name_also_after_saving(pipeline, circuit):
     ("column", "value", "message"),
     [
         ("origin", "Mars", "'Mars' is not among"),
-        ("year", np.nan, "the value is missing"),
+        ("origin", np.nan, "the value is missing"),
         ("weight", 1e7, "outside the accepted range"),
         ("weight", "heavy", "'heavy' is not a number"),
         ("year", 77.5, "not a whole number"),

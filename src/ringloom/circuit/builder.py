@@ -7,6 +7,7 @@ from ringloom.circuit.circuit import Circuit
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import CostModel
 from ringloom.client.interface import Interface
+from ringloom.compile.frontends.foreign import naming_estimator
 from ringloom.compile.model import capture_model, check_type
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.pipeline import Pipeline
@@ -71,7 +72,7 @@ def build(
     """
     check_type("pipeline", pipeline, Pipeline)
     pipeline = pipeline or default_circuit_pipeline()
-    with progress("Building", len(pipeline.passes) + 2) as advance:
+    with progress("Building", len(pipeline.passes) + 2) as advance, naming_estimator(function):
         compilation = capture_model(
             function,
             example,

@@ -6,8 +6,9 @@ from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -20,6 +21,7 @@ from ringloom.compile.frontends.model.watching import restore_attributes
 from ringloom.compile.tensor.ranges.runs import CHAINED, following
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Signature
+from ringloom.errors import CaptureError
 from ringloom.progress import announce
 
 
@@ -27,11 +29,29 @@ class _Labels(UserList[tuple[Any, ...]]):
     """Not a list, as a trace takes back what a module does to its own lists."""
 
 
+class Labelled(NamedTuple):
+    """`labels[indices]`, kept apart, so that the labels may be strings and a client can choose between tied ones."""
+
+    indices: Tensor
+    labels: np.ndarray
+
+    def as_numbers(self) -> Tensor:
+        if self.labels.dtype.kind not in "biuf":
+            raise CaptureError("it computes with labels that are strings")
+        labels = torch.tensor(self.labels)
+        if np.array_equal(self.labels, np.arange(len(labels))):
+            return self.indices.to(labels.dtype)
+        return ((self.indices[..., None] == torch.arange(len(labels))) * labels).sum(-1)
+
+
 class StandIn(nn.Module):
     """A model from another library: `forward` is its translation, and `original` runs the model itself.
 
-    Once it has run, `labels` has for each result the classes that it numbers, if any.
+    A result of class labels becomes their indices. Once it has run, `labels` has each result's labels, if any.
     """
+
+    takes_any_rows = False
+    """Whether `original` treats each row by itself, so that one call serves all samples."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,6 +59,18 @@ class StandIn(nn.Module):
 
     def original(self, *inputs: Tensor) -> Any:
         raise NotImplementedError
+
+    def _results(self, results: Sequence[Any]) -> Any:
+        self.labels[:] = [tuple(y.labels.tolist()) if isinstance(y, Labelled) else () for y in results]
+        tensors = tuple(y.indices if isinstance(y, Labelled) else y for y in results)
+        return tensors if len(tensors) > 1 else tensors[0]
+
+    def as_tensors(self, results: Sequence[Any]) -> tuple[Tensor, ...]:
+        """The original model's results in the form of the translation's: each label becomes its index."""
+        return tuple(
+            torch.from_numpy((np.asarray(y)[..., None] == np.array(labels)).argmax(-1) if labels else np.array(y))
+            for y, labels in zip(results, self.labels, strict=True)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,12 +135,17 @@ def with_results(function: UserFunction, inputs: tuple[Tensor, ...], signature: 
         )
         for y in signature.results
     )
+    by_rows = isinstance(function.function, StandIn) and function.function.takes_any_rows
+    together = function([x.flatten(0, 1) for x in inputs]) if by_rows else None
     for number in range(total):
         fed: dict[int, Tensor] = {}
         for call in range(request.calls if number < CHAINED else 1):
             announce()
             chosen = following(torch.tensor(number), call, total) if call else number
-            outputs = function([fed.get(position, x[chosen]) for position, x in enumerate(inputs)])
+            if together is None:
+                outputs = function([fed.get(position, x[chosen]) for position, x in enumerate(inputs)])
+            else:
+                outputs = [y.unflatten(0, (total, -1))[number] for y in together]
             if outputs is None or len(outputs) != len(results):
                 break
             outputs = [

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from torch import Tensor, nn
+from torch import nn
 
-from ringloom.compile.frontends.onnx.learners import Labelled
+from ringloom.compile.frontends.model.reference import Labelled
+from ringloom.compile.frontends.onnx import learners, trees  # noqa: F401 (they enter their operators)
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, tensor
 from ringloom.compile.frontends.onnx.runtime import Runtime, reads
-from ringloom.compile.frontends.onnx.trees import TREES
 from ringloom.errors import CaptureError
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
@@ -87,8 +87,6 @@ class _Node(nn.Module):
             return [Labelled(index if kind == "Cast" else self.function(index, *inputs[1:], **self.attributes), labels)]
         try:
             inputs = tuple(x.as_numbers() if isinstance(x, Labelled) else x for x in inputs)
-            if kind not in TREES:
-                inputs = tuple(x.values() if hasattr(x, "outcomes") else x for x in inputs)
             results = self.function(*inputs, **self.attributes)
         except (CaptureError, TypeError, LookupError, ValueError, AttributeError) as error:
             raise CaptureError(f"{title(self.node)} is not supported in this form: {error}") from error
@@ -134,5 +132,4 @@ class Translation(nn.Module):
                 values.update(zip(outputs, self._graph.evaluate([node], arrays, outputs), strict=True))
             else:
                 values.update(pair for pair in zip(node.output, getattr(self, name)(*inputs), strict=False) if pair[0])
-        results = [tensor(values[name]) for name in self._wanted]
-        return [y if isinstance(y, Tensor | Labelled) else y.values() for y in results]
+        return [tensor(values[name]) for name in self._wanted]

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS, constant, defines, tensor
+from ringloom.compile.frontends.model.reference import Labelled
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, constant, defines
 from ringloom.errors import CaptureError
 
 # `_coupled` takes 2^_SQUARINGS steps towards its fixed point, by squaring the matrix of one step so often.
@@ -19,19 +20,6 @@ _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "LOGISTIC": torch.sigmoid,
     "SOFTMAX": lambda scores: scores.softmax(-1),
 }
-
-
-class Labelled(NamedTuple):
-    """`labels[indices]`, kept apart, so that the labels may be strings and a client can choose between tied ones."""
-
-    indices: Tensor
-    labels: np.ndarray
-
-    def as_numbers(self) -> Tensor:
-        labels = tensor(self.labels)
-        if np.array_equal(self.labels, np.arange(len(labels))):
-            return self.indices.to(labels.dtype)
-        return ((self.indices[..., None] == torch.arange(len(labels))) * labels).sum(-1)
 
 
 def transformed(scores: Tensor, post_transform: str) -> Tensor:

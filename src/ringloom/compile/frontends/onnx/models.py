@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ringloom.compile.frontends.model.reference import StandIn
 from ringloom.compile.frontends.onnx.graph import Graph, Translation
-from ringloom.compile.frontends.onnx.learners import Labelled
 from ringloom.compile.frontends.onnx.operators.table import dtype_of
 from ringloom.errors import FormatError, InputError
 
@@ -43,23 +42,7 @@ def run_graph(graph: Graph, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
     return graph.evaluate(graph.needed(wanted, feeds), feeds, wanted)
 
 
-class Imported(StandIn):
-    """An ONNX model as a module. A result of class labels becomes their indices, and `labels` keeps the labels."""
-
-    def _results(self, results: Sequence[Any]) -> Any:
-        self.labels[:] = [tuple(y.labels.tolist()) if isinstance(y, Labelled) else () for y in results]
-        tensors = tuple(y.indices if isinstance(y, Labelled) else y for y in results)
-        return tensors if len(tensors) > 1 else tensors[0]
-
-    def _as_tensors(self, results: Sequence[Any]) -> tuple[Tensor, ...]:
-        """The original model's results in the form of the translation's: each label becomes its index."""
-        return tuple(
-            torch.from_numpy((np.asarray(y)[..., None] == np.array(labels)).argmax(-1) if labels else np.array(y))
-            for y, labels in zip(results, self.labels, strict=True)
-        )
-
-
-class OfTensors(Imported):
+class OfTensors(StandIn):
     """An ONNX model that takes the graph's inputs as tensors, in order or by name."""
 
     def __init__(self, graph: Graph) -> None:
@@ -81,4 +64,4 @@ class OfTensors(Imported):
     def original(self, *inputs: Tensor, **named: Tensor) -> Any:
         given = self._named(inputs, named)
         feeds = {value.name: given[value.name].numpy().astype(numpy_type(value)) for value in self._graph.inputs}
-        return self._as_tensors(run_graph(self._graph, feeds))
+        return self.as_tensors(run_graph(self._graph, feeds))

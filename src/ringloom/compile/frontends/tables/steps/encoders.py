@@ -1,0 +1,73 @@
+"""Steps that look each column up among the categories that they were fitted on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ringloom.compile.frontends.tables.algebra import Features, look_up, one_hot, require_present
+from ringloom.compile.frontends.tables.features import Feature, Value, is_nan
+from ringloom.compile.frontends.tables.reading import Data, reads
+from ringloom.compile.frontends.tables.steps.imputers import expect_none, plain
+
+
+def encoded(feature: Feature, categories: Sequence[Any], entries: Sequence[Value], unknown: Value) -> Feature:
+    """The entry of a feature's category. One of the categories may be the missing value."""
+    pairs = list(zip(map(plain, categories), entries, strict=True))
+    blanks = [entry for category, entry in pairs if is_nan(category)]
+    if len(blanks) > 1:
+        # It tells None from NaN, which a client does not.
+        require_present([feature])
+    elif any(category is None for category in categories):
+        expect_none([feature])
+    table = {category: entry for category, entry in pairs if not is_nan(category)}
+    result: Feature = look_up(feature, table, unknown, blanks[0] if blanks else unknown)
+    return result
+
+
+def _codes(step: Any) -> Iterator[tuple[list[int], int]]:
+    """For each column, the code of each category; and the last code, which infrequent ones share, or else −1."""
+    rare = getattr(step, "infrequent_categories_", [None] * len(step.categories_))
+    for categories, own in zip(step.categories_, rare, strict=True):
+        infrequent = set(map(repr, () if own is None else own))
+        is_rare = np.array([repr(category) in infrequent for category in categories])
+        last = int((~is_rare).sum()) if is_rare.any() else -1
+        yield np.where(is_rare, last, np.cumsum(~is_rare) - 1).tolist(), last
+
+
+@reads("OneHotEncoder")
+def _one_hot(step: Any, x: Data) -> Features:
+    results = []
+    dropped = [None] * len(x.features) if step.drop_idx_ is None else step.drop_idx_
+    for feature, categories, (codes, last), drop in zip(
+        x.features, step.categories_, _codes(step), dropped, strict=True
+    ):
+        unknown = {"error": math.nan, "ignore": -1}.get(step.handle_unknown, last)
+        code = encoded(feature, categories, codes, unknown)
+        require_present([code])
+        results += [each for at, each in enumerate(one_hot(code, max(codes) + 1)) if drop is None or at != codes[drop]]
+    return results
+
+
+@reads("OrdinalEncoder")
+def _ordinal(step: Any, x: Data) -> Features:
+    results = []
+    for feature, categories, (codes, _) in zip(x.features, step.categories_, _codes(step), strict=True):
+        if step.handle_unknown == "error":
+            require_present([encoded(feature, categories, codes, math.nan)])
+        pairs = zip(categories, codes, strict=True)
+        entries = [step.encoded_missing_value if each is not None and is_nan(plain(each)) else at for each, at in pairs]
+        results.append(encoded(feature, categories, entries, plain(step.unknown_value)))
+    return results
+
+
+@reads("TargetEncoder")
+def _by_target(step: Any, x: Data) -> Features:
+    """With more than two classes, each column gives a result for each class."""
+    means, encodings = np.ravel(step.target_mean_).tolist(), iter(step.encodings_)
+    return [
+        encoded(feature, categories, next(encodings).tolist(), mean)
+        for feature, categories in zip(x.features, step.categories_, strict=True)
+        for mean in means
+    ]
