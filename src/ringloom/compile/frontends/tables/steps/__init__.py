@@ -1,5 +1,5 @@
 """The readers of fitted steps. Each module enters its own with `reads`."""
 
-from ringloom.compile.frontends.tables.steps import composition, encoders, imputers, linear, scalers, trees
+from ringloom.compile.frontends.tables.steps import composition, encoders, functions, imputers, linear, scalers, trees
 
-__all__ = ["composition", "encoders", "imputers", "linear", "scalers", "trees"]
+__all__ = ["composition", "encoders", "functions", "imputers", "linear", "scalers", "trees"]
