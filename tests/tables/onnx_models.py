@@ -59,6 +59,6 @@ def assert_builds(model, samples=None, judge=None, tolerance=1e-2):
     circuit = rl.build(model, samples[0], calibration=calibration, tolerance=tolerance, security=None)
     expected = [by_onnxruntime(judge or model, x) for x in samples]
     for at, found in enumerate(leaves(circuit.simulate(samples[0]))):
-        largest = max(np.abs(each[at]).max() for each in expected)
+        largest = max(np.abs(each[at].astype(float)).max() for each in expected)
         assert found.shape == expected[0][at].shape
-        assert np.abs(found.numpy() - expected[0][at]).max() <= tolerance * largest
+        assert np.abs(found.double().numpy() - expected[0][at]).max() <= tolerance * largest

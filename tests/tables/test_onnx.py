@@ -1,16 +1,17 @@
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
-from onnx.reference import ReferenceEvaluator
 
 import ringloom as rl
 from ringloom.trees import leaves
 from tests.circuit.running import run
+from tests.tables.onnx_models import by_onnxruntime
 from tests.test_docs import ROOT
 
 NETWORK = """
@@ -26,11 +27,11 @@ net (float[N, 1, 4, 4] x) => (float[N, 2] y)
 }"""
 
 
-def test_a_file_matches_the_evaluator_of_onnx(tmp_path):
+def test_a_file_matches_onnxruntime(tmp_path):
     onnx.save(model := onnx.parser.parse_model(NETWORK), tmp_path / "net.onnx")
     samples, x = torch.rand(131, 1, 4, 4, generator=torch.Generator().manual_seed(0)).split([128, 3])
     circuit = rl.build(tmp_path / "net.onnx", samples[:1], calibration=samples, security=None)
-    assert np.allclose(run(circuit, x), ReferenceEvaluator(model).run(None, {"x": x.numpy()})[0], atol=1e-3)
+    assert np.allclose(run(circuit, x), by_onnxruntime(model, x)[0], atol=1e-3)
 
 
 def test_a_group_norm_is_compared_with_its_model():
@@ -59,7 +60,7 @@ def test_a_damaged_file_is_refused(tmp_path):
 
 
 def verdict(case):
-    """The first input is encrypted, and the others become constants of the model."""
+    """The first input is encrypted, and the others become constants. onnxruntime judges, if it runs the case."""
     model, (inputs, expected) = onnx.ModelProto(), case.data_sets[0]
     model.CopyFrom(case.model)
     arrays = all(
@@ -69,6 +70,8 @@ def verdict(case):
         return "not finite numbers"
     for value, array in zip(model.graph.input[1:], inputs[1:], strict=True):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), value.name))
+    with suppress(Exception):
+        expected = by_onnxruntime(model, inputs[0])
     try:
         x = torch.from_numpy(np.array(inputs[0]))
         circuit = rl.build(model, x, calibration=[(x,)], tolerance=1e-2, security=None)
@@ -76,7 +79,7 @@ def verdict(case):
         return "refused"
     for found, wanted in zip(leaves(circuit.simulate(x)), expected, strict=True):
         error = np.abs(found.double().numpy() - wanted).max() if found.shape == wanted.shape else np.inf
-        if error > 2e-2 * (np.abs(wanted.astype(float)).max() or 1):
+        if not error <= 2e-2 * (np.abs(wanted.astype(float)).max() or 1):
             return "wrong"
     return "right"
 
@@ -86,4 +89,7 @@ def test_each_node_test_of_onnx_is_right_or_refused():
     with warnings.catch_warnings(action="ignore"):
         verdicts = {case.name: verdict(case) for case in collect_testcases() if "expanded" not in case.name}
     assert [name for name, found in verdicts.items() if found == "wrong"] == []
-    assert f"{Counter(verdicts.values())['right']} are right" in (ROOT / "docs" / "tables.md").read_text()
+    counts = Counter(verdicts.values())
+    assert (
+        f"{counts['right']:,} are right, {counts['refused']:,} are refused" in (ROOT / "docs" / "tables.md").read_text()
+    )

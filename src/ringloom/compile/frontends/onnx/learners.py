@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.frontends.model.reference import Labelled
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS, constant, defines
-from ringloom.errors import CaptureError
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, chosen, constant, defines, tensor
 
 # `_coupled` takes 2^_SQUARINGS steps towards its fixed point, by squaring the matrix of one step so often.
 _SQUARINGS = 8
@@ -23,20 +22,31 @@ _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def transformed(scores: Tensor, post_transform: str) -> Tensor:
-    if post_transform not in _TRANSFORMS:
-        raise CaptureError(f"its post_transform is {post_transform}, and may be one of {', '.join(_TRANSFORMS)}")
-    return _TRANSFORMS[post_transform](scores).float()
+    """A score that is alone in its row stays as it is, as in onnxruntime."""
+    transform = chosen(_TRANSFORMS, post_transform, "post_transform")
+    return (transform(scores) if scores.shape[-1] > 1 else scores).float()
+
+
+def _for_both(score: Tensor, post_transform: str, total: float) -> Tensor:
+    """The scores of two classes, from the one for the second. They add up to `total`, or as probabilities to 1."""
+    if chosen(_TRANSFORMS, post_transform, "post_transform") is torch.sigmoid:
+        score, total = score.sigmoid(), 1
+    return torch.cat([total - score, score], 1).float()
+
+
+def _best(scores: Tensor, labels: Any) -> Labelled:
+    return Labelled(scores.float().argmax(1), np.array(labels))
+
+
+def _second_if_positive(score: Tensor, labels: Any) -> Labelled:
+    return _best(torch.cat([-score, score], 1), labels)
 
 
 def classified(scores: Tensor, post_transform: str, labels: Any, threshold: float = 0.0) -> tuple[Labelled, Tensor]:
     """The label and the scores of each row. With two classes, one score may stand for the second."""
     if scores.shape[1] == 1 and len(labels) == 2:
-        if post_transform == "LOGISTIC":
-            second = transformed(scores, post_transform)
-            winners = torch.cat([-scores, scores], 1).float().argmax(1)
-            return Labelled(winners, np.array(labels)), torch.cat([1 - second, second], 1)
-        scores = torch.cat([2 * threshold - scores, scores], 1)
-    return Labelled(scores.float().argmax(1), np.array(labels)), transformed(scores, post_transform)
+        return _second_if_positive(scores - threshold, labels), _for_both(scores, post_transform, 2 * threshold)
+    return _best(scores, labels), transformed(scores, post_transform)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -45,9 +55,10 @@ def _rows(x: Tensor) -> Tensor:
 
 @defines("LinearRegressor")
 def _regress(
-    x: Tensor, coefficients: Any, intercepts: Any = 0, targets: int = 1, post_transform: str = "NONE"
+    x: Tensor, coefficients: Any, intercepts: Any = (), targets: int = 1, post_transform: str = "NONE"
 ) -> Tensor:
-    return transformed(F.linear(_rows(x), constant(coefficients, targets, -1)) + constant(intercepts), post_transform)
+    scores = F.linear(_rows(x), constant(coefficients, targets, -1))
+    return transformed(scores + constant(intercepts if len(intercepts) == targets else 0), post_transform)
 
 
 @defines("LinearClassifier")
@@ -61,7 +72,10 @@ def _classify(
     post_transform: str = "NONE",
 ) -> Any:
     scores = F.linear(_rows(x), constant(coefficients, -1, x.shape[-1])) + constant(intercepts)
-    return classified(scores, post_transform, classlabels_ints or classlabels_strings)
+    labels = classlabels_ints or classlabels_strings
+    if scores.shape[1] == 1:
+        return _second_if_positive(scores, labels), _for_both(scores, post_transform, 1)
+    return classified(scores, post_transform, labels)
 
 
 def _kernel(x: Tensor, support_vectors: Any, kernel_type: str, kernel_params: Any) -> Tensor:
@@ -75,7 +89,7 @@ def _kernel(x: Tensor, support_vectors: Any, kernel_type: str, kernel_params: An
     if kernel_type == "LINEAR":
         return products
     shifted = gamma * products + offset
-    return shifted.tanh() if kernel_type == "SIGMOID" else shifted ** int(degree)
+    return shifted.tanh() if kernel_type == "SIGMOID" else shifted ** (int(degree) if degree % 1 == 0 else degree)
 
 
 @defines("SVMRegressor")
@@ -91,7 +105,7 @@ def _regress_by_vectors(
     post_transform: str = "NONE",
 ) -> Tensor:
     features = _kernel(x, support_vectors, kernel_type, kernel_params) if n_supports else _rows(x)
-    scores = F.linear(features, constant(coefficients, 1, -1)) + constant(rho)
+    scores = F.linear(features, constant(coefficients, 1, -1)) + rho[0]
     return transformed(2.0 * (scores > 0) - 1 if one_class else scores, post_transform)
 
 
@@ -100,8 +114,8 @@ def _classify_by_vectors(
     x: Tensor,
     coefficients: Any,
     rho: Any,
-    support_vectors: Any,
-    vectors_per_class: Any,
+    support_vectors: Any = None,
+    vectors_per_class: Any = (),
     classlabels_ints: Any = None,
     classlabels_strings: Any = None,
     kernel_type: str = "LINEAR",
@@ -112,6 +126,8 @@ def _classify_by_vectors(
 ) -> Any:
     """One decision for each pair of classes, which is positive for the first, and then a vote, as in LIBSVM."""
     labels = np.array(classlabels_ints or classlabels_strings)
+    if not any(vectors_per_class):
+        return _classify_without_vectors(x, coefficients, rho[0], labels, post_transform)
     count = len(vectors_per_class)
     owners = np.repeat(np.arange(count), vectors_per_class)
     own = np.reshape(coefficients, (count - 1, -1))
@@ -125,10 +141,23 @@ def _classify_by_vectors(
     else:
         votes = (decisions > 0).double() @ (firsts - seconds) + seconds.sum(0)
     if prob_a:
-        scores = _coupled((-decisions * constant(prob_a) - constant(prob_b)).sigmoid(), firsts, seconds)
+        wins = (-decisions * constant(prob_a) - constant(prob_b)).sigmoid()
+        scores = transformed(_coupled(wins, firsts, seconds), post_transform)
+    elif count == 2:
+        scores = _for_both(decisions, post_transform, 0 if post_transform == "NONE" else 1)
     else:
-        scores = -votes if count == 2 else decisions
-    return Labelled(votes.float().argmax(1), labels), transformed(scores, post_transform)
+        scores = transformed(decisions, post_transform)
+    return _best(votes, labels), scores
+
+
+def _classify_without_vectors(x: Tensor, coefficients: Any, rho: float, labels: Any, post_transform: str) -> Any:
+    """A linear score for each class. Of two classes, onnxruntime also takes the second if the first scores high."""
+    scores = F.linear(_rows(x), constant(coefficients, len(labels), -1)) + rho
+    if len(labels) != 2:
+        return classified(scores, post_transform, labels)
+    first, second = scores.split(1, 1)
+    high = 0.5 if min(coefficients) >= 0 else 0
+    return _second_if_positive(torch.maximum(second - first, first - high), labels), transformed(scores, post_transform)
 
 
 def _coupled(wins: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
@@ -150,7 +179,10 @@ def _scale(x: Tensor, offset: Any, scale: Any) -> Tensor:
 
 @defines("Normalizer")
 def _normalize(x: Tensor, norm: str = "MAX") -> Tensor:
-    return F.normalize(x, {"MAX": torch.inf, "L1": 1, "L2": 2}[norm], -1)
+    """MAX divides by the largest value, with its sign. A row of zeros stays as it is."""
+    if norm == "MAX":
+        return x.float() / (x.amax(-1, True).float() + torch.finfo(torch.float32).tiny)
+    return F.normalize(x.float(), chosen({"L1": 1, "L2": 2}, norm, "norm"), -1)
 
 
 @defines("ArrayFeatureExtractor")
@@ -161,6 +193,12 @@ def _extract(x: Any, indices: Any) -> Any:
     return picked if x.ndim > 1 else picked[None]
 
 
+@defines("FeatureVectorizer")
+def _join(*inputs: Any, inputdimensions: Any) -> Tensor:
+    """Each input is cut to its stated width, or filled with zeros."""
+    rows = [_rows(tensor(x)).flatten(1).float() for x in inputs]
+    return torch.cat([F.pad(x, (0, width - x.shape[1])) for x, width in zip(rows, inputdimensions, strict=True)], 1)
+
+
 OPERATORS["Binarizer"] = lambda x, threshold=0.0: (x > threshold).to(x.dtype)
 OPERATORS["ZipMap"] = lambda x, classlabels_int64s=None, classlabels_strings=None: x
-OPERATORS["FeatureVectorizer"] = lambda *xs, inputdimensions: torch.cat([x.flatten(1).float() for x in xs], 1)

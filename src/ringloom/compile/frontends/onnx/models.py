@@ -1,7 +1,7 @@
 """Reads an ONNX model, and makes of it a function of tensors to capture. `tables.py` does so for a model of a table."""
 
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.reference import StandIn
+from ringloom.compile.frontends.onnx.external import load_external_data
 from ringloom.compile.frontends.onnx.graph import Graph, Translation
 from ringloom.compile.frontends.onnx.operators.table import dtype_of
 from ringloom.errors import FormatError, InputError
@@ -17,7 +18,12 @@ from ringloom.errors import FormatError, InputError
 
 def read_graph(model: Any) -> Graph:
     try:
-        return Graph(model if isinstance(model, onnx.ModelProto) else onnx.load(os.fspath(model)))
+        path = None if isinstance(model, onnx.ModelProto) else Path(model)
+        loaded = model if path is None else onnx.load(path, load_external_data=False)
+        load_external_data(loaded, path)
+        return Graph(loaded)
+    except (FormatError, MemoryError):
+        raise
     except OSError as error:
         raise FormatError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
     except Exception as error:  # Protobuf and ONNX raise many kinds on a damaged file.

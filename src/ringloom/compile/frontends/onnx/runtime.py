@@ -57,7 +57,7 @@ class Runtime:
         computed = [name for name in dict.fromkeys(wanted) if name not in values]
         # Weights are fed like any input. So no session holds a copy, and protobuf's limit of 2 GB does not apply.
         feeds = {name: _as_feed(values[name]) for name in reads(nodes)}
-        key = (*(tuple(node.output) for node in nodes), *computed, *map(_type_of, feeds.values()))
+        key = (*(tuple(node.output) for node in nodes), *computed, *((name, _type_of(x)) for name, x in feeds.items()))
         if computed and key not in self._runners:
             self._runners[key] = self._runner(nodes, feeds, computed)
         results = dict(zip(computed, self._runners[key](feeds), strict=True)) if computed else {}

@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +15,7 @@ from ringloom.compile.frontends.onnx.operators.table import (
     Operator,
     defines,
     dtype_of,
+    element_type_of,
     known,
     on_tensors,
     tensor,
@@ -30,7 +32,10 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 # PyTorch has these under the same names, in lower case.
-_NAMED = "Abs Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Reciprocal Relu Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_NAMED = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Sigmoid Sign "
+    "Sin Sinh Sqrt Tan Tanh"
+)
 _FUNCTIONS: dict[str, Operator] = {
     **{name: getattr(torch, name.lower()) for name in _NAMED.split()},
     "Add": operator.add,
@@ -51,7 +56,6 @@ _FUNCTIONS: dict[str, Operator] = {
     "Or": operator.or_,
     "Xor": operator.xor,
     "Not": operator.invert,
-    "Where": torch.where,
     "Softplus": F.softplus,
     "Softsign": F.softsign,
     "Mish": F.mish,
@@ -66,11 +70,29 @@ _FUNCTIONS: dict[str, Operator] = {
     "ThresholdedRelu": lambda x, alpha=1.0: x * (x > alpha),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "Shrink": lambda x, bias=0.0, lambd=0.5: (x - bias) * (x > lambd) + (x + bias) * (x < -lambd),
-    "Identity": lambda x: x,
     "Cast": lambda x, to, saturate=1, round_mode="up": x.to(dtype_of(to)),
-    "CastLike": lambda x, like, saturate=1, round_mode="up": x.to(like.dtype),
 }
 OPERATORS.update({name: on_tensors(function) for name, function in _FUNCTIONS.items()})
+
+
+OPERATORS["Identity"] = lambda x: x
+# What is encrypted is a finite number.
+OPERATORS["IsNaN"] = lambda x: np.zeros(x.shape, bool)
+OPERATORS["IsInf"] = lambda x, detect_negative=1, detect_positive=1: np.zeros(x.shape, bool)
+
+
+@defines("CastLike")
+def _cast_like(x: Any, like: Any, saturate: int = 1, round_mode: str = "up") -> Any:
+    if isinstance(x, Tensor):
+        return x.to(tensor(like).dtype)
+    return x.astype(onnx.helper.tensor_dtype_to_np_dtype(element_type_of(like)))
+
+
+@defines("Where")
+def _where(condition: Any, x: Any, y: Any) -> Tensor:
+    if not isinstance(condition, Tensor) and (condition.all() or not condition.any()):
+        return tensor(x if condition.any() else y).expand(np.broadcast_shapes(condition.shape, x.shape, y.shape))
+    return torch.where(tensor(condition), tensor(x), tensor(y))
 
 
 @defines("Clip")

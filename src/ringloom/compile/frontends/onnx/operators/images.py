@@ -1,6 +1,6 @@
 """The operators that slide a window: convolution and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.frontends.onnx.operators.rearrangements import pad
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS, defines, on_tensors, tensor
+from ringloom.compile.frontends.onnx.operators.table import (
+    OPERATORS,
+    defines,
+    known,
+    on_tensors,
+    tensor,
+    times_along,
+    widened,
+)
 
 
 def _padding(
@@ -20,6 +28,10 @@ def _padding(
         return list(zip(pads, pads[len(kernel) :], strict=False)) if pads else [(0, 0)] * len(kernel)
     sizes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
     totals = [max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0) for size, taps, step, gap in sizes]
+    return _halved(totals, auto_pad)
+
+
+def _halved(totals: Sequence[int], auto_pad: str) -> list[tuple[int, int]]:
     halves = [(total // 2, total - total // 2) for total in totals]
     return halves if auto_pad == "SAME_UPPER" else [(more, less) for less, more in halves]
 
@@ -51,16 +63,27 @@ def _convolve_transposed(
     x: Any,
     weight: Any,
     bias: Any = None,
+    auto_pad: str = "",
     dilations: Any = None,
     group: int = 1,
     kernel_shape: Any = None,
     output_padding: Any = None,
+    output_shape: Any = None,
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
     function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.ndim - 3]
-    y = function(tensor(x), tensor(weight), tensor(bias), strides or 1, 0, output_padding or 0, group, dilations or 1)
-    return pad(y, [-size for size in pads], axes=range(2, y.ndim)) if pads else y
+    count = weight.ndim - 2
+    y = function(tensor(x), tensor(weight), None, strides or 1, 0, 0, group, dilations or 1)
+    extra = np.array(output_padding or [0] * count)
+    before, after = np.reshape(pads or [0] * 2 * count, (2, count))
+    if output_shape or auto_pad.startswith("SAME"):
+        sizes = output_shape[-count:] if output_shape else np.multiply(x.shape[2:], strides or 1)
+        full = extra + y.shape[2:]
+        before = np.array(_halved(np.maximum(full - sizes, 0), auto_pad))[:, 0]
+        after = full - sizes - before
+    y = pad(y, np.concatenate([-before, extra - after]), axes=range(2, y.ndim))
+    return y if bias is None else y + tensor(bias).reshape(-1, *[1] * count)
 
 
 def _windows(
@@ -82,12 +105,45 @@ def _windows(
         yield axis, starts[starts < x.shape[axis], None] + np.arange(taps) * gap, x.shape[axis] + after
 
 
-@defines("AveragePool")
-def _average(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+def _pooled(x: Tensor, divisor: Callable[[Any, Any], Any], attributes: dict[str, Any]) -> Tensor:
+    """Sums each window. `divisor` takes the counts of its taps inside x, and inside x and its padding."""
     for axis, taps, end in list(_windows(x, **attributes)):
         matrix = (taps[..., None] == np.arange(x.shape[axis])).sum(1)
-        matrix = matrix / ((taps < end).sum(1) if count_include_pad else matrix.sum(1))[:, None]
-        x = F.linear(x.movedim(axis, -1), tensor(matrix).to(x.dtype)).movedim(-1, axis)
+        x = times_along(x, axis, matrix / divisor(matrix.sum(1, keepdims=True), (taps < end).sum(1, keepdims=True)))
+    return x
+
+
+@defines("AveragePool")
+def _average(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    return _pooled(x, lambda inside, padded: padded if count_include_pad else inside, attributes)
+
+
+def _magnitudes(x: Tensor, p: float) -> Tensor:
+    """|x|^p"""
+    return (x.abs() if p % 2 else x) ** p
+
+
+@defines("LpPool")
+def _norm(x: Tensor, p: float = 2, **attributes: Any) -> Tensor:
+    return _pooled(_magnitudes(x, p), lambda inside, padded: 1, attributes) ** (1 / p)
+
+
+@defines("LRN")
+def _normalize_locally(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Tensor:
+    offsets = np.arange(x.shape[1]) - np.arange(x.shape[1])[:, None]
+    window = (offsets >= -((size - 1) // 2)) & (offsets <= size // 2)
+    return (x * (bias + times_along(widened(x).square(), 1, window * alpha / size)) ** -beta).to(x.dtype)
+
+
+@defines("Col2Im")
+def _fold(x: Tensor, image_shape: Any, block_shape: Any, **attributes: Any) -> Tensor:
+    """Adds each tap of each window to its place in the image, one axis at a time."""
+    image, block = known(image_shape), known(block_shape)
+    windows = list(_windows(x.new_empty(1, 1, *image), block, **attributes))
+    x = x.reshape(len(x), -1, *block, *(len(taps) for _, taps, _ in windows))
+    for done, (size, (_, taps, _)) in enumerate(zip(image, windows, strict=True)):
+        x = x.movedim((2 + len(image) - done, 2), (-2, -1)).flatten(-2)
+        x = times_along(x, -1, taps.ravel() == np.arange(size)[:, None])
     return x
 
 
@@ -102,6 +158,7 @@ def _maximum(x: Tensor, storage_order: int = 0, **attributes: Any) -> Tensor:
 
 
 OPERATORS["GlobalAveragePool"] = on_tensors(lambda x: x.mean(list(range(2, x.ndim)), True))
+OPERATORS["GlobalLpPool"] = lambda x, p=2: _magnitudes(x, p).sum(list(range(2, x.ndim)), True) ** (1 / p)
 OPERATORS["GlobalMaxPool"] = on_tensors(lambda x: x.amax(list(range(2, x.ndim)), True))
 
 

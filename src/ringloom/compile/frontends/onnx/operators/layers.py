@@ -1,4 +1,4 @@
-"""The operators for products of matrices and for normalisation."""
+"""The operators for products of matrices, normalisation and losses."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def _product(x: Tensor, y: Tensor) -> Tensor:
 def _gemm(
     a: Tensor, b: Tensor, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    product = _product(a.T if transA else a, b.T if transB else b) * alpha
+    product = _product(a.mT if transA else a, b.mT if transB else b) * alpha
     return product if c is None else product + c * beta
 
 
@@ -50,6 +50,27 @@ def _normalize_batch(
     return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
+def _normalize_groups(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21 a group has one scale and one bias for all its channels."""
+    scale, bias = (each[:, None].expand(-1, x.shape[1] // len(each)).flatten() for each in (scale, bias))
+    return F.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+def _likelihood_loss(
+    x: Tensor, target: Tensor, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    return F.nll_loss(x, target.long(), weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def _cross_entropy(
+    x: Tensor, target: Tensor, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
+) -> Any:
+    logarithms = x.log_softmax(1)
+    return _likelihood_loss(logarithms, target, weight, ignore_index, reduction), logarithms
+
+
 _LAYERS: dict[str, Operator] = {
     "MatMul": _product,
     "Gemm": _gemm,
@@ -61,9 +82,9 @@ _LAYERS: dict[str, Operator] = {
         F.rms_norm(x, x.shape[axis:], eps=epsilon) * scale
     ),
     "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: F.group_norm(x, x.shape[1], scale, bias, epsilon),
-    "GroupNormalization": lambda x, scale, bias, *, num_groups, epsilon=1e-5, stash_type=1: F.group_norm(
-        x, num_groups, scale, bias, epsilon
-    ),
+    "GroupNormalization": _normalize_groups,
     "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis),
+    "NegativeLogLikelihoodLoss": _likelihood_loss,
+    "SoftmaxCrossEntropyLoss": _cross_entropy,
 }
 OPERATORS.update({name: on_tensors(function) for name, function in _LAYERS.items()})

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +12,10 @@ from torch import Tensor
 from ringloom.compile.frontends.onnx.operators.table import (
     OPERATORS,
     Operator,
+    chosen,
     defines,
+    element_type_of,
+    fixed,
     known,
     known_integer,
     on_tensors,
@@ -37,6 +41,11 @@ def _size(x: Tensor) -> Any:
     return np.array(x.numel(), np.int64)
 
 
+@defines("EyeLike")
+def _eye(x: Tensor, dtype: int = 0, k: int = 0) -> Any:
+    return np.eye(x.shape[0], x.shape[1], k, onnx.helper.tensor_dtype_to_np_dtype(dtype or element_type_of(x)))
+
+
 @defines("Gather")
 def _gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
     x, axis = tensor(x), axis % x.ndim
@@ -54,32 +63,48 @@ def _one_hot(indices: Tensor, depth: Any, values: Any, axis: int = -1) -> Tensor
     return (marks * (on - off) + off).movedim(-1, axis)
 
 
-def _moving(function: Operator) -> Operator:
-    """For an operator that only moves elements: NumPy does it to their positions, with 0 for padding."""
+def _positions(x: Any, first: int = 0) -> np.ndarray:
+    return np.arange(first, first + math.prod(x.shape)).reshape(x.shape)
 
-    def apply(x: Tensor, *inputs: Any, **attributes: Any) -> Any:
-        positions = function(np.arange(1, x.numel() + 1).reshape(x.shape), *map(known, inputs), **attributes)
-        return F.pad(x.flatten(), (1, 0))[tensor(positions)]
+
+def _moving(*data: int) -> Operator:
+    """An operator that only moves the elements of these inputs. Run on their positions, it shows where each goes."""
+
+    def apply(*inputs: Any, on_arrays: Operator, **_: Any) -> Tensor:
+        arrays, count = [x if at in data else fixed(x) for at, x in enumerate(inputs)], 0
+        for at in data:
+            arrays[at] = _positions(inputs[at], count + 1).astype(np.float64)  # 0 stands for padding
+            count += arrays[at].size
+        elements = torch.cat([tensor(inputs[at]).flatten() for at in data])
+        return F.pad(elements, (1, 0))[tensor(on_arrays(*arrays).astype(np.int64))]
 
     return apply
 
 
-def _depth_to_space(x: Any, blocksize: int, mode: str = "DCR") -> Any:
-    n, c, h, w = x.shape
-    split = (blocksize, blocksize, -1) if mode == "DCR" else (-1, blocksize, blocksize)
-    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
-    return x.reshape(n, *split, h, w).transpose(order).reshape(n, c // blocksize**2, h * blocksize, w * blocksize)
+defines("Compress DepthToSpace GatherND ReverseSequence SpaceToDepth Trilu")(_moving(0))
+OPERATORS["TensorScatter"] = _moving(0, 1)
 
 
-def _space_to_depth(x: Any, blocksize: int) -> Any:
-    n, _, h, w = x.shape
-    split = x.reshape(n, -1, h // blocksize, blocksize, w // blocksize, blocksize)
-    return split.transpose(0, 3, 5, 1, 2, 4).reshape(n, -1, h // blocksize, w // blocksize)
+def _scatter(x: Any, targets: np.ndarray, updates: Any, reduction: str) -> Tensor:
+    """Writes or adds each update to its target, which is a position in the flattened x."""
+    flat, updates, targets = tensor(x).flatten(), tensor(updates).flatten(), targets.ravel()
+    if chosen({"none": False, "add": True}, reduction, "reduction"):
+        return flat.index_add(0, tensor(targets), updates).reshape(x.shape)
+    sources = _positions(x)
+    sources.flat[targets] = _positions(targets, len(flat))
+    return torch.cat([flat, updates])[tensor(sources)]
 
 
-OPERATORS["DepthToSpace"] = _moving(_depth_to_space)
-OPERATORS["SpaceToDepth"] = _moving(_space_to_depth)
-OPERATORS["Trilu"] = _moving(lambda x, k=0, upper=1: (np.triu if upper else np.tril)(x, k or 0))
+@defines("Scatter ScatterElements")
+def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "none") -> Tensor:
+    places = list(np.indices(indices.shape))
+    places[axis] = fixed(indices)
+    return _scatter(x, _positions(x)[tuple(places)], updates, reduction)
+
+
+@defines("ScatterND")
+def _scatter_slices(x: Any, indices: Any, updates: Any, reduction: str = "none") -> Tensor:
+    return _scatter(x, _positions(x)[tuple(np.moveaxis(fixed(indices), -1, 0))], updates, reduction)
 
 
 @defines("Reshape")
@@ -133,5 +158,6 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: Any = "
             grown = F.pad((x - filler).movedim(axis, -1), (max(before, 0), max(after, 0)))
             x = F.pad(grown, (min(before, 0), min(after, 0))).movedim(-1, axis).add(filler).to(x.dtype)
         elif before or after:
-            x = x.index_select(axis, tensor(np.pad(np.arange(x.shape[axis]), (before, after), mode)))
+            kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+            x = x.index_select(axis, tensor(np.pad(kept, (max(before, 0), max(after, 0)), mode)))
     return x

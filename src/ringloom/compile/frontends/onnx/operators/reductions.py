@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ringloom.compile.frontends.onnx.operators.rearrangements import pad
 from ringloom.compile.frontends.onnx.operators.table import (
     OPERATORS,
     Operator,
     defines,
     known,
     known_integer,
+    widened,
 )
 
 
@@ -29,6 +32,9 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Operator:
 
 OPERATORS["Softmax"] = _along_axis(torch.softmax)
 OPERATORS["LogSoftmax"] = _along_axis(torch.log_softmax)
+OPERATORS["Hardmax"] = _along_axis(
+    lambda x, axis: F.one_hot(x.argmax(axis), x.shape[axis]).movedim(-1, axis).to(x.dtype)
+)
 
 
 def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Operator:
@@ -52,7 +58,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "L2": lambda x, axes: torch.linalg.vector_norm(x, dim=axes),
     "SumSquare": lambda x, axes: x.square().sum(axes),
     "LogSum": lambda x, axes: x.sum(axes).log(),
-    "LogSumExp": torch.logsumexp,
+    "LogSumExp": lambda x, axes: widened(x).logsumexp(axes),
 }
 OPERATORS.update({f"Reduce{name}": _reduction(function) for name, function in _REDUCTIONS.items()})
 
@@ -75,8 +81,15 @@ def _topk(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) 
     return tuple(x.topk(known_integer(k), axis, bool(largest)))
 
 
-@defines("CumSum")
-def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = known_integer(axis)
-    total = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
-    return (total - x if exclusive else total).to(x.dtype)
+def _cumulative(function: Callable[[Tensor, int], Tensor], neutral: int) -> Operator:
+    def apply(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        axis = known_integer(axis)
+        if reverse:
+            return apply(x.flip(axis), axis, exclusive).flip(axis)
+        return function(pad(x, [1, -1], neutral, [axis]) if exclusive else x, axis).to(x.dtype)
+
+    return apply
+
+
+OPERATORS["CumSum"] = _cumulative(torch.cumsum, 0)
+OPERATORS["CumProd"] = _cumulative(torch.cumprod, 1)
