@@ -1,5 +1,7 @@
 """The readers of fitted steps. Each module enters its own with `reads`."""
 
-from ringloom.compile.frontends.tables.steps import composition, encoders, functions, imputers, linear, scalers, trees
+import importlib
+import pkgutil
 
-__all__ = ["composition", "encoders", "functions", "imputers", "linear", "scalers", "trees"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -19,9 +19,11 @@ def picked(x: Data, places: Any) -> Data:
 
 @reads("Pipeline", ANY)
 def _pipeline(pipeline: Any, x: Data, method: str) -> Data:
-    for at, (_, step) in enumerate(pipeline.steps, 1):
+    *first, last = (step for _, step in pipeline.steps)
+    calls = [*((step, "transform") for step in first), (last, method)]
+    for step, name in [(step, method) for step, _ in reversed(calls)] if method == "inverse_transform" else calls:
         if step not in (None, "passthrough"):
-            x = read(step, method if at == len(pipeline.steps) else "transform", x)
+            x = read(step, name, x)
     return x
 
 

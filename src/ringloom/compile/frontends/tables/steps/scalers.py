@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn import config_context
@@ -16,20 +17,26 @@ from ringloom.compile.frontends.tables.reading import Data, reads
 from ringloom.compile.frontends.tables.table import dense
 
 
+def float_type(sample: Any) -> np.dtype:
+    """The dtype in which scikit-learn computes on such a table."""
+    floats = (np.float64, np.float32)
+    return np.dtype(check_array(sample, accept_sparse=True, dtype=floats, ensure_all_finite=False).dtype)
+
+
 def own_arithmetic(transform: Callable[[Any], Any], sample: Any) -> Callable[[Items, Floats], Floats]:
     """A step's own code as the `exact` of an operation whose items are its columns, so that its last bits are kept."""
-    first = check_array(sample, accept_sparse=True, dtype=(np.float64, np.float32), ensure_all_finite=False)
-    filler = dense(first)[0]
+    filler = dense(sample)[0]
+    filler = np.where(pd.isna(filler), np.nan, filler).astype(float_type(sample))
 
     def exact(items: Items, x: Floats) -> Floats:
         order = np.argsort(items, kind="stable")
         rows = np.empty_like(items)
         rows[order] = np.arange(len(items)) - np.searchsorted(items[order], items[order])
         table = np.tile(filler, (rows.max() + 1, 1))
-        table[rows, items] = np.where(np.isnan(x), filler[items], x)
+        table[rows, items] = x
         with config_context(assume_finite=True):
-            y = transform(sparse.csr_array(table) if sparse.issparse(first) else table)
-        return np.where(np.isnan(x), x, dense(y)[rows, items])
+            y = transform(sparse.csr_array(table) if sparse.issparse(sample) else table)
+        return dense(y)[rows, items]
 
     return exact
 
@@ -52,8 +59,15 @@ def _scaled(step: Any, x: Data) -> Features:
     return apply(exact, lambda at, x: (x * constant(slopes[at]) + constant(offsets[at])).clamp(low, high), x.features)
 
 
+@reads("StandardScaler RobustScaler MinMaxScaler MaxAbsScaler", "inverse_transform")
+def _unscaled(step: Any, x: Data) -> Features:
+    slopes, offsets = map(np.asarray, _line(step))
+    return apply(
+        own_arithmetic(step.inverse_transform, x.sample), None, x.features, line=(1 / slopes, -offsets / slopes)
+    )
+
+
 @reads("Binarizer")
 def _binarized(step: Any, x: Data) -> Features:
     require_present(x.features)
-    dtype = check_array(x.sample, accept_sparse=True).dtype
-    return above(x.features, np.result_type(dtype, 1.0).type(step.threshold))
+    return above(x.features, float_type(x.sample).type(step.threshold))

@@ -1,0 +1,81 @@
+"""Kernel functions and distances, and the transformers that are made of them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
+from ringloom.compile.frontends.tables.reading import Data, reads
+from ringloom.errors import CaptureError
+
+
+def squared_distances(x: Tensor, vectors: Any) -> Tensor:
+    """From each row to each vector. Both are centred first, so that large terms do not cancel."""
+    own = constant(vectors)
+    x, own = x - own.mean(0), own - own.mean(0)
+    return x.square().sum(1, True) - F.linear(x, 2 * own) + own.square().sum(1)
+
+
+def kernel(
+    x: Tensor, vectors: Any, name: Any, gamma: float | None = None, degree: float = 3, coef0: float = 1
+) -> Tensor:
+    """The kernel of each row with each vector, under scikit-learn's name and with its defaults."""
+    own, gamma = constant(vectors), 1 / x.shape[1] if gamma is None else gamma
+    if name == "rbf":
+        return (-gamma * squared_distances(x, vectors)).exp()
+    if name == "laplacian":
+        return (-gamma * (x[:, None] - own).abs().sum(2)).exp()
+    if name == "cosine":
+        return F.linear(F.normalize(x), F.normalize(own))
+    if name == "linear":
+        return F.linear(x, own)
+    if name in ("poly", "polynomial"):
+        return (F.linear(x, gamma * own) + coef0) ** degree
+    if name == "sigmoid":
+        return (F.linear(x, gamma * own) + coef0).tanh()
+    raise CaptureError(f"its kernel is {name!r}. Use a linear, poly, rbf, laplacian, sigmoid or cosine one")
+
+
+@reads("_BaseKMeans Birch")
+def _distances(step: Any, x: Data) -> Features:
+    centres = step.subcluster_centers_ if hasattr(step, "subcluster_centers_") else step.cluster_centers_
+    return computed(lambda y: squared_distances(y, centres).sqrt(), x.features)
+
+
+@reads("Nystroem")
+def _nystroem(step: Any, x: Data) -> Features:
+    options = (step.kernel_params or {}) | {name: getattr(step, name) for name in ("gamma", "degree", "coef0")}
+    given = {name: value for name, value in options.items() if value is not None}
+    values = computed(lambda y: kernel(y, step.components_, step.kernel, **given), x.features)
+    return linear(values, step.normalization_)
+
+
+@reads("KernelCenterer")
+def _centred(step: Any, x: Data) -> Features:
+    return computed(lambda y: y - y.mean(1, True) + constant(step.K_fit_all_ - step.K_fit_rows_), x.features)
+
+
+@reads("KernelPCA")
+def _kernel_components(step: Any, x: Data) -> Features:
+    values = computed(lambda y: kernel(y, step.X_fit_, step.kernel, step.gamma_, step.degree, step.coef0), x.features)
+    sizes = np.sqrt(np.where(step.eigenvalues_ > 0, step.eigenvalues_, math.inf))
+    return linear(_centred(step._centerer, Data(values, None)), (step.eigenvectors_ / sizes).T)
+
+
+def _waves(step: Any, features: Features) -> Features:
+    phases = linear(features, step.random_weights_.T, step.random_offset_)
+    return computed(lambda y: y.cos() * math.sqrt(2 / step.n_components), phases)
+
+
+@reads("RBFSampler")
+def _fourier_features(step: Any, x: Data) -> Features:
+    return _waves(step, x.features)
+
+
+@reads("SkewedChi2Sampler")
+def _skewed_features(step: Any, x: Data) -> Features:
+    return _waves(step, computed(lambda y: torch.log(y + step.skewedness), x.features))
