@@ -38,7 +38,8 @@ def translate(options: dict[str, Any], earlier: tuple[Column, ...]) -> dict[str,
 def estimator_of(function: object) -> Any:
     """The estimator that this is, or is a method of; or None."""
     owner = getattr(function, "__self__", function)
-    return owner if hasattr(owner, "get_params") and hasattr(owner, "fit") else None
+    is_booster = any(base.__name__ == "Booster" for base in type(owner).__mro__)
+    return owner if is_booster or (hasattr(owner, "get_params") and hasattr(owner, "fit")) else None
 
 
 @contextmanager
@@ -85,9 +86,10 @@ def _of_reading(
 
 def _of_estimator(options: Mapping[str, Any], estimator: Any, earlier: tuple[Column, ...]) -> dict[str, Any]:
     from ringloom.compile.frontends.tables.estimators import read_estimator
+    from ringloom.compile.frontends.tables.steps.boosters import by_name
 
     method, table = getattr(options["function"], "__name__", "predict"), _table(options)
-    return _of_reading(options, table, earlier, *read_estimator(estimator, method, table))
+    return _of_reading(options, table, earlier, *read_estimator(by_name(estimator), method, table))
 
 
 def _of_onnx(options: Mapping[str, Any], earlier: tuple[Column, ...], is_table: bool) -> dict[str, Any]:

@@ -238,6 +238,7 @@ def look_up(feature: Feature, table: Mapping[Any, Value], other: Value, absent: 
     if feature.levels:
         return flat(source, specials, feature.edges, list(map(entry, feature.levels)))
     keys = [key for key in table if source.dtype == "category" or not isinstance(key, str)]
+    keys = [key for key in keys if source.dtype != "int64" or not isinstance(key, float) or key.is_integer()]
     if strange := [type(key).__name__ for key in keys if not isinstance(key, str | int | float)]:
         raise CaptureError(f"{source} has categories of the type {strange[0]}. Convert them to strings or numbers")
     source.categories |= dict.fromkeys(keys)

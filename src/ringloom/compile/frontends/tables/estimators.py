@@ -38,6 +38,8 @@ def read_estimator(estimator: Any, method: str, table: Table) -> tuple[Reading, 
     first = [x[:_SAMPLE_ROWS] for x in table.sheet.cells]
     try:
         known = call(method, table.sheet.cells)
+    except CaptureError:
+        raise
     except NotFittedError:
         raise CaptureError("it is not fitted. Call fit before build") from None
     except Exception as error:  # It is another library's code, and may raise anything.

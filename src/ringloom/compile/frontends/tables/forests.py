@@ -1,5 +1,6 @@
 """Ensembles of trees. A leaf is reached where none of the tests on its path fails, and failures add up linearly."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,14 @@ class Forest:
             ]
         )
         self._leaves = _entries([(at, row, w) for row, own in enumerate(self._weights) for at, w in own.items() if w])
+
+    def categories(self) -> dict[int, set[float]]:
+        """For each column that is tested against sets, the values in those."""
+        found: dict[int, set[float]] = defaultdict(set)
+        for test in self.tests:
+            if test.mode == "in":
+                found[test.column].update(test.values)
+        return dict(found)
 
     def of(self, features: Features) -> list[Feature]:
         """The scores of rows with these features."""

@@ -1,0 +1,67 @@
+"""What the boosting libraries make of their columns before a tree tests them: codes, and missing values."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ringloom.client.columns import is_frame
+from ringloom.compile.frontends.tables.algebra import Features, apply, look_up, refuse, require_numbers, where
+from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed
+from ringloom.errors import CaptureError
+
+
+def category_places(sample: Any) -> list[int]:
+    """Where a frame has columns of the type `category`."""
+    dtypes = sample.dtypes if is_frame(sample) else ()
+    return [at for at, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
+
+
+def with_categories(frame: Any, categories: Mapping[int, Sequence[Any]]) -> Any:
+    """The frame with the type `category` in these columns, which a CSV file cannot say. Other values go missing."""
+    frame = frame.copy()
+    for at, own in categories.items():
+        codes = pd.Index(own, dtype=object).get_indexer(frame.iloc[:, at].astype(object))
+        frame.isetitem(at, pd.Categorical.from_codes(codes, pd.Index(own)))
+    return frame
+
+
+def positions(feature: Feature, categories: Sequence[Any]) -> Feature:
+    """The position of a feature's value among the categories. It is missing for any other."""
+    code: Feature = look_up(feature, {each: float(at) for at, each in enumerate(categories)}, math.nan, math.nan)
+    return code
+
+
+def refuse_others(feature: Feature, categories: Sequence[Any]) -> None:
+    refuse([look_up(feature, dict.fromkeys(categories, 0.0), 1.0, 0.0)])
+
+
+def whole_codes(feature: Feature, known: Collection[float], rounding: Callable[[Any], Any]) -> Feature:
+    """A number that names a category once it is rounded, or −1 if that is not among the `known` ones.
+
+    A column of such codes then takes whole numbers only, so that the client can send a flag for each code.
+    """
+    require_numbers(feature)
+    if isinstance(feature, Mixed):
+        raise CaptureError("it takes a value that is computed from several columns as a category, which is not exact")
+    if isinstance(feature, Exact) and feature.is_column:
+        feature.source.dtype = "int64"
+        feature = replace(feature, specials={cell: float(rounding(y)) for cell, y in feature.specials.items()})
+    else:
+        top = int(max(known, default=0)) + 1
+        (feature,) = apply(
+            lambda _, x: np.clip(rounding(x), -1, top), None, [feature], turns=[range(-1, top + 1)], is_flat=True
+        )
+    code: Feature = look_up(feature, {int(each): float(each) for each in sorted(known)}, -1.0, math.nan)
+    return code
+
+
+def blanked(features: Features, is_marker: Callable[[Features], Features]) -> list[Feature]:
+    """Missing where a feature has a marker. What the server computes has no exact value, and so never has one."""
+    places = [at for at, each in enumerate(features) if not isinstance(each, Mixed)]
+    exact = [features[at] for at in places]
+    found = dict(zip(places, where(is_marker(exact), [math.nan] * len(exact), exact), strict=True))
+    return [found.get(at, each) for at, each in enumerate(features)]
