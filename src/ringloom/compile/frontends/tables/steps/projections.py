@@ -77,7 +77,8 @@ def _monomials(step: Any, x: Data) -> Features:
     """A monomial is the product of its two halves, so the degree d takes log₂ d levels."""
     require_present(x.features)
     wanted = [tuple(np.repeat(np.arange(len(powers)), powers).tolist()) for powers in step.powers_]
-    known: dict[tuple[int, ...], Feature] = {(): 1.0} | {(at,): each for at, each in enumerate(x.features)}
+    known: dict[tuple[int, ...], Feature] = {(at,): each for at, each in enumerate(x.features)}
+    known[()] = 1.0
 
     def make(monomials: list[tuple[int, ...]]) -> None:
         if new := [each for each in dict.fromkeys(monomials) if each not in known]:
