@@ -80,7 +80,7 @@ def test_a_marker_and_a_code_that_the_calibration_lacks():
         <ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 3]>
         g (float[N, 1] x, int64[N, 1] code) => (float[N, 1] y) {
             filled = ai.onnx.ml.Imputer<imputed_value_floats = [2.0], replaced_value_float = -999.0>(x)
-            bonus = ai.onnx.ml.LabelEncoder<keys_int64s = [7, 3105], values_floats = [1.0, 9.0], default_float = 4.0>(code)
+            bonus = ai.onnx.ml.LabelEncoder<keys_int64s = [7, 3105], values_floats = [1., 9.], default_float = 4.>(code)
             y = Add(filled, bonus)
         }""")
     circuit = built(model, pd.DataFrame({"x": [1.0, 3.0], "code": [7, 7]}))

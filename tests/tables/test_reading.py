@@ -191,7 +191,7 @@ def test_a_threshold_that_is_misread_by_one_float_is_found(monkeypatch):
     reading(tree, x)
     monkeypatch.setitem(registry._READERS, ("BaseDecisionTree", "predict"), misread)
     with pytest.raises(rl.CaptureError, match=r"DecisionTreeRegressor.*its own thresholds"):
-        reading(tree, x)
+        built(tree, x)
 
 
 def test_no_share_of_wrong_labels_is_forgiven(monkeypatch):

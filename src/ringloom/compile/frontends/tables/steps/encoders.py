@@ -26,14 +26,15 @@ def encoded(feature: Feature, categories: Sequence[Any], entries: Sequence[Value
     return result
 
 
-def _codes(step: Any) -> Iterator[tuple[list[int], int]]:
+def _codes(step: Any, counts_nan: bool) -> Iterator[tuple[list[int], int]]:
     """For each column, the code of each category; and the last code, which infrequent ones share, or else −1."""
     rare = getattr(step, "infrequent_categories_", [None] * len(step.categories_))
     for categories, own in zip(step.categories_, rare, strict=True):
         infrequent = set(map(repr, () if own is None else own))
         is_rare = np.array([repr(category) in infrequent for category in categories])
-        last = int((~is_rare).sum()) if is_rare.any() else -1
-        yield np.where(is_rare, last, np.cumsum(~is_rare) - 1).tolist(), last
+        is_counted = ~is_rare & (counts_nan | (categories == categories))
+        last = int(is_counted.sum()) if is_rare.any() else -1
+        yield np.where(is_rare, last, np.cumsum(is_counted) - 1).tolist(), last
 
 
 @reads("OneHotEncoder")
@@ -41,7 +42,7 @@ def _one_hot(step: Any, x: Data) -> Features:
     results = []
     dropped = [None] * len(x.features) if step.drop_idx_ is None else step.drop_idx_
     for feature, categories, (codes, last), drop in zip(
-        x.features, step.categories_, _codes(step), dropped, strict=True
+        x.features, step.categories_, _codes(step, counts_nan=True), dropped, strict=True
     ):
         unknown = {"error": math.nan, "ignore": -1}.get(step.handle_unknown, last)
         code = encoded(feature, categories, codes, unknown)
@@ -53,7 +54,9 @@ def _one_hot(step: Any, x: Data) -> Features:
 @reads("OrdinalEncoder")
 def _ordinal(step: Any, x: Data) -> Features:
     results = []
-    for feature, categories, (codes, _) in zip(x.features, step.categories_, _codes(step), strict=True):
+    for feature, categories, (codes, _) in zip(
+        x.features, step.categories_, _codes(step, counts_nan=False), strict=True
+    ):
         if step.handle_unknown == "error":
             require_present([encoded(feature, categories, codes, math.nan)])
         pairs = zip(categories, codes, strict=True)
