@@ -11,7 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 T = TypeVar("T")
-DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+DTYPES = (
+    *("float64", "float32", "float16", "bfloat16"),
+    *("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8", "bool"),
+)
 
 
 def loaded_torch() -> Any:

@@ -40,7 +40,7 @@ class MissingKeyError(RingloomError):
 
 
 class DecryptionError(RingloomError):
-    """A decrypted result lies far outside what its plan allows, and is not returned. Never tell the server.
+    """A decrypted result lies far outside what its plan allows, or `encrypt` refused a row. Never tell the server.
 
     `rows` are the rows that are not to be trusted, counted from 0, or None where the rows are not independent.
     """

@@ -35,7 +35,7 @@ def test_the_plot_shows_time_and_memory(deep):
 
 
 def test_a_notebook_shows_names_as_text(deep):
-    table = pd.DataFrame({HOSTILE: [0.0, 1.0], "kind": [HOSTILE, "plain"]})
+    table = pd.DataFrame({HOSTILE: [0.0, 1.0], "kind": pd.Categorical([HOSTILE, "plain"])})
     interface = rl.build(lambda x: x.sum(1), table, calibration=table, security=None).interface
     for shown in (deep.report(), deep.check(torch.zeros(1, 4)), interface):
         page = shown._repr_html_()

@@ -10,6 +10,7 @@ import numpy as np
 
 import ringloom as rl
 from ringloom.client.connection import calls, messages
+from ringloom.client.tensors import as_inputs
 from tests.storage.specimens import SHIFT, X, function
 
 ROWS = np.random.default_rng(0).uniform(-1, 1, (5, 3))
@@ -40,7 +41,9 @@ def keys_path(client):
 
 
 def request_of(client, rows=ROWS):
-    return b"".join(messages.call_contents(calls.encrypt_call(client, (rows, SHIFT))).pieces())
+    return b"".join(
+        messages.call_contents(calls.encrypt_call(client, as_inputs(client.interface, (rows, SHIFT)))).pieces()
+    )
 
 
 def metric(service, name, token=None):

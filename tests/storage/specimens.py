@@ -76,7 +76,7 @@ def save_all(folder, config=None):
     folder.mkdir()
     circuit = build(config)
     client = circuit.new_client()
-    encrypted = client.encrypt(X)
+    encrypted = client.encrypt(X, invalid="nan")
     objects = {
         "circuit": circuit,
         "compilation": packed_compilation(config),

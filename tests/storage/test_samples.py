@@ -121,7 +121,17 @@ def use(value, samples, server, run_circuits):
 
 @pytest.mark.filterwarnings("error", "ignore:INSECURE", "ignore:NOT SHAREABLE")
 @pytest.mark.parametrize("name", sorted(path.name for path in FOLDERS[-1].iterdir()))
-@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("folder", "count"),
+    [
+        # A file of format 3 is one of format 4 without some fields.
+        *((folder, 300) for folder in FOLDERS if not folder.name.startswith("samples_3")),
+        *(pytest.param(folder, 3000, marks=pytest.mark.slow) for folder in FOLDERS),
+    ],
+    indirect=["folder"],
+    ids=lambda value: getattr(value, "name", None),
+    scope="module",
+)
 def test_mutants_are_refused_or_work(folder, name, count, samples, little_memory):
     if not (folder / name).exists():
         pytest.skip("This kind of file came with a later version.")

@@ -1,11 +1,12 @@
 """`Circuit`: a built function, with its weights and its plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ringloom.circuit.checking import Check, compare, to_calls
@@ -16,7 +17,8 @@ from ringloom.ckks.costs.model import slowdown
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import joint_deviation
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.client import results, tensors, validity
+from ringloom.client import listing, results, tensors, validity
+from ringloom.client.admission import admit
 from ringloom.client.client import Client
 from ringloom.client.interface import Interface
 from ringloom.compile.planning.simulation import SlotSimulator
@@ -83,8 +85,12 @@ class Circuit(Saveable):
         return self.compilation.program
 
     def report(self) -> Report:
-        """The costs and the error of one call, by layer. The times are for this machine, by a short measurement."""
-        return self.summary if self.summary.is_measured else slowed(self.summary, slowdown(open_device("cpu")))
+        """The costs and the error of one call, by layer. The times are for this machine, by a short measurement.
+
+        Its last notes list every column, category and label that the interface shows to clients.
+        """
+        report = replace(self.summary, notes=(*self.summary.notes, *listing.shown_by(self.interface)))
+        return report if report.is_measured else slowed(report, slowdown(open_device("cpu")))
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""
@@ -114,10 +120,11 @@ class Circuit(Saveable):
         """What encrypting, running and decrypting would give: the planned program in the clear, without keys.
 
         It takes all the inputs, public ones included. With `noise=False` only the approximations remain.
-        It raises `DecryptionError` for the rows that `Client.decrypt` would refuse, or with `invalid="nan"` gives NaN.
+        It raises `DecryptionError` for the rows that `Client.decrypt` would refuse, or with `invalid="nan"` gives NaN
+        for those, and for the rows that `Client.encrypt` would refuse.
         """
-        validity.check_option(invalid)
-        values, wrong = self._simulate(self._arrays(inputs, check_range=True), noise, check_range=True, invalid=invalid)
+        admitted, refused = admit(self.interface, inputs, invalid)
+        values, wrong = self._simulate([*admitted.values()], noise, check_range=True, invalid=invalid, refused=refused)
         return nest(self.interface.structure, map(results.as_given, self.interface.outputs, values, wrong))
 
     def check(self, *inputs: object) -> Check:
@@ -129,20 +136,18 @@ class Circuit(Saveable):
             raise RingloomError(
                 "This circuit was built without the tensor passes, so it has no source to compare with."
             )
-        given = self._arrays(inputs, check_range=False)
+        given = [*tensors.as_inputs(self.interface, inputs, check_range=False).values()]
         values = zip(self.interface.outputs, self._simulate(given, noisy=True, check_range=False)[0], strict=True)
         simulated = [torch.from_numpy(y) if spec.choice else results.as_given(spec, y) for spec, y in values]
         return compare(self.interface, self.reference, self.function, given, simulated, self.summary.allowed)
 
-    def _arrays(self, inputs: tuple[object, ...], check_range: bool) -> list[Floats]:
-        count = len(self.interface.inputs)
-        inputs = tensors.in_order(self.interface, inputs, range(count), "The call", check_range)
-        if len(inputs) != count:
-            raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(inputs)}.")
-        return [tensors.as_input(self.interface, at, value) for at, value in enumerate(inputs)]
-
     def _simulate(
-        self, inputs: list[Floats], noisy: bool, check_range: bool, invalid: validity.Invalid | None = None
+        self,
+        inputs: list[Floats],
+        noisy: bool,
+        check_range: bool,
+        invalid: validity.Invalid | None = None,
+        refused: NDArray[np.bool_] | None = None,
     ) -> tuple[list[Floats], Sequence[validity.Flags | None]]:
         """The results in the user's units, and their rows that are to be NaN. Without `invalid`, none is screened."""
         interface, random = self.interface, np.random.default_rng(0)
@@ -168,7 +173,7 @@ class Circuit(Saveable):
             slots = self._wrapped(self.guard.pack(computed[-1])) + validity.evidence_blur(interface)
             evidence = validity.flagged(self.guard, slots, size, interface.parties)
             flags = [each | evidence for each in flags]
-        return found, validity.screen(found, flags, rows is not None, invalid)
+        return found, validity.screen(found, flags, [refused] * len(found), rows is not None, invalid)
 
     def _wrapped(self, evidence: Floats) -> Floats:
         """NaN in each ciphertext that passes its modulus, as its first coefficient is the mean of its slots."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -17,8 +17,9 @@ from ringloom.circuit.masking import masked
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.keys.evaluation import signed_shift
+from ringloom.ckks.keys.flooding import mask_name
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.client import tensors, validity
+from ringloom.client import row_flags, tensors, validity
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_evidence, check_origin, split
 from ringloom.client.interface import Interface
 from ringloom.client.names import label, merged, take_named
@@ -102,6 +103,7 @@ class Server:
                 f"This result has been fed back {interface.steps} times, which is all that the circuit was built for. "
                 "Decrypt it and encrypt it again, or build with more steps."
             )
+        flags = self._row_flags([x for x in encrypted.values() if x.row_flags])
 
         chunks = [
             encrypted[at].chunks
@@ -120,7 +122,7 @@ class Server:
         if interface.parties == 1:
             outputs, evidence = self._masked(outputs, evidence)
         leaves = (
-            EncryptedTensor(shape, parts, interface.identity, "result", position, steps, evidence)
+            EncryptedTensor(shape, parts, interface.identity, "result", position, steps, evidence, flags)
             for position, (shape, parts) in enumerate(zip(shapes, outputs, strict=True))
         )
         return nest(interface.structure, leaves)
@@ -158,6 +160,19 @@ class Server:
                 )
             total = each
         return total
+
+    def _row_flags(self, inputs: Sequence[EncryptedTensor]) -> tuple[Ciphertext, ...]:
+        """The sum of these inputs' flags. Those of one call, of `encrypt` or of a server, count once."""
+        distinct = {mask_name(x.row_flags[0], 0.0): x for x in inputs}.values()
+        if sum(x.role == "result" for x in distinct) > 1:
+            raise InputError(
+                'These results come from different calls on inputs with invalid="nan", and cannot be fed back '
+                "together. Decrypt one and encrypt it again."
+            )
+        if len(distinct) < 2:
+            return next((x.row_flags for x in distinct), ())
+        add = CkksEngine(self._interface.config, keys=self.evaluation_keys).add
+        return tuple(reduce(add, parts) for parts in zip(*(x.row_flags for x in distinct), strict=True))
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         return partial(Server, memory=self._memory), (self.circuit, self.evaluation_keys, self.device)
@@ -230,6 +245,12 @@ class Server:
         assert spec.layout is not None
         count = tensors.count_chunks(interface, tensors.count_rows(interface, position, x.shape))
         state = State(spec.depth, interface.config.scale_at(spec.depth))
-        if not x.holds(count, spec.layout.count) or any(part.state != state for chunk in x.chunks for part in chunk):
+        fits = x.holds(count, spec.layout.count) and row_flags.fit(interface, x)
+        if not fits or any(part.state != state for chunk in x.chunks for part in chunk):
             raise StateError(f"The ciphertexts of input {position} are not those that encrypt gives. Encrypt it again.")
+        if x.row_flags and position not in interface.row_inputs:
+            raise InputError(
+                f"Input {name} is the same for all rows, so a row of it that was refused would change every result. "
+                'Encrypt the inputs behind it without invalid="nan".'
+            )
         return x

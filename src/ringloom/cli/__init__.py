@@ -61,7 +61,7 @@ def execute(arguments: Sequence[str] | None = None) -> None:
         with naming_what_to_install("This command"):
             app(arguments, prog_name="ringloom")
     except (RingloomError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}".replace('invalid="nan"', "--invalid nan"), file=sys.stderr)
         sys.exit(1)
     except MemoryError:
         print("error: Out of memory. Free some, or use a smaller batch.", file=sys.stderr)

@@ -33,12 +33,19 @@ def _is_safetensors(data: bytes) -> bool:
     return data[4:9] == b"\0\0\0\0{"
 
 
-def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions, columns: Sequence[Column] = ()) -> Any:
+def read_data(
+    source: Path,
+    shape: tuple[int, ...] | None,
+    options: CsvOptions,
+    columns: Sequence[Column] = (),
+    defers: bool = False,
+) -> Any:
     """The array in a file, whose content tells its format. A table's rows are folded to suit `shape`.
 
     `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input. With `columns`, CSV is a `Sheet`.
+    If it `defers`, a cell that is no number comes as `Unreadable`, for `encrypt` to refuse.
     """
-    return read_with_header(source, shape, options, columns)[0]
+    return read_with_header(source, shape, options, columns, defers=defers)[0]
 
 
 def read_with_header(
@@ -47,6 +54,7 @@ def read_with_header(
     options: CsvOptions,
     columns: Sequence[Column] = (),
     takes_names: bool = False,
+    defers: bool = False,
 ) -> tuple[Any, list[str] | None]:
     """With the names of a CSV file's columns, if the caller `takes_names` and the header has them."""
     path, name = split_source(source)
@@ -61,8 +69,9 @@ def read_with_header(
             raise InputError(f"{path} holds the tensors {sorted(tensors)}. Choose one as {path}:NAME.")
         return tensors[name].astype(np.float64), None
     if columns:
-        return read_sheet(data, str(path), options, columns), None
-    values, names = read_numbers(data, str(path), options, None if shape is None else math.prod(shape[1:]), takes_names)
+        return read_sheet(data, str(path), options, columns, defers), None
+    width = None if shape is None else math.prod(shape[1:])
+    values, names = read_numbers(data, str(path), options, width, takes_names, defers)
     return values if shape is None else _fold(values, shape), names
 
 
@@ -78,7 +87,7 @@ def read_inputs(
 ) -> list[Any]:
     """The arguments of `encrypt`: from a file for each of these inputs, or one for a table or for all named inputs."""
     if len(paths) == 1 and interface.columns:
-        return [read_data(paths[0], None, options, interface.columns)]
+        return [read_data(paths[0], None, options, interface.columns, defers=True)]
     if len(paths) == 1 and len(positions) > 1 and all(interface.names[at] for at in positions):
         return [read_named(paths[0])]
     if interface.columns or len(paths) != len(positions):
@@ -88,7 +97,8 @@ def read_inputs(
             else f"The inputs {list(positions)} need a data file each"
         )
         raise InputError(f"{wanted}, and there are {len(paths)}. Give them in order, or one alone with --input.")
-    return [read_data(path, interface.inputs[at].shape, options) for path, at in zip(paths, positions, strict=True)]
+    shapes = (interface.inputs[at].shape for at in positions)
+    return [read_data(path, shape, options, defers=True) for path, shape in zip(paths, shapes, strict=True)]
 
 
 def _read_npy(data: bytes, path: Path) -> NDArray[np.float64]:
@@ -124,7 +134,7 @@ def _read_safetensors(data: bytes, path: Path) -> dict[str, NDArray[Any]]:
     return tensors
 
 
-def _fold(table: NDArray[np.float64], shape: tuple[int, ...]) -> NDArray[np.float64]:
+def _fold(table: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """A row is an entry of the first axis; or the table is the whole tensor, as a matrix, a row or a column."""
     rows, columns = table.shape
     if shape and columns == math.prod(shape[1:]):

@@ -1,5 +1,6 @@
 """The facts that `ringloom inspect` shows of each kind of file, as JSON values."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,7 @@ from ringloom import trees
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client.client import Client, Encryptor
+from ringloom.client.columns import Column
 from ringloom.client.interface import Input, Interface, Output
 from ringloom.client.parties.group import Group
 from ringloom.client.parties.messages import DecryptionShare, FirstMessage, Message, SecondMessage, key_id_of
@@ -54,6 +56,12 @@ def _tensor(position: int, spec: Input | Output) -> Facts:
     return {"position": position, "shape": list(spec.shape), "dtype": str(spec.dtype).removeprefix("torch.")}
 
 
+def _column(column: Column) -> Facts:
+    """JSON has no infinity, so a side without a limit is null."""
+    limits = [end if math.isfinite(end) else None for end in column.limits]
+    return asdict(column) | {"categories": list(column.categories), "limits": limits, "place": list(column.place)}
+
+
 def _interface(interface: Interface) -> Facts:
     inputs = [
         {
@@ -70,6 +78,8 @@ def _interface(interface: Interface) -> Facts:
             **_tensor(position, spec),
             "shareable": interface.floods_enough(),
             **({} if spec.feeds is None else {"feeds": spec.feeds}),
+            **({"columns": list(spec.names)} if spec.names else {}),
+            **({"labels": list(spec.choice.labels)} if spec.choice and spec.choice.labels else {}),
         }
         for position, spec in enumerate(interface.outputs)
     ]
@@ -77,7 +87,7 @@ def _interface(interface: Interface) -> Facts:
         **_config(interface.config),
         "interface": interface.identity.hex(),
         "inputs": inputs,
-        **({"columns": [asdict(column) for column in interface.columns]} if interface.columns else {}),
+        **({"columns": list(map(_column, interface.columns))} if interface.columns else {}),
         "results": results,
         **({"guarded": True} if interface.guarded else {}),
         **_request(interface.config, interface.keys),
@@ -132,6 +142,7 @@ def _encrypted(tree: Any) -> Facts:
             "shape": list(leaf.shape),
             "ciphertexts": sum(map(len, leaf.chunks)),
             **_state(leaf.chunks[0][0]),
+            **({"row_flags": True} if leaf.row_flags else {}),
         }
         for leaf in leaves
     ]

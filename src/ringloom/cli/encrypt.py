@@ -10,9 +10,11 @@ from ringloom.cli.options import (
     Columns,
     Decimal,
     Force,
+    Invalid,
     SkipRows,
     check_outputs,
     check_security,
+    printing_warnings,
     warn_of_risks,
 )
 from ringloom.cli.table import CsvOptions
@@ -27,6 +29,7 @@ def encrypt(
     expect: Annotated[
         str | None, typer.Option(metavar="FINGERPRINT", help="Encrypt only for the key whose owner states this.")
     ] = None,
+    invalid: Invalid = "raise",
     decimal: Decimal = None,
     skip_rows: SkipRows = None,
     columns: Columns = None,
@@ -38,6 +41,7 @@ def encrypt(
     \b
     Examples:
       ringloom encrypt me.secret x.npy -o x.enc
+      ringloom encrypt me.secret rows.csv --invalid nan -o rows.enc
       ringloom encrypt me.public ages.csv --input 1 --expect FINGERPRINT -o ages.enc
     """
     from ringloom.cli.data import read_inputs
@@ -65,4 +69,6 @@ def encrypt(
             raise InputError(f"There is no encrypted input {position}. Choose --input among {list(positions)}.")
         positions = (position,)
     values = read_inputs(interface, data, positions, CsvOptions(decimal, skip_rows, columns))
-    save_nested(holder.encrypt(*values, input=position), output, force=force)
+    with printing_warnings():
+        encrypted = holder.encrypt(*values, input=position, invalid=invalid)
+    save_nested(encrypted, output, force=force)

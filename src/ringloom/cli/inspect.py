@@ -35,4 +35,6 @@ def _line(fact: object) -> str:
         return ", ".join(f"{name.replace('_', ' ')} {_line(value)}" for name, value in fact.items())
     if isinstance(fact, bool):
         return "yes" if fact else "no"
+    if isinstance(fact, str) and not fact.isprintable():
+        return repr(fact)
     return f"{fact:.6g}" if isinstance(fact, float) else str(fact)

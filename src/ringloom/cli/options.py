@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -27,7 +29,8 @@ ResultFile = Annotated[
     Path | None, typer.Option("--output", "-o", help="A .npy, .safetensors or .csv file. By default, CSV is printed.")
 ]
 Invalid = Annotated[
-    Literal["raise", "nan"], typer.Option(help="For rows that cannot be trusted: write nothing, or write NaN in them.")
+    Literal["raise", "nan"],
+    typer.Option(help="For rows that are refused or cannot be trusted: write nothing, or give NaN as their results."),
 ]
 AllowInsecure = Annotated[bool, typer.Option("--allow-insecure", help="Accept toy parameters.")]
 Force = Annotated[bool, typer.Option("--force", help="Write over a file even if it holds a secret key.")]
@@ -62,6 +65,15 @@ def check_security(path: Path, interface: "Interface", allow_insecure: bool) -> 
             f"{path} was built with security=None, and data encrypted for it is not safe. "
             "Ask for one built with 128-bit security, or pass --allow-insecure for a test."
         )
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """As plain lines on standard error. No filter hides that rows were refused."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "Refused ")
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        yield
 
 
 def warn_of_risks(loaded: object) -> None:

@@ -1,14 +1,22 @@
 """`ringloom query`."""
 
 import os
-import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ringloom.cli.options import AllowInsecure, Columns, Decimal, Force, Invalid, ResultFile, SkipRows, check_outputs
+from ringloom.cli.options import (
+    AllowInsecure,
+    Columns,
+    Decimal,
+    Force,
+    Invalid,
+    ResultFile,
+    SkipRows,
+    check_outputs,
+    printing_warnings,
+)
 from ringloom.cli.table import CsvOptions
 from ringloom.errors import InputError
 
@@ -61,8 +69,7 @@ def query(
     if not data:
         # Deleting keys sends no input, so there is none to agree to.
         agreed = list(range(len(load_as(secret, Client).interface.inputs)))
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    with printing_warnings():
         model = connect(
             url,
             secret,
@@ -75,7 +82,9 @@ def query(
         )
         with model:
             interface, options = model.interface, CsvOptions(decimal, skip_rows, columns)
-            result = data and model.compute(*read_inputs(interface, data, range(len(interface.inputs)), options))
+            if data:
+                values = read_inputs(interface, data, range(len(interface.inputs)), options)
+                result = model.compute(*values, invalid=invalid)
             if delete_keys:
                 model.delete_keys()
     # The connection is closed by now, so that not even its end shows the service how the decryption went.

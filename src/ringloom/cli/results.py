@@ -34,10 +34,12 @@ def write_decrypted(
         values = decrypt(encrypted, numpy=True)
     except DecryptionError as error:
         if invalid == "raise":
-            advice = str(error).replace('invalid="nan"', "--invalid nan")
-            raise DecryptionError(advice, error.rows) from None
+            raise
         values = decrypt(encrypted, invalid="nan", numpy=True)
-        typer.echo(f"{name_rows(error.rows) if error.rows else 'The result'} cannot be trusted, and is NaN.", err=True)
+        if error.rows:
+            typer.echo(f"{name_rows(error.rows)}: NaN, as encrypt refused the row or it cannot be trusted.", err=True)
+        else:
+            typer.echo("The result cannot be trusted, and is NaN.", err=True)
     headers = [interface.outputs[leaf.position].names for leaf in leaves(encrypted)]
     write_results(dict(named_leaves(values)), path, headers)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import hmac
 import math
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -14,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.arrays import on_host
-from ringloom.ckks import EvaluationKeys, PublicKey, SecretKey
+from ringloom.ckks import Ciphertext, EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
 from ringloom.ckks.keys.flooding import coefficient_deviation, mask_name
-from ringloom.client import decryption, identity, tensors, validity
+from ringloom.ckks.layout import Floats
+from ringloom.client import decryption, identity, row_flags, tensors, validity
+from ringloom.client.admission import admit, warn
 from ringloom.client.decryption import Packed
 from ringloom.client.encrypted import EncryptedTensor, joined
 from ringloom.client.ledger import Ledger, LedgerKeeper, entry_of
@@ -37,7 +38,11 @@ _WORTH_A_BUILD = 8
 
 
 def encrypt_inputs(
-    interface: Interface, key: SecretKey | PublicKey, values: tuple[object, ...], chosen: int | str | None
+    interface: Interface,
+    key: SecretKey | PublicKey,
+    values: tuple[object, ...],
+    chosen: int | str | None,
+    invalid: validity.Invalid,
 ) -> Any:
     positions, names = interface.encrypted_positions, interface.names
     if chosen is not None:
@@ -46,14 +51,15 @@ def encrypt_inputs(
             public = "public: the server takes it in the clear" if only in range(len(interface.inputs)) else "unknown"
             raise InputError(f"Input {chosen!r} is {public}. The encrypted inputs are {list(positions)}.")
         positions = (only,)
-    values = tensors.in_order(interface, values, positions, "The call of encrypt")
-    if len(values) != len(positions):
-        raise InputError(
-            f"encrypt takes {len(positions)} inputs here, those at {list(positions)}, and got {len(values)}. "
-            "Leave the public inputs out, and use encrypt(x, input=i) for one alone."
-        )
-    inputs = {at: tensors.as_input(interface, at, value) for at, value in zip(positions, values, strict=True)}
-    tensors.common_rows(interface, {position: x.shape for position, x in inputs.items()})
+    inputs, refused = admit(interface, values, invalid, positions)
+    flags = () if refused is None else row_flags.encrypt(interface, key, refused)
+    return encrypt_admitted(interface, key, inputs, flags)
+
+
+def encrypt_admitted(
+    interface: Interface, key: SecretKey | PublicKey, inputs: Mapping[int, Floats], flags: tuple[Ciphertext, ...] = ()
+) -> Any:
+    """Each input with rows gets the `flags`, as it may reach the server without the others."""
     checked = {position: tensors.to_chunks(interface, position, x) for position, x in inputs.items()}
     encrypted = []
     for position, chunks in checked.items():
@@ -64,8 +70,8 @@ def encrypt_inputs(
             tuple(key.encrypt(part, depth=spec.depth) for part in spec.layout.pack(chunk, slots))
             for chunk in track(chunks, "Encrypting")
         )
-        shape = inputs[position].shape
-        encrypted.append(EncryptedTensor(shape, ciphertexts, interface.identity, "input", position))
+        shape, own = inputs[position].shape, flags if position in interface.row_inputs else ()
+        encrypted.append(EncryptedTensor(shape, ciphertexts, interface.identity, "input", position, row_flags=own))
     _advise_on_rows(interface, encrypted)
     if interface.columns:
         return joined(interface, encrypted)
@@ -78,10 +84,9 @@ def _advise_on_rows(interface: Interface, encrypted: Sequence[EncryptedTensor]) 
     filled = sum(math.prod(x.shape) for x in layouts) / (sum(x.count for x in layouts) * interface.config.slots)
     if runs >= _MANY_RUNS and (saving := min(runs, int(1 / filled))) >= _WORTH_A_BUILD:
         size = tensors.rows_of_chunk(interface)
-        warnings.warn(
+        warn(
             f"These rows take {runs:,} runs of a circuit that was built for {size} at a time. With an example of "
-            f"{size * runs:,} rows they would share ciphertexts: up to {saving:,} times less to send and to compute.",
-            stacklevel=5,
+            f"{size * runs:,} rows they would share ciphertexts: up to {saving:,} times less to send and to compute."
         )
 
 
@@ -106,9 +111,9 @@ class Encryptor(Saveable):
         return identity.fingerprint(self.interface, identity.key_digest(self.public_key))
 
     @reports_exhaustion
-    def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
+    def encrypt(self, *inputs: object, input: int | str | None = None, invalid: validity.Invalid = "raise") -> Any:
         """Encrypts inputs for the client. It takes, returns and raises what `Client.encrypt` does."""
-        return encrypt_inputs(self.interface, self.public_key, inputs, input)
+        return encrypt_inputs(self.interface, self.public_key, inputs, input, invalid)
 
 
 def _mask_names(packed: Packed) -> list[bytes]:
@@ -150,22 +155,27 @@ class Client(LedgerKeeper, Saveable):
         return Encryptor(self.interface, self.secret.public_key())
 
     @reports_exhaustion
-    def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
+    def encrypt(self, *inputs: object, input: int | str | None = None, invalid: validity.Invalid = "raise") -> Any:
         """Encrypts all the inputs that are not public, or just the one whose position or name is `input`.
 
         It takes tensors, NumPy arrays and nested lists, and returns one `EncryptedTensor`, or a tuple for several.
         A circuit with `interface.columns` takes one table, whose columns are matched by name if it has names.
         Named inputs come in one mapping, in any order; it may hold the public ones too, which are left out.
         A wrong shape, NaN, infinity or a value outside `interface.ranges` raises `InputError`.
+
+        With `invalid="nan"`, a row that is refused costs only itself, if the rows are independent. A warning counts
+        such rows, accepted ones stand in for them, and `decrypt` treats them as it does those that the guard flags.
+        The server sees that the option was used, and not whether any row was refused.
         """
-        return encrypt_inputs(self.interface, self.secret, inputs, input)
+        return encrypt_inputs(self.interface, self.secret, inputs, input, invalid)
 
     @reports_exhaustion
     def decrypt(self, result: Any, invalid: validity.Invalid = "raise", *, numpy: bool = False) -> Any:
         """Decrypts what the server returned, whole or in part, into tensors of the same structure.
 
-        Raises `KeyMismatchError` for another client's result, and `DecryptionError` for rows that the guard flags or
-        that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and whole numbers as floats.
+        Raises `KeyMismatchError` for another client's result, and `DecryptionError` for rows that `encrypt` refused,
+        that the guard flags or that lie far beyond their bounds. With `invalid="nan"` those rows come as NaN, and
+        whole numbers as floats.
         With `numpy`, or where PyTorch is not installed, the results are NumPy arrays. String labels always are.
         Keep the values from the server, unless the circuit was built with `shareable=True`. Always keep that error
         and those NaNs from it: flooding does not cover them. The 1,025th shareable result raises `SecurityError`.

@@ -9,14 +9,14 @@ import reprlib
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.client.choices import Label
+from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of
 from ringloom.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -77,9 +77,7 @@ class Sheet:
             return table
         if is_frame(table):
             cells = [table.iloc[:, at] for at in range(table.shape[1])]
-            arrays = [
-                x.to_numpy() if isinstance(x.dtype, np.dtype) else x.to_numpy(object, na_value=None) for x in cells
-            ]
+            arrays = [x.to_numpy() if _is_numpy(x.dtype) else x.to_numpy(object, na_value=None) for x in cells]
             is_numbered = list(table.columns) == list(range(len(cells)))
             return cls(None if is_numbered else list(map(str, table.columns)), arrays, table.index)
         try:
@@ -87,25 +85,28 @@ class Sheet:
                 arrays = [np.array(column, object, ndmin=1) for column in table.values()]
                 return cls(list(map(str, table)), arrays, range(np.stack(arrays).shape[1]))
             array = np.asarray(table.detach().cpu().double() if hasattr(table, "detach") else table)
+            # Beside a word, NumPy would make words of the numbers and of NaN too.
+            array = np.asarray(table, object) if array.dtype.kind == "U" else array
         except (ValueError, TypeError, RuntimeError):
             raise InputError("The table's rows or columns differ in length. Give a value in every place.") from None
         if array.ndim != 2 or np.ma.is_masked(table):
             raise InputError(f"The circuit takes a DataFrame or a plain array of rows, not one of shape {array.shape}.")
         return cls(None, list(array.T), range(len(array)))
 
-    def refuse(self, wrong: NDArray[np.bool_], columns: Sequence[Column], fault: Callable[[int, int], str]) -> NoReturn:
-        """`wrong` is [rows, columns], and `fault` describes one of its cells."""
-        places = [(int(row), int(at)) for row, at in np.argwhere(wrong)]
-        row, at = places[0]
-        more = f" {len(places) - 1:,} more values are refused too." * (len(places) > 1)
-        column = repr(columns[at].name) if columns[at].name else at
-        raise InputError(
-            f"{self.source}, row {self.rows[row]}, column {column}: {fault(row, at)}.{more}", places[:1000]
-        )
+    def fault(self, wrong: NDArray[np.bool_], columns: Sequence[Column], cause: str) -> Fault:
+        """`wrong` is [rows, columns], and `cause` describes the first of its cells."""
+        row, at = first_of(wrong)
+        column = repr(columns[at].name) if columns[at].name else places_of(columns, self)[at]
+        return Fault(wrong, f"{self.source}, row {self.rows[row]}, column {column}: {cause}.")
 
 
 def is_frame(table: object) -> bool:
     return hasattr(table, "iloc") and hasattr(table, "columns")
+
+
+def _is_numpy(dtype: object) -> bool:
+    """Whether a column of a frame has NumPy's own values, among which only NaN can mean "missing"."""
+    return isinstance(dtype, np.dtype) and dtype.kind != "O"
 
 
 def is_missing(cell: object) -> bool:
@@ -158,7 +159,7 @@ def places_of(columns: Sequence[Column], sheet: Sheet) -> list[int]:
     return [at for (at,) in found]
 
 
-def read(columns: Sequence[Column], sheet: Sheet) -> Floats:
+def read(columns: Sequence[Column], sheet: Sheet, refuse: Refuse = fail) -> Floats:
     """[rows, columns], with NaN where a value is missing. A column of the dtype "category" or "bool" has codes: the
     position among its categories, or their number for any other value.
     """
@@ -168,7 +169,11 @@ def read(columns: Sequence[Column], sheet: Sheet) -> Floats:
     table = np.stack([_values(column, own) for column, own in zip(columns, cells, strict=True)], 1)
     wrong = np.stack([_is_refused(column, x) for column, x in zip(columns, table.T, strict=True)], 1)
     if wrong.any():
-        sheet.refuse(wrong, columns, lambda row, at: _fault(columns[at], cells[at][row], table[row, at]))
+        row, at = first_of(wrong)
+        if isinstance(cell := cells[at][row], Unreadable):
+            refuse(Fault(wrong, cell.cause))
+        else:
+            refuse(sheet.fault(wrong, columns, _cause(columns[at], cell, table[row, at])))
     return table
 
 
@@ -182,7 +187,7 @@ def _is_refused(column: Column, x: Floats) -> NDArray[np.bool_]:
     return np.where(np.isnan(x), not column.missing, wrong)
 
 
-def _fault(column: Column, cell: object, value: float) -> str:
+def _cause(column: Column, cell: object, value: float) -> str:
     shown = reprlib.repr(np.asarray(cell, object).tolist())
     if math.isnan(value):
         return "the value is missing, which the circuit does not take in this column. Fill it in"
@@ -197,24 +202,10 @@ def _fault(column: Column, cell: object, value: float) -> str:
 def _values(column: Column, cells: NDArray[Any]) -> Floats:
     """A column's cells as numbers. One that cannot be read becomes far too large, so that `read` refuses it."""
     if not column.is_numeric:
-        return _each(_coder(column), cells)
-    numbers = cells.astype(np.float64) if cells.dtype.kind in "biuf" else _each(_number, cells)
-    return _in_dtype(column, numbers)
-
-
-def _each(convert: Callable[[Any], float], cells: NDArray[Any]) -> Floats:
-    """Converts each distinct cell once, unless one cannot be hashed."""
-    listed = list(cells) if cells.dtype.kind in "mM" else cells.tolist()
-    with suppress(TypeError):
-        convert = {cell: convert(cell) for cell in set(listed)}.__getitem__
-    return np.fromiter(map(convert, listed), np.float64, len(listed))
-
-
-def _number(cell: Any) -> float:
-    try:
-        return math.nan if cell is None else float(cell)
-    except (TypeError, ValueError, OverflowError):
-        return _UNREADABLE
+        return each_cell(_coder(column), cells)
+    if cells.dtype.kind in "biuf":
+        return _in_dtype(column, cells.astype(np.float64))
+    return _in_dtype(column, each_cell(lambda cell: as_number(cell, _UNREADABLE), cells))
 
 
 def _coder(column: Column) -> Callable[[Any], float]:
@@ -229,7 +220,7 @@ def _coder(column: Column) -> Callable[[Any], float]:
             cell = _composed(cell) if isinstance(cell, str) and cell not in codes else cell
             return codes[cell if cell in codes else float(cell)]
         except (KeyError, TypeError, ValueError, OverflowError):
-            return len(column.categories) if column.others else _UNREADABLE
+            return len(column.categories) if column.others and not isinstance(cell, Unreadable) else _UNREADABLE
 
     return code
 
@@ -266,18 +257,18 @@ def encode(columns: Sequence[Column], table: Floats) -> dict[str, Floats]:
     return {name: np.column_stack(part).astype(np.float64) for name, part in parts.items() if part}
 
 
-def check_ranges(columns: Sequence[Column], sheet: Sheet, table: Floats, low: Floats, high: Floats) -> None:
+def check_ranges(
+    columns: Sequence[Column], sheet: Sheet, table: Floats, low: Floats, high: Floats, refuse: Refuse = fail
+) -> None:
     """`low` and `high` are those of the numbers, in each row or in all. They do not apply where a flag is set."""
     is_plain = np.array([column.plain for column in columns])
     ends = np.full((2, *table.shape), [[[-math.inf]], [[math.inf]]])
     for end, bound in zip(ends, (low, high), strict=True):
         end[:, is_plain] = np.resize(bound, (len(table), bound.shape[1]))
     slack = RANGE_SLACK * np.abs(ends).max(0)
-
-    def fault(row: int, at: int) -> str:
-        accepted = "[{:.6g}, {:.6g}]".format(*ends[:, row, at])
-        return f"{table[row, at]:.6g} is outside the accepted range {accepted}. {OUT_OF_RANGE}"
-
     is_flagged = np.stack([_is_flagged(column, x) for column, x in zip(columns, table.T, strict=True)], 1)
     if (wrong := ~is_flagged & ((table < ends[0] - slack) | (table > ends[1] + slack))).any():
-        sheet.refuse(wrong, columns, fault)
+        row, at = first_of(wrong)
+        accepted = "[{:.6g}, {:.6g}]".format(*ends[:, row, at])
+        cause = f"{table[row, at]:.6g} is outside the accepted range {accepted}. {OUT_OF_RANGE}"
+        refuse(sheet.fault(wrong, columns, cause))

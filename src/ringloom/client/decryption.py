@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.client import results, tensors, validity
+from ringloom.client import results, row_flags, tensors, validity
 from ringloom.client.encrypted import EncryptedTensor, check_evidence, check_origin
 from ringloom.errors import InputError
 from ringloom.trees import leaves, map_leaves
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Packed(NamedTuple):
     """The ciphertexts that one run of the circuit gave at one position. The evidence has the one after the results'.
 
-    `flooding` is the deviation that each key holder adds, and `blur` the half-width for each element of what they all
-    add together, both in the program's units.
+    The row flags of all runs have the next. `flooding` is the deviation that each key holder adds, and `blur` the
+    half-width for each element of what they all add together, both in the program's units.
     """
 
     position: int
@@ -56,6 +56,13 @@ def evidence_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:
     return [Packed(position, chunk, evidence.layout, flooding, np.zeros(())) for chunk in evidence.chunks]
 
 
+def row_flags_of(interface: Interface, result: EncryptedTensor) -> list[Packed]:
+    if not result.row_flags:
+        return []
+    layout, flooding = row_flags.layout_of(interface, result.shape[0]), row_flags.flooding(interface, result.shape[0])
+    return [Packed(len(interface.outputs) + 1, result.row_flags, layout, flooding, np.zeros(()))]
+
+
 def check_result(interface: Interface, key_id: bytes, holder: str, result: object) -> EncryptedTensor:
     """Raises unless it is one result of that interface under that key, in the form that the circuit gives."""
     if not isinstance(result, EncryptedTensor):
@@ -77,6 +84,8 @@ def check_result(interface: Interface, key_id: bytes, holder: str, result: objec
         layout.shape != ((size,) if size > 1 else ()) or layout.gather or layout.period > interface.config.slots
     ):
         raise InputError(f"The evidence of {result!r} does not fit its rows. {damaged}")
+    if not row_flags.fit(interface, result):
+        raise InputError(f"The row flags of {result!r} do not fit its rows. {damaged}")
     return result
 
 
@@ -88,9 +97,15 @@ def decrypt(interface: Interface, slots_of: SlotsOf, result: Any, invalid: valid
     """Decrypts results into the user's tensors, and screens their rows. Each has to have passed `check_result`."""
     pairs = [_decrypt_one(interface, slots_of, leaf) for leaf in leaves(result)]
     values, flags = [y for y, _ in pairs], [each for _, each in pairs]
-    screened = validity.screen(values, flags, bool(interface.row_inputs), invalid, interface.parties)
+    refused = [_refused(interface, slots_of, leaf) for leaf in leaves(result)]
+    screened = validity.screen(values, flags, refused, bool(interface.row_inputs), invalid, interface.parties)
     rest = zip(values, screened, strict=True)
     return map_leaves(lambda leaf: results.as_given(interface.outputs[leaf.position], *next(rest), numpy), result)
+
+
+def _refused(interface: Interface, slots_of: SlotsOf, result: EncryptedTensor) -> NDArray[np.bool_] | None:
+    found = [slots_of(each) for each in row_flags_of(interface, result)]
+    return row_flags.decode(interface, result.shape[0], np.array(found[0])) if found else None
 
 
 def _decrypt_one(interface: Interface, slots_of: SlotsOf, result: EncryptedTensor) -> tuple[Floats, validity.Flags]:

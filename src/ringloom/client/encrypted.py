@@ -33,7 +33,8 @@ class EncryptedTensor(Saveable):
 
     `chunks` has one entry for each run of the program: several when the first axis is longer than the example's.
     `interface` is the identity of the interface, `position` numbers its inputs or results, and `steps` counts the
-    feedback steps behind a result. A result of a circuit with a guard has its `evidence`.
+    feedback steps behind a result. A result of a circuit with a guard has its `evidence`. An input that was encrypted
+    with `invalid="nan"` has `row_flags`, which say under encryption which rows were refused, and so have its results.
     """
 
     shape: tuple[int, ...]
@@ -43,6 +44,7 @@ class EncryptedTensor(Saveable):
     position: int
     steps: int = 0
     evidence: Evidence | None = None
+    row_flags: tuple[Ciphertext, ...] = ()
 
     def __repr__(self) -> str:
         count = sum(map(len, self.chunks))
@@ -58,8 +60,9 @@ class EncryptedTensor(Saveable):
 
     @property
     def ciphertexts(self) -> list[Ciphertext]:
-        """All its ciphertexts in order, with those of the guard's evidence last."""
-        return [x for chunk in (*self.chunks, *(self.evidence.chunks if self.evidence else ())) for x in chunk]
+        """All its ciphertexts in order, with those of the guard's evidence and then the row flags last."""
+        evidence = self.evidence.chunks if self.evidence else ()
+        return [x for chunk in (*self.chunks, *evidence, self.row_flags) for x in chunk]
 
 
 def joined(interface: Interface, parts: Sequence[EncryptedTensor]) -> EncryptedTensor:

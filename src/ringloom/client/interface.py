@@ -13,6 +13,7 @@ from ringloom.arrays import Array, DType, dtype_name, for_user, on_host, showing
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.ckks.layout import Floats, Layout
+from ringloom.client import listing
 from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
 from ringloom.client.identity import digest
@@ -186,10 +187,10 @@ class Interface(Saveable):
             (x.name or f"input {at}", "public" if x.public else "encrypted", x.shape, dtype_name(x.dtype), span(x))
             for at, x in enumerate(() if self.columns else self.inputs)
         ]
-        tensors += [(x.name, "encrypted", "column", x.dtype, ", ".join(map(str, x.categories))) for x in self.columns]
+        tensors += [(x.name, "encrypted", "column", x.dtype, listing.of_column(x)) for x in self.columns]
         for at, y in enumerate(self.outputs):
-            shape, labels = (y.shape[:-1], y.choice.labels) if y.choice else (y.shape, ())
-            tensors.append((f"result {at}", "encrypted", shape, dtype_name(y.dtype), ", ".join(map(str, labels))))
+            shape = y.shape[:-1] if y.choice else y.shape
+            tensors.append((f"result {at}", "encrypted", shape, dtype_name(y.dtype), listing.of_result(y)))
         keys = f"{len(self.keys.depths)} keys of {self.keys.saved_bytes(self.config) / 1e6:,.1f} MB in all"
         return as_html([repr(self.config), Table(("Name", "Sent", "Shape", "Type", "Values"), tensors), keys])
 

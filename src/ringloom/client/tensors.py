@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +14,18 @@ from numpy.typing import NDArray
 from ringloom.arrays import dtype_name, is_tensor, on_host
 from ringloom.ckks.layout import Floats
 from ringloom.client import columns
+from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of
 from ringloom.client.names import label, merged, take_named
 from ringloom.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Input, Interface
 
-_INDICES_KEPT = 1000
 # The highest number that an additive mask may fill in.
 _MASKED = -1e4
 
 
-def as_input(interface: Interface, position: int, value: Any) -> Floats:
+def as_input(interface: Interface, position: int, value: Any, refuse: Refuse = fail) -> Floats:
     """A tensor, NumPy array, number or nested list as float64. An additive mask becomes ones and zeros."""
     name = label(interface.names, position)
     if np.ma.is_masked(value) or (is_tensor(value) and value.is_meta):
@@ -36,6 +38,8 @@ def as_input(interface: Interface, position: int, value: Any) -> Floats:
         x = np.array(None)
     if x.dtype.kind == "c":
         raise InputError(f"Input {name} is complex, and a circuit takes real values.")
+    if x.dtype.kind in "OU" and x.size and x.ndim:
+        x = _among_words(interface, position, np.array(value, object), refuse)
     if x.dtype.kind not in "biuf":
         raise InputError(
             f"Input {name} is a {type(value).__name__} that is no array of numbers. "
@@ -43,21 +47,57 @@ def as_input(interface: Interface, position: int, value: Any) -> Floats:
         )
     if not interface.inputs[position].is_mask:
         return x.astype(np.float64, copy=False)
-    _refuse(~((x == 0) | (x <= _MASKED)), x, name, "does not belong in an additive mask", "Give 0 or -inf.")
+    _refuse(refuse, ~((x == 0) | (x <= _MASKED)), x, name, "does not belong in an additive mask. Give 0 or -inf")
     return np.array(x == 0, np.float64)
 
 
-def in_order(
-    interface: Interface, values: Sequence[object], wanted: Sequence[int], giver: str, check_range: bool = True
-) -> tuple[object, ...]:
-    """The arguments of a call that takes the `wanted` inputs. A last mapping has inputs by name, and may have others.
+def _among_words(interface: Interface, position: int, cells: NDArray[Any], refuse: Refuse) -> NDArray[Any]:
+    """The numbers, if some of the cells are none. Otherwise no cell is to blame, and they stay as they are."""
+    x = each_cell(lambda cell: as_number(cell, math.nan), cells)
+    if not (wrong := np.isnan(x)).any():
+        return cells
+    first = first_of(wrong)
+    place = f"Input {label(interface.names, position)}: {reprlib.repr(cells[first])} at index {first}"
+    cause = cells[first].cause if isinstance(cells[first], Unreadable) else f"{place} is not a number. Correct it."
+    try:
+        count_rows(interface, position, x.shape)
+    except InputError as error:
+        raise Fault(wrong, cause).error(str(error)) from None
+    refuse(Fault(wrong, cause))
+    return x
 
-    Tuples are opened for as long as there are too few. A table becomes the parts of its encoding.
+
+def as_inputs(
+    interface: Interface,
+    values: Sequence[object],
+    positions: Sequence[int] | None = None,
+    refuse: Callable[[int, Fault], None] = lambda _, fault: fail(fault),
+    check_range: bool = True,
+) -> dict[int, Floats]:
+    """The arguments of `encrypt` for these `positions`, or else of a call with all the inputs, by position.
+
+    A table becomes the parts of its encoding. `refuse` gets each fault with the position of its input.
     """
-    if interface.columns:
-        if len(values) != 1:
-            raise InputError(f"{giver} takes one table, and got {len(values)} arguments.")
-        return _parts_of_table(interface, columns.Sheet.of(values[0]), check_range)
+    wanted = range(len(interface.inputs)) if positions is None else positions
+    giver = "The call" if positions is None else "The call of encrypt"
+    if not interface.columns:
+        values = _in_order(interface, values, wanted, giver)
+    elif len(values) == 1:
+        values = _parts_of_table(interface, columns.Sheet.of(values[0]), partial(refuse, 0), check_range)
+    else:
+        raise InputError(f"{giver} takes one table, and got {len(values)} arguments.")
+    if len(values) == len(wanted):
+        return {at: as_input(interface, at, x, partial(refuse, at)) for at, x in zip(wanted, values, strict=True)}
+    if positions is None:
+        raise InputError(f"The circuit takes {len(wanted)} inputs, the public ones included, and got {len(values)}.")
+    raise InputError(
+        f"encrypt takes {len(wanted)} inputs here, those at {list(wanted)}, and got {len(values)}. "
+        "Leave the public inputs out, and use encrypt(x, input=i) for one alone."
+    )
+
+
+def _in_order(interface: Interface, values: Sequence[object], wanted: Sequence[int], giver: str) -> tuple[object, ...]:
+    """A last mapping has inputs by name, and may have others. Tuples are opened for as long as there are too few."""
     values, named = take_named(interface.names, values, giver)
     while len(values) < len(set(wanted) - named.keys()) and any(isinstance(value, tuple) for value in values):
         values = tuple(each for value in values for each in (value if isinstance(value, tuple) else [value]))
@@ -69,13 +109,13 @@ def in_order(
     return merged(interface.names, wanted, values, named, giver) if named else values
 
 
-def _parts_of_table(interface: Interface, sheet: columns.Sheet, check_range: bool) -> tuple[Floats, ...]:
-    table, first = columns.read(interface.columns, sheet), interface.inputs[0]
+def _parts_of_table(interface: Interface, sheet: columns.Sheet, refuse: Refuse, check_range: bool) -> list[Floats]:
+    table, first = columns.read(interface.columns, sheet, refuse), interface.inputs[0]
     parts = columns.encode(interface.columns, table)
     if check_range and "numbers" in parts:
-        low, high = (np.broadcast_to(on_host(bound), first.shape) for bound in (first.low, first.high))
-        columns.check_ranges(interface.columns, sheet, table, low, high)
-    return tuple(parts.values())
+        low, high = bounds(first, first.shape)
+        columns.check_ranges(interface.columns, sheet, table, low, high, refuse)
+    return list(parts.values())
 
 
 def count_rows(interface: Interface, position: int, shape: tuple[int, ...]) -> int | None:
@@ -122,15 +162,11 @@ def rows_of_chunk(interface: Interface) -> int:
 def to_chunks(interface: Interface, position: int, x: Floats, *, check_range: bool = True) -> Floats:
     """A checked input in the program's units, as [chunks, *shape]. Copies of the last row fill the last chunk."""
     spec, rows = interface.inputs[position], count_rows(interface, position, x.shape)
-    name = label(interface.names, position)
-    _refuse(~np.isfinite(x), x, name, "is not a finite number", "Remove or replace such values.")
-    if "float" not in dtype_name(spec.dtype):
-        _refuse(x != x.round(), x, name, "is not whole", f"The example was {spec.dtype}: build with a float one.")
+    check_values(interface, position, x, check_range=check_range)
     padding = 0 if rows is None else -rows % spec.shape[0]
     padded = np.concatenate([x, x[-1:].repeat(padding, 0)]) if padding else x
     chunks = padded.reshape(count_chunks(interface, rows), *spec.shape)
     if check_range:
-        _check_range(spec, name, chunks, x)
         chunks = chunks.clip(on_host(spec.low), on_host(spec.high))
     return np.asarray(chunks / on_host(spec.unit))
 
@@ -149,25 +185,36 @@ def split_results(interface: Interface, results: Sequence[Any]) -> list[tuple[An
     return [*(tuple(next(rest) for _ in range(spec.layout.count)) for spec in interface.outputs), tuple(rest)]
 
 
-def _check_range(spec: Input, name: str, chunks: Floats, x: Floats) -> None:
-    def like_input(array: NDArray[Any]) -> NDArray[Any]:
-        return np.broadcast_to(array, chunks.shape).reshape(-1)[: x.size].reshape(x.shape)
+def bounds(spec: Input, shape: tuple[int, ...]) -> list[Floats]:
+    """The lowest and the highest value of each element, in an input of this shape. Each run repeats the example's."""
 
-    low, high = on_host(spec.low), on_host(spec.high)
+    def for_all_rows(bound: Floats) -> Floats:
+        differs_by_row = bound.ndim == len(shape) > 0 and len(bound) > 1
+        return np.broadcast_to(bound[np.arange(shape[0]) % len(bound)] if differs_by_row else bound, shape)
+
+    return [for_all_rows(on_host(bound)) for bound in (spec.low, spec.high)]
+
+
+def check_values(
+    interface: Interface, position: int, x: Floats, refuse: Refuse = fail, check_range: bool = True
+) -> None:
+    """For an input whose shape has been checked."""
+    spec, name = interface.inputs[position], label(interface.names, position)
+    _refuse(refuse, ~np.isfinite(x), x, name, "is not a finite number. Remove or replace such values")
+    if "float" not in dtype_name(spec.dtype):
+        _refuse(refuse, x != x.round(), x, name, f"is not whole. The example was {spec.dtype}: build with a float one")
+    if not check_range:
+        return
+    low, high = bounds(spec, x.shape)
     slack = columns.RANGE_SLACK * np.maximum(np.abs(low), np.abs(high))
-    outside = like_input((chunks < low - slack) | (chunks > high + slack))
-    if outside.any():
-        first = tuple(np.argwhere(outside)[0])
-        accepted = f"[{like_input(low)[first]:.6g}, {like_input(high)[first]:.6g}]"
-        _refuse(outside, x, name, f"is outside the accepted range {accepted}", f"{columns.OUT_OF_RANGE}.")
+    if (outside := np.asarray((x < low - slack) | (x > high + slack))).any():
+        first = first_of(outside)
+        accepted = f"[{low[first]:.6g}, {high[first]:.6g}]"
+        _refuse(refuse, outside, x, name, f"is outside the accepted range {accepted}. {columns.OUT_OF_RANGE}")
 
 
-def _refuse(wrong: NDArray[np.bool_], x: NDArray[Any], name: str, fault: str, advice: str) -> None:
+def _refuse(refuse: Refuse, wrong: NDArray[np.bool_], x: NDArray[Any], name: str, cause: str) -> None:
     if wrong.any():
-        indices = [tuple(index) for index in np.argwhere(wrong)[:_INDICES_KEPT].tolist()]
-        count = int(wrong.sum())
-        more = f", like {count - 1} more of its values" if count > 1 else ""
-        column = f", in column {indices[0][1]}," if x.ndim == 2 else ""
-        raise InputError(
-            f"Input {name}: {x[indices[0]]:.6g} at index {indices[0]}{column} {fault}{more}. {advice}", indices
-        )
+        first = first_of(wrong)
+        column = f", in column {first[1]}," if x.ndim == 2 else ""
+        refuse(Fault(wrong, f"Input {name}: {x[first]:.6g} at index {first}{column} {cause}."))

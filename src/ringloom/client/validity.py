@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -82,26 +82,41 @@ def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bo
 
 
 def screen(
-    results: Sequence[Floats], flags: Sequence[Flags], has_rows: bool, invalid: Invalid, parties: int = 1
+    results: Sequence[Floats],
+    flags: Sequence[Flags],
+    refused: Sequence[NDArray[np.bool_] | None],
+    has_rows: bool,
+    invalid: Invalid,
+    parties: int = 1,
 ) -> list[Flags | None]:
-    """With "nan", the flagged rows of each result. Otherwise a `DecryptionError` if there are any."""
-    wrong = [each.ravel()[: len(y) if has_rows else 1] for y, each in zip(results, flags, strict=True)]
+    """With "nan", each result's rows that are flagged or that `encrypt` refused. Otherwise an error for any."""
+    by_row = [each.ravel()[: len(y) if has_rows else 1] for y, each in zip(results, flags, strict=True)]
+    wrong = [each if own is None else each | own for each, own in zip(by_row, refused, strict=True)]
     if invalid == "nan":
         return [each if has_rows else np.array(each.any()) for each in wrong]
-    if rows := sorted({int(row) for each in wrong for row in np.flatnonzero(each)}):
-        raise DecryptionError(
-            f"{name_rows(rows) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an unusual "
-            "input took a value outside the bounds that the circuit was planned for, or a comparison met a near tie. "
-            + 'With invalid="nan" you get the other rows. ' * has_rows
-            + "circuit.check(input) names the layer; build again with such inputs in the calibration. "
-            + (
-                "Or a share is damaged. The flooding does not cover such a result: make new parties before you go on."
-                if parties > 1
-                else "Do not tell the server about this failure, even if results are shareable."
-            ),
-            rows if has_rows else None,
+    if not (rows := _rows_in(wrong)):
+        return [None] * len(results)
+    causes, others = [], 'With invalid="nan" you get the other rows. ' * has_rows
+    if absent := _rows_in(each for each in refused if each is not None):
+        causes.append(f"{name_rows(absent)} had a value that encrypt refused, and nothing is returned. {others}")
+        others = ""
+    if untrusted := sorted(set(rows) - set(absent)):
+        causes.append(
+            f"{name_rows(untrusted) if has_rows else 'The result'} cannot be trusted, and nothing is returned: an "
+            "unusual input took a value outside the bounds that the circuit was planned for, or a comparison met a "
+            f"near tie. {others}circuit.check(input) names the layer; build again with such inputs in the calibration. "
         )
-    return [None] * len(results)
+    if parties == 1:
+        causes.append("Do not tell the server about this failure, even if results are shareable.")
+    elif untrusted:
+        causes.append(
+            "Or a share is damaged. The flooding does not cover such a result: make new parties before you go on."
+        )
+    raise DecryptionError("".join(causes).rstrip(), rows if has_rows else None)
+
+
+def _rows_in(masks: Iterable[NDArray[np.bool_]]) -> list[int]:
+    return sorted({int(row) for each in masks for row in np.flatnonzero(each)})
 
 
 def name_rows(rows: Sequence[int]) -> str:

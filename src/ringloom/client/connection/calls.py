@@ -1,38 +1,35 @@
 """From the user's arguments to the calls of a service, and from their results to one result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from ringloom.ckks import Ciphertext
+from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
-from ringloom.client.client import Client
+from ringloom.client.client import Client, encrypt_admitted
 from ringloom.client.connection.messages import Call, runs_per_job
 from ringloom.client.encrypted import EncryptedTensor, Evidence
 from ringloom.client.interface import Interface
-from ringloom.errors import InputError, ServiceError
+from ringloom.errors import ServiceError
+from ringloom.memory import reports_exhaustion
 from ringloom.trees import leaves, nest
 
 
-def encrypt_call(client: Client, arguments: Sequence[object]) -> Call:
-    """Checks all the inputs, the public ones included, and only then encrypts the others."""
+@reports_exhaustion
+def encrypt_call(client: Client, inputs: Mapping[int, Floats]) -> Call:
+    """From all the inputs that `admit` gave. It has no row flags, which need not travel."""
     interface = client.interface
-    if interface.columns:
-        return Call([client.encrypt(*arguments)])
-    count = len(interface.inputs)
-    values = tensors.in_order(interface, arguments, range(count), "The call")
-    if len(values) != count:
-        raise InputError(f"The circuit takes {count} inputs, the public ones included, and got {len(values)}.")
-    arrays = [tensors.as_input(interface, at, value) for at, value in enumerate(values)]
-    tensors.common_rows(interface, {at: x.shape for at, x in enumerate(arrays)})
-    public = []
-    for at, (spec, x) in enumerate(zip(interface.inputs, arrays, strict=True)):
-        if spec.public:
-            tensors.to_chunks(interface, at, x)
-            public.append(np.where(x == 1, 0, -np.inf) if spec.is_mask else x)
-    return Call(leaves(client.encrypt(*(values[at] for at in interface.encrypted_positions))), public)
+    secret = {at: inputs[at] for at in interface.encrypted_positions}
+    public = [
+        np.where(x == 1, 0, -np.inf) if interface.inputs[at].is_mask else x
+        for at, x in inputs.items()
+        if at not in secret
+    ]
+    return Call(leaves(encrypt_admitted(interface, client.secret, secret)), public)
 
 
 def split_call(interface: Interface, call: Call) -> list[tuple[Call, int | None]]:
@@ -57,14 +54,17 @@ def split_call(interface: Interface, call: Call) -> list[tuple[Call, int | None]
     return [(part(start, stop), stop - start) for start, stop in spans]
 
 
-def join_results(interface: Interface, answers: Sequence[tuple[Sequence[EncryptedTensor], int | None]]) -> Any:
+def join_results(
+    interface: Interface, answers: Sequence[tuple[Sequence[EncryptedTensor], int | None]], flags: tuple[Ciphertext, ...]
+) -> Any:
     """What a server would return for the whole call, from the results and the number of rows of each part."""
     for results, rows in answers:
         chunks = tensors.count_chunks(interface, rows)
         for spec, y in zip(interface.outputs, results, strict=True):
             if y.shape != (spec.shape if rows is None else (rows, *spec.shape[1:])) or len(y.chunks) != chunks:
                 raise ServiceError("The service's answer does not have the shape that was asked for. Try again.")
-    return nest(interface.structure, map(_joined, zip(*(results for results, _ in answers), strict=True)))
+    whole = map(_joined, zip(*(results for results, _ in answers), strict=True))
+    return nest(interface.structure, (replace(y, row_flags=flags) for y in whole))
 
 
 def _joined(parts: Sequence[EncryptedTensor]) -> EncryptedTensor:

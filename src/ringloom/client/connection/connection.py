@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
-from ringloom.ckks import KeyRequest
-from ringloom.client import validity
+from ringloom.ckks import Ciphertext, KeyRequest
+from ringloom.client import row_flags, validity
+from ringloom.client.admission import admit
 from ringloom.client.client import Client
 from ringloom.client.connection import calls, messages
 from ringloom.client.connection.consent import Consent
@@ -44,19 +45,26 @@ class Connection:
         """The results as NumPy arrays, in the structure that the function returns.
 
         The inputs are those of `Client.encrypt`, with the public ones among them, which travel in the clear.
-        `invalid` is that of `Client.decrypt`. Nothing is sent after decryption begins, whatever its outcome.
+        `invalid` is that of both `Client.encrypt` and `Client.decrypt`, and the service sees nothing of it.
+        Nothing is sent after decryption begins, whatever its outcome.
         """
-        validity.check_option(invalid)
-        return self.client.decrypt(self.compute(*inputs), invalid, numpy=True)
+        return self.client.decrypt(self.compute(*inputs, invalid=invalid), invalid, numpy=True)
 
-    def compute(self, *inputs: object) -> Any:
-        """Encrypts the inputs and has the service run the circuit. Returns the results, still encrypted."""
-        parts = calls.split_call(self.interface, calls.encrypt_call(self.client, inputs))
+    def compute(self, *inputs: object, invalid: validity.Invalid = "raise") -> Any:
+        """Encrypts the inputs and has the service run the circuit. Returns the results, still encrypted.
+
+        `invalid` is that of `Client.encrypt`.
+        """
+        admitted, refused = admit(self.interface, inputs, invalid)
+        flags: tuple[Ciphertext, ...] = ()
+        if refused is not None and refused.any():
+            flags = row_flags.encrypt(self.interface, self.client.secret, refused)
+        parts = calls.split_call(self.interface, calls.encrypt_call(self.client, admitted))
         if not self._has_keys:
             self._provide_keys()
         with progress("Running", len(parts)) as advance:
             answers = [(self._run(call, rows, advance), rows) for call, rows in parts]
-        return calls.join_results(self.interface, answers)
+        return calls.join_results(self.interface, answers, flags)
 
     def delete_keys(self) -> None:
         """Removes the evaluation keys from the service. A later call uploads new ones."""

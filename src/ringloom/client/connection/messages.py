@@ -7,7 +7,7 @@ import numpy as np
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Floats
-from ringloom.client import tensors
+from ringloom.client import row_flags, tensors
 from ringloom.client.encrypted import EncryptedTensor
 from ringloom.client.interface import Interface
 from ringloom.client.saved.encrypted import FORMATS
@@ -98,14 +98,18 @@ def most_key_bytes(interface: Interface) -> int:
 
 
 def most_call_bytes(interface: Interface, evidence: int) -> int:
-    """The largest valid request. A result that is fed back brings `evidence` ciphertexts of the guard with it."""
+    """The largest valid request. A result that is fed back brings `evidence` ciphertexts of the guard with it.
+
+    An input with rows may bring row flags.
+    """
     config, total = interface.config, 0
+    flags = row_flags.layout_of(interface, runs_per_job(interface) * tensors.rows_of_chunk(interface)).count
     for position, x in enumerate(interface.inputs):
         size = x.layout.count * _ciphertext_bytes(config, x.depth) if x.layout else 8 * int(np.prod(x.shape))
         if any(y.feeds == position for y in interface.outputs):
             size += evidence * _ciphertext_bytes(config, 0)
         total += _OWNER_BYTES + size * (runs_per_job(interface) if position in interface.row_inputs else 1)
-    return total
+    return total + len(interface.row_inputs) * flags * _ciphertext_bytes(config, config.max_depth)
 
 
 def most_result_bytes(interface: Interface, rows: int | None) -> int:

@@ -62,9 +62,9 @@ class Group(Saveable):
         return Encryptor(self.interface, self.evaluation_keys.public)
 
     @reports_exhaustion
-    def encrypt(self, *inputs: object, input: int | str | None = None) -> Any:
+    def encrypt(self, *inputs: object, input: int | str | None = None, invalid: validity.Invalid = "raise") -> Any:
         """As `Client.encrypt`."""
-        return encrypt_inputs(self.interface, self.evaluation_keys.public, inputs, input)
+        return encrypt_inputs(self.interface, self.evaluation_keys.public, inputs, input, invalid)
 
     @reports_exhaustion
     def decrypt(

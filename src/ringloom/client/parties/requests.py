@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.keys.joint import DecryptionRequest
-from ringloom.client.decryption import Packed, check_result, evidence_of, values_of
+from ringloom.client.decryption import Packed, check_result, evidence_of, row_flags_of, values_of
 from ringloom.client.ledger import entry_of
 from ringloom.errors import InputError, StateError
 from ringloom.trees import leaves
@@ -48,7 +48,8 @@ def requests_of(interface: Interface, key_id: bytes, holder: str, result: object
     tensors = [check_result(interface, key_id, holder, leaf) for leaf in leaves(result)]
     if not tensors:
         raise InputError("There is nothing to decrypt here. Give what the server returned.")
-    return [request_of(each) for y in tensors for each in (*values_of(interface, y), *evidence_of(interface, y))]
+    parts = (values_of, evidence_of, row_flags_of)
+    return [request_of(each) for y in tensors for part_of in parts for each in part_of(interface, y)]
 
 
 def _checked(x: Ciphertext) -> Ciphertext:

@@ -34,6 +34,8 @@ def _write_tensor(x: EncryptedTensor, tensors: Tensors, prefix: str = "") -> dic
     if x.evidence is not None:
         chunks = _write_chunks(x.evidence.chunks, tensors, f"{prefix}evidence.")
         fields["evidence"] = {"layout": x.evidence.layout.to_json(), "chunks": chunks}
+    if x.row_flags:
+        fields["row_flags"] = {"chunks": _write_chunks((x.row_flags,), tensors, f"{prefix}row_flags.")}
     return fields
 
 
@@ -57,7 +59,10 @@ def _read_tensor(fields: Fields, reader: Reader, prefix: str = "") -> EncryptedT
     evidence = None
     if reader.version >= 2 and (listed := fields["evidence"]):
         evidence = Evidence(Layout.from_json(listed["layout"]), chunks(listed, f"{prefix}evidence."))
-    return EncryptedTensor(shape, chunks(fields, prefix), interface, role, position, steps, evidence)
+    flags: Chunks = ()
+    if reader.version >= 4 and (listed := fields["row_flags"]):
+        flags = chunks(listed, f"{prefix}row_flags.")
+    return EncryptedTensor(shape, chunks(fields, prefix), interface, role, position, steps, evidence, sum(flags, ()))
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
