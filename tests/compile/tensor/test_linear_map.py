@@ -77,6 +77,14 @@ def test_products_scalings_and_saving(inner, outer):
     torch.testing.assert_close(matrix(linear) @ x.flatten(), expected.flatten())
 
 
+@pytest.mark.parametrize("maker", makers())
+@pytest.mark.parametrize("shape", [(), (5,), (4, 1, 1), (2, 1, 3, 1), SHAPE])
+def test_the_image_of_a_tensor_that_broadcasts(maker, shape):
+    linear, apply = maker(SHAPE)
+    x = torch.randn(shape, dtype=torch.float64)
+    torch.testing.assert_close(linear.apply_broadcast(x).expand(linear.output_shape), apply(x.expand(SHAPE)))
+
+
 def test_a_gather_keeps_its_batch_axis_and_its_strides():
     source = F.pad(numbers((7, 2, 6, 6))[:, :, ::2, 1::3], (0, 0, 0, 0, 1, 1), value=-1)
     linear = gather_map((7, 2, 6, 6), source)

@@ -14,7 +14,7 @@ The passes on whole tensors, in order:
 - `approximate-functions`: shares the tolerance among the functions, and fits each.
 - `merge-linear-maps`: merges consecutive maps, and folds batch norm and other scalings into weights. A tensor that
   `stack`, `cat` or assignments piece together takes one level, however many its pieces. A sum along a stack becomes a
-  sum of the pieces.
+  sum of the pieces, and a narrow matrix after a `cat` of a few pieces merges into each.
 - `fold-scales`: stores each value times a constant, chosen so that multiplications by constants vanish and values are
   near 1.
 - `measure-values`: records each value's magnitude and its sensitivity to noise, from which the parameters follow.

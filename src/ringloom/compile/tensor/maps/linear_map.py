@@ -97,6 +97,21 @@ class LinearMap:
         x = x.reshape((*leading, *self.output_shape))
         return x if self.gain == 1 else x * self.gain
 
+    def apply_broadcast(self, x: Tensor) -> Tensor:
+        """The image of a tensor that broadcasts against the input, as one that broadcasts against the output.
+
+        An axis that the map leaves alone, such as the rows of a table, is not written out unless `x` varies along it.
+        """
+        sizes = (1,) * (len(self.input_shape) - x.dim()) + tuple(x.shape)
+        before, after, factors = list(self.input_shape), list(self.output_shape), []
+        for factor in self.factors:
+            if isinstance(factor.block, Identity) and all(sizes[axis] == 1 for axis in factor.inputs):
+                before = [1 if axis in factor.inputs else size for axis, size in enumerate(before)]
+                after = [1 if axis in factor.outputs else size for axis, size in enumerate(after)]
+            else:
+                factors.append(factor)
+        return LinearMap(tuple(before), tuple(after), tuple(factors), self.gain).apply(x.expand(before))
+
     def entries(self) -> Entries:
         """All entries, with rows and columns as row-major positions in the whole output and input."""
         rows = columns = torch.zeros(1, dtype=torch.int64)

@@ -1,5 +1,7 @@
 """Rewrites runs of affine operations as one map and one addition, and computes equal values once."""
 
+import math
+
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
@@ -10,7 +12,7 @@ from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, On
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.compile.tensor.values import within
+from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.rewriting import producer, replace
@@ -20,6 +22,8 @@ from ringloom.pipeline import Compilation
 _LONG = 16
 # The most products of entries that one merge may take.
 _TERMS = 2**26
+# A map is split over at most so many pieces of a tensor, as each part has rotations of its own.
+_PIECES = 4
 
 
 def merge_linear_maps(compilation: Compilation, growth: float = 1.5, final: bool = True) -> int:
@@ -34,8 +38,9 @@ def merge_linear_maps(compilation: Compilation, growth: float = 1.5, final: bool
         share_equal_materials(compilation)
         total += ReuseIntermediatesPass().run(compilation).stats.transformed
         count = 0
-        for op in list(block.walk()):
-            if (value := merger.rewrite(op)) is not None:
+        # A weighted sum goes first, before the maps ahead of it take its weights.
+        for rewrite, op in ((rule, op) for rule in (merger.weigh_sum, merger.rewrite) for op in list(block.walk())):
+            if (value := rewrite(op)) is not None:
                 if (bounds := within(op.results[0])) and not within(value):
                     Traced(Emitter.before(op, materials), value).within(*bounds)
                 operands = [producer(operand) for operand in op.operands]
@@ -66,7 +71,11 @@ def has_weights(linear: LinearMap) -> bool:
 
 
 def _is_relabelling(linear: LinearMap) -> bool:
-    return all(isinstance(factor.block, Identity) for factor in linear.factors)
+    return _kinds(linear) <= {Identity}
+
+
+def _kinds(linear: LinearMap) -> set[type]:
+    return {type(factor.block) for factor in linear.factors}
 
 
 class _Merger:
@@ -76,6 +85,26 @@ class _Merger:
 
     def _constant(self, op: Operation | None, kind: type) -> Tensor | None:
         return constant_of(op.operands[1], self._materials) if op is not None and isinstance(op, kind) else None
+
+    def weigh_sum(self, op: Operation) -> SSAValue | None:
+        """Makes one row of weights of a constant factor and a long sum, if the maps before them then merge with it."""
+        inner = producer(op.operands[0]) if isinstance(op, LinearOp) else None
+        if inner is None or (scale := self._constant(inner, semantic.Multiply)) is None or scale.numel() == 1:
+            return None
+        linear, x = material_of(op, self._materials), inner.operands[0]
+        summed = {axis for factor in linear.factors if not factor.outputs for axis in factor.inputs}
+        varying = {axis for axis, size in enumerate(scale.shape, len(linear.input_shape) - scale.dim()) if size > 1}
+        if _kinds(linear) - {Identity} != {Ones} or varying != summed or shape_of(x) != linear.input_shape:
+            return None
+        if inner.parent is not op.parent or not inner.results[0].has_one_use() or not self._pieces(x):
+            return None
+        linear = scale_inputs(linear, scale)
+        while isinstance(x.owner, LinearOp) and _is_relabelling(first := material_of(x.owner, self._materials)):
+            if not x.has_one_use() or x.owner.parent is not op.parent:
+                return None
+            linear, x = compose(first, linear), x.owner.operands[0]
+        emitter = Emitter.before(op, self._materials)
+        return Traced(emitter, x).linear(linear).value if self._absorbs(x, linear) else None
 
     def rewrite(self, op: Operation) -> SSAValue | None:
         inner = producer(op.operands[0]) if op.operands else None
@@ -105,10 +134,12 @@ class _Merger:
             if before_scale is not None and (alone or has_weights(linear)) and self._takes(linear, before_scale, False):
                 result = x.linear(scale_inputs(linear, before_scale))
             elif before_shift is not None and alone and self._merges_past(producer(x.value), linear):
-                result = x.linear(linear) + linear.apply(before_shift.expand(linear.input_shape))
+                result = x.linear(linear) + linear.apply_broadcast(before_shift)
             elif before is not None and (alone or before.is_gather) and (merged := self._merged(before, linear)):
                 emitter.builder.location = (inner if has_weights(before) and not has_weights(linear) else op).location
                 result = x.linear(merged)
+            elif self._splits_over(inner, linear):
+                result = x.linear(linear) + Traced(emitter, inner.operands[1]).linear(linear)
         return None if result is None else result.value
 
     def _takes(self, linear: LinearMap, scale: Tensor, outputs: bool) -> bool:
@@ -126,7 +157,42 @@ class _Merger:
             return False
         if (scale := self._constant(op, semantic.Multiply)) is not None:
             return self._takes(linear, scale, outputs=False)
-        return isinstance(op, LinearOp) and self._merged(material_of(op, self._materials), linear) is not None
+        if isinstance(op, LinearOp):
+            return self._merged(material_of(op, self._materials), linear) is not None
+        return self._splits_over(op, linear)
+
+    def _splits_over(self, op: Operation, linear: LinearMap) -> bool:
+        """Whether to write W·(A·x + B·y) as (W·A)·x + (W·B)·y, which saves a level and never makes the wide sum."""
+        is_sum = isinstance(op, semantic.Add) and self._constant(op, semantic.Add) is None
+        return is_sum and self._absorbs(op.results[0], linear)
+
+    def _absorbs(self, value: SSAValue, linear: LinearMap) -> bool:
+        """Whether a matrix that narrows a value merges with the maps that each fill a part of it, as in `cat`."""
+        narrows = math.prod(linear.output_shape) < math.prod(linear.input_shape)
+        if not (narrows and has_weights(linear) and _kinds(linear) <= {Identity, Dense, Sparse}):
+            return False
+        merged = [self._merged(piece, linear) for piece in self._pieces(value)]
+        return bool(merged) and sum(each.count if each else math.inf for each in merged) <= self._growth * linear.count
+
+    def _pieces(self, total: SSAValue) -> list[LinearMap]:
+        """The maps whose results add up to a value, but for constants. Empty unless they are few, and all its own."""
+        maps: list[LinearMap] = []
+        waiting = [total]
+        while waiting and len(maps) + len(waiting) <= _PIECES:
+            op = producer(value := waiting.pop())
+            if op is None or op.parent is not total.owner.parent or not value.has_one_use():
+                return []
+            if shape_of(value) != shape_of(total):
+                return []
+            if isinstance(op, LinearOp):
+                maps.append(material_of(op, self._materials))
+            elif any(self._constant(op, kind) is not None for kind in (semantic.Add, semantic.Multiply)):
+                waiting.append(op.operands[0])
+            elif isinstance(op, semantic.Add):
+                waiting += op.operands
+            else:
+                return []
+        return [] if waiting else maps
 
     def _merged(self, first: LinearMap, second: LinearMap) -> LinearMap | None:
         if (first, second) in self._refused:
