@@ -67,6 +67,13 @@ def test_a_wrong_description_is_refused(change):
         read(WINDOWS.to_json() | change)
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7), (9000, 3), (2, 1, 70_000)])
+def test_the_positions_of_some_elements_are_those_among_all(shape):
+    rng = np.random.default_rng(0)
+    layout, elements = random_layout(rng, shape, 256), rng.integers(np.prod(shape), size=500)
+    np.testing.assert_array_equal(layout.positions_of(elements), layout.positions()[elements])
+
+
 def test_a_block_matrix_follows_its_equation():
     values, codes = np.array([[2.0, 3.0], [5.0, 0.0]]), np.array([[0, 1, 1, 0], [0, 0, 1, 1]], np.uint8)
     matrix = BlockMatrix(2, 1, np.array([[0, 0, 0, 0, 0], [0, 2, 1, -1, 1]]), values, codes)

@@ -24,6 +24,8 @@ MAX_BITS = 16
 MAX_SLOTS = 2**31
 """The most slots, over all its ciphertexts, that a layout read from a file may span."""
 
+# A long index is looked up so many bits at a time.
+_TABLE_BITS = 12
 _RUN = re.compile(r"(copy|gap)\*(\d{1,5})|([^\d ])(\d\d?)(?::(\d\d?))?")
 _TEXT = re.compile(rf"(?:gathered )?([\dx]{{0,300}})\[((?:(?:{_RUN.pattern}) ?){{0,{MAX_BITS}}})\](?: in \d+)?")
 
@@ -66,10 +68,14 @@ class Layout:
         size = math.prod(shape)
         return cls(shape, (size,), tuple(IndexBit(0, place) for place in range(min(width(size), width(slots)))))
 
-    @cached_property
+    @property
     def entries(self) -> "Layout":
         """The layout of the tensor that is really packed: that of the digits' entries, or without digits this one."""
-        return self if self.digits is None else replace(self, shape=(*self.shape, self.digits.size), digits=None)
+        return self._of_digits or self
+
+    @cached_property
+    def _of_digits(self) -> "Layout | None":
+        return None if self.digits is None else replace(self, shape=(*self.shape, self.digits.size), digits=None)
 
     @property
     def period(self) -> int:
@@ -93,18 +99,31 @@ class Layout:
         return sum(1 << number for number, bit in enumerate(self.bits) if bit == "copy")
 
     @cached_property
+    def _steps(self) -> list[list[int]]:
+        """For each axis of `view`, what each bit of its index adds to an element's position."""
+        steps = []
+        for axis, size in enumerate(self.view):
+            stride = self.period * math.prod(self.grid[axis + 1 :])
+            own = {place: stride << rank for rank, place in enumerate(self._outer_places(axis))}
+            steps.append([own.get(at) or 1 << self.bits.index(IndexBit(axis, at)) for at in range(width(size))])
+        return steps
+
+    @property
     def offsets(self) -> tuple[Integers, ...]:
         """For each axis of `view`, what each index adds to an element's position: ciphertext · period + slot."""
-        offsets, stride = [], self.period
-        for axis in reversed(range(len(self.view))):
-            steps = {place: stride << rank for rank, place in enumerate(self._outer_places(axis))}
-            offset = np.zeros(1, np.int64)
-            for place in range(width(self.view[axis])):
-                step = steps[place] if place in steps else 1 << self.bits.index(IndexBit(axis, place))
-                offset = np.concatenate([offset, offset[: self.view[axis] - len(offset)] + step])
-            offsets.append(offset)
-            stride *= self.grid[axis]
-        return tuple(reversed(offsets))
+        return tuple(_sums_of_bits(steps, size) for steps, size in zip(self._steps, self.view, strict=True))
+
+    def positions_of(self, elements: Integers) -> Integers:
+        """`positions()[elements]`, in time that does not grow with the tensor."""
+        positions = np.zeros_like(elements)
+        for size, steps in zip(reversed(self.view), reversed(self._steps), strict=True):
+            if size > 1:
+                rest = elements // size
+                index, elements = elements - rest * size, rest
+                for start in range(0, len(steps), _TABLE_BITS):
+                    table = _sums_of_bits(steps[start : start + _TABLE_BITS], 1 << _TABLE_BITS)
+                    positions += table[index >> start & len(table) - 1]
+        return positions
 
     def positions(self) -> Integers:
         """The position of the first copy of each element of `view`, in row-major order."""
@@ -239,6 +258,14 @@ class Layout:
 def width(size: int) -> int:
     """The number of bits in an index below `size`."""
     return (size - 1).bit_length()
+
+
+def _sums_of_bits(steps: list[int], count: int) -> Integers:
+    """For each number of `len(steps)` bits below `count`, the sum of the steps of the bits that it has set."""
+    sums = np.zeros(1, np.int64)
+    for step in steps:
+        sums = np.concatenate([sums, sums[: count - len(sums)] + step])
+    return sums
 
 
 def _count_below(size: int, places: list[int]) -> int:

@@ -1,5 +1,6 @@
 """The passes that bind a program to implementations and materials. None changes what the program computes."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -136,7 +137,8 @@ class _LinkContext(ExecutionContext):
             self.engine = self._engine(config, backend)
             self.engine.conceals = False
             device = self.engine.device
-        self._weights = Weights(self, backend.cache, device, (config, device))
+        # A cycle would keep the keys and the encoded weights until Python's next full collection.
+        self._weights = Weights(weakref.proxy(self), backend.cache, device, (config, device))
         self.workspace = {key: value for key, value in shared.items() if key is not ProgramExecutable}
 
     def _engine(self, config: CkksConfig, backend: "OperationBackend") -> CkksEngine:

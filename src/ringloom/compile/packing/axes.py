@@ -51,15 +51,20 @@ class Axes:
         return self.layout.grid[view_axis] << len(self.numbers([view_axis])) != self.layout.view[view_axis]
 
 
-@lru_cache(maxsize=1024)
 def split_view(layout: Layout) -> Axes:
     """Cuts the view of a layout without a gather at the borders between the tensor's axes. No element moves."""
-    spans = _spans(layout.shape)
+    return _split(layout.shape, layout.view, layout.bits)
+
+
+@lru_cache(maxsize=1024)
+def _split(shape: tuple[int, ...], whole: tuple[int, ...], bits: tuple[Bit, ...]) -> Axes:
+    """Takes the parts of a layout, so that the cache does not keep its tables alive."""
+    spans = _spans(shape)
     view: list[int] = []
     owners: list[frozenset[int]] = []
     renamed: dict[Bit, Bit] = {"copy": "copy", "gap": "gap"}
-    for axis, (stride, end) in enumerate(_spans(layout.view)):
-        size = layout.view[axis]
+    for axis, (stride, end) in enumerate(_spans(whole)):
+        size = whole[axis]
         cuts = {low // stride for low, _ in spans if low % stride == 0 and end % low == 0}
         borders = sorted({1, size} | set(filter(is_power_of_two, cuts)), reverse=True)
         for high, low in itertools.pairwise(borders):
@@ -68,7 +73,7 @@ def split_view(layout: Layout) -> Axes:
             view.append(high // low)
             overlaps = (max(start, low * stride) < min(stop, high * stride) for start, stop in spans)
             owners.append(frozenset(owner for owner, overlap in enumerate(overlaps) if overlap))
-    return Axes(Layout(layout.shape, tuple(view), tuple(renamed[bit] for bit in layout.bits)), tuple(owners))
+    return Axes(Layout(shape, tuple(view), tuple(renamed[bit] for bit in bits)), tuple(owners))
 
 
 def trimmed(bits: Iterable[Bit]) -> tuple[Bit, ...]:

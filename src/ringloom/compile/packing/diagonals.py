@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.layout import Integers, Layout
+from ringloom.ckks.layout import Integers
 from ringloom.compile.packing.entries import Pattern, Places, count_entries, has_only_ones, patterns
 from ringloom.compile.packing.formula import MAX_SLOTS, MapFormula, number_rows
 from ringloom.compile.packing.reduction import Reduction
@@ -61,7 +61,7 @@ class Diagonals:
 
     def locate(self, entries: Places) -> Integers:
         """Each entry's label."""
-        ends, starts = _positions(self._target, entries.rows), _positions(self._source, entries.columns)
+        ends, starts = self._target.positions_of(entries.rows), self._source.positions_of(entries.columns)
         return self._label(self._add(self._of_rows(ends), self._of_columns(starts)))
 
     def _of_rows(self, positions: Integers) -> Integers:
@@ -205,16 +205,6 @@ class Diagonals:
         # The lowest bit across which the diagonals do not repeat: runs of so many slots hold one value.
         grain = min(period, ~repeats & (repeats + 1))
         return MapFormula(self._reduction.core, self._source, self._target, period, grain)
-
-
-def _positions(layout: Layout, elements: Integers) -> Integers:
-    """`layout.positions()[elements]`, in time that does not grow with the tensor."""
-    positions = np.zeros_like(elements)
-    for size, offset in zip(reversed(layout.view), reversed(layout.offsets), strict=True):
-        if size > 1:
-            rest = elements // size
-            positions, elements = positions + offset[elements - rest * size], rest
-    return positions
 
 
 def _by_pattern(codes: Integers, shape: tuple[int, ...], groups: Sequence[tuple[int, ...]]) -> Integers:

@@ -36,7 +36,15 @@ class Recipes(dict[Operation, Recipe]):
 
     def __init__(self, program: Program, materials: Materials, keys: Keys) -> None:
         self.materials, self._router = materials, Router(keys)
-        self._lowerings: dict[type, Callable[..., Sequence[Part]]] = {
+        for op in filter(has_recipe, program.walk()):
+            self.levels(op)
+
+    def levels(self, op: Operation) -> int:
+        return self[op].levels if has_recipe(op) else 0
+
+    @property
+    def _lowerings(self) -> dict[type, Callable[..., Sequence[Part]]]:
+        return {
             logical.Add: lambda op, recipe, xs, ys: list(map(recipe.add, xs, ys)),
             logical.Subtract: lambda op, recipe, xs, ys: list(map(recipe.subtract, xs, ys)),
             logical.Multiply: lambda op, recipe, xs, ys: list(map(recipe.multiply, xs, ys)),
@@ -49,11 +57,6 @@ class Recipes(dict[Operation, Recipe]):
             logical.Bootstrap: lambda op, recipe, xs: xs,
             core.Cast: lambda op, recipe, xs: xs,
         }
-        for op in filter(has_recipe, program.walk()):
-            self.levels(op)
-
-    def levels(self, op: Operation) -> int:
-        return self[op].levels if has_recipe(op) else 0
 
     def __missing__(self, op: Operation) -> Recipe:
         spec = spec_of(op)

@@ -13,9 +13,10 @@ Those can then leave a loop, or merge with the maps around them.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, reduce
+from functools import cache, reduce, wraps
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -216,13 +217,21 @@ def _with_copying(scheme: Scheme) -> float:
     return _with_sums(scheme) + sum(layout.count * (1 + min(layout.copies.bit_count(), _COPYING)) for layout in layouts)
 
 
-@lru_cache(maxsize=4096)
+def _shared(make: Callable[..., LinearMap]) -> Callable[..., LinearMap]:
+    """Gives the same map for the same arguments for as long as it is in use.
+
+    Routes are remembered by their map, and encoded diagonals by their route, so a map that stayed would keep both.
+    """
+    known: WeakValueDictionary[Hashable, LinearMap] = WeakValueDictionary()
+    return wraps(make)(lambda *arguments: known.get(arguments) or known.setdefault(arguments, make(*arguments)))
+
+
+@_shared
 def identity_map(shape: Shape) -> LinearMap:
-    """The same object for the same shape, since routes are remembered by their map."""
     return reshape_map(shape, shape)
 
 
-@lru_cache(maxsize=64)
+@_shared
 def sum_map(products: Shape, result: Shape) -> LinearMap:
     """Sums the last axes of the products. The first are those of the result that are longer than 1."""
     kept = [axis for axis, size in enumerate(result) if size > 1]
@@ -231,7 +240,7 @@ def sum_map(products: Shape, result: Shape) -> LinearMap:
     return make_map(products, result, [*factors, Factor(summed, (), Ones(1, math.prod(products[len(kept) :])))])
 
 
-@lru_cache(maxsize=64)
+@_shared
 def _skew_map(shape: Shape, term: str, skew: Skew) -> LinearMap:
     axes, pair = labelled_axes(shape, term), skew.summed + skew.free
     matrix = [shape[axes[label]] for label in pair]

@@ -69,7 +69,10 @@ class _Expansion:
         self._dropped: dict[tuple[SSAValue, int, float], SSAValue] = {}
         self._symbols: dict[object, str] = {}
         self._spread: dict[SSAValue, Sequence[SSAValue] | Floats] = {}
-        self._rules: dict[type, Callable[[Step, list[_Ciphertext], int], Sequence[_Ciphertext]]] = {
+
+    @property
+    def _rules(self) -> dict[type, Callable[[Step, list[_Ciphertext], int], Sequence[_Ciphertext]]]:
+        return {
             logical.Add: self._sum,
             logical.Subtract: self._sum,
             logical.Negate: self._sum,

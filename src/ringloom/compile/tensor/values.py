@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from xdsl.dialects import func, scf
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
@@ -22,6 +22,8 @@ EXTENT = "ringloom.extent"
 ROUGHNESS = "ringloom.roughness"
 MASKED = -1e4
 """The mask of a softmax stands for the addition of a constant that is this low or lower."""
+# A layout remembers tables as large as its tensor, so it lives no longer than the programs that have it.
+_LAYOUTS: WeakKeyDictionary[State, Layout] = WeakKeyDictionary()
 
 
 class Facts(NamedTuple):
@@ -47,13 +49,10 @@ def shape_of(value: SSAValue) -> tuple[int, ...]:
 
 def layout_of(value: SSAValue) -> Layout:
     """Where the elements of a packed tensor lie."""
-    return _parsed_layout(state_of(value))
-
-
-@lru_cache(maxsize=4096)
-def _parsed_layout(facts: State) -> Layout:
-    digits = Digits(*facts["digits"]) if "digits" in facts else None
-    return Layout.parse(facts["layout"], facts["shape"], facts.get("gather", ()), digits)
+    if (layout := _LAYOUTS.get(facts := state_of(value))) is None:
+        digits = Digits(*facts["digits"]) if "digits" in facts else None
+        layout = _LAYOUTS[facts] = Layout.parse(facts["layout"], facts["shape"], facts.get("gather", ()), digits)
+    return layout
 
 
 def set_layout(value: SSAValue, layout: Layout) -> None:
