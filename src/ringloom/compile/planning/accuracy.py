@@ -192,7 +192,7 @@ def _measure_tails(runs: CalibrationRuns, noisy: Noisy, chosen: Tensor, draws: i
         return x if runs.request.shareable else x[:: 1 + draws].repeat_interleave(1 + draws, 0)
 
     found.tails = [torch.zeros_like(each) for each in found.clean]
-    for numbers in chosen.split(1) if runs.branches or (1 + draws) * runs.work * len(chosen) > _WORK else [chosen]:
+    for numbers in runs.split(chosen, copies=1 + draws):
         moved = runs.run(numbers.repeat_interleave(1 + draws), watch, noisy.functions)
         found.tails = [a.maximum(tail(b).flatten(0, 1).amax(0)) for a, b in zip(found.tails, moved, strict=True)]
 

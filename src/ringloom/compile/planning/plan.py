@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from ringloom.ckks import CkksConfig, noise
 from ringloom.compile.packing.lowerings import has_recipe
 from ringloom.compile.planning.recipe_noise import polynomial_noise
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.evaluate import Evaluator, coefficients_of, meaning_of
+from ringloom.compile.tensor.evaluate import Evaluator, Functions, coefficients_of, meaning_of
 from ringloom.compile.tensor.one_hot import Indices
-from ringloom.compile.tensor.ranges.runs import PIECE, has_branches, work_of
+from ringloom.compile.tensor.ranges.runs import Load
 from ringloom.compile.tensor.values import facts_of
 from ringloom.errors import FormatError
 from ringloom.ir import Program, get_attribute, state_of
@@ -26,7 +26,8 @@ from ringloom.ir.types import is_encrypted
 from ringloom.progress import track
 
 NOISE = "ringloom.noise"
-_DRAWN_BELOW = 2**15
+# Tensors of these sizes take their noise from one draw that is so many times as long. Larger ones would keep too much.
+_STRETCHED_SIZES = range(2**15, 2**21)
 _STRETCHES = 3
 
 
@@ -89,7 +90,7 @@ class Plan:
 
     def _run(self, inputs: Sequence[Tensor], config: CkksConfig, noisy: bool) -> list[Tensor]:
         evaluator = self.evaluator
-        size = 1 if has_branches(evaluator.block) else max(PIECE // work_of(evaluator.block), 1)
+        size = Load.of(evaluator.block).samples()
         added = Noisy(evaluator, self.materials, config) if noisy else None
         pieces = track(list(zip(*(x.split(size) for x in inputs), strict=True)), "Simulating")
         results = [evaluator.run(piece, *((added.watch, added.functions) if added else ())) for piece in pieces]
@@ -115,7 +116,7 @@ class Noisy:
         self._encryptions = Counter([*evaluator.block.args, *(() if config.parties or not end else set(end.operands))])
         self._generator = torch.Generator().manual_seed(0)
         self._drawn = torch.empty(0)
-        self.functions: dict[Operation, Callable[..., Tensor]] = {}
+        self._operations: dict[Operation, tuple[Any, Noise, Tensor | None]] = {}
         for op in filter(has_recipe, evaluator.block.walk()):
             is_series = meaning_of(op) is tensor.PolynomialOp
             shape = (
@@ -123,9 +124,12 @@ class Noisy:
                 if is_series
                 else None
             )
-            self.functions[op] = partial(
-                self._run, op, evaluator.function_of(op), Noise(**get_attribute(op, NOISE)), shape
-            )
+            self._operations[op] = evaluator.function_of(op), Noise(**get_attribute(op, NOISE)), shape
+
+    @property
+    def functions(self) -> Functions:
+        """Not kept, as they refer to this object, and the cycle would hold on to its draws."""
+        return {op: partial(self._run, op, *rest) for op, rest in self._operations.items()}
 
     def watch(self, value: SSAValue, x: Tensor) -> Tensor:
         """An input gets the noise of the public key, which is the larger. So does a result, with its fresh mask."""
@@ -136,7 +140,7 @@ class Noisy:
 
     def _normal(self, like: Tensor) -> Tensor:
         """Drawing takes longer than most operations, so large tensors take stretches of one long draw."""
-        if (size := like.numel()) < _DRAWN_BELOW:
+        if (size := like.numel()) not in _STRETCHED_SIZES:
             return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).double()
         if len(self._drawn) < _STRETCHES * size:
             self._drawn = torch.randn(_STRETCHES * size, generator=self._generator, dtype=torch.float32).double()
@@ -145,13 +149,12 @@ class Noisy:
 
     def _perturbed(self, x: Tensor, deviation: Tensor | float, bias: Tensor | None = None) -> Tensor:
         deviation = deviation if self.gain == 1 else deviation * self.gain
-        if self._copies == 1 and bias is None and isinstance(deviation, float):
-            return x.add(self._normal(x), alpha=deviation)
-        error = self._normal(x) * deviation
-        error = error if bias is None else error.add_(bias, alpha=self.gain)
+        normal = self._normal(x)
+        moved = x.addcmul(normal, deviation) if isinstance(deviation, Tensor) else x.add(normal, alpha=deviation)
+        moved = moved if bias is None else moved.add_(bias, alpha=self.gain)
         if self._copies > 1:
-            error[:: self._copies] = 0
-        return error.add_(x)
+            moved[:: self._copies] = x[:: self._copies]
+        return moved
 
     def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
         if isinstance(op, logical.OneHot):

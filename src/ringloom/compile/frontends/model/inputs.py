@@ -91,7 +91,7 @@ def calibration_samples(
             break
     if not rows[0]:
         raise InputError("calibration is empty; give at least one typical input")
-    samples = [_batches(torch.cat(parts), example) for parts, example in zip(rows, examples, strict=True)]
+    samples = [_batches(parts, example) for parts, example in zip(rows, examples, strict=True)]
     count = max(len(tensor) for tensor in samples)
     if any(len(tensor) not in (1, count) for tensor in samples):
         raise InputError(
@@ -143,6 +143,8 @@ def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
         raise InputError(f"{name} is empty; give at least one typical input")
     if tensor.is_meta:
         raise InputError(f"{name} is a meta tensor, which has no values")
+    if tensor.dtype == example.dtype == torch.bool:
+        return tensor.cpu().reshape(-1, *row)
     # An additive mask has nothing but zeros beside its −∞.
     if not tensor.isfinite().all() and not ((tensor == 0) | (tensor == -math.inf)).all():
         indices = [tuple(index) for index in (~tensor.isfinite()).nonzero()[:10].tolist()]
@@ -150,12 +152,13 @@ def _rows(leaf: object, example: Tensor, name: str) -> Tensor:
     return tensor.to("cpu", torch.float32 if tensor.dtype == torch.float32 else torch.float64).reshape(-1, *row)
 
 
-def _batches(rows: Tensor, example: Tensor) -> Tensor:
+def _batches(parts: list[Tensor], example: Tensor) -> Tensor:
     """Cuts rows into batches of the example's size. The last is filled up from the first rows."""
     size = len(example) if example.dim() else 1
-    if missing := -len(rows) % size:
-        rows = torch.cat([rows, rows[torch.arange(missing) % len(rows)]])
-    return rows.reshape(-1, *example.shape)
+    if missing := -sum(map(len, parts)) % size:
+        first = torch.cat([part[:missing] for part in parts[:missing]])
+        parts = [*parts, first[torch.arange(missing) % len(first)]]
+    return torch.cat(parts).reshape(-1, *example.shape)
 
 
 def additive_masks(examples: Sequence[Tensor], samples: Sequence[Tensor]) -> dict[int, tuple[float, torch.dtype]]:

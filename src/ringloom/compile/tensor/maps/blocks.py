@@ -91,6 +91,9 @@ class Dense:
         return Entries(rows, columns, matrix[rows, columns])
 
     def apply(self, x: Tensor) -> Tensor:
+        if self.column_scale is not None and len(x) > len(self.matrix):
+            # The matrix is then the smaller of the two to scale.
+            return x @ self.scaled().to(x.dtype).T
         return _times(_times(x, self.column_scale, 1) @ self.matrix.to(x.dtype).T, self.row_scale, 1)
 
 
@@ -115,11 +118,22 @@ class Sparse:
         index = torch.stack([self.rows, self.columns])
         return torch.sparse_coo_tensor(index, self.values, self.shape, check_invariants=True).coalesce()
 
+    @cached_property
+    def _corner(self) -> tuple[int, int] | None:
+        """The first row and column, if the entries run down one diagonal as a slice's, padding's or scaling's do."""
+        is_run = self.count and bool(((self.rows.diff() == 1) & (self.columns.diff() == 1)).all())
+        return (int(self.rows[0]), int(self.columns[0])) if is_run else None
+
     def apply(self, x: Tensor) -> Tensor:
+        if self._corner is not None:
+            row, column = self._corner
+            terms = x.narrow(1, column, self.count) * self.values.to(x.dtype)
+            below = self.shape[0] - row - self.count
+            return torch.constant_pad_nd(terms, (row, below)) if row or below else terms
         if self.count > 4 * max(self.shape):
             return torch.sparse.mm(self._matrix.to(x.dtype), x.T).T
-        terms = x.index_select(1, self.columns) * self.values.to(x.dtype)
-        return x.new_zeros(len(x), self.shape[0]).index_add(1, self.rows, terms)
+        terms = x.gather(1, self.columns.expand(len(x), -1)) * self.values.to(x.dtype)
+        return x.new_zeros(len(x), self.shape[0]).scatter_add_(1, self.rows.expand_as(terms), terms)
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,16 +50,25 @@ def tightened(runs: CalibrationRuns, intervals: Intervals) -> tuple[Argument, ..
 def _wrecks(runs: CalibrationRuns, intervals: Intervals, position: int, columns: Tensor, values: Tensor) -> Tensor:
     """For each of the `columns`, whether its value in the first row of every trial sample lands far outside."""
     count = min(_SAMPLES, len(runs.samples), _WORK // (len(_WIDTHS) * runs.work * max(len(columns), 1)))
-    far = torch.zeros(len(columns) * count, dtype=torch.bool)
-    for trials in runs.split(torch.arange(len(far)), 1):
-        inputs = [x[trials % count].double() for x in runs.samples.inputs]
-        inputs[position].view(len(trials), -1)[range(len(trials)), columns[trials // count]] = values[trials // count]
+    wrecks = torch.full((len(columns),), count > 0)
+    for sample in range(count):
+        # One sample that bears a value settles it, and most are settled by the first.
+        for trials in runs.split(wrecks.nonzero().flatten(), 1):
+            inputs = [x[sample].double().expand(len(trials), *x.shape[1:]) for x in runs.samples.inputs]
+            inputs[position] = inputs[position].clone(memory_format=torch.contiguous_format)
+            inputs[position].view(len(trials), -1)[torch.arange(len(trials)), columns[trials]] = values[trials]
+            wrecks[trials] = _lands_far_outside(runs.on(Samples(tuple(inputs))), intervals)
+    return wrecks
 
-        def watch(value: SSAValue, x: Tensor, trials: Tensor = trials) -> Tensor:
-            if value in intervals:
-                low, high = intervals[value]
-                far[trials] |= ((2 * x - low - high).abs() > _FAR_OUTSIDE * (high - low)).reshape(len(x), -1).any(1)
-            return x
 
-        runs.on(Samples(tuple(inputs))).run(torch.arange(len(trials)), watch, calls=1)
-    return far.view(len(columns), count).all(1) & (count > 0)
+def _lands_far_outside(runs: CalibrationRuns, intervals: Intervals) -> Tensor:
+    far = torch.zeros(len(runs.samples), dtype=torch.bool)
+
+    def watch(value: SSAValue, x: Tensor) -> Tensor:
+        if value in intervals:
+            low, high = intervals[value]
+            far.logical_or_(((2 * x - low - high).abs() > _FAR_OUTSIDE * (high - low)).reshape(len(x), -1).any(1))
+        return x
+
+    runs.run(torch.arange(len(far)), watch, calls=1)
+    return far

@@ -44,8 +44,11 @@ def find_extremes(runs: CalibrationRuns) -> tuple[Tensor, ...]:
     """Inputs within the ranges: the plain corners, those with the largest results, and the most delicate."""
     arguments, score = runs.signature.arguments, _Score(runs)
     affordable = _WORK // (runs.work * (1 + _DRAWS))
-    candidates = list(itertools.islice(_candidates(arguments), _clamped(affordable, _CANDIDATES)))
-    inputs = [torch.stack(each) for each in zip(*candidates, strict=True)]
+    count = _clamped(affordable, _CANDIDATES)
+    inputs = [torch.empty(count, *argument.shape, dtype=torch.float64) for argument in arguments]
+    for number, candidate in enumerate(itertools.islice(_candidates(arguments), count)):
+        for x, part in zip(inputs, candidate, strict=True):
+            x[number] = part
     scores, sizes = score(inputs)
     if not runs.branches:
         # A step runs forwards and backwards, for about three runs.
@@ -68,20 +71,23 @@ def _accepted(argument: Argument, x: Tensor) -> Tensor:
 
 
 def _candidates(arguments: Sequence[Argument]) -> Iterator[list[Tensor]]:
-    """All inputs lowest, highest and nearest to zero; then mixtures of those, random corners, and near constants."""
+    """All inputs lowest, highest and nearest to zero; then mixtures of those, random corners, and near constants.
+
+    Each broadcasts against its argument.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def at(argument: Argument, share: Tensor | float) -> Tensor:
-        low, high = (end.expand(argument.shape) for end in argument.ends)
-        return _accepted(argument, low + share * (high - low))
+        low, high = argument.ends
+        return _accepted(argument, low + torch.as_tensor(share, dtype=torch.float64) * (high - low))
 
-    plain = [[at(a, 0.0), at(a, 1.0), _accepted(a, torch.zeros(a.shape, dtype=torch.float64))] for a in arguments]
+    plain = [[at(a, 0.0), at(a, 1.0), _accepted(a, torch.zeros((), dtype=torch.float64))] for a in arguments]
     yield from map(list, zip(*plain, strict=True))
     while True:
         draws = [torch.rand(argument.shape, generator=generator) for argument in arguments]
         levels = torch.rand(len(arguments), generator=generator).tolist()
-        yield [at(a, (draw < 0.5).double()) for a, draw in zip(arguments, draws, strict=True)]
-        yield [at(a, (draw < level).double()) for a, draw, level in zip(arguments, draws, levels, strict=True)]
+        yield [at(a, draw < 0.5) for a, draw in zip(arguments, draws, strict=True)]
+        yield [at(a, draw < level) for a, draw, level in zip(arguments, draws, levels, strict=True)]
         yield [at(a, level + (draw - 0.5) / 32) for a, draw, level in zip(arguments, draws, levels, strict=True)]
         if len(arguments) > 1:
             yield [options[int(3 * level)] for options, level in zip(plain, levels, strict=True)]
@@ -130,7 +136,7 @@ class _Score:
         """For each input, the logarithm of its error under noise (−∞ if not finite), and its largest result."""
         runs = self._runs.on(Samples(tuple(inputs)))
         scores, sizes = [], []
-        for numbers in runs.split(torch.arange(len(inputs[0]))):
+        for numbers in runs.split(torch.arange(len(inputs[0])), copies=1 + _DRAWS):
             noise = partial(self._perturb, torch.Generator().manual_seed(0))
             results = runs.run(numbers.repeat_interleave(1 + _DRAWS), noise, self._functions)
             shares = [y / result.allowed for y, result in zip(results, runs.signature.results, strict=True)]
@@ -145,4 +151,4 @@ class _Score:
             return x
         noise = torch.randn((1 + _DRAWS, *x.shape[1:]), generator=generator).double()
         noise[0] = 0
-        return (x.unflatten(0, (-1, 1 + _DRAWS)) + noise * (_NOISE * self._sizes.get(value, 1.0))).flatten(0, 1)
+        return x.unflatten(0, (-1, 1 + _DRAWS)).add(noise, alpha=_NOISE * self._sizes.get(value, 1.0)).flatten(0, 1)

@@ -218,8 +218,8 @@ class _Prover:
                 return [rows]
             case tensor.LinearOp:
                 linear = material_of(op, self._materials)
-                middle = linear.apply(((low + high) / 2).expand(shape))
-                radius = linear.map_values(torch.abs).apply(((high - low) / 2).expand(shape))
+                middle = linear.apply_broadcast((low + high) / 2)
+                radius = linear.map_values(torch.abs).apply_broadcast((high - low) / 2)
                 return [Interval(middle - radius, middle + radius)]
             case tensor.FunctionOp:
                 return [_image(formula_of(op), operands[0])]

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,7 +30,9 @@ from ringloom.pipeline import Compilation
 from ringloom.progress import announce
 
 # Work is counted in tensor elements, summed over a program's values. One piece holds this many, 64 MB of float64.
-PIECE = 2**23
+_PIECE = 2**23
+# No one value of a piece has more. A larger one leaves the processor's cache, and takes fresh pages from the system.
+_LARGEST_VALUE = 2**19
 # From this work on, a program with a loose tolerance runs its weights in single precision.
 _LARGE = 2**22
 SURVEY_WORK = 2**26
@@ -62,9 +64,9 @@ class CalibrationRuns:
         """After a `survey`, the share of the allowed error by which the program misses each sample."""
         self.materials, self.evaluator = materials, Evaluator(program, materials)
         self.block = self.evaluator.block
-        self.work = work_of(self.block) * self.request.calls
+        self._load = Load.of(self.block)
+        self.work, self.branches = self._load.work * self.request.calls, self._load.branches
         self.evaluator.single = self.work > _LARGE and self.request.is_loose
-        self.branches = has_branches(self.block)
         if any(isinstance(op, scf.ForOp) and (rounds_of(op) or 0) >= LONG_LOOP for op in self.block.walk()):
             plain, finder = self.evaluator, ConvergenceFinder(program, materials)
             self.evaluator = finder
@@ -97,9 +99,9 @@ class CalibrationRuns:
             return self.split(self.shares.argsort(descending=True, stable=True)[:count])
         return self.split(torch.arange(count) * total // count)
 
-    def split(self, numbers: Tensor, calls: int | None = None) -> Iterator[Tensor]:
-        size = PIECE * self.request.calls // (self.work * (calls or self.request.calls))
-        return iter(numbers.split(1 if self.branches else max(1, size)) if len(numbers) else ())
+    def split(self, numbers: Tensor, calls: int | None = None, copies: int = 1) -> Iterator[Tensor]:
+        """Pieces that fit in memory when so many `copies` of each sample run side by side."""
+        return iter(numbers.split(self._load.samples(calls or self.request.calls, copies)) if len(numbers) else ())
 
     def every(self) -> Iterator[tuple[Tensor, int]]:
         """All the samples, and the calls to make on each piece. Only some go on through the steps of feedback."""
@@ -117,8 +119,10 @@ class CalibrationRuns:
         for call in range(calls or self.request.calls):
             announce()
             chosen = following(numbers, call, len(self.samples))
-            given = enumerate(zip(self.samples.inputs, self.signature.arguments, strict=True))
-            inputs = [(fed[at] if at in fed else x[chosen].double()) / argument.unit for at, (x, argument) in given]
+            inputs = [
+                fed[at] / argument.unit if at in fed else x.index_select(0, chosen).double().div_(argument.unit)
+                for at, (x, argument) in enumerate(zip(self.samples.inputs, self.signature.arguments, strict=True))
+            ]
             # A guard's evidence comes last, and is left out.
             results = zip(self.evaluator.run(inputs, watch, functions), self.signature.results, strict=False)
             done.append([value * result.unit for value, result in results])
@@ -143,22 +147,41 @@ def following(numbers: Tensor, call: int, total: int) -> Tensor:
     return (numbers + call * (1 - numbers % 2)) % total
 
 
-def has_branches(block: Block) -> bool:
-    return any(isinstance(op, scf.IfOp | scf.WhileOp) for op in block.walk())
+class Load(NamedTuple):
+    """What one call on one sample takes: its `work`, and the elements of its `largest` value."""
+
+    work: int
+    largest: int
+    branches: bool
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        values = (*block.args, *(value for op in block.walk() for value in op.results))
+        branches = any(isinstance(op, scf.IfOp | scf.WhileOp) for op in block.walk())
+        return cls(work_of(block), max(map(_elements, values)), branches)
+
+    def samples(self, calls: int = 1, copies: int = 1) -> int:
+        """How many samples make a piece, if each goes through so many `calls` in so many `copies`."""
+        fitting = min(_PIECE // (self.work * calls), _LARGEST_VALUE // (self.largest * copies))
+        return 1 if self.branches else max(fitting, 1)
 
 
 def work_of(block: Block) -> int:
-    total = sum(math.prod(shape_of(argument)) for argument in block.args)
+    total = sum(map(_elements, block.args))
     for op in block.ops:
-        if isinstance(op, OneHotOp | logical.OneHot) and op.results[0].has_one_use():
-            # A look-up reads one row of its table, and not the whole one-hot tensor.
-            total += math.prod(shape_of(op.operands[0])) * min(shape_of(op.results[0])[-1], LONG_ONE_HOT)
-        elif not isinstance(op, core.MaterialRef):
-            rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
-            rounds = 1 if isinstance(op, scf.IfOp) else rounds
-            total += sum(math.prod(shape_of(result)) for result in op.results)
-            total += rounds * sum(work_of(region.block) for region in op.regions)
+        rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
+        rounds = 1 if isinstance(op, scf.IfOp) else rounds
+        total += sum(map(_elements, op.results)) + rounds * sum(work_of(region.block) for region in op.regions)
     return total
+
+
+def _elements(value: SSAValue) -> int:
+    """Those that each sample adds. A constant has none."""
+    op, shape = value.owner, shape_of(value)
+    if isinstance(op, OneHotOp | logical.OneHot) and value.has_one_use():
+        # A look-up reads one row of its table, and not the whole one-hot tensor.
+        return math.prod(shape_of(op.operands[0])) * min(shape[-1], LONG_ONE_HOT)
+    return 0 if isinstance(op, core.MaterialRef) else math.prod(shape)
 
 
 @dataclass(frozen=True, eq=False)
