@@ -102,7 +102,7 @@ def case(seed):
     is_odd = [train.income.isna(), train.score == MARKER, ~train.town.isin(TOWNS[:3]), train.shop == 3105]
     target = sum(is_odd) * 2.0 + train.age / 30 + np.log(train.income.fillna(2e4)) + train.member
     with warnings.catch_warnings(action="ignore"):
-        pipeline.fit(train, target > target.median() if is_classifier(pipeline) else target)
+        pipeline.fit(train, (target > target.median()) * 1 if is_classifier(pipeline) else target)
     method = getattr(pipeline, random.choice(["predict", "predict_proba"]) if is_classifier(pipeline) else "predict")
     new.loc[::9, "town"], new.loc[::11, "shop"] = "Atlantis", 7
     # A tree's thresholds lie on values that it was fitted on, or halfway between them.

@@ -9,12 +9,12 @@ from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import KNNImputer, MissingIndicator, SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, PowerTransformer, StandardScaler
+from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, OrdinalEncoder, PowerTransformer, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import ringloom as rl
 from ringloom.compile.frontends.tables import reading as registry
-from ringloom.compile.frontends.tables.algebra import above, linear, total
+from ringloom.compile.frontends.tables.algebra import above, among, linear, total, where
 from tests.tables.frames import run
 from tests.tables.judging import as_read, assert_same, built, reading
 
@@ -69,6 +69,17 @@ def test_a_marker_in_the_calibration_does_not_widen_the_range():
     x = np.array([[1.0], [2], [3], [-999], [-999], [-999], [-999]])
     pipeline = make_pipeline(SimpleImputer(missing_values=-999), Ridge()).fit(x, range(7))
     assert np.abs(reading(pipeline, x).ranges).max() < 10
+
+
+def test_a_marker_that_no_step_fills_in_is_refused_and_not_taken_for_a_number(monkeypatch):
+    def blanked(step, data):
+        return where(among(data.features, [[-1]]), [np.nan], data.features)
+
+    x = np.array([[0.0], [2], [3]])
+    pipeline = make_pipeline(MaxAbsScaler().fit([[1.0]]), Ridge().fit(x, x[:, 0]))
+    monkeypatch.setitem(registry._READERS, ("MaxAbsScaler", "transform"), blanked)
+    with pytest.raises(rl.InputError, match="where the model is defined"):
+        built(pipeline, x).simulate(np.array([[-1.0]]))
 
 
 def test_seven_hundred_integer_codes():

@@ -188,7 +188,7 @@ def _is_refused(column: Column, x: Floats) -> NDArray[np.bool_]:
 
 
 def _cause(column: Column, cell: object, value: float) -> str:
-    shown = reprlib.repr(np.asarray(cell, object).tolist())
+    shown = reprlib.repr(cell.item() if isinstance(cell, np.generic) else cell)
     if math.isnan(value):
         return "the value is missing, which the circuit does not take in this column. Fill it in"
     if column.categories and not column.others:

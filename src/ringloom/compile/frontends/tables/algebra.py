@@ -343,10 +343,21 @@ def refuse(conditions: Features) -> None:
             continue
         source = condition.source
         source.refusals.append(condition)
-        # Of the runs of pieces that are left, the one nearest to the calibration is kept.
-        ends = zip([-math.inf, *map(source.after, condition.edges)], [*condition.edges, math.inf], strict=True)
-        if left := [pair for pair, level in zip(ends, condition.levels, strict=True) if not level]:
-            low, high = min(left, key=lambda pair: max(pair[0] - source.typical, source.typical - pair[1]))
+        left = _runs_without(condition)
+        if left:
+            # A client knows one interval for a column, so the one nearest to the calibration is kept.
+            low, high = min(left, key=lambda run: max(run[0] - source.typical, source.typical - run[1]))
             source.limits = (max(low, source.limits[0]), min(high, source.limits[1]))
         else:
             source.others = False
+
+
+def _runs_without(condition: Exact) -> list[tuple[float, float]]:
+    """The intervals in which a flat condition is 0 on every cell. Text has one only if no string is excepted."""
+    source = condition.source
+    holes: list[Any] = [cell for cell, level in condition.specials.items() if level and cell is not None]
+    if holes and source.dtype == "category":
+        return []
+    edges = sorted({*condition.edges, *holes, *(-source.after(-cell) for cell in holes)})
+    ends = zip([-math.inf, *map(source.after, edges)], [*edges, math.inf], strict=True)
+    return [(low, high) for low, high in ends if not condition.usual_level(high) and high not in holes]
