@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -52,10 +52,19 @@ def computed(function: Callable[..., Tensor], *operands: Features) -> list[Featu
     return [Mixed(operation, item) for item in range(width)]
 
 
+@dataclass(frozen=True, eq=False)
+class Linear:
+    matrix: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.matrix) + self.bias
+
+
 def linear(features: Features, weights: Any, offsets: ArrayLike = 0.0) -> list[Feature]:
     """`weights` has a row for each result, or is a single row."""
     matrix, bias = constant(weights).reshape(-1, len(features)), constant(offsets).flatten()
-    return computed(lambda x: F.linear(x, matrix) + bias, features)
+    return computed(Linear(matrix, bias), features)
 
 
 def apply(

@@ -1,27 +1,77 @@
-"""Linear models."""
+"""Linear models, and those that put a link function behind one."""
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from ringloom.compile.frontends.tables.algebra import Features, computed, linear
 from ringloom.compile.frontends.tables.reading import Data, labelled, reads
+from ringloom.compile.frontends.tables.scores import flags, logistic, normalised, softmax
 
 
-@reads("LinearModel", "predict")
+@reads("LinearModel BaseSGDRegressor", "predict")
 @reads("LinearClassifierMixin", "decision_function")
 def scores_of(step: Any, x: Data) -> Features:
     return linear(x.features, step.coef_, step.intercept_)
 
 
+def label_of(step: Any, scores: Features) -> Data:
+    """A classifier that was fitted on several labels for each row has a score for each."""
+    is_multilabel = getattr(getattr(step, "_label_binarizer", None), "y_type_", "").startswith("multilabel")
+    return flags(scores) if is_multilabel else labelled(scores, step.classes_)
+
+
 @reads("LinearClassifierMixin", "predict")
 def _label(step: Any, x: Data) -> Data:
-    return labelled(scores_of(step, x), step.classes_)
+    return label_of(step, scores_of(step, x))
 
 
-@reads("LogisticRegression", "predict_proba")
+@reads("LogisticRegression LinearDiscriminantAnalysis", "predict_proba")
 def _probabilities(step: Any, x: Data) -> Features:
+    # Before scikit-learn 1.8, a logistic regression could fit each class against the rest.
+    is_each = getattr(step, "multi_class", None) == "ovr" or step.solver == "liblinear"
+    return computed(logistic if is_each else softmax, scores_of(step, x))
+
+
+@reads("SGDClassifier", "predict_proba")
+def _probabilities_by_loss(step: Any, x: Data) -> Features:
+    if step.loss == "log_loss":
+        return computed(logistic, scores_of(step, x))
+    return computed(lambda y: normalised((y.clamp(-1, 1) + 1) / 2), scores_of(step, x))
+
+
+@reads("_GeneralizedLinearRegressor", "predict")
+def _generalised(step: Any, x: Data) -> Features:
     scores = scores_of(step, x)
-    if len(scores) > 1:
-        return computed(lambda y: y.softmax(1), scores)
-    return computed(lambda y: torch.cat([1 - y, y], 1), computed(torch.sigmoid, scores))
+    return computed(torch.exp, scores) if type(step._base_loss.link).__name__ == "LogLink" else scores
+
+
+def _centred(x: Data, centre: Any, weights: Any, offsets: Any = 0.0) -> Features:
+    return linear(x.features, weights, offsets - weights @ centre)
+
+
+@reads("LinearDiscriminantAnalysis")
+def _discriminants(step: Any, x: Data) -> Features:
+    centre = step.xbar_ if step.solver == "svd" else np.zeros(len(x.features))
+    return _centred(x, centre, step.scalings_.T[: step._max_components])
+
+
+@reads("_PLS", "predict")
+def _partial_least_squares(step: Any, x: Data) -> Features:
+    return _centred(x, step._x_mean, step.coef_, step.intercept_)
+
+
+@reads("_PLS")
+def _latent_scores(step: Any, x: Data) -> Features:
+    return _centred(x, step._x_mean, step.x_rotations_.T / step._x_std)
+
+
+@reads("SGDOneClassSVM", "decision_function")
+def _normality(step: Any, x: Data) -> Features:
+    return linear(x.features, step.coef_, -step.offset_)
+
+
+@reads("SGDOneClassSVM", "predict")
+def _is_normal(step: Any, x: Data) -> Data:
+    return labelled([*_normality(step, x), 0.0], [1, -1])
