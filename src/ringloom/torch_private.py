@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import _numpy as torch_numpy
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
@@ -18,6 +19,7 @@ __all__ = [
     "OpOverload",
     "decomposition_table",
     "pytree",
+    "torch_numpy",
 ]
 
 EXTENSION_FILE = torch._C.__file__

@@ -11,8 +11,7 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import CostModel
 from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
-from ringloom.compile.frontends.foreign import translate
-from ringloom.compile.frontends.model.capture import capture_circuit
+from ringloom.compile.frontends.foreign import capture_any
 from ringloom.compile.frontends.model.options import checked_parties, for_parties
 from ringloom.compile.frontends.model.tracing import one_at_a_time
 from ringloom.compile.packing.pack import Layouts
@@ -99,10 +98,8 @@ def capture_model(
     request = Request(security=security, shareable=shareable, guard=guard, config=config, costs=costs, parties=parties)
     options = {"function": function, "example": example, "kwargs": kwargs, "calibration": calibration, "ranges": ranges}
     options |= {"public": public, "tolerance": tolerance, "atol": atol, "feedback": feedback, "steps": steps}
-    captured = capture_circuit(
-        **translate(options, interface.columns if interface else ()),
-        request=request if interface is None else keeping_to(interface, request),
-    )
+    request = request if interface is None else keeping_to(interface, request)
+    captured = capture_any(options, interface.columns if interface else (), request)
     if interface is not None:
         check_same_form(interface, captured, shareable)
         records.attach(captured, interface)

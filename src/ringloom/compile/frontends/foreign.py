@@ -1,4 +1,4 @@
-"""Turns what is not PyTorch's into a function of tensors: a DataFrame as the example, an ONNX model, an estimator."""
+"""Turns what is not PyTorch's into a function of tensors: a DataFrame, NumPy code, an ONNX model, an estimator."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,14 +8,31 @@ from typing import Any
 import torch
 
 from ringloom.client.columns import Column, Sheet, is_frame
-from ringloom.compile.frontends.model.capture import Headers
+from ringloom.compile.frontends.arrays.rebinding import is_estimator
+from ringloom.compile.frontends.arrays.recognition import numpy_form
+from ringloom.compile.frontends.arrays.tensors import OfArrays
+from ringloom.compile.frontends.model.capture import Headers, capture_circuit
 from ringloom.compile.frontends.model.options import checked_tolerance
 from ringloom.compile.frontends.tables import tensors
 from ringloom.compile.frontends.tables.checking import check
 from ringloom.compile.frontends.tables.model import Reading, TableModel
 from ringloom.compile.frontends.tables.reading import Refusal, name_of
 from ringloom.compile.frontends.tables.table import Table
+from ringloom.compile.tensor.request import Request
 from ringloom.errors import CaptureError, InputError, PlanningError
+from ringloom.pipeline import Compilation
+
+
+def capture_any(options: dict[str, Any], earlier: tuple[Column, ...], request: Request) -> Compilation:
+    """A function is taken for PyTorch code first, and for NumPy code only if it cannot be traced so."""
+    function, example = options["function"], options["example"]
+    try:
+        return capture_circuit(**translate(options, earlier), request=request)
+    except (CaptureError, InputError):
+        if estimator_of(function) is not None or (own := numpy_form(function, example, options["kwargs"])) is None:
+            raise
+    translated = _of_pandas(options, own, earlier) if is_frame(example) or earlier else {"function": OfArrays(own)}
+    return capture_circuit(**options | translated, request=request)
 
 
 def translate(options: dict[str, Any], earlier: tuple[Column, ...]) -> dict[str, Any]:
@@ -23,14 +40,13 @@ def translate(options: dict[str, Any], earlier: tuple[Column, ...]) -> dict[str,
     function, example = options["function"], options["example"]
     estimator = estimator_of(function)
     is_table = is_frame(example) or isinstance(example, Sheet)
-    is_estimator = estimator is not None
     try:
         if isinstance(function, str | os.PathLike) or type(function).__name__ == "ModelProto":
             return options | _of_onnx(options, earlier, is_table)
-        if is_estimator:
+        if estimator is not None:
             return options | _of_estimator(options, estimator, earlier)
     except ModuleNotFoundError as error:
-        extra = "sklearn" if is_estimator else "onnx"
+        extra = "onnx" if estimator is None else "sklearn"
         raise CaptureError(f"this model needs {error.name}. Install it with: pip install 'ringloom[{extra}]'") from None
     return options | _of_function(options, earlier) if is_table or earlier else options
 
@@ -39,7 +55,7 @@ def estimator_of(function: object) -> Any:
     """The estimator that this is, or is a method of; or None."""
     owner = getattr(function, "__self__", function)
     is_booster = any(base.__name__ == "Booster" for base in type(owner).__mro__)
-    return owner if is_booster or (hasattr(owner, "get_params") and hasattr(owner, "fit")) else None
+    return owner if is_booster or is_estimator(owner) else None
 
 
 @contextmanager
@@ -90,6 +106,21 @@ def _of_estimator(options: Mapping[str, Any], estimator: Any, earlier: tuple[Col
 
     method, table = getattr(options["function"], "__name__", "predict"), _table(options)
     return _of_reading(options, table, earlier, *read_estimator(by_name(estimator), method, table))
+
+
+def _of_pandas(options: Mapping[str, Any], function: Any, earlier: tuple[Column, ...]) -> dict[str, Any]:
+    """A function of a table is read as the step that would hold it."""
+    try:
+        from sklearn.preprocessing import FunctionTransformer
+    except ModuleNotFoundError:
+        raise CaptureError("a NumPy function of a table needs: pip install 'ringloom[sklearn]'") from None
+    from ringloom.compile.frontends.tables.estimators import read_estimator
+
+    step, table = FunctionTransformer(function), _table(options)
+    step.title = "function"
+    reading, _ = read_estimator(step, "transform", table)
+    y = function(table.as_given([x[:1] for x in table.sheet.cells]))
+    return _of_reading(options, table, earlier, reading, tuple(map(str, y.columns)) if is_frame(y) else ())
 
 
 def _of_onnx(options: Mapping[str, Any], earlier: tuple[Column, ...], is_table: bool) -> dict[str, Any]:

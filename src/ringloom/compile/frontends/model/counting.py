@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,6 +21,7 @@ Rule = Callable[[int], Any]
 """A size, or the outcome of a comparison, for each number of rows."""
 
 _TRIED = (*range(1, 4097), *(2**power for power in range(13, 41)))
+_ARRAYS = (Tensor, np.ndarray)
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
@@ -94,7 +96,7 @@ class RowCounter(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         """The built-in `len` gives a plain `int` whatever `__len__` returns, so it is replaced meanwhile."""
         plain = builtins.len
-        with patch("builtins.len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)), self:
+        with patch("builtins.len", lambda x: x.shape[0] if isinstance(x, _ARRAYS) and x.ndim else plain(x)), self:
             yield
 
     def turning_points(self) -> set[int]:

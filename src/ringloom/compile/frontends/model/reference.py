@@ -52,6 +52,8 @@ class StandIn(nn.Module):
 
     takes_any_rows = False
     """Whether `original` treats each row by itself, so that one call serves all samples."""
+    has_users_code = False
+    """Whether `forward` runs Python code of the user's, which may take another way on another number of rows."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -74,11 +74,9 @@ def row_inputs(
 
     if not expected or not agrees(together, other):
         return ()
-    # A translated model has no Python code of the user's.
     affordable = min(_WORK * rows // work_of(captured.program.function().body.block), _MOST_ROWS)
-    if not isinstance(function.function, StandIn) and not all(
-        agrees(*each) for each in _other_ways(function, partial(batch, 0), affordable)
-    ):
+    has_code = not isinstance(function.function, StandIn) or function.function.has_users_code
+    if has_code and not all(agrees(*each) for each in _other_ways(function, partial(batch, 0), affordable)):
         return ()
     if rows > 1:
         return positions
@@ -96,13 +94,17 @@ def _other_ways(
     function: UserFunction, batch: Callable[[int], list[Tensor]], affordable: int
 ) -> Iterator[tuple[list[Tensor] | None, int]]:
     """The results, and their number of rows, for many rows and for each number at which the Python code turns."""
+    # Only the sizes of tensors can be watched, so a stand-in runs its translation.
+    watched = (
+        replace(function, function=function.function.forward) if isinstance(function.function, StandIn) else function
+    )
     waiting, tried = {_TELLING_ROWS, max(affordable, _TELLING_ROWS)}, set[int]()
     while waiting and len(tried) < _MOST_RUNS:
         tried.add(count := max(waiting))
         real = count if count <= affordable else min(count, _TELLING_ROWS)
         inputs, counter = batch(real), RowCounter(real, count)
         with one_at_a_time(), counter.watching():
-            results = function(inputs)
+            results = watched(inputs)
         # A function may balk at being watched.
         yield results or (function(inputs) if real == count else None), real
         waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried

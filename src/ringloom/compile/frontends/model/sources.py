@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 
+import numpy as np
 import torch
 import torch.fx.traceback
 from torch import nn
@@ -13,7 +14,14 @@ from torch.fx import Node
 import ringloom
 from ringloom.ir.locations import Source
 
-LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(ringloom.__file__) + os.sep, "<eval", "<frozen")
+_PACKAGES = os.path.dirname(os.path.dirname(np.__file__))
+LIBRARIES = (
+    *(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ringloom)),
+    # Compiled modules give their paths from the package on.
+    *(os.path.join(root, name, "") for root in (_PACKAGES, "") for name in ("numpy", "scipy", "pandas", "sklearn")),
+    "<eval",
+    "<frozen",
+)
 _SOURCE = "ringloom.source"
 
 

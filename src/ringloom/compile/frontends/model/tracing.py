@@ -100,7 +100,7 @@ def trace(function: Any, examples: Sequence[Tensor], form: CallForm) -> Trace:
             module = make_fx(lambda *inputs: entry(*inputs), tracing_mode="fake", **WITH_REAL_CONSTANTS)(*examples)
             return _finish(module, [None] * len(examples), module.graph.output_node().args[0], entry.watcher.structure)
         except Exception as error:
-            raise _explain(error) from error
+            raise explain(error) from error
 
 
 def _has_gradients(module: GraphModule) -> bool:
@@ -144,7 +144,7 @@ def _structure(result: object) -> Structure:
         raise CaptureError(f"{_RESULTS}, not {error}") from None
 
 
-class _ValueNeeded(Exception):
+class ValueNeeded(Exception):
     """The function reads a value that the trace does not have."""
 
 
@@ -162,7 +162,7 @@ class _Entry(nn.Module):
                 result = self.form.call(self.function, inputs)
         except GuardOnDataDependentSymNode as error:
             # Under its own type, export would print the whole graph so far.
-            raise _ValueNeeded().with_traceback(error.__traceback__) from None
+            raise ValueNeeded().with_traceback(error.__traceback__) from None
         finally:
             stateful = self.watcher.restore_modules()
         if stateful:
@@ -174,7 +174,7 @@ class _Entry(nn.Module):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Keeps torch's advice to its own developers off the terminal; a failure is explained by `_explain`."""
+    """Keeps torch's advice to its own developers off the terminal; a failure is explained by `explain`."""
     loggers = [logging.getLogger(name) for name in TRACER_LOGGERS]
     before = [logger.disabled for logger in loggers]
     for logger in loggers:
@@ -188,13 +188,14 @@ def _quiet() -> Iterator[None]:
             logger.disabled = disabled
 
 
-def _explain(error: Exception) -> RingloomError:
+def explain(error: Exception) -> RingloomError:
+    """An error of the user's function, with its place in the user's code."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     code = f"`{frames[-1].line}` " if frames and frames[-1].line else "the function "
     if isinstance(error, RingloomError):
         return type(error)(f"{place}{error}")
-    if isinstance(error, _ValueNeeded | GuardOnDataDependentSymNode):
+    if isinstance(error, ValueNeeded | GuardOnDataDependentSymNode):
         return CaptureError(
             f"{place}{code}needs the value of a tensor in Python, which the server cannot see. "
             "Use torch.where or torch.cond in place of `if`, and loop with ringloom.repeat or torch.while_loop"

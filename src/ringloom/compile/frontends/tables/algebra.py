@@ -305,7 +305,9 @@ def where(conditions: Features, chosen: Sequence[Any], others: Sequence[Any]) ->
     rows = list(zip(conditions, chosen, others, strict=True))
     results = {at: found for at, row in enumerate(rows) if (found := _by_specials(*row)) is not None}
     rest = {at: row for at, row in enumerate(rows) if at not in results}
-    require_present([each for row in rest.values() if not _stays_exact(row, 2) for each in row[1:]])
+    for at, (condition, x, y) in rest.items():
+        if not _stays_exact(rest[at], 2):
+            rest[at] = condition, _present_if(condition, x), _present_if(negation([condition])[0], y)
     selected = apply(
         lambda _, condition, x, y: np.where(condition == 1, x, y),
         lambda _, condition, x, y: condition * (x - y) + y,
@@ -314,6 +316,20 @@ def where(conditions: Features, chosen: Sequence[Any], others: Sequence[Any]) ->
     )
     results |= dict(zip(rest, selected, strict=True))
     return [results[at] for at in range(len(rows))]
+
+
+def _present_if(condition: Feature, x: Feature) -> Feature:
+    """The feature with no gaps. The client refuses the rows in which it is missing and may be chosen."""
+    if not isinstance(x, Exact | Mixed):
+        require_present([x])
+        return x
+    refuse(under(condition, list(gaps := _gaps([x])[0])))
+    return replace(x, gaps=frozenset()) if isinstance(x, Mixed) else filled([x], [0.0])[0] if gaps else x
+
+
+def under(condition: Feature, faults: Features) -> list[Feature]:
+    """Flat faults that count only where a condition is 1. One of another column counts everywhere."""
+    return [product([condition], [x])[0] if _stays_exact((condition, x), 1) else x for x in faults]
 
 
 def _by_specials(condition: Feature, chosen: Any, other: Any) -> Any:

@@ -6,6 +6,7 @@ range, and the missing value. A result may differ only where rounding decides it
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,10 @@ def check(model: TableModel, tolerance: float) -> None:
     for cells in (sheet.cells, _critical_rows(model)):
         for start in range(0, len(cells[0]), _ROWS_AT_ONCE):
             announce()
-            wrong = _departures(model, [x[start : start + _ROWS_AT_ONCE] for x in cells], sizes, tolerance)
+            part = [x[start : start + _ROWS_AT_ONCE] for x in cells]
+            wrong = _departures(model, part, sizes, tolerance)
+            if len(wrong) and cells is not sheet.cells:
+                wrong = wrong[_is_defined(model, [x[wrong] for x in part])]
             if len(wrong):
                 place = (
                     f"row {sheet.rows[start + wrong[0]]} of the calibration"
@@ -59,6 +63,16 @@ def tied(scores: NDArray[Any]) -> NDArray[np.bool_]:
     best = np.sort(scores, -1)[..., -2:]
     size = np.abs(np.nan_to_num(best, posinf=0, neginf=0)).max(initial=0)
     return np.asarray((best[..., -1] - best[..., 0] <= ROUNDING * size).reshape(len(scores), -1).any(1))
+
+
+def _is_defined(model: TableModel, cells: Cells) -> NDArray[np.bool_]:
+    """The rows in which all that the server computes is finite. The guard catches the others, as in log(a − b)."""
+    values: list[Tensor] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for step in model.steps.children():
+            hooks.enter_context(step.register_forward_hook(lambda _, __, y: values.append(y)))
+        model(*model.encode(cells).values())
+    return torch.cat([torch.zeros(len(cells[0]), 1), *values], 1).isfinite().all(1).numpy()
 
 
 def _critical_rows(model: TableModel) -> Cells:
@@ -127,6 +141,7 @@ def _departures(model: TableModel, cells: Cells, sizes: Sequence[float], toleran
         # Where the last bits of the numbers move our own result, a computed value lies on a threshold.
         x = parts["numbers"]
         nudge = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)) * ROUNDING * x.abs().mean(0)
+        is_nan = differences(ours, ours)
         for sign in (1, -1):
-            wrong &= ~differences(results(numbers=x + sign * nudge), ours)
+            wrong &= is_nan | ~differences(results(numbers=x + sign * nudge), ours)
     return np.asarray(np.flatnonzero(is_taken)[wrong.any(0)])

@@ -39,6 +39,7 @@ class Source:
 
     The model names the `categories`, and may take `others` too, within the `limits`. It refuses each cell on which
     one of the `refusals` is 1. `typical` is one of the calibration's numbers, and `blank` the model's missing value.
+    The `spread` has a few more of those numbers, from the least to the greatest.
     """
 
     place: int
@@ -50,6 +51,7 @@ class Source:
     limits: tuple[float, float] = (-LARGEST_KEY, LARGEST_KEY)
     refusals: list["Exact"] = field(default_factory=list)
     blank: float | None = math.nan
+    spread: Sequence[float] = ()
 
     def __str__(self) -> str:
         return f"column {self.name or self.place!r}"

@@ -134,7 +134,9 @@ def _source(place: int, name: str, cells: NDArray[Any], dtype: Any) -> Source:
     if not kinds <= set("iuf") or cells.dtype.kind in "mM":
         return Source(place, name, "category", 0.0)
     kind = "int64" if "f" not in kinds else "float32" if str(dtype).lower() == "float32" else "float64"
-    return Source(place, name, kind, middle(present.astype(np.float64)))
+    x = present.astype(np.float64)
+    spread = np.quantile(x, np.linspace(0, 1, 17), method="higher").tolist() if len(x) else []
+    return Source(place, name, kind, middle(x), spread=spread)
 
 
 def middle(x: Floats) -> float:
