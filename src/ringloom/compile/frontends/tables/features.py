@@ -83,7 +83,8 @@ class Operation:
     smooth: Callable[..., Tensor] | None
     exact: Callable[..., NDArray[Any]] | None = None
     line: tuple[Floats, Floats] | None = None
-    operands: tuple[Sequence["Feature"], ...] = ()
+    # PyTorch prints what a traced module holds, and that would grow exponentially with the steps.
+    operands: tuple[Sequence["Feature"], ...] = field(default=(), repr=False)
     step: str = field(default_factory=STEP.get)
     serial: int = field(default_factory=_serials.__next__)
 

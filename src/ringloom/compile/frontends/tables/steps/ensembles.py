@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from torch import Tensor
 
 from ringloom.client.columns import Floats
@@ -24,7 +23,7 @@ from ringloom.errors import CaptureError
 
 
 def _as_array(x: Data) -> Data:
-    return Data(x.features, sparse.csr_array(x.sample) if sparse.issparse(x.sample) else np.asarray(x.sample))
+    return Data(x.features, x.sample.tocsr() if hasattr(x.sample, "tocsr") else np.asarray(x.sample))
 
 
 def _bagged(step: Any, x: Data) -> Members:
