@@ -77,7 +77,11 @@ def verdict(case):
         circuit = rl.build(model, x, calibration=[(x,)], tolerance=1e-2, security=None)
     except rl.RingloomError:
         return "refused"
-    for found, wanted in zip(leaves(circuit.simulate(x)), expected, strict=True):
+    try:
+        results = leaves(circuit.simulate(x))
+    except rl.DecryptionError:
+        return "stopped"
+    for found, wanted in zip(results, expected, strict=True):
         error = np.abs(found.double().numpy() - wanted).max() if found.shape == wanted.shape else np.inf
         if not error <= 2e-2 * (np.abs(wanted.astype(float)).max() or 1):
             return "wrong"
@@ -89,7 +93,5 @@ def test_each_node_test_of_onnx_is_right_or_refused():
     with warnings.catch_warnings(action="ignore"):
         verdicts = {case.name: verdict(case) for case in collect_testcases() if "expanded" not in case.name}
     assert [name for name, found in verdicts.items() if found == "wrong"] == []
-    counts = Counter(verdicts.values())
-    assert (
-        f"{counts['right']:,} are right, {counts['refused']:,} are refused" in (ROOT / "docs" / "tables.md").read_text()
-    )
+    claim = "{right:,} are right, {refused:,} are refused at build, the guard stops {stopped:,}"
+    assert claim.format_map(Counter(verdicts.values())) in (ROOT / "docs" / "tables.md").read_text()

@@ -183,6 +183,7 @@ def test_an_attribute_may_spell_out_its_default_and_is_named_if_it_does_not():
         ("y = Resize(x, , x)", "depends on the data; make it an initializer"),
         ("r = RandomNormal<shape = [1]>() y = Add(x, r)", r"cannot run on encrypted data.*\n  RandomNormal"),
         ("r = Reshape(w, nine) y = Add(x, r)", r"Reshape \(node 'r'\) is not supported in this form"),
+        ('y = MaxPool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x)', "give the node its pads"),
         ("y = SplitToSequence(x)", "is a sequence; return its tensors one by one"),
         (
             "y = Loop<body = step (int64 i, bool go, float[] a) => (bool on, float[] next) { next = Neg(a) "
@@ -193,4 +194,4 @@ def test_an_attribute_may_spell_out_its_default_and_is_named_if_it_does_not():
 )
 def test_a_refusal_names_its_cause(body, message):
     with pytest.raises(rl.CaptureError, match=message):
-        OfTensors(read_graph(model_of(body, (1,), yes=True, **CONSTANTS)))(torch.ones(1))
+        OfTensors(read_graph(model_of(body, (1, 1, 1), yes=True, **CONSTANTS)))(torch.ones(1, 1, 1))

@@ -33,8 +33,8 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 # PyTorch has these under the same names, in lower case.
 _NAMED = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Sigmoid Sign "
-    "Sin Sinh Sqrt Tan Tanh"
+    "Abs Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Sigmoid Sign Sin Sinh Sqrt "
+    "Tan Tanh"
 )
 _FUNCTIONS: dict[str, Operator] = {
     **{name: getattr(torch, name.lower()) for name in _NAMED.split()},

@@ -18,6 +18,7 @@ from ringloom.compile.frontends.onnx.operators.table import (
     times_along,
     widened,
 )
+from ringloom.errors import CaptureError
 
 
 def _padding(
@@ -26,6 +27,8 @@ def _padding(
     """The padding before and after each spatial axis."""
     if not auto_pad.startswith("SAME"):
         return list(zip(pads, pads[len(kernel) :], strict=False)) if pads else [(0, 0)] * len(kernel)
+    if any(gap > 1 and taps > 1 for gap, taps in zip(dilations, kernel, strict=True)):
+        raise CaptureError(f"onnxruntime does not pad a dilated window as {auto_pad} says; give the node its pads")
     sizes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
     totals = [max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0) for size, taps, step, gap in sizes]
     return _halved(totals, auto_pad)

@@ -153,7 +153,7 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: Any = "
     filler = 0 if value is None else value
     for axis, before, after in zip(axes, known(pads), known(pads)[len(axes) :], strict=False):
         if mode == "constant" and (before or after):
-            filler = filler if isinstance(filler, Tensor) else float(np.ravel(filler)[0])
+            filler = filler if isinstance(filler, Tensor) else np.ravel(filler)[0].item()
             # A negative pad may cut into what the other end adds.
             grown = F.pad((x - filler).movedim(axis, -1), (max(before, 0), max(after, 0)))
             x = F.pad(grown, (min(before, 0), min(after, 0))).movedim(-1, axis).add(filler).to(x.dtype)
