@@ -42,9 +42,16 @@ def test_linear_layers_merge_unless_that_costs_more():
     assert [len(blocks(checked(model, torch.rand(32)))) for model in (wide, narrow)] == [1, 2]
 
 
-def test_a_long_sum_stays_a_sum():
+def test_a_long_sum_of_computed_values_stays_a_sum():
     weights = torch.rand(5000)
-    assert blocks(checked(lambda x: x @ weights, torch.rand(5000))) == [[Ones]]
+    assert blocks(checked(lambda x: x.square() @ weights, torch.rand(5000))) == [[Ones]]
+
+
+def test_a_long_weighted_sum_of_an_input_takes_one_level_and_a_rotation_for_each_halving():
+    weights, x = torch.rand(5000), torch.rand(5000)
+    assert depth(checked(lambda x: x @ weights, x)) == 1
+    report = rl.build(lambda x: x @ weights, x, calibration=[x]).report()
+    assert report.depth == 1 and report.rotations <= 13
 
 
 def test_no_level_goes_to_scaling_around_polynomials_and_shortcuts():

@@ -3,7 +3,8 @@
 import math
 
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
@@ -87,7 +88,10 @@ class _Merger:
         return constant_of(op.operands[1], self._materials) if op is not None and isinstance(op, kind) else None
 
     def weigh_sum(self, op: Operation) -> SSAValue | None:
-        """Makes one row of weights of a constant factor and a long sum, if the maps before them then merge with it."""
+        """Makes one row of weights of a constant factor and a long sum, which saves a level.
+
+        That is where the maps before them then merge with it, or on an input that can be packed to suit it.
+        """
         inner = producer(op.operands[0]) if isinstance(op, LinearOp) else None
         if inner is None or (scale := self._constant(inner, semantic.Multiply)) is None or scale.numel() == 1:
             return None
@@ -96,15 +100,17 @@ class _Merger:
         varying = {axis for axis, size in enumerate(scale.shape, len(linear.input_shape) - scale.dim()) if size > 1}
         if _kinds(linear) - {Identity} != {Ones} or varying != summed or shape_of(x) != linear.input_shape:
             return None
-        if inner.parent is not op.parent or not inner.results[0].has_one_use() or not self._pieces(x):
+        if inner.parent is not op.parent or not inner.results[0].has_one_use():
             return None
         linear = scale_inputs(linear, scale)
         while isinstance(x.owner, LinearOp) and _is_relabelling(first := material_of(x.owner, self._materials)):
             if not x.has_one_use() or x.owner.parent is not op.parent:
                 return None
             linear, x = compose(first, linear), x.owner.operands[0]
-        emitter = Emitter.before(op, self._materials)
-        return Traced(emitter, x).linear(linear).value if self._absorbs(x, linear) else None
+        is_input = isinstance(x.owner, Block) and isinstance(x.owner.parent_op(), func.FuncOp) and x.has_one_use()
+        if not (is_input or self._absorbs(x, linear)):
+            return None
+        return Traced(Emitter.before(op, self._materials), x).linear(linear).value
 
     def rewrite(self, op: Operation) -> SSAValue | None:
         inner = producer(op.operands[0]) if op.operands else None
