@@ -58,8 +58,12 @@ def assert_read(method, calibration=TRAIN, rows=None, judge=None):
     assert_same(as_read(reading(method, calibration), rows), own(judge or method, rows), 1e-5)
 
 
-def assert_runs(method, calibration=TRAIN, rows=None, judge=None):
-    """Under encryption."""
+def assert_runs(method, calibration=TRAIN, rows=None, judge=None, execute=run):
+    """Under encryption, unless it is to `execute` otherwise."""
     rows = critical(HELD_OUT)[::4] if rows is None else rows
     size = np.abs(known).max() if (known := own(judge or method, calibration)).dtype.kind == "f" else 0
-    assert_same(run(built(method, calibration, len(rows)), rows), own(judge or method, rows), size=size)
+    assert_same(execute(built(method, calibration, len(rows)), rows), own(judge or method, rows), size=size)
+
+
+def assert_simulated(method, judge=None):
+    assert_runs(method, judge=judge, execute=lambda circuit, rows: circuit.simulate(rows))

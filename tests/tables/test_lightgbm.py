@@ -18,6 +18,7 @@ from tests.tables.boosting import (
     TRAIN,
     assert_read,
     assert_runs,
+    assert_simulated,
     critical,
 )
 from tests.tables.judging import as_read, reading
@@ -55,6 +56,13 @@ def thresholds(model):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_of_a_booster_is_read(objective, booster):
     assert_read(trained(objective, booster).predict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("booster", BOOSTERS)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_each_objective_of_a_booster_is_built(objective, booster):
+    assert_simulated(trained(objective, booster).predict)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +187,5 @@ def test_codes_and_timestamps_run_under_encryption():
     model, x = with_codes(int)
     assert_runs(model.predict, x.head(200), x.iloc[300:700:25])
     model, x = with_timestamps(pd.DataFrame)
-    assert_runs(
-        model.predict, pd.DataFrame(x), pd.DataFrame(np.r_[thresholds(model), thresholds(model) + 1], dtype=int)
-    )
+    rows = np.r_[thresholds(model), thresholds(model) + 1].astype(int)
+    assert_runs(model.predict, pd.DataFrame(x), pd.DataFrame(rows))

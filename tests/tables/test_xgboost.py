@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,7 @@ from tests.tables.boosting import (
     TRAIN,
     assert_read,
     assert_runs,
+    assert_simulated,
     critical,
 )
 from tests.tables.judging import as_read, reading
@@ -51,6 +54,14 @@ def judge_of(booster):
 def test_each_objective_of_a_booster_is_read(objective, booster):
     model = trained(objective, booster)
     assert_read(model, judge=judge_of(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("booster", BOOSTERS)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_each_objective_of_a_booster_is_built(objective, booster):
+    model = trained(objective, booster)
+    assert_simulated(model, judge_of(model))
 
 
 @pytest.mark.parametrize(
@@ -135,6 +146,13 @@ def test_categories_that_are_not_ascii_need_their_own_type():
     assert_read(model.predict, train, train)
     with pytest.raises(rl.CaptureError, match="categories of 'fruit', as some are not ASCII"):
         reading(model, train.astype({"fruit": str}))
+
+
+def test_a_model_that_keeps_no_categories_takes_those_of_the_example():
+    model = xgb.XGBRegressor(**SMALL, enable_categorical=True).fit(MIXED, MIXED_SCORE)
+    dump = json.loads(model.get_booster().save_raw("json"))
+    del dump["learner"]["gradient_booster"]["model"]["cats"]
+    assert_read(xgb.Booster(model_file=bytearray(json.dumps(dump), "ascii")), MIXED, MIXED_HELD_OUT, model.predict)
 
 
 def test_an_array_holds_codes():

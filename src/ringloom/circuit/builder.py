@@ -38,8 +38,9 @@ def build(
     """Compiles a model to a circuit that runs on encrypted inputs. The model is left untouched.
 
     Args:
-        function: A module, a function in PyTorch or NumPy, an `ExportedProgram`, an ONNX model or its path, or a fitted
-            estimator or one of its methods. The tensors that it holds or closes over are the server's weights.
+        function: A module, a function in PyTorch or NumPy, an `ExportedProgram`, an ONNX model or its path, a fitted
+            estimator or `Booster` or one of its methods, or the path of a model that XGBoost, LightGBM or CatBoost
+            saved. The tensors that it holds or closes over are the server's weights.
         example: A tensor or a tuple of them, or a table. It fixes shapes and dtypes. The position of an input is
             its number among the flattened tensors, from 0.
         kwargs: Keyword arguments, such as a tokenizer's output. Its tensors are inputs with names, which serve

@@ -1,5 +1,6 @@
 """`ringloom build`."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -20,7 +21,10 @@ class Security(StrEnum):
 
 
 def build(
-    model: Annotated[str, typer.Argument(help="A .pt2 or .onnx file, MODULE:ATTRIBUTE or FILE.py:ATTRIBUTE.")],
+    model: Annotated[
+        str,
+        typer.Argument(help="A .pt2, ONNX, XGBoost, LightGBM or CatBoost file, MODULE:ATTRIBUTE or FILE.py:ATTRIBUTE."),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The circuit. It holds the weights.")],
     interface: Annotated[Path | None, typer.Option(help="The file for clients. It holds no weights.")] = None,
     calibration: Annotated[
@@ -51,7 +55,7 @@ def build(
 ) -> None:
     """Compile a model to a circuit, and print its report.
 
-    Loading a model runs code from it, in either form. Build only models that you trust.
+    Loading a module or a .pt2 file runs code from it. Build only models that you trust.
 
     \b
     Examples:
@@ -103,8 +107,10 @@ def build(
 
 def _model_file(model: str) -> Path:
     """For a module, its file if that lies in the working directory."""
-    source = model if model.endswith((".pt2", ".onnx")) else model.rpartition(":")[0]
-    return Path(source if source.endswith((".py", ".pt2", ".onnx")) else source.replace(".", "/") + ".py")
+    source = model.rpartition(":")[0]
+    if os.path.isfile(model) or not source:
+        return Path(model)
+    return Path(source if source.endswith(".py") else source.replace(".", "/") + ".py")
 
 
 def _numbers(text: str, kind: type[T], option: str, count: int | None = None) -> tuple[T, ...]:

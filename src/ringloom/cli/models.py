@@ -1,4 +1,4 @@
-"""Loads the model that `ringloom build` names. Either form runs code, so only for models that you trust."""
+"""Loads the model that `ringloom build` names. A module or a .pt2 file runs code: take only one that you trust."""
 
 import importlib
 import logging
@@ -10,19 +10,23 @@ from pathlib import Path
 
 import torch
 
+from ringloom.compile.frontends.tables.model_files import is_onnx, load_booster
 from ringloom.errors import FormatError, InputError
 
 
 def load_model(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:
-    """A model from a .pt2 or .onnx file, `MODULE:ATTRIBUTE` or `FILE.py:ATTRIBUTE`, and the examples in it."""
+    """A model from a file, `MODULE:ATTRIBUTE` or `FILE.py:ATTRIBUTE`, and the examples in it."""
     if name.endswith(".pt2"):
         return _load_exported(name)
-    if name.endswith(".onnx"):
+    if (booster := load_booster(name)) is not None:
+        return booster, ()
+    if is_onnx(name):
         return name, ()
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise InputError(
-            f"{name} names no model. Give a .pt2 file from torch.export.save, an .onnx file, or MODULE:ATTRIBUTE."
+            f"{name} names no model. Give a .pt2 file from torch.export.save, an .onnx file, a file from the "
+            "save_model of XGBoost, LightGBM or CatBoost, or MODULE:ATTRIBUTE."
         )
     sys.path.insert(0, os.path.abspath(Path(source).parent if source.endswith(".py") else "."))
     try:

@@ -11,7 +11,7 @@ from ringloom.cli.data import bytes_of, read_named, read_with_header
 from ringloom.cli.sheets import read_frame
 from ringloom.cli.table import CsvOptions
 from ringloom.client.columns import Sheet
-from ringloom.compile.frontends.foreign import estimator_of, input_dtype
+from ringloom.compile.frontends.foreign import estimator_of, fitted_names, input_dtype
 from ringloom.errors import InputError
 
 
@@ -28,10 +28,12 @@ def read_samples(
         tensors = {name: torch.tensor(x) for name, x in named.items()}
         rows = sizes[0][0] if sizes else 1
         return {"kwargs": {name: x[:rows] for name, x in tensors.items()}, "calibration": tensors}
-    if len(files) == 1 and estimator_of(model) is not None and files[0].suffix.lower() == ".csv":
-        fitted = list(getattr(estimator_of(model), "feature_names_in_", ()))
-        frame = read_frame(bytes_of(files[0]), str(files[0]), options, options.names or fitted)
-        return {"example": frame.head(sizes[0][0] if sizes else 1), "calibration": frame}
+    if len(files) == 1 and estimator_of(model) is not None:
+        if files[0].suffix.startswith((".npy", ".safetensors")):
+            table = np.atleast_1d(read_with_header(files[0], None, options)[0])
+        else:
+            table = read_frame(bytes_of(files[0]), str(files[0]), options, options.names or fitted_names(model))
+        return {"example": table[: sizes[0][0] if sizes else 1], "calibration": table}
     dtype = input_dtype(model)
     examples = tuple(torch.zeros(shape, dtype=dtype) for shape in sizes) or examples
     if files and examples and len(files) != len(examples):

@@ -16,6 +16,7 @@ from ringloom.compile.frontends.model.options import checked_tolerance
 from ringloom.compile.frontends.tables import tensors
 from ringloom.compile.frontends.tables.checking import check
 from ringloom.compile.frontends.tables.model import Reading, TableModel
+from ringloom.compile.frontends.tables.model_files import load_booster
 from ringloom.compile.frontends.tables.reading import Refusal, name_of
 from ringloom.compile.frontends.tables.table import Table
 from ringloom.compile.tensor.request import Request
@@ -37,6 +38,8 @@ def capture_any(options: dict[str, Any], earlier: tuple[Column, ...], request: R
 
 def translate(options: dict[str, Any], earlier: tuple[Column, ...]) -> dict[str, Any]:
     """The arguments of `capture_circuit` that stand for these."""
+    if isinstance(path := options["function"], str | os.PathLike) and (booster := load_booster(path)) is not None:
+        options = options | {"function": booster}
     function, example = options["function"], options["example"]
     estimator = estimator_of(function)
     is_table = is_frame(example) or isinstance(example, Sheet)
@@ -56,6 +59,13 @@ def estimator_of(function: object) -> Any:
     owner = getattr(function, "__self__", function)
     is_booster = any(base.__name__ == "Booster" for base in type(owner).__mro__)
     return owner if is_booster or is_estimator(owner) else None
+
+
+def fitted_names(function: object) -> list[str]:
+    """The columns that an estimator was fitted on, if it knows them."""
+    from ringloom.compile.frontends.tables.steps.boosters import by_name
+
+    return list(getattr(by_name(estimator_of(function)), "feature_names_in_", ()))
 
 
 @contextmanager

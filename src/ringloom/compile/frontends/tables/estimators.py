@@ -1,5 +1,6 @@
 """From a fitted estimator or pipeline to its reading."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,7 +44,7 @@ def read_estimator(estimator: Any, method: str, table: Table) -> tuple[Reading, 
     except NotFittedError:
         raise CaptureError("it is not fitted. Call fit before build") from None
     except Exception as error:  # It is another library's code, and may raise anything.
-        cause = str(error).strip().partition("\n")[0]
+        cause = _without_cells(str(error).strip().partition("\n")[0], table)
         raise CaptureError(
             f"its {method} fails on the calibration ({cause}). Give rows like those it was fitted on"
         ) from error
@@ -73,6 +74,12 @@ def read_estimator(estimator: Any, method: str, table: Table) -> tuple[Reading, 
 
     reading = Reading(sources, [result.features], finish, original, ties)
     return reading, _names(estimator, method, known)
+
+
+def _without_cells(message: str, table: Table) -> str:
+    """A library's message may quote a text of the calibration."""
+    texts = {cell for x in table.sheet.cells for cell in x.tolist() if isinstance(cell, str)}
+    return re.sub(r"([\"'`])(.*?)\1", lambda quote: "…" if quote[2] in texts else quote[0], message)
 
 
 def _array(x: Any) -> NDArray[Any]:

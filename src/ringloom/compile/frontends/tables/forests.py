@@ -80,7 +80,10 @@ class Forest:
 
     def of(self, features: Features) -> list[Feature]:
         """The scores of rows with these features."""
-        return computed(self.scores, self.outcomes(features)) if self.tests else [*self._base.tolist()]
+        return self.of_outcomes(self.outcomes(features))
+
+    def of_outcomes(self, outcomes: Features) -> list[Feature]:
+        return computed(self.scores, outcomes) if self.tests else [*self._base.tolist()]
 
     def outcomes(self, features: Features) -> list[Feature]:
         """Whether each of the `tests` holds."""
@@ -106,6 +109,11 @@ class Forest:
         reached = is_none(counts + constant([sum(path.values()) for path in self._paths]), max(map(len, self._paths)))
         scores: Tensor = sparse_linear(reached, *self._leaves, self.size) + constant(self._base)
         return scores
+
+
+def set_bits(words: Any) -> tuple[int, ...]:
+    """The members of a set of categories that is kept in words of 32 bits."""
+    return tuple(np.flatnonzero(np.unpackbits(np.array(words, "<u4").view(np.uint8), bitorder="little")).tolist())
 
 
 def _leaves(branches: Mapping[Any, Branch], roots: Sequence[Any]) -> Iterator[tuple[Any, dict[Test, bool]]]:

@@ -1,7 +1,7 @@
 """The table that is given as the example, with the rows of the calibration, and the way back to the user's own form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -59,7 +59,8 @@ class Table:
 
     def sources(self) -> list[Source]:
         return [
-            _source(at, *each) for at, each in enumerate(zip(self.names, self.sheet.cells, self.dtypes, strict=True))
+            replace(_source(at, name, cells, dtype), listed=tuple(getattr(dtype, "categories", ())))
+            for at, (name, cells, dtype) in enumerate(zip(self.names, self.sheet.cells, self.dtypes, strict=True))
         ]
 
     def places(self, columns: Sequence[Column]) -> list[int]:
@@ -95,6 +96,7 @@ class Table:
         def series(x: NDArray[Any], dtype: Any) -> Any:
             if isinstance(dtype, pd.CategoricalDtype):
                 new = pd.Index(x).dropna().unique().difference(dtype.categories, sort=False)
+                new = _typed(new.to_numpy(), np.dtype(int)) if dtype.categories.dtype.kind in "iu" else new
                 dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if len(new) else dtype
             elif isinstance(dtype, np.dtype) or (dtype.kind in "biu" and _typed(x, np.dtype(float)).dtype.kind != "f"):
                 x = _typed(x, dtype)

@@ -1,7 +1,6 @@
 """Reads the members of an ensemble so that like work is done once: trees make one forest, and lines one product."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ringloom.compile.frontends.tables.steps.trees import forest_of
 
 Members = Sequence[tuple[Any, Data]]
 """Fitted estimators, each with its input."""
-_TREE_FIELDS = ("threshold", "missing_go_to_left", "children_left", "children_right")
 
 
 def on(estimators: Sequence[Any], x: Data) -> Members:
@@ -40,13 +38,7 @@ def node_values(members: Members) -> list[Floats]:
 def leaf_sum(members: Members, values: Sequence[Floats]) -> Features:
     """The sum over the trees of the leaf's values, which each tree has as [nodes, scores]."""
     features, columns = _shared([x.features for _, x in members])
-    trees = [
-        SimpleNamespace(
-            feature=own[np.maximum(each.tree_.feature, 0)], **{name: getattr(each.tree_, name) for name in _TREE_FIELDS}
-        )
-        for (each, _), own in zip(members, columns, strict=True)
-    ]
-    return forest_of(trees, values).of(as_float32(features))
+    return forest_of([each.tree_ for each, _ in members], values, columns).of(as_float32(features))
 
 
 def responses(members: Members, method: str) -> list[Features]:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ringloom.compile.frontends.tables.steps.boosters.catboost import CatBoostModel
 from ringloom.compile.frontends.tables.steps.boosters.lightgbm import LightGBMModel
 from ringloom.compile.frontends.tables.steps.boosters.xgboost import XGBoostModel
 
-_BY_LIBRARY = {"xgboost": XGBoostModel, "lightgbm": LightGBMModel}
+_BY_LIBRARY = {"xgboost": XGBoostModel, "lightgbm": LightGBMModel, "catboost": CatBoostModel}
 
 
 def by_name(estimator: Any) -> Any:

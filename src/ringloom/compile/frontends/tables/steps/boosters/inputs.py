@@ -10,7 +10,7 @@ import pandas as pd
 
 from ringloom.client.columns import is_frame
 from ringloom.compile.frontends.tables.algebra import Features, apply, look_up, refuse, require_numbers, where
-from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed
+from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed, is_nan
 from ringloom.errors import CaptureError
 
 
@@ -27,6 +27,19 @@ def with_categories(frame: Any, categories: Mapping[int, Sequence[Any]]) -> Any:
         codes = pd.Index(own, dtype=object).get_indexer(frame.iloc[:, at].astype(object))
         frame.isetitem(at, pd.Categorical.from_codes(codes, pd.Index(own)))
     return frame
+
+
+def known_names(feature: Feature) -> list[Any]:
+    """The categories of a feature, for a model that has not kept their names. The calibration's are never taken."""
+    if not isinstance(feature, Exact) or feature.operation:
+        raise CaptureError("it takes a value that an earlier step computes as a category. Pass that column on as it is")
+    if feature.is_column and not feature.source.listed:
+        raise CaptureError(
+            f"it has not kept the names of the categories of {feature.source}. In Python, give that column of the "
+            "example the type `category`, whose categories the interface will show to every client"
+        )
+    values = [*(feature.levels or feature.source.listed), *feature.specials.values()]
+    return [each for each in dict.fromkeys(values) if not is_nan(each)]
 
 
 def positions(feature: Feature, categories: Sequence[Any]) -> Feature:

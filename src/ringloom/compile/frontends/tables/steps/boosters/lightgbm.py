@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ringloom.compile.frontends.tables.algebra import (
     Features,
@@ -20,9 +21,9 @@ from ringloom.compile.frontends.tables.algebra import (
     total,
 )
 from ringloom.compile.frontends.tables.features import Feature
-from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
+from ringloom.compile.frontends.tables.forests import Branch, Forest, Test, set_bits
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
-from ringloom.compile.frontends.tables.steps import links
+from ringloom.compile.frontends.tables.scores import normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     blanked,
     category_places,
@@ -42,13 +43,13 @@ _FLOAT32_WHOLE = 2**24
 # The bits of a node's `decision_type`. The two above them say what counts as missing.
 _IS_CATEGORICAL, _MISSING_GO_LEFT = 1, 2
 _NOTHING_IS_MISSING, _ZERO_IS_MISSING = 0, 1
-_LINKS: dict[str, Callable[[Features], Features]] = {
-    **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile", "mape"], links.identity),
-    **dict.fromkeys(["lambdarank", "rank_xendcg", "custom"], links.identity),
-    **dict.fromkeys(["poisson", "gamma", "tweedie"], links.exponential),
-    **dict.fromkeys(["binary", "multiclassova", "cross_entropy"], links.sigmoid),
-    "multiclass": links.softmax,
-    "cross_entropy_lambda": lambda scores: computed(F.softplus, scores),
+_LINKS: dict[str, Callable[[Tensor], Tensor] | None] = {
+    **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile", "mape"]),
+    **dict.fromkeys(["lambdarank", "rank_xendcg", "custom"]),
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], torch.exp),
+    **dict.fromkeys(["binary", "multiclassova", "cross_entropy"], torch.sigmoid),
+    "multiclass": softmax,
+    "cross_entropy_lambda": F.softplus,
 }
 
 
@@ -58,6 +59,11 @@ class LightGBMModel(ByName):
     def feature_names(self) -> Sequence[str] | None:
         names: list[str] = _booster(self.model).feature_name()
         return None if names == [f"Column_{at}" for at in range(len(names))] else names
+
+    @property
+    def feature_names_in_(self) -> Sequence[str]:
+        """An underscore may have been a space."""
+        return () if "_" in "".join(names := super().feature_names_in_) else names
 
     def typed(self, frame: Any) -> Any:
         """LightGBM keeps the lists of categories, and leaves it to the frame's types which columns they belong to."""
@@ -93,7 +99,7 @@ def _raw(step: Any, x: Data) -> Features:
 @reads("LGBMClassifier", "predict_proba")
 def _probabilities(step: Any, x: Data) -> Features:
     predictions = _prediction(step, x)
-    return predictions if callable(step.objective_) else links.with_complement(predictions)
+    return predictions if callable(step.objective_) or len(predictions) > 1 else computed(normalised, predictions)
 
 
 @reads("LGBMClassifier", "predict")
@@ -102,7 +108,7 @@ def _label(step: Any, x: Data) -> Data | Features:
     head, scores = _scores(step, x)
     if callable(step.objective_):
         return _linked(head, scores)
-    if len(scores) == 1 and _LINKS[head["objective"][0]] is not links.sigmoid:
+    if len(scores) == 1 and _LINKS[head["objective"][0]] is not torch.sigmoid:
         scores = affine(_linked(head, scores), 1, -0.5)
     return labelled(scores, step.classes_[: max(len(scores), 2)])
 
@@ -116,7 +122,8 @@ def _linked(head: Fields, scores: Features) -> Features:
     slope = next((float(each.removeprefix("sigmoid:")) for each in options if each.startswith("sigmoid:")), 1.0)
     rounds = int(head["rounds"][0]) if "average_output" in head else 1
     scores = affine(scores, slope / rounds)
-    return computed(lambda y: y * y.abs(), scores) if "sqrt" in options else _LINKS[name](scores)
+    link = (lambda y: y * y.abs()) if "sqrt" in options else _LINKS[name]
+    return computed(link, scores) if link else scores
 
 
 def _scores(model: Any, x: Data) -> tuple[Fields, Features]:
@@ -143,7 +150,7 @@ def _scores(model: Any, x: Data) -> tuple[Fields, Features]:
     if not linear:
         return head, scores
 
-    def on_lines(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def on_lines(y: Tensor, x: Tensor) -> Tensor:
         return y[:, :size] + (y[:, size:].unflatten(1, (-1, size)) * x[:, :, None]).sum(1)
 
     return head, computed(on_lines, scores, filled([features[at] for at in linear], [0.0] * len(linear)))
@@ -201,8 +208,7 @@ def _test(tree: Fields, node: int, width: int) -> Test:
     threshold = float(tree["threshold"][node])
     if kind & _IS_CATEGORICAL:
         start, stop = map(int, tree["cat_boundaries"][int(threshold) :][:2])
-        bits = np.unpackbits(np.array(tree["cat_threshold"][start:stop], "<u4").view(np.uint8), bitorder="little")
-        return Test(column, "in", tuple(np.flatnonzero(bits).tolist()), False)
+        return Test(column, "in", set_bits(tree["cat_threshold"][start:stop]), False)
     goes_left = threshold >= 0 if kind >> 2 == _NOTHING_IS_MISSING else bool(kind & _MISSING_GO_LEFT)
     column += width if kind >> 2 == _ZERO_IS_MISSING else 0
     if abs(threshold) <= _ZERO:

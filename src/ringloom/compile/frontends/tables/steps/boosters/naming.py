@@ -22,6 +22,11 @@ class ByName:
         """None if it was fitted without names."""
         raise NotImplementedError
 
+    @property
+    def feature_names_in_(self) -> Sequence[str]:
+        """The columns to take from a file; or none, for all of them."""
+        return self.feature_names() or ()
+
     def typed(self, frame: Any) -> Any:
         """A frame of the model's columns, in the types that the model needs."""
         return frame
@@ -45,17 +50,17 @@ class ByName:
             return table
         places, names = self._places(table), self.feature_names()
         table = table if places is None else table.iloc[:, places]
-        return self.typed(table.set_axis(names, axis=1) if names and len(names) == table.shape[1] else table)
+        return self.typed(table.set_axis(names, axis=1) if names else table)
 
     def _places(self, table: Any) -> list[int] | None:
         if not is_frame(table) or not (names := self.feature_names()):
             return None
-        if (given := Sheet.of(table.head(0)).names) is None:
-            return None
-        sheet = Sheet(given if set(names) <= set(given) else _spelt(given), [np.zeros(0)] * len(given), (), "It")
-        wanted = names if set(names) <= set(given) else _spelt(names)
+        given = list(map(str, table.columns))
+        if set(names) <= set(given):
+            return list(map(given.index, names))
         try:
-            return places_of([Column(name, "float64") for name in wanted], sheet)
+            sheet = Sheet(Sheet.of(table.head(0)).names and _spelt(given), [np.zeros(0)] * len(given), ())
+            return places_of([Column(name, "float64") for name in _spelt(names)], sheet)
         except InputError:
             raise CaptureError(
                 f"it was fitted on the columns {list(names)}, and the example has {given}. Rename them, or give an "

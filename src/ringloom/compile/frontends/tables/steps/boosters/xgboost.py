@@ -8,18 +8,21 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.special import logit
+from torch import Tensor
 
 from ringloom.client.columns import Floats
-from ringloom.compile.frontends.tables.algebra import Features, affine, among, as_float32, filled, linear
+from ringloom.compile.frontends.tables.algebra import Features, affine, among, as_float32, computed, filled, linear
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
-from ringloom.compile.frontends.tables.steps import links
+from ringloom.compile.frontends.tables.scores import flags, normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     blanked,
     category_places,
+    known_names,
     positions,
     refuse_others,
     whole_codes,
@@ -34,22 +37,21 @@ Json = dict[str, Any]
 class _Objective(NamedTuple):
     """`link` makes predictions of margins, and `margin` makes one of the stored base score."""
 
-    link: Callable[[Features], Features]
+    link: Callable[[Tensor], Tensor] | None = None
     margin: Callable[[Floats], Floats] = np.asarray
+
+    def of(self, margins: Features) -> Features:
+        return computed(self.link, margins) if self.link else margins
 
 
 _OBJECTIVES = {
-    name: objective
-    for names, objective in {
-        "reg:squarederror reg:squaredlogerror reg:pseudohubererror reg:absoluteerror reg:quantileerror "
-        "reg:expectileerror binary:logitraw binary:hinge multi:softmax rank:pairwise rank:ndcg rank:map": _Objective(
-            links.identity
-        ),
-        "reg:logistic binary:logistic": _Objective(links.sigmoid, logit),
-        "count:poisson reg:gamma reg:tweedie survival:cox survival:aft": _Objective(links.exponential, np.log),
-        "multi:softprob": _Objective(links.softmax),
-    }.items()
-    for name in names.split()
+    **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:pseudohubererror"], _Objective()),
+    **dict.fromkeys(["reg:absoluteerror", "reg:quantileerror", "rank:pairwise", "rank:ndcg", "rank:map"], _Objective()),
+    **dict.fromkeys(["binary:logitraw", "binary:hinge", "multi:softmax"], _Objective()),
+    **dict.fromkeys(["reg:logistic", "binary:logistic"], _Objective(torch.sigmoid, logit)),
+    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], _Objective(torch.exp, np.log)),
+    **dict.fromkeys(["survival:cox", "survival:aft"], _Objective(torch.exp, np.log)),
+    "multi:softprob": _Objective(softmax),
 }
 
 
@@ -103,7 +105,7 @@ def _labels(step: Any, x: Data) -> Data:
     if name.startswith("multi:"):
         return labelled([*margins[::-1], *margins], [0.0, 1.0])
     at_half = 0.0 if name == "binary:hinge" else _OBJECTIVES[name].margin(np.array(0.5))
-    return _signs(affine(margins, 1, -at_half), [0, 1] if len(margins) == 1 else [0.0, 1.0])
+    return flags(margins, float(at_half), (0, 1) if len(margins) == 1 else (0.0, 1.0))
 
 
 @reads("XGBClassifier", "predict_proba")
@@ -112,7 +114,8 @@ def _probabilities(step: Any, x: Data) -> Features:
     name = learner["objective"]["name"]
     if name == "binary:hinge":
         raise CaptureError("binary:hinge gives labels and no probabilities. Build its predict")
-    return links.softmax(margins) if name == "multi:softmax" else links.with_complement(_OBJECTIVES[name].link(margins))
+    predictions = computed(softmax, margins) if name == "multi:softmax" else _OBJECTIVES[name].of(margins)
+    return predictions if len(predictions) > 1 else computed(normalised, predictions)
 
 
 def _booster(model: Any) -> Any:
@@ -139,11 +142,7 @@ def _prediction(learner: Json, margins: Features) -> Data | Features:
     name = learner["objective"]["name"]
     if name == "multi:softmax":
         return labelled(margins, np.arange(len(margins), dtype=float))
-    return _signs(margins, [0.0, 1.0]) if name == "binary:hinge" else _OBJECTIVES[name].link(margins)
-
-
-def _signs(margins: Features, classes: Sequence[float]) -> Data:
-    return labelled([score for margin in margins for score in (0.0, margin)], classes)
+    return flags(margins, classes=(0.0, 1.0)) if name == "binary:hinge" else _OBJECTIVES[name].of(margins)
 
 
 def _margins(learner: Json, x: Data, marker: float, rounds: int | None) -> Features:
@@ -177,16 +176,16 @@ def _coded(learner: Json, x: Data) -> list[Feature]:
     """A column of the type `category` becomes its codes: those of the fitting, if the model has kept them."""
     features, stored = list(x.features), _stored_categories(learner)
     for at in category_places(x.sample):
-        categories = _categories(x.sample.iloc[:, at], stored.get(at))
+        categories = _categories(x.sample.iloc[:, at], stored[at]) if at in stored else known_names(features[at])
         refuse_others(features[at], categories)
         features[at] = positions(features[at], categories)
     return features
 
 
-def _categories(column: Any, stored: list[Any] | None) -> list[Any]:
+def _categories(column: Any, stored: list[Any]) -> list[Any]:
     """In the order of their codes."""
     given = column.cat.categories.tolist() if hasattr(column, "cat") else []
-    if stored is None or stored == _as_stored(given):
+    if stored == _as_stored(given):
         return given
     if not all(each.isascii() for each in stored if isinstance(each, bytes)):
         raise CaptureError(
