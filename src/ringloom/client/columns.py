@@ -246,15 +246,15 @@ def _flags(column: Column, x: Floats) -> NDArray[np.bool_]:
     return np.hstack([x[:, None] == _listed(column), np.isnan(x)[:, None][:, : int(column.missing)]])
 
 
-def encode(columns: Sequence[Column], table: Floats) -> dict[str, Floats]:
-    """The numbers, flags and keys of what `read` gave, each only if there are any."""
+def encode(columns: Sequence[Column], table: Floats) -> dict[str, NDArray[Any]]:
+    """The numbers, flags and keys of what `read` gave, each only if there are any. The flags are Booleans."""
     own = list(zip(columns, table.T, strict=True))
     parts: dict[str, list[NDArray[Any]]] = {
         "numbers": [np.where(_is_flagged(column, x), 0.0, x) for column, x in own if column.plain],
         "flags": [_flags(column, x) for column, x in own if column.flags],
         "keys": [np.nan_to_num(x, nan=-LARGEST_KEY) for column, x in own if column.compared],
     }
-    return {name: np.column_stack(part).astype(np.float64) for name, part in parts.items() if part}
+    return {name: np.column_stack(part) for name, part in parts.items() if part}
 
 
 def check_ranges(

@@ -32,8 +32,10 @@ STEP: ContextVar[str] = ContextVar("step", default="table")
 """The name of the step that is being read, under which the report shows its work."""
 _serials = itertools.count()
 
+# PyTorch prints what a traced module holds, which would grow exponentially with the steps. So these have no `repr`.
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class Source:
     """A column of the example, and what the model has said of it so far. Its `dtype` is "category" if it holds text.
 
@@ -72,7 +74,7 @@ class Source:
         return inside, [*inside, self.after(inside[-1]) if inside else min(max(self.typical, low), high)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Operation:
     """One step's work on many features, which are its *items*.
 
@@ -85,13 +87,12 @@ class Operation:
     smooth: Callable[..., Tensor] | None
     exact: Callable[..., NDArray[Any]] | None = None
     line: tuple[Floats, Floats] | None = None
-    # PyTorch prints what a traced module holds, and that would grow exponentially with the steps.
-    operands: tuple[Sequence["Feature"], ...] = field(default=(), repr=False)
+    operands: tuple[Sequence["Feature"], ...] = ()
     step: str = field(default_factory=STEP.get)
     serial: int = field(default_factory=_serials.__next__)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Exact:
     """A function of one column. `specials` has its values on single cells, and always on the missing one.
 
@@ -123,7 +124,7 @@ class Exact:
         return self.levels[bisect_left(self.edges, cell) if self.edges else 0]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Mixed:
     """An `item` of an `operation` that the server computes. It is missing where any of its flat `gaps` is 1."""
 

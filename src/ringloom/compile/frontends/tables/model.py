@@ -21,7 +21,7 @@ from ringloom.compile.frontends.tables.table import Cells, Table, middle
 from ringloom.errors import CaptureError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reading:
     """A model that has been read from the `sources`. `finish` makes its results from a tensor for each of the `ends`.
 
@@ -115,8 +115,7 @@ class TableModel(StandIn):
         """The parts that a client makes of a table. `rows` are what messages call its rows."""
         sheet = Sheet(None, [cells[source.place] for source in self.sources], rows, self.table.sheet.source)
         values = encoding.read(self.columns, replace(sheet, rows=rows if len(rows) else range(len(cells[0]))))
-        parts = encoding.encode(self.columns, values).items()
-        return {name: torch.from_numpy(x > 0 if name == "flags" else x) for name, x in parts}
+        return {name: torch.from_numpy(x) for name, x in encoding.encode(self.columns, values).items()}
 
     def _decode(self, parts: Mapping[str, Tensor]) -> Cells:
         """Inverts `encode`. A column that is not sent has the cell of the calibration's first row."""

@@ -18,7 +18,7 @@ Cells = Sequence[NDArray[Any]]
 """A table as one array for each column."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """`sheet` is the calibration, in the columns of the `example`, which has so many `rows`."""
 

@@ -1,5 +1,6 @@
 """Steps that change each column by itself, and are monotone by their type."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,7 @@ def own_arithmetic(transform: Callable[[Any], Any], sample: Any) -> Callable[[It
         rows[order] = np.arange(len(items)) - np.searchsorted(items[order], items[order])
         table = np.tile(filler, (rows.max() + 1, 1))
         table[rows, items] = x
-        with config_context(assume_finite=True):
+        with config_context(assume_finite=True), warnings.catch_warnings(action="ignore"):
             y = transform(sparse.csr_array(table) if sparse.issparse(sample) else table)
         return dense(y)[rows, items]
 
