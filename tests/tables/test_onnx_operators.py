@@ -45,6 +45,8 @@ CLASSIFIERS = [
         support_vectors = [1.0, 0.0, 0.2, 1.0, -1.0, 0.5], vectors_per_class = [1, 1, 1], kernel_type = "RBF" """,
     f"""TreeEnsembleClassifier<{STUMP}, classlabels_int64s = [0, 1], class_treeids = [0, 0], class_nodeids = [1, 2],
         class_ids = [0, 0], class_weights = [0.3, -0.8]""",
+    f"""TreeEnsembleClassifier<{STUMP}, classlabels_int64s = [0, 1], class_treeids = [0, 0], class_nodeids = [1, 2],
+        class_ids = [0, 0], class_weights = [0.3, 0.8]""",
 ]
 
 

@@ -92,3 +92,15 @@ def test_text_for_a_number_is_refused():
     model = to_onnx(DecisionTreeRegressor().fit([[0.0], [1.0]], [0, 1]), np.zeros((1, 1), "f4"))
     with pytest.raises(rl.CaptureError, match="column 'size' does not hold numbers"):
         built(model, pd.DataFrame({"size": ["small", "large"]}))
+
+
+def test_a_model_of_token_ids_that_guards_against_nan_is_no_table():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (int64[N, 2] ids) => (float[N, 2] y) <float[3] table = {0.5, -1, 2}, float zero = {0}> {
+            x = Gather(table, ids)
+            is_nan = IsNaN(x)
+            y = Where(is_nan, zero, x)
+        }""")
+    circuit = rl.build(model, np.array([[0, 1]]), ranges=(0, 2), security=None)
+    assert circuit.simulate(np.array([[2, 0]]))[0].tolist() == pytest.approx([2, 0.5], abs=2e-3)

@@ -23,11 +23,16 @@ from ringloom.compile.frontends.tables.model import Reading
 from ringloom.compile.frontends.tables.table import Cells, Table
 from ringloom.errors import CaptureError, InputError
 
-_ENCODERS = ("CategoryMapper", "Imputer", "IsNaN", "LabelEncoder", "OneHotEncoder")
+_ENCODERS = ("CategoryMapper", "Imputer", "LabelEncoder", "OneHotEncoder")
 
 
 def is_of_tables(graph: Graph) -> bool:
-    return any(node.op_type in (*TREES, *_ENCODERS) for node in graph.nodes)
+    """Whether it has trees or encoders, or looks for missing values in an input."""
+    inputs = {value.name for value in graph.inputs}
+    return any(
+        node.op_type in (*TREES, *_ENCODERS) or (node.op_type == "IsNaN" and node.input[0] in inputs)
+        for node in graph.nodes
+    )
 
 
 def read_table_model(graph: Graph, table: Table) -> Reading:

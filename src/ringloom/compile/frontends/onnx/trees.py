@@ -104,6 +104,6 @@ def _regress(x: Tensor, post_transform: str | int = "NONE", **attributes: Any) -
 
 @defines("TreeEnsembleClassifier")
 def _classify(x: Tensor, post_transform: str = "NONE", **attributes: Any) -> Any:
-    # One score from weights that are never negative is a probability.
-    is_share = post_transform == "NONE" and min(_listed(attributes, "class_weights")) >= 0
+    # onnxruntime takes one score from weights that are never negative for a probability, whatever the transform.
+    is_share = min(_listed(attributes, "class_weights")) >= 0
     return classified(_scores(x, attributes), post_transform, _labels(attributes), 0.5 * is_share)
