@@ -143,3 +143,13 @@ def test_an_estimator_is_built_from_a_spreadsheet_and_every_row_gets_a_result(ri
     rows = ROWS.head(4).set_axis(["1001", "#1002", "# 1003", "1004"])
     rows.to_csv("new.csv", index_label="id")
     assert np.allclose(np.loadtxt(scores(ringloom, "new.csv"), skiprows=1), pipeline.predict(rows), atol=0.05)
+
+
+def test_a_stray_word_in_the_calibration_is_named(ringloom, tmp_path, pipeline):
+    (tmp_path / "fitted.pickle").write_bytes(pickle.dumps(pipeline))
+    (tmp_path / "m.py").write_text("import pickle\nf = pickle.load(open('fitted.pickle', 'rb'))")
+    seen = TRAIN.astype({"weight": object})
+    seen.iloc[4, 3] = "heavy"
+    seen.to_csv("seen.csv", index=False)
+    message = ringloom("build m.py:f --calibration seen.csv -o m.circuit --security none", 1)
+    assert "row 6, column 4: 'heavy' is not a number" in message

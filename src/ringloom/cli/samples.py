@@ -32,7 +32,8 @@ def read_samples(
         if files[0].suffix.startswith((".npy", ".safetensors")):
             table = np.atleast_1d(read_with_header(files[0], None, options)[0])
         else:
-            table = read_frame(bytes_of(files[0]), str(files[0]), options, options.names or fitted_names(model))
+            fitted, method = options.names or fitted_names(model), getattr(model, "predict", model)
+            table = read_frame(bytes_of(files[0]), str(files[0]), options, fitted, method if callable(method) else None)
         return {"example": table[: sizes[0][0] if sizes else 1], "calibration": table}
     dtype = input_dtype(model)
     examples = tuple(torch.zeros(shape, dtype=dtype) for shape in sizes) or examples
