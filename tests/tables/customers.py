@@ -39,6 +39,7 @@ _THIRD = np.digitize(SPENDING, np.quantile(SPENDING, [0.3, 0.65]))
 TARGETS = {
     "number": SPENDING,
     "numbers": np.column_stack([SPENDING, TRAIN.age / 10 - SPENDING]),
+    "smooth": (np.sin(TRAIN.age / 10) + np.cos(TRAIN.visits) + TRAIN.member).to_numpy(),
     "two": np.where(np.median(SPENDING) < SPENDING, "yes", "no"),
     "three": np.array(["low", "middle", "high"], object)[_THIRD],
     "flags": np.column_stack([_THIRD > 0, TRAIN.age + 5 * SPENDING > 70, _THIRD > 1]).astype(int),

@@ -16,7 +16,7 @@ from sklearn.semi_supervised import LabelSpreading
 
 import ringloom as rl
 from tests.tables.customers import HELD_OUT, ROWS, SPENDING, TARGETS, TRAIN, assert_read, assert_runs, fitted, prepared
-from tests.tables.judging import as_read, reading
+from tests.tables.judging import as_read, assert_same, built, reading
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 small = partial(MLPClassifier, (5, 4), max_iter=30, learning_rate_init=0.05)
@@ -108,6 +108,30 @@ def test_a_refusal_names_the_estimator_and_the_cause(estimator, copies, words):
         reading(model, TRAIN)
 
 
+def test_a_line_with_no_slope_has_nothing_to_encrypt():
+    with pytest.raises(rl.CaptureError, match=r"Lasso.*depends on no column"):
+        built(fitted(prepared(lines.Lasso(100)), "number"), TRAIN)
+
+
+@pytest.mark.slow
+def test_gaussian_naive_bayes_needs_smoothing_where_a_class_lacks_a_category():
+    target = np.where(TRAIN.city == "Oslo", "yes", TARGETS["two"])
+    with pytest.raises(rl.CaptureError, match=r"GaussianNB.*var_smoothing=1e-2"):
+        reading(fitted(prepared(naive_bayes.GaussianNB()), target), TRAIN)
+    function = fitted(prepared(naive_bayes.GaussianNB(var_smoothing=1e-2)), target).predict_proba
+    assert_same(built(function, TRAIN, rows=1).simulate(HELD_OUT), function(HELD_OUT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["two", "three"])
+def test_the_probabilities_of_a_support_vector_machine_need_a_looser_tolerance(target):
+    function = fitted(prepared(svm.SVC(probability=True)), target).predict_proba
+    with pytest.raises(rl.CaptureError, match=r"SVC.*tolerance=0\.01"):
+        built(function, TRAIN)
+    assert_same(built(function, TRAIN, rows=1, tolerance=0.01).simulate(HELD_OUT), function(HELD_OUT), 0.01)
+
+
+@pytest.mark.slow
 def test_a_row_with_no_neighbour_in_the_radius_is_flagged():
     model = neighbors.RadiusNeighborsClassifier(5).fit(TRAIN[["age"]], TARGETS["two"])
     circuit = rl.build(model, TRAIN[["age"]].head(2), calibration=TRAIN[["age"]], security=None)
@@ -120,7 +144,7 @@ def test_a_row_with_no_neighbour_in_the_radius_is_flagged():
     ("model", "target", "method"),
     [
         (prepared(lines.PoissonRegressor()), "number", "predict"),
-        (prepared(QuadraticDiscriminantAnalysis()), "two", "predict_proba"),
+        slow(prepared(QuadraticDiscriminantAnalysis()), "two", "predict_proba"),
         slow(prepared(naive_bayes.GaussianNB()), "three", "predict"),
         slow(prepared(naive_bayes.BernoulliNB()), "three", "predict_proba"),
         slow(

@@ -1,6 +1,5 @@
 """The operators of `ai.onnx.ml` other than trees: linear models, support vector machines and scalers."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from ringloom.compile.frontends.model.reference import Labelled
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, chosen, constant, defines, tensor
+from ringloom.compile.frontends.tables.pairs import coupled, pair_weights, votes
 
-# `_coupled` takes 2^_SQUARINGS steps towards its fixed point, by squaring the matrix of one step so often.
-_SQUARINGS = 8
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda scores: scores,
     "LOGISTIC": torch.sigmoid,
@@ -129,25 +127,17 @@ def _classify_by_vectors(
     if not any(vectors_per_class):
         return _classify_without_vectors(x, coefficients, rho[0], labels, post_transform)
     count = len(vectors_per_class)
-    owners = np.repeat(np.arange(count), vectors_per_class)
-    own = np.reshape(coefficients, (count - 1, -1))
-    pairs = list(itertools.combinations(range(count), 2))
-    weights = [own[second - 1] * (owners == first) + own[first] * (owners == second) for first, second in pairs]
-    kernel = _kernel(x, support_vectors, kernel_type, kernel_params)
-    decisions = F.linear(kernel, constant(weights, len(pairs), -1)) + constant(rho)
-    firsts, seconds = (constant(np.eye(count)[list(side)], len(pairs), count) for side in zip(*pairs, strict=True))
-    if count == 2:
-        votes = torch.cat([decisions, -decisions], 1)
-    else:
-        votes = (decisions > 0).double() @ (firsts - seconds) + seconds.sum(0)
+    weights = pair_weights(constant(coefficients, count - 1, -1), torch.tensor(vectors_per_class))
+    decisions = F.linear(_kernel(x, support_vectors, kernel_type, kernel_params), weights) + constant(rho)
+    tally = torch.cat([decisions, -decisions], 1) if count == 2 else votes(decisions > 0, count)
     if prob_a:
         wins = (-decisions * constant(prob_a) - constant(prob_b)).sigmoid()
-        scores = transformed(_coupled(wins, firsts, seconds), post_transform)
+        scores = transformed(coupled(wins, count), post_transform)
     elif count == 2:
         scores = _for_both(decisions, post_transform, 0 if post_transform == "NONE" else 1)
     else:
         scores = transformed(decisions, post_transform)
-    return _best(votes, labels), scores
+    return _best(tally, labels), scores
 
 
 def _classify_without_vectors(x: Tensor, coefficients: Any, rho: float, labels: Any, post_transform: str) -> Any:
@@ -158,18 +148,6 @@ def _classify_without_vectors(x: Tensor, coefficients: Any, rho: float, labels: 
     first, second = scores.split(1, 1)
     high = 0.5 if min(coefficients) >= 0 else 0
     return _second_if_positive(torch.maximum(second - first, first - high), labels), transformed(scores, post_transform)
-
-
-def _coupled(wins: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
-    """The probabilities p of sum 1 that minimise Σ (r_ji·p_i − r_ij·p_j)² (Wu, Lin and Weng 2004)."""
-    if (count := firsts.shape[1]) == 2:
-        return torch.cat([wins, 1 - wins], 1)
-    residuals = (1 - wins)[..., None] * firsts - wins[..., None] * seconds
-    identity = torch.eye(count, dtype=torch.float64)
-    step = identity - (identity - 1 / count) @ (residuals.mT @ residuals) * (1.5 / count)
-    for _ in range(_SQUARINGS):
-        step = step @ step
-    return step.mean(-1)
 
 
 @defines("Scaler")

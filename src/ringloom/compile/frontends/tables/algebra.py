@@ -64,7 +64,8 @@ class Linear:
 def linear(features: Features, weights: Any, offsets: ArrayLike = 0.0) -> list[Feature]:
     """`weights` has a row for each result, or is a single row."""
     matrix, bias = constant(weights).reshape(-1, len(features)), constant(offsets).flatten()
-    return computed(Linear(matrix, bias), features)
+    results = computed(Linear(matrix, bias), features)
+    return results if matrix.any() else [*bias.expand(len(matrix)).tolist()]
 
 
 def apply(

@@ -24,6 +24,8 @@ from ringloom.progress import announce
 
 ROUNDING = 1e-5
 """What a library's float32 arithmetic may lose, as a share of a value."""
+# What a library may lose by stopping an iteration early, as LIBSVM does for probabilities.
+_ITERATED = 0.01
 _LEAST_ROWS = 1024
 _ROWS_AT_ONCE = 512
 # A column that the model computes with is tried at so many evenly spaced numbers.
@@ -45,6 +47,11 @@ def check(model: TableModel, tolerance: float) -> None:
             wrong = _departures(model, part, sizes, tolerance)
             if len(wrong) and cells is not sheet.cells:
                 wrong = wrong[_is_defined(model, [x[wrong] for x in part])]
+            if len(wrong) and not len(_departures(model, [x[wrong] for x in part], sizes, _ITERATED)):
+                raise CaptureError(
+                    "its own results lie further than the tolerance from those that its fitted attributes give, as "
+                    f"where an iteration stops early. Pass tolerance={_ITERATED}"
+                )
             if len(wrong):
                 place = (
                     f"row {sheet.rows[start + wrong[0]]} of the calibration"

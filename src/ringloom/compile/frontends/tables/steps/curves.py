@@ -1,6 +1,7 @@
 """Steps that put each column through a fitted curve, or into bins."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -99,16 +100,26 @@ def _inverse_quantiles(step: Any, x: Data) -> Features:
     return piecewise(_rounded(x, dtype), interpolations(exact, [knots] * len(x.features), dtype), exact)
 
 
+def isotonic(steps: Sequence[Any], x: Data) -> Features:
+    """Each feature through its own isotonic regression, which is constant beyond its ends."""
+
+    def exact(items: Items, y: Floats) -> Floats:
+        results = np.full(len(y), np.nan)
+        for item in np.unique(items[~np.isnan(y)]):
+            step, own = steps[item], (items == item) & ~np.isnan(y)
+            results[own] = step.predict(y[own].clip(step.X_min_, step.X_max_))
+        return results
+
+    knots = [step.X_thresholds_ for step in steps]
+    return piecewise(_rounded(x, knots[0].dtype), interpolations(exact, knots, knots[0].dtype), exact)
+
+
 @reads("IsotonicRegression", "predict transform")
 def _isotonic(step: Any, x: Data) -> Features:
-    def exact(_: Items, y: Floats) -> Floats:
-        return np.where(np.isnan(y), y, step.predict(np.nan_to_num(y).clip(step.X_min_, step.X_max_)))
-
     require_present(x.features)
     if step.out_of_bounds != "clip":
         _refuse_outside(x.features, step.X_min_, step.X_max_)
-    dtype = step.X_thresholds_.dtype
-    return piecewise(_rounded(x, dtype), interpolations(exact, [step.X_thresholds_], dtype), exact)
+    return isotonic([step], x)
 
 
 @reads("SplineTransformer")

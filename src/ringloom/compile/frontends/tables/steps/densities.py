@@ -25,6 +25,8 @@ from ringloom.compile.frontends.tables.steps.neighbours import closeness
 from ringloom.errors import CaptureError
 
 Scores = Callable[[Any, Data], Features]
+# Of the variances that one column has in different classes.
+_WIDEST_RATIO = 1e7
 
 
 def _log_likelihoods(classes: str) -> Callable[[Scores], Scores]:
@@ -70,6 +72,11 @@ def _gaussian(x: Data, means: Any, whiteners: Any, offsets: Any) -> Features:
 
 @_log_likelihoods("GaussianNB")
 def _independent(step: Any, x: Data) -> Features:
+    if (step.var_.max(0) > _WIDEST_RATIO * step.var_.min(0)).any():
+        raise CaptureError(
+            "a column is constant within some class, as where that class lacks a category, so its scores span too "
+            "many digits. Fit it with var_smoothing=1e-2, or give such columns to a BernoulliNB"
+        )
     return _gaussian(x, step.theta_, step.var_**-0.5, np.log(step.class_prior_) - np.log(step.var_).sum(1) / 2)
 
 

@@ -43,7 +43,7 @@ def kernel(
 @reads("_BaseKMeans Birch")
 def _distances(step: Any, x: Data) -> Features:
     centres = step.subcluster_centers_ if hasattr(step, "subcluster_centers_") else step.cluster_centers_
-    return computed(lambda y: squared_distances(y, centres).sqrt(), x.features)
+    return computed(lambda y: squared_distances(y, centres).abs().sqrt(), x.features)
 
 
 @reads("Nystroem")

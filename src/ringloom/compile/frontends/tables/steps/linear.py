@@ -62,9 +62,9 @@ def _partial_least_squares(step: Any, x: Data) -> Features:
     return _centred(x, step._x_mean, step.coef_, step.intercept_)
 
 
-@reads("_PLS")
+@reads("_PLS PLSSVD")
 def _latent_scores(step: Any, x: Data) -> Features:
-    return _centred(x, step._x_mean, step.x_rotations_.T / step._x_std)
+    return _centred(x, step._x_mean, getattr(step, "x_rotations_", step.x_weights_).T / step._x_std)
 
 
 @reads("SGDOneClassSVM", "decision_function")

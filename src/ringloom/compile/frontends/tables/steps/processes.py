@@ -88,11 +88,14 @@ def _label(step: Any, x: Data) -> Data:
 def _probabilities(step: Any, x: Data) -> Features:
     """The logistic function is taken for a sum of error functions, whose means under a normal law are known."""
     whitener = constant(solve_triangular(step.L_, np.diag(step.W_sr_), lower=True))
-    slopes, weights = constant(_gpc.LAMBDAS).flatten(), constant(_gpc.COEFS) / 2
+    # A last term of no weight keeps the prior's whole variance, as a row far from all others would. The fits then
+    # cover such rows even if the calibration is the rows that it was fitted on, whose variance is small.
+    slopes, weights = constant([*_gpc.LAMBDAS.flat, _gpc.LAMBDAS.min()]), constant([*_gpc.COEFS.flat, 0])[:, None] / 2
+    is_term = constant([1] * len(_gpc.COEFS) + [0])
 
     def probabilities(y: Tensor, covariances: Tensor) -> Tensor:
         mean = covariances @ constant(step.y_train_ - step.pi_)[:, None]
-        variance = _covariances(step.kernel_, y, None) - (covariances @ whitener.T).square().sum(1, True)
+        variance = _covariances(step.kernel_, y, None) - (covariances @ whitener.T).square().sum(1, True) * is_term
         return normalised((mean * (slopes**-2 + 2 * variance).rsqrt()).erf() @ weights + weights.sum())
 
     return computed(probabilities, x.features, _with_training_rows(step, x))

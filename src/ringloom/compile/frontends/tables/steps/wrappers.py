@@ -8,6 +8,7 @@ import torch
 from ringloom.compile.frontends.tables.algebra import Features, affine, computed
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, read, reads
 from ringloom.compile.frontends.tables.scores import joined, mean, normalised, runs, softmax
+from ringloom.compile.frontends.tables.steps.curves import isotonic
 from ringloom.compile.frontends.tables.steps.members import first_method, on, responses
 from ringloom.errors import CaptureError
 
@@ -88,8 +89,7 @@ def _each_calibrated(step: Any, scores: list[Features]) -> Features:
         slopes, offsets = np.transpose([(each.a_, each.b_) for each in calibrators])
         values: Features = computed(torch.sigmoid, affine(joined(scores), -slopes, -offsets))
     else:
-        pairs = zip(calibrators, joined(scores), strict=True)
-        values = joined([read(each, "predict", Data([y], each.X_thresholds_[:1])).features for each, y in pairs])
+        values = isotonic(calibrators, Data(joined(scores), None))
     if len(step.classes_) == 2:
         return values
     rest = iter(values)
