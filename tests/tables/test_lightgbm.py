@@ -172,6 +172,7 @@ def test_early_stopping_of_predictions_is_refused():
         reading(model, TRAIN)
 
 
+@pytest.mark.slow
 def test_it_runs_under_encryption():
     model = lgb.LGBMRegressor(**CATEGORICAL, zero_as_missing=True).fit(MIXED, MIXED_SCORE)
     assert_runs(model.predict, MIXED, critical(MIXED_HELD_OUT)[::4])

@@ -170,17 +170,19 @@ def test_an_estimator_stops_at_its_best_iteration_and_a_booster_does_not():
     assert_read(model.get_booster().predict, judge=judge_of(model.get_booster()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"booster": "dart", "rate_drop": 0.5, "missing": -999},
-        pytest.param({"booster": "gblinear"}, marks=pytest.mark.slow),
-        pytest.param({"multi_strategy": "multi_output_tree"}, marks=pytest.mark.slow),
+        {"booster": "gblinear"},
+        {"booster": "gblinear", "missing": -999},
+        {"multi_strategy": "multi_output_tree"},
     ],
 )
 def test_it_runs_under_encryption(options):
-    model = xgb.XGBRegressor(**SMALL, **options).fit(TRAIN, TARGETS["numbers"])
-    assert_runs(model.predict, rows=critical(HELD_OUT)[::4].fillna(options.get("missing", np.nan)))
+    train, rows = (each.fillna(options.get("missing", np.nan)) for each in (TRAIN, critical(HELD_OUT)[::4]))
+    assert_runs(xgb.XGBRegressor(**SMALL, **options).fit(train, TARGETS["numbers"]).predict, train, rows)
 
 
 @pytest.mark.slow
