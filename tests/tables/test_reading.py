@@ -4,13 +4,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightgbm import LGBMRegressor
 from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import KNNImputer, MissingIndicator, SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, OrdinalEncoder, PowerTransformer, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MaxAbsScaler,
+    OneHotEncoder,
+    OrdinalEncoder,
+    PowerTransformer,
+    StandardScaler,
+)
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from xgboost import XGBRegressor
 
 import ringloom as rl
 from ringloom.compile.frontends.tables import reading as registry
@@ -80,6 +89,20 @@ def test_a_marker_that_no_step_fills_in_is_refused_and_not_taken_for_a_number(mo
     monkeypatch.setitem(registry._READERS, ("MaxAbsScaler", "transform"), blanked)
     with pytest.raises(rl.InputError, match="where the model is defined"):
         built(pipeline, x).simulate(np.array([[-1.0]]))
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_computed_zero_is_missing_where_the_library_says_so(library):
+    table = pd.DataFrame(RANDOM.integers(1, 6, (300, 2)), columns=["a", "b"]).assign(kind=["x", "y", "z"] * 100)
+    difference = FunctionTransformer(lambda x: (x.a - x.b).to_frame())
+    columns = make_column_transformer((difference, ["a", "b"]), (OneHotEncoder(), ["kind"]), sparse_threshold=1)
+    options = {"n_estimators": 2, "max_depth": 2, "n_jobs": 1, "learning_rate": 1}
+    last = (
+        XGBRegressor(**options) if library == "xgboost" else LGBMRegressor(**options, zero_as_missing=True, verbose=-1)
+    )
+    pipeline = make_pipeline(columns, last).fit(table, ((table.a == table.b) | (table.a - table.b > 2)) * 1.0)
+    circuit = built(pipeline, table[table.a != table.b], 8)
+    assert_same(circuit.simulate(table), pipeline.predict(table))
 
 
 def test_seven_hundred_integer_codes():

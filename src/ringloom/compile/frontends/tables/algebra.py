@@ -274,21 +274,25 @@ def missing(features: Features) -> list[Feature]:
     """1 where a feature is missing, and else 0."""
 
     @cache
-    def any_of(gaps: frozenset[Exact]) -> Feature:
-        first, *rest = ordered = sorted(gaps, key=lambda gap: gap.source.place)
+    def any_of(gaps: frozenset[Feature]) -> Feature:
+        first, *rest = ordered = sorted(gaps, key=_rank)
         return computed(lambda x: 1 - is_none(x.sum(1, True), x.shape[1]), ordered)[0] if rest else first
 
     return [any_of(gaps) if gaps else float(is_nan(x)) for x, gaps in zip(features, _gaps(features), strict=True)]
 
 
-def _gaps(features: Features) -> list[frozenset[Exact]]:
-    """For each feature, flat ones of which some are 1 where it is missing."""
+def _rank(gap: Any) -> tuple[bool, int]:
+    return (True, gap.operation.serial) if isinstance(gap, Mixed) else (False, gap.source.place)
+
+
+def _gaps(features: Features) -> list[frozenset[Feature]]:
+    """For each feature, conditions of which some are 1 where it is missing."""
     curves = list(dict.fromkeys(each for each in features if isinstance(each, Exact) and each.operation))
     pieces = [each.source.pieces(each.edges) for each in curves]
     levels = usual_values(curves, [numbers for _, numbers in pieces])
     stairs = {x: (edges, own) for x, (edges, _), own in zip(curves, pieces, levels, strict=True)}
 
-    def gaps(x: Feature) -> frozenset[Exact]:
+    def gaps(x: Feature) -> frozenset[Feature]:
         if not isinstance(x, Exact):
             return x.gaps if isinstance(x, Mixed) else frozenset()
         edges, own = stairs.get(x) or (x.edges, x.levels or [0.0])

@@ -126,12 +126,12 @@ class Exact:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Mixed:
-    """An `item` of an `operation` that the server computes. It is missing where any of its flat `gaps` is 1."""
+    """An `item` of an `operation` that the server computes. It is missing where any of its `gaps` is 1."""
 
     operation: Operation
     item: int
     operands: tuple["Feature", ...] = ()
-    gaps: frozenset[Exact] = frozenset()
+    gaps: frozenset["Feature"] = frozenset()
 
 
 Feature = Exact | Mixed | float

@@ -9,7 +9,18 @@ import numpy as np
 import pandas as pd
 
 from ringloom.client.columns import is_frame
-from ringloom.compile.frontends.tables.algebra import Features, apply, look_up, refuse, require_numbers, where
+from ringloom.compile.frontends.tables.algebra import (
+    Features,
+    above,
+    affine,
+    among,
+    apply,
+    look_up,
+    refuse,
+    require_numbers,
+    total,
+    where,
+)
 from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed, is_nan
 from ringloom.errors import CaptureError
 
@@ -72,9 +83,16 @@ def whole_codes(feature: Feature, known: Collection[float], rounding: Callable[[
     return code
 
 
-def blanked(features: Features, is_marker: Callable[[Features], Features]) -> list[Feature]:
-    """Missing where a feature has a marker. What the server computes has no exact value, and so never has one."""
-    places = [at for at, each in enumerate(features) if not isinstance(each, Mixed)]
-    exact = [features[at] for at in places]
-    found = dict(zip(places, where(is_marker(exact), [math.nan] * len(exact), exact), strict=True))
-    return [found.get(at, each) for at, each in enumerate(features)]
+def blanked(features: Features, marker: float, width: float = 0.0) -> list[Feature]:
+    """Missing where a feature is the marker, or within `width` of it. Only trees may take the result."""
+    if math.isnan(marker):
+        return list(features)
+    exact = [0.0 if isinstance(each, Mixed) else each for each in features]
+    if width:
+        marks = total(above(exact, marker - width, inclusive=True), affine(above(exact, marker + width), -1))
+    else:
+        marks = among(exact, [[marker]] * len(exact))
+    return [
+        replace(x, gaps=x.gaps | {*among([x], [[marker]])}) if isinstance(x, Mixed) else y
+        for x, y in zip(features, where(marks, [math.nan] * len(exact), exact), strict=True)
+    ]

@@ -12,13 +12,11 @@ from torch import Tensor
 
 from ringloom.compile.frontends.tables.algebra import (
     Features,
-    above,
     affine,
     as_float32,
     computed,
     filled,
     require_present,
-    total,
 )
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test, set_bits
@@ -145,7 +143,7 @@ def _scores(model: Any, x: Data) -> tuple[Fields, Features]:
         known = {int(code) for code in head["feature_infos"][at].split(":")} - {-1}
         features[at] = whole_codes(features[at], known, np.trunc)
     zeroed = {test.column - width for test in forest.tests if test.column >= width}
-    again = blanked([each if at in zeroed else 0.0 for at, each in enumerate(features)], _is_zero)
+    again = blanked([each if at in zeroed else 0.0 for at, each in enumerate(features)], 0.0, _ZERO)
     scores = forest.of([*features, *again])
     if not linear:
         return head, scores
@@ -172,10 +170,6 @@ def _as_compared(x: Data, categories: Sequence[Sequence[Any]], forest: Forest) -
         require_present(features)
         return as_float32(features)
     return features
-
-
-def _is_zero(features: Features) -> Features:
-    return total(above(features, -_ZERO, inclusive=True), affine(above(features, _ZERO), -1))
 
 
 def _forest(trees: Sequence[Fields], size: int, width: int, linear: Sequence[int]) -> Forest:

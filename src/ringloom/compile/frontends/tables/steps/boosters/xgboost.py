@@ -14,7 +14,7 @@ from scipy.special import logit
 from torch import Tensor
 
 from ringloom.client.columns import Floats
-from ringloom.compile.frontends.tables.algebra import Features, affine, among, as_float32, computed, filled, linear
+from ringloom.compile.frontends.tables.algebra import Features, affine, as_float32, computed, filled, linear
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
@@ -153,23 +153,19 @@ def _margins(learner: Json, x: Data, marker: float, rounds: int | None) -> Featu
     if booster["name"] == "gblinear":
         *weights, offsets = np.reshape(booster["model"]["weights"], (-1, size))
         # The marker gets a flag, which keeps it out of the range of the numbers. All scores share one base.
-        features = filled(_rounded(_unmarked(features, marker), marker), [0.0] * len(features))
+        features = filled(_rounded(blanked(features, marker), marker), [0.0] * len(features))
         return linear(features, np.transpose(weights), offsets + base.flat[0])
     if sparse.issparse(x.sample):
-        features = _unmarked(features, 0.0)
+        features = blanked(features, 0.0)
     forest = _forest(booster, rounds, size)
     rounded = _rounded(features, marker)
     for at, codes in forest.categories().items():
-        rounded[at] = whole_codes(_unmarked([features[at]], marker)[0], codes, np.floor)
+        rounded[at] = whole_codes(blanked([features[at]], marker)[0], codes, np.floor)
     return affine(forest.of(rounded), 1, base)
 
 
 def _rounded(features: Features, marker: float) -> list[Feature]:
-    return _unmarked(as_float32(features), float(np.float32(marker)))
-
-
-def _unmarked(features: Features, marker: float) -> list[Feature]:
-    return list(features) if math.isnan(marker) else blanked(features, lambda x: among(x, [[marker]] * len(x)))
+    return blanked(as_float32(features), float(np.float32(marker)))
 
 
 def _coded(learner: Json, x: Data) -> list[Feature]:
