@@ -10,7 +10,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import ringloom as rl
-from ringloom.cli import app
+from ringloom.cli import app, execute
 from ringloom.client.saved.encrypted import save_nested
 
 WIDE = (-1e3, 1e3)
@@ -239,12 +239,15 @@ def test_evidence_that_does_not_fit_is_refused(logistic):
             client.decrypt(replace(result, evidence=evidence))
 
 
-def test_the_command_names_the_rows_and_can_write_the_others(logistic, tmp_path):
+def test_the_command_names_the_rows_and_can_write_the_others(logistic, tmp_path, capsys):
     *_, x, client, run = logistic
     client.save(tmp_path / "secret")
     save_nested(run(x), tmp_path / "result")
     command = ["decrypt", str(tmp_path / "secret"), str(tmp_path / "result")]
     refused, written = (CliRunner().invoke(app, command + more) for more in ([], ["--invalid", "nan"]))
-    assert refused.exception.rows == (6,) and "--invalid nan" in str(refused.exception)
+    assert refused.exception.rows == (6,)
+    with pytest.raises(SystemExit):
+        execute(command)
+    assert "--invalid nan" in capsys.readouterr().err
     assert "Row 6" in written.stderr
     assert [line == "nan" for line in written.stdout.split()] == [row == 6 for row in range(10)]
