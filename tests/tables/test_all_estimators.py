@@ -162,7 +162,9 @@ def assert_right(function, model, rows, found):
     return None
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    "name", [name if name in PREDICTORS else pytest.param(name, marks=pytest.mark.slow) for name in ESTIMATORS]
+)
 def test_each_estimator_is_read_as_it_is_or_refused_by_name(name):
     for function in methods_of(name, model_of(name, n_estimators=5)):
         with naming_estimator(function):

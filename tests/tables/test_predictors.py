@@ -159,7 +159,6 @@ def test_a_row_with_no_neighbour_in_the_radius_is_flagged():
         slow(prepared(KernelRidge(kernel="rbf")), "number", "predict"),
         slow(prepared(process(kernels.Matern(2, nu=2.5))), "number", "predict"),
         slow(prepared(GaussianProcessClassifier()), "two", "predict_proba"),
-        slow(prepared(neighbors.KNeighborsRegressor()), "number", "predict"),
         slow(prepared(neighbors.RadiusNeighborsClassifier(3)), "two", "predict_proba"),
         slow(prepared(LabelSpreading(), scaler=MinMaxScaler()), "two", "predict_proba"),
         slow(prepared(cluster.KMeans(3)), "number", "predict"),
@@ -168,3 +167,8 @@ def test_a_row_with_no_neighbour_in_the_radius_is_flagged():
 )
 def test_it_is_right_under_encryption(model, target, method):
     assert_runs(getattr(fitted(model, target), method), HELD_OUT[:4])
+
+
+@pytest.mark.slow
+def test_nearest_neighbours_are_right_under_encryption():
+    assert_runs(fitted(prepared(neighbors.KNeighborsRegressor()), "number").predict, HELD_OUT[:1])

@@ -7,20 +7,21 @@ import pandas as pd
 import pytest
 from sklearn import ensemble, multiclass, multioutput
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.compose import TransformedTargetRegressor
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, RANSACRegressor, Ridge
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.naive_bayes import GaussianNB
-from sklearn.preprocessing import PowerTransformer, StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, PowerTransformer, StandardScaler
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import ringloom as rl
 from tests.tables.customers import HELD_OUT, TARGETS, TRAIN, assert_read, assert_runs, fitted, prepared
 from tests.tables.frames import run
-from tests.tables.judging import assert_same, built, reading
+from tests.tables.judging import as_read, assert_same, built, reading
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 LINE, TREE, STAIRS = LogisticRegression(), DecisionTreeClassifier(max_depth=2), DecisionTreeRegressor(max_depth=2)
@@ -77,14 +78,38 @@ def test_each_method_is_read_as_it_is(model, target):
     assert_read(fitted(model, target))
 
 
+@pytest.mark.parametrize(
+    ("estimator", "target"),
+    [
+        (ensemble.BaggingClassifier(SVC(), 2), "three"),
+        (ensemble.AdaBoostRegressor(n_estimators=3), "number"),
+        (ensemble.StackingClassifier([("line", LINE)], passthrough=True, cv=2), "two"),
+        (multioutput.ClassifierChain(LINE), "flags"),
+    ],
+    ids=name,
+)
+def test_the_members_may_get_a_sparse_matrix(estimator, target):
+    columns = make_column_transformer(
+        (OneHotEncoder(), ["city", "visits"]), (StandardScaler(), ["age"]), sparse_threshold=1
+    )
+    assert_read(fitted(make_pipeline(columns, estimator), target))
+
+
+def test_bagged_trees_take_missing_values():
+    columns = make_column_transformer(("passthrough", ["age", "balance"]))
+    model = fitted(make_pipeline(columns, ensemble.BaggingRegressor(n_estimators=3)), "number")
+    rows = HELD_OUT.assign(balance=np.nan)
+    assert_same(as_read(reading(model, TRAIN), rows), model.predict(rows))
+
+
 def test_a_tuned_threshold_decides_for_a_rare_class():
-    """One row in 125 is positive. Each of those has the value 1, as do three times as many others."""
-    x = pd.DataFrame({"alarm": np.repeat([0.0, 1.0], [968, 32])})
-    y = (x.alarm == 1) & (np.arange(1000) % 4 == 0)
+    """One row in 125 is positive. Each of those has the value 1, as do twice as many others."""
+    x = pd.DataFrame({"alarm": np.repeat([0.0, 1.0], [976, 24])})
+    y = (x.alarm == 1) & (np.arange(1000) % 3 == 0)
     model = TunedThresholdClassifierCV(LogisticRegression(C=100), thresholds=[0.25, 0.5], cv=2).fit(x, y.astype(int))
     inner = model.estimator_
     rows = pd.DataFrame({"alarm": (np.log([0.24 / 0.76, 0.26 / 0.74]) - inner.intercept_) / inner.coef_[0]})
-    model.best_threshold_ = 0.25
+    assert model.best_threshold_ == 0.25
     assert np.allclose(model.predict_proba(rows)[:, 1], [0.24, 0.26])
     assert run(built(model, x, rows=2), rows).tolist() == model.predict(rows).tolist() == [0, 1]
 
