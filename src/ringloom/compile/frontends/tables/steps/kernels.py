@@ -43,7 +43,9 @@ def kernel(
 @reads("_BaseKMeans Birch")
 def _distances(step: Any, x: Data) -> Features:
     centres = step.subcluster_centers_ if hasattr(step, "subcluster_centers_") else step.cluster_centers_
-    return computed(lambda y: squared_distances(y, centres).abs().sqrt(), x.features)
+    # For a row that lies on a centre, rounding may leave the square just below zero.
+    least = 1e-9 * np.var(centres, 0).sum()
+    return computed(lambda y: (squared_distances(y, centres) + least).sqrt(), x.features)
 
 
 @reads("Nystroem")
