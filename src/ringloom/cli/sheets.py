@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ringloom.cli.cells import fitting_marks, is_gap, is_value, plain, to_float
 from ringloom.cli.table import CsvOptions, Row, Table, read_table
-from ringloom.client.columns import Column, Sheet, places_of, widths
+from ringloom.client.columns import FLOAT64_WHOLE, Column, Sheet, places_of, widths
 from ringloom.client.faults import Unreadable
 from ringloom.errors import FormatError
 
@@ -175,7 +175,9 @@ def _names(table: Table, places: Sequence[int]) -> list[str] | None:
 
 
 def _has_words(column: Column) -> bool:
-    return any(isinstance(category, str | bool) for category in column.categories)
+    """Codes that are too long for a float count as words."""
+    are_words = [isinstance(each, str | bool) or abs(each) > FLOAT64_WHOLE for each in column.categories]
+    return any(are_words) if are_words else not column.is_numeric
 
 
 def _words(table: Table, at: int, column: Column) -> np.ndarray:

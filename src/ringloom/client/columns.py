@@ -1,6 +1,6 @@
 """Tables as inputs: columns are matched by name, checked, and encoded as up to three tensors.
 
-The *numbers* are the values that the model computes with, zero where a flag is set. The *flags* are zeros and ones,
+The *numbers* are the values that the model computes with, unless a flag is set. The *flags* are zeros and ones,
 for each category and for "missing". The *keys* are the values that it compares with thresholds, which go in digits.
 """
 
@@ -16,12 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.client.choices import Label
-from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of
+from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of, is_missing
 from ringloom.errors import InputError
 
 Floats = NDArray[np.float64]
 LARGEST_KEY = 1e30
 """The largest magnitude that a cell may have. Its negative is the key of a missing value."""
+FLOAT64_WHOLE = 2**53
+"""float64 holds every whole number up to this."""
 RANGE_SLACK = 2.0**-22
 """A range admits values this share beyond it, so that a bound written as 0.1 admits the float32 nearest to that."""
 OUT_OF_RANGE = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one"
@@ -51,6 +53,8 @@ class Column:
     """The lowest and highest number at which the model is defined, if it has such. The `categories` are exempt."""
     place: tuple[int, ...] = field(default=(), metadata={"since": 4})
     """Its position in the example and the number of the example's columns, if the interface leaves some out."""
+    filler: float = field(default=0.0, metadata={"since": 4})
+    """Its number where one of its flags is set: the one in its range that is nearest to zero."""
 
     @property
     def is_numeric(self) -> bool:
@@ -77,7 +81,9 @@ class Sheet:
             return table
         if is_frame(table):
             cells = [table.iloc[:, at] for at in range(table.shape[1])]
-            arrays = [x.to_numpy() if _is_numpy(x.dtype) else x.to_numpy(object, na_value=None) for x in cells]
+            arrays = [
+                x.to_numpy() if isinstance(x.dtype, np.dtype) else x.to_numpy(object, na_value=math.nan) for x in cells
+            ]
             is_numbered = list(table.columns) == list(range(len(cells)))
             return cls(None if is_numbered else list(map(str, table.columns)), arrays, table.index)
         try:
@@ -102,15 +108,6 @@ class Sheet:
 
 def is_frame(table: object) -> bool:
     return hasattr(table, "iloc") and hasattr(table, "columns")
-
-
-def _is_numpy(dtype: object) -> bool:
-    """Whether a column of a frame has NumPy's own values, among which only NaN can mean "missing"."""
-    return isinstance(dtype, np.dtype) and dtype.kind != "O"
-
-
-def is_missing(cell: object) -> bool:
-    return cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell))
 
 
 def _composed(text: str) -> str:
@@ -193,9 +190,12 @@ def _cause(column: Column, cell: object, value: float) -> str:
         return "the value is missing, which the circuit does not take in this column. Fill it in"
     if column.categories and not column.others:
         return f"{shown} is not among {reprlib.repr(list(column.categories))}. Correct it, or build with this category"
-    if abs(value) > LARGEST_KEY or (column.dtype == "int64" and value != round(value)):
-        kind = "a whole number, as the example's were" if column.dtype == "int64" else "a number"
-        return f"{shown} is not {kind} within ±{LARGEST_KEY:g}. Correct it"
+    if not column.is_numeric:
+        return f"{shown} is not text, as the categories {reprlib.repr(list(column.categories))} are. Read it as text"
+    if abs(value) > LARGEST_KEY:
+        return f"{shown} is not a {'whole ' * (column.dtype == 'int64')}number within ±{LARGEST_KEY:g}. Correct it"
+    if column.dtype == "int64" and value != round(value):
+        return f"{shown} is not a whole number, as the example's were. Correct it, or build with floats in this column"
     return "{} is outside [{:.6g}, {:.6g}], where the model is defined. Correct it".format(shown, *column.limits)
 
 
@@ -211,6 +211,8 @@ def _values(column: Column, cells: NDArray[Any]) -> Floats:
 def _coder(column: Column) -> Callable[[Any], float]:
     codes: dict[object, int] = {_composed(str(name)): code for code, name in enumerate(column.categories)}
     codes |= {name: code for code, name in enumerate(column.categories)}
+    # A code that was read as a number, as 1 for "01", is a slip and no unknown category.
+    spelled = {as_number(_WORDS.get(x.lower(), x), math.nan) for x in column.categories if isinstance(x, str)}
 
     def code(cell: Any) -> float:
         if is_missing(cell):
@@ -218,9 +220,11 @@ def _coder(column: Column) -> Callable[[Any], float]:
         try:
             cell = _WORDS.get(cell.lower(), cell) if column.dtype == "bool" and isinstance(cell, str) else cell
             cell = _composed(cell) if isinstance(cell, str) and cell not in codes else cell
-            return codes[cell if cell in codes else float(cell)]
+            return codes[cell if cell in codes else int(cell) if str(cell).isdecimal() else float(cell)]
         except (KeyError, TypeError, ValueError, OverflowError):
-            return len(column.categories) if column.others and not isinstance(cell, Unreadable) else _UNREADABLE
+            is_slip = not isinstance(cell, str) and as_number(cell, _UNREADABLE) in spelled
+            is_other = column.others and not is_slip and not isinstance(cell, Unreadable)
+            return len(column.categories) if is_other else _UNREADABLE
 
     return code
 
@@ -250,7 +254,7 @@ def encode(columns: Sequence[Column], table: Floats) -> dict[str, NDArray[Any]]:
     """The numbers, flags and keys of what `read` gave, each only if there are any. The flags are Booleans."""
     own = list(zip(columns, table.T, strict=True))
     parts: dict[str, list[NDArray[Any]]] = {
-        "numbers": [np.where(_is_flagged(column, x), 0.0, x) for column, x in own if column.plain],
+        "numbers": [np.where(_is_flagged(column, x), column.filler, x) for column, x in own if column.plain],
         "flags": [_flags(column, x) for column, x in own if column.flags],
         "keys": [np.nan_to_num(x, nan=-LARGEST_KEY) for column, x in own if column.compared],
     }

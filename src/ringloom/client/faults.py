@@ -46,10 +46,17 @@ class Unreadable:
     cause: str
 
 
+def is_missing(cell: object) -> bool:
+    """None, NaN, or the NA or NaT of pandas, which a client need not have."""
+    if isinstance(cell, float | np.floating):
+        return math.isnan(cell)
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
 def as_number(cell: Any, otherwise: float) -> float:
-    """NaN for None."""
+    """NaN for a missing one."""
     try:
-        return math.nan if cell is None else float(cell)
+        return math.nan if is_missing(cell) else float(cell)
     except (TypeError, ValueError, OverflowError):
         return otherwise
 

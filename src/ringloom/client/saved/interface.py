@@ -77,6 +77,7 @@ def _check_columns(columns: tuple[Column, ...]) -> None:
     for column in columns:
         limits, codes = column.limits, column.categories if column.is_numeric else ()
         _require(not limits or (len(limits) == 2 and limits[0] <= limits[1]), "a column's limits are invalid")
+        _require(math.isfinite(column.filler), "a column's filler is invalid")
         _require(not any(isinstance(code, str) for code in codes), "a column of numbers has a word as a category")
     if any(places := [column.place for column in columns]):
         fit = all(len(place) == 2 and 0 <= place[0] < place[1] == places[0][1] for place in places)

@@ -117,6 +117,12 @@ def _map(sample: Any, x: Any, arg: Any) -> Any:
         return _apply(sample, x, arg)
     table = _table(arg)
     absent = table.pop(math.nan, math.nan)
+    if x.ndim == 1 and x.dtype == bool:
+        # Beside a missing value, Booleans are floats or objects, and pandas maps only the latter.
+        algebra.require_present(features_of(x))
+    is_of_codes = bool(table) and all(isinstance(key, str) and key.isdecimal() for key in table)
+    if is_of_codes and x.ndim == 1 and x.dtype.kind in "iuf":
+        raise CaptureError("map looks for text in a column of numbers. Give that column as text in the calibration")
     return holding(sample(), [algebra.look_up(each, table, math.nan, absent) for each in features_of(x)])
 
 

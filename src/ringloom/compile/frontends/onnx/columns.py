@@ -133,6 +133,8 @@ def converted(x: Row, dtype: np.dtype) -> Row | None:
     if dtype == np.float32 and x.dtype not in (np.float32, bool):
         rounded = algebra.as_float32(x.flat)
         return x.like([old if is_float32(old) else new for old, new in zip(x.flat, rounded, strict=True)], dtype)
+    if dtype.kind == "b" and x.dtype.kind in "iu" and all(isinstance(each, Exact) and each.levels for each in x.flat):
+        return x.like(algebra.negation(algebra.among(x.flat, [[0]] * len(x.flat))), dtype)
     is_kept = dtype in (x.dtype, np.float64) or (x.dtype == bool and dtype.kind in "iuf")
     is_kept |= dtype == np.int64 and x.dtype.kind in "iuf" and (x.dtype.kind != "f" or all(map(is_whole, x.flat)))
     return Row(x.features, dtype) if is_kept else None
@@ -158,9 +160,13 @@ def _imputer(x: Row, **attributes: Any) -> Row:
 
 
 def _looked_up(x: Row, keys: Sequence[Any], values: Sequence[Any], default: Any) -> list[Any]:
-    """A missing string reaches the graph as an empty one."""
+    """A missing string reaches the graph as an empty one, unless its keys have only "nan", a fitted NaN."""
     table = dict(zip(keys, values, strict=True))
-    absent = next((value for key, value in table.items() if key != key or key == ""), default)
+    blank = next((text for text in ("", "nan") if text in table), "")
+    for each in x.flat:
+        if isinstance(each, Exact) and each.is_column:
+            each.source.blank_text = blank
+    absent = next((value for key, value in table.items() if key != key or key == blank), default)
     own = {key: value for key, value in table.items() if key == key}
     return [algebra.look_up(each, own, default, absent) for each in x.flat]
 

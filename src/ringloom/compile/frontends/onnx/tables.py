@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ringloom.client.columns import is_missing
+from ringloom.client.faults import is_missing
 from ringloom.compile.frontends.onnx.columns import Row, converted, read_node
 from ringloom.compile.frontends.onnx.graph import Graph, Translation, attributes_of, title
 from ringloom.compile.frontends.onnx.models import numpy_type, run_graph
@@ -44,7 +44,7 @@ def read_table_model(graph: Graph, table: Table) -> Reading:
 
     def original(cells: Cells) -> list[NDArray[Any]]:
         given = zip(graph.inputs, places, strict=True)
-        return run_graph(graph, {value.name: _feed(value, [cells[at] for at in own]) for value, own in given})
+        return run_graph(graph, {value.name: _feed(value, [sources[at] for at in own], cells) for value, own in given})
 
     def ties(cells: Cells, _: Sequence[Tensor]) -> NDArray[np.bool_]:
         scores = [y for y in original(cells) if y.dtype.kind == "f" and y.ndim == 2 and y.shape[1] > 1]
@@ -68,6 +68,8 @@ def _places(graph: Graph, table: Table) -> list[list[int]]:
     for value in graph.inputs:
         sizes = value.type.tensor_type.shape.dim
         name = re.sub(r"\W", "_", value.name).casefold()
+        # skl2onnx puts an underscore before a leading digit.
+        name = name if name in names else name.removeprefix("_")
         width = (sizes[1].dim_value if len(sizes) > 1 else 1) or len(table.names)
         if name in names and width == 1:
             places.append([names[name]])
@@ -76,7 +78,10 @@ def _places(graph: Graph, table: Table) -> list[list[int]]:
             start += width
     if start not in (0, len(table.names)):
         inputs = [value.name for value in graph.inputs]
-        raise InputError(f"the ONNX model's inputs {inputs} do not fit the {len(table.names)} columns of the example")
+        raise InputError(
+            f"the ONNX model's inputs {inputs} do not fit the {len(table.names)} columns of the example. Give it a "
+            "column of each input's name, or just the inputs' columns in their order"
+        )
     return places
 
 
@@ -95,9 +100,10 @@ def _input(value: onnx.ValueInfoProto, sources: Sequence[Source]) -> Row:
     return converted(x._replace(dtype=np.dtype(np.float64)), dtype) or x
 
 
-def _feed(value: onnx.ValueInfoProto, cells: Cells) -> NDArray[Any]:
-    x, dtype = np.stack([each.astype(object) for each in cells], 1), numpy_type(value)
-    x = np.where(np.vectorize(is_missing)(x), "" if dtype.kind == "O" else np.nan, x)
+def _feed(value: onnx.ValueInfoProto, sources: Sequence[Source], cells: Cells) -> NDArray[Any]:
+    x, dtype = np.stack([cells[source.place].astype(object) for source in sources], 1), numpy_type(value)
+    blanks = [source.blank_text if dtype.kind == "O" else np.nan for source in sources]
+    x = np.where(np.vectorize(is_missing)(x), blanks, x)
     x = x.astype(str).astype(object) if dtype.kind == "O" else x.astype(dtype)
     return x if len(value.type.tensor_type.shape.dim) > 1 else x[:, 0]
 

@@ -353,10 +353,10 @@ def _by_specials(condition: Feature, chosen: Any, other: Any) -> Any:
     return flat(condition.source, specials, (), [usual])
 
 
-def filled(features: Features, fills: Sequence[Any]) -> list[Feature]:
-    """With its fill where a feature is missing."""
+def filled(features: Features, fills: Sequence[Any], marks: Features = ()) -> list[Feature]:
+    """With its fill where a feature is missing, or where its mark says so."""
     present = [replace(x, gaps=frozenset()) if isinstance(x, Mixed) else x for x in features]
-    return where(missing(features), fills, present)
+    return where(marks or missing(features), fills, present)
 
 
 def require_present(features: Features) -> None:

@@ -46,7 +46,7 @@ def read_estimator(estimator: Any, method: str, table: Table) -> tuple[Reading, 
     except Exception as error:  # It is another library's code, and may raise anything.
         cause = _without_cells(str(error).strip().partition("\n")[0], table)
         raise CaptureError(
-            f"its {method} fails on the calibration ({cause}). Give rows like those it was fitted on"
+            f"its {method} fails on the calibration ({cause}). Give rows like those it was fitted on, in the same types"
         ) from error
     sources = table.sources()
     result = read(estimator, method, Data(list(map(feature_of, sources)), table.as_given(first)))

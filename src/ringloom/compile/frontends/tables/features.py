@@ -41,8 +41,8 @@ class Source:
 
     The model names the `categories`, and may take `others` too, within the `limits`. It refuses each cell on which
     one of the `refusals` is 1. `typical` is one of the calibration's numbers, and `blank` the model's missing value.
-    The `spread` has a few more of those numbers, from the least to the greatest. `listed` are the categories that the
-    example's own type names.
+    A model that takes only strings gets `blank_text` for it. The `spread` has a few more of those numbers, from the
+    least to the greatest. `listed` are the categories that the example's own type names.
     """
 
     place: int
@@ -54,6 +54,7 @@ class Source:
     limits: tuple[float, float] = (-LARGEST_KEY, LARGEST_KEY)
     refusals: list["Exact"] = field(default_factory=list)
     blank: float | None = math.nan
+    blank_text: str = ""
     listed: tuple[Label, ...] = ()
     spread: Sequence[float] = ()
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringloom.client.columns import LARGEST_KEY, Column
+from ringloom.client.columns import FLOAT64_WHOLE, LARGEST_KEY, Column
 from ringloom.compile.frontends.model.rules.tables import exceeds_exactly, sparse_linear
 from ringloom.compile.frontends.tables.algebra import Features, constant, require_numbers
 from ringloom.compile.frontends.tables.features import (
@@ -38,8 +38,7 @@ Term = tuple[Any, Any]
 """("numbers", source), ("flags", (source, cell)), ("keys", (source, edge)), or (operation, item)."""
 Sum = dict[Term, float]
 _ONE: Term = ("one", None)
-# float64 holds every whole number up to this, and float32 up to that.
-_FLOAT64_WHOLE = 2**53
+# float32 holds every whole number up to this.
 _FLOAT32_WHOLE = 2**24
 
 
@@ -200,18 +199,17 @@ class Lowered(nn.Module):
             rises = zip(x.edges, pairwise(levels), strict=True)
             return {_ONE: levels[0]} | {("keys", (x.source, edge)): high - low for edge, (low, high) in rises}
         if x.operation is None:
-            anchor = self._anchors[x.source]
-            return {("numbers", x.source): 1.0} | {("flags", (x.source, c)): anchor for c in self._flagged[x.source]}
+            rise = self._anchors[x.source] - self._offered[x.source].filler
+            return {("numbers", x.source): 1.0} | {("flags", (x.source, c)): rise for c in self._flagged[x.source]}
         return _on_line(x, self._usual(x.operands[0])) if x.operation.line else self._result(x)
 
     def _needed(self) -> dict[Source, Column]:
         read = {*self._used["numbers"], *self.edges, *(source for source, _ in self._used["flags"])}
         columns = {}
         for source in sorted(read, key=lambda source: source.place):
-            column = replace(
-                self._offered[source], plain=source in self._used["numbers"], compared=source in self.edges
-            )
-            is_large = any(isinstance(each, int) and abs(each) > _FLOAT64_WHOLE for each in column.categories)
+            column, plain = self._offered[source], source in self._used["numbers"]
+            column = replace(column, plain=plain, compared=source in self.edges, filler=column.filler if plain else 0.0)
+            is_large = any(isinstance(each, int) and abs(each) > FLOAT64_WHOLE for each in column.categories)
             if column.dtype == "float32" and not all(map(_suits_float32, self.edges.get(source, ()))):
                 column = replace(column, dtype="float64")
             elif is_large and not (column.plain or column.compared):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ringloom.client import columns as encoding
 from ringloom.client.columns import LARGEST_KEY, Column, Floats, Sheet
+from ringloom.client.faults import as_number, each_cell
 from ringloom.compile.frontends.model.reference import StandIn
 from ringloom.compile.frontends.tables.algebra import Features, refuse, require_present
 from ringloom.compile.frontends.tables.features import Cell, Exact, Source
@@ -54,12 +55,15 @@ class TableModel(StandIn):
             source: middle(x) if len(x) else min(max(source.typical, source.limits[0]), source.limits[1])
             for source, x in usual.items()
         }
+        ends = table.ranges(ranges, {source.place: x for source, x in usual.items()})
+        spans = {source: np.clip(own, *source.limits) for source, own in zip(usual, ends.T, strict=True)}
+        if not earlier:
+            offered = {s: replace(column, filler=float(np.clip(0.0, *spans[s]))) for s, column in offered.items()}
         self.steps = Lowered(reading.ends, offered, self._anchors, is_fixed=bool(earlier))
         self.sources, self.columns = list(self.steps.columns), tuple(self.steps.columns.values())
         if not self.columns:
             raise CaptureError("its result depends on no column of the table, so there is nothing to encrypt")
-        ends = table.ranges(ranges, {source.place: usual[source] for source in self.sources})
-        self.ranges = np.clip(ends, *np.transpose([source.limits for source in self.sources]))
+        self.ranges = np.transpose([spans[source] for source in self.sources])
         self._parts = list(self.encode([x[:1] for x in table.sheet.cells], table.sheet.rows))
 
     def _refuse_as_the_model_does(self) -> None:
@@ -164,8 +168,8 @@ class TableModel(StandIn):
                 more = self.encode([x[is_taken] for x in added])
                 parts = {name: torch.cat([x, more[name]]) for name, x in parts.items()}
         is_plain, has_flags = np.transpose([(column.plain, column.flags > 0) for column in self.columns])
-        low, high = self.ranges
-        numbers = np.where(has_flags, [np.minimum(low, 0), np.maximum(high, 0)], self.ranges)[:, is_plain]
+        (low, high), fillers = self.ranges, [column.filler for column in self.columns]
+        numbers = np.where(has_flags, [np.minimum(low, fillers), np.maximum(high, fillers)], self.ranges)[:, is_plain]
         ends = {"numbers": tuple(numbers), "flags": (0, 1), "keys": (-LARGEST_KEY, LARGEST_KEY)}
         return {
             "example": tuple(x.new_zeros(self.table.rows, x.shape[1]) for x in parts.values()),
@@ -178,7 +182,7 @@ def _usual(source: Source, column: Column, cells: NDArray[Any]) -> Floats:
     """The calibration's numbers in a column, apart from those that have flags."""
     if source.dtype in ("category", "bool"):
         return np.zeros(0)
-    x = np.where(np.equal(cells, None), np.nan, cells).astype(np.float64)  # type: ignore[call-overload]
+    x = each_cell(lambda cell: as_number(cell, math.nan), cells)
     low, high = source.limits
     return np.asarray(
         x[(x >= low) & (x <= high) & ~np.isin(x, [c for c in column.categories if not isinstance(c, str)])]

@@ -1,5 +1,6 @@
 """The table that is given as the example, with the rows of the calibration, and the way back to the user's own form."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringloom.client.columns import Column, Floats, Sheet, is_frame, is_missing, places_of
+from ringloom.client.columns import Column, Floats, Sheet, is_frame, places_of
+from ringloom.client.faults import is_missing
 from ringloom.compile.frontends.tables.features import Source
 from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.errors import InputError
@@ -29,7 +31,9 @@ class Table:
     @classmethod
     def of(cls, example: Any, calibration: Any) -> Self:
         given = example if calibration is None else calibration
-        is_one = is_frame(given) or isinstance(given, np.ndarray | Tensor | Sheet) or hasattr(given, "toarray")
+        is_one = isinstance(given, np.ndarray | Tensor | Sheet | Mapping) or any(
+            hasattr(given, name) for name in ("iloc", "toarray")
+        )
         first, *sheets = (
             Sheet.of(each.toarray() if hasattr(each, "toarray") else each)
             for each in [example, *([given] if is_one else given)]
@@ -59,7 +63,11 @@ class Table:
 
     def sources(self) -> list[Source]:
         return [
-            replace(_source(at, name, cells, dtype), listed=tuple(getattr(dtype, "categories", ())))
+            replace(
+                _source(at, name, cells, dtype),
+                listed=tuple(getattr(dtype, "categories", ())),
+                blank=None if dtype == np.dtype(object) and any(cell is None for cell in cells) else math.nan,
+            )
             for at, (name, cells, dtype) in enumerate(zip(self.names, self.sheet.cells, self.dtypes, strict=True))
         ]
 
@@ -98,6 +106,8 @@ class Table:
                 new = pd.Index(x).dropna().unique().difference(dtype.categories, sort=False)
                 new = _typed(new.to_numpy(), np.dtype(int)) if dtype.categories.dtype.kind in "iu" else new
                 dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if len(new) else dtype
+            elif isinstance(dtype, pd.StringDtype):
+                dtype = dtype if all(isinstance(cell, str) or is_missing(cell) for cell in x) else object
             elif isinstance(dtype, np.dtype) or (dtype.kind in "biu" and _typed(x, np.dtype(float)).dtype.kind != "f"):
                 x = _typed(x, dtype)
                 dtype = x.dtype

@@ -67,9 +67,19 @@ def _power(step: Any, x: Data) -> Features:
         positive = x.relu()
         return (_box_cox(1 + positive, own) - _box_cox(1 + positive - x, 2 - own) - mean) / scale
 
+    def by_side(items: Items, x: Tensor, is_positive: Tensor) -> Tensor:
+        own, (mean, scale) = step.lambdas_[items], _standardisation(step, items)
+        high, low = _exponents(own), _exponents(2 - own)
+        power = ((x * (2 * is_positive - 1)).log1p() * (is_positive * (high - low) + low)).expm1()
+        return (power * (is_positive * (1 / high + 1 / low) - 1 / low) - mean) / scale
+
+    exact = own_arithmetic(step.transform, x.sample)
     if step.method == "box-cox":
         _refuse_outside(x.features, np.finfo(np.float32).tiny, math.inf)
-    return apply(own_arithmetic(step.transform, x.sample), smooth, x.features)
+    elif not any(isinstance(each, algebra.Mixed) for each in x.features):
+        # A long tail blurs a kink, and not an exact comparison.
+        return apply(exact, by_side, x.features, aids=[above(x.features, 0, inclusive=True)])
+    return apply(exact, smooth, x.features)
 
 
 @reads("PowerTransformer", "inverse_transform")

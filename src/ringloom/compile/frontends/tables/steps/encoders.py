@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ringloom.compile.frontends.tables.algebra import Features, look_up, one_hot, require_present
-from ringloom.compile.frontends.tables.features import Feature, Value, is_nan
+from ringloom.compile.frontends.tables.features import Exact, Feature, Value, is_nan
 from ringloom.compile.frontends.tables.reading import Data, reads
 from ringloom.compile.frontends.tables.steps.imputers import expect_none, plain
 
@@ -22,6 +22,10 @@ def encoded(feature: Feature, categories: Sequence[Any], entries: Sequence[Value
     elif any(category is None for category in categories):
         expect_none([feature])
     table = {category: entry for category, entry in pairs if not is_nan(category)}
+    is_text = any(isinstance(category, str) for category in table)
+    if is_text and isinstance(feature, Exact) and feature.is_column and not feature.source.spread:
+        # pandas gives floats to a column that has no value at all.
+        feature.source.dtype = "category"
     result: Feature = look_up(feature, table, unknown, blanks[0] if blanks else unknown)
     return result
 

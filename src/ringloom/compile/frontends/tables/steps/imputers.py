@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ringloom.compile.frontends.tables.algebra import Features, among, filled, missing, where
-from ringloom.compile.frontends.tables.features import Exact, Value
+from ringloom.compile.frontends.tables.features import Exact, Value, is_nan
 from ringloom.compile.frontends.tables.reading import Data, reads
+from ringloom.compile.frontends.tables.table import dense
 
 
 def plain(value: Any) -> Value:
@@ -23,23 +24,29 @@ def expect_none(features: Features) -> None:
             feature.source.blank = None
 
 
-def _marked(features: Features, marker: Any) -> Features:
+def _marked(features: Features, marker: Any, of_objects: bool) -> Features:
+    """Among objects, the marker NaN does not find None."""
+    if not pd.isna(marker):
+        return among(features, [[plain(marker)]] * len(features))
     if marker is None:
         expect_none(features)
-    return missing(features) if pd.isna(marker) else among(features, [[plain(marker)]] * len(features))
+    passes_none = of_objects and is_nan(marker)
+    return missing([0.0 if passes_none and isinstance(x, Exact) and x.source.blank is None else x for x in features])
 
 
 @reads("SimpleImputer")
 def _imputed(step: Any, x: Data) -> Features:
     """It drops the columns that had no value when it was fitted."""
-    kept = np.flatnonzero(~pd.isna(step.statistics_) | step.keep_empty_features).tolist()
+    kept = np.flatnonzero((step.statistics_ == step.statistics_) | step.keep_empty_features).tolist()
     features = [x.features[at] for at in kept]
     fills = list(map(plain, step.statistics_[kept].astype(getattr(step, "_fill_dtype", step.statistics_.dtype))))
-    marks = _marked(features, step.missing_values)
-    results = filled(features, fills) if pd.isna(step.missing_values) else where(marks, fills, features)
-    return [*results, *(_indicated(step.indicator_, x) if step.add_indicator else ())]
+    of_objects = step._fit_dtype.kind == "O"
+    marks = _marked(features, step.missing_values, of_objects)
+    results = filled(features, fills, marks) if pd.isna(step.missing_values) else where(marks, fills, features)
+    indicated = [x.features[at] for at in step.indicator_.features_] if step.add_indicator else []
+    return [*results, *_marked(indicated, step.missing_values, of_objects)]
 
 
 @reads("MissingIndicator")
 def _indicated(step: Any, x: Data) -> Features:
-    return _marked([x.features[at] for at in step.features_], step.missing_values)
+    return _marked([x.features[at] for at in step.features_], step.missing_values, dense(x.sample).dtype == object)
