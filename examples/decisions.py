@@ -15,7 +15,7 @@ import ringloom as rl
 table = pd.read_csv(sys.argv[1])
 train, test, labels, _ = train_test_split(table.drop(columns=sys.argv[2]), table[sys.argv[2]], random_state=0)
 numbers, words = make_column_selector(dtype_include="number"), make_column_selector(dtype_exclude="number")
-columns = make_column_transformer((SimpleImputer(), numbers), (OneHotEncoder(sparse_output=False), words))
+columns = make_column_transformer((SimpleImputer(), numbers), (OneHotEncoder(handle_unknown="ignore"), words))
 pipeline = make_pipeline(columns, RandomForestClassifier(10, max_depth=3, random_state=0)).fit(train, labels)
 
 circuit = rl.build(pipeline, test, calibration=train)  # the server returns the class, and keeps the scores
