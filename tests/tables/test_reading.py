@@ -64,6 +64,13 @@ def test_a_rare_category_with_a_huge_effect_is_planned_for():
     assert_same(run(built(pipeline.predict_proba, table.head(2)), table), pipeline.predict_proba(table))
 
 
+def test_categories_that_the_calibration_lacks_are_planned_for_together():
+    table = pd.DataFrame(RANDOM.choice(["usual", "rare"], (400, 5)), columns=list("abcde"))
+    pipeline = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(table, (table == "rare").sum(axis=1) > 1)
+    circuit = built(pipeline.predict_proba, table.head(20).replace("rare", "usual"))
+    assert_same(circuit.simulate(table), pipeline.predict_proba(table))
+
+
 @pytest.mark.parametrize("last", [DecisionTreeRegressor(), LinearRegression()], ids=str)
 def test_a_marker_that_the_calibration_lacks(last):
     x = np.array([[1.0], [2], [3]])

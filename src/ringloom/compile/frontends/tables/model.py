@@ -1,7 +1,9 @@
 """A model of a table as a function to capture, which takes the parts that encode that table."""
 
 import math
+import random
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +22,10 @@ from ringloom.compile.frontends.tables.features import Cell, Exact, Source
 from ringloom.compile.frontends.tables.lowering import Lowered, column_of, flagged, is_open
 from ringloom.compile.frontends.tables.table import Cells, Table, middle
 from ringloom.errors import CaptureError
+
+Change = tuple[Source, Cell]
+# Cells that the calibration lacks are put together in so many rows, as their effects add up.
+_COMBINED_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,10 +74,10 @@ class TableModel(StandIn):
 
     def _refuse_as_the_model_does(self) -> None:
         """Asks the model itself about each missing value and unknown category that no step was read to refuse."""
-        trials: list[tuple[Source, Cell]] = [(each, None) for each in self.reading.sources if each.accepted([None])]
+        trials: list[Change] = [(each, None) for each in self.reading.sources if each.accepted([None])]
         open_ = [each for each in self.reading.sources if each.others and (each.categories or each.dtype == "category")]
         trials += [(each, self.stranger(each)) for each in open_]
-        _, is_taken = self.own_results(self.with_cells(trials))
+        _, is_taken = self.own_results(self.with_cells([[trial] for trial in trials]))
         for source, cell in (trial for trial, taken in zip(trials, is_taken, strict=True) if not taken):
             if cell is None:
                 refuse([Exact(source, {None: 1.0}, levels=(0.0,))])
@@ -85,13 +91,14 @@ class TableModel(StandIn):
         numbers = (source.typical + step for step in range(len(source.categories) + 1))
         return next((number for number in numbers if number not in source.categories), math.pi)
 
-    def with_cells(self, changes: Sequence[tuple[Source, Cell]]) -> list[NDArray[Any]]:
-        """For each of these cells, a row of the calibration that has it in its column."""
-        cells = [x[np.arange(len(changes)) % len(x)] for x in self.table.sheet.cells]
-        for at in {source.place for source, _ in changes}:
+    def with_cells(self, rows: Sequence[Sequence[Change]]) -> list[NDArray[Any]]:
+        """Rows of the calibration, each with these cells in place of its own."""
+        cells = [x[np.arange(len(rows)) % len(x)] for x in self.table.sheet.cells]
+        for at in {source.place for changes in rows for source, _ in changes}:
             cells[at] = cells[at].astype(object)
-        for row, (source, cell) in enumerate(changes):
-            cells[source.place][row] = source.blank if cell is None else cell
+        for row, changes in enumerate(rows):
+            for source, cell in changes:
+                cells[source.place][row] = source.blank if cell is None else cell
         return cells
 
     def own_results(self, cells: Cells) -> tuple[list[NDArray[Any]], NDArray[np.bool_]]:
@@ -151,19 +158,32 @@ class TableModel(StandIn):
         with warnings.catch_warnings(action="ignore"):
             return self.as_tensors(self.reading.original(self._decode(dict(zip(self._parts, inputs, strict=True)))))
 
+    def _lacking(self, parts: Mapping[str, Tensor]) -> list[list[Change]]:
+        """Changes that make rows with the categories, markers and missing values that these parts have none of."""
+        own = self.steps.columns
+        flags = [(source, cell) for source, column in own.items() for cell in flagged(column)]
+        unseen = [flags[at] for at in np.flatnonzero(~parts["flags"].numpy().any(0))] if flags else []
+        unseen += [(s, self.stranger(s)) for s, c in own.items() if c.others and not (c.plain or c.compared)]
+        by_column = defaultdict(list)
+        for source, cell in unseen:
+            # A value that is only compared takes a branch, as any other does.
+            if own[source].plain or own[source].categories:
+                by_column[source].append((source, cell))
+        draws = random.Random(0)
+        combined = [
+            [draws.choice(changes) for changes in by_column.values() if draws.random() < 0.5]
+            for _ in range(_COMBINED_ROWS if by_column else 0)
+        ]
+        return [[change] for change in unseen] + combined
+
     def options(self) -> dict[str, Any]:
         """The `example`, `calibration` and `ranges` of the parts.
 
-        The calibration gains a row for each flag that none of its own sets, so that the plan holds for those too.
+        The calibration gains rows with the flags that none of its own sets, so that the plan holds for those too.
         """
         parts = self.encode(self.table.sheet.cells, self.table.sheet.rows)
-        flags = [(s, cell) for s, column in zip(self.sources, self.columns, strict=True) for cell in flagged(column)]
-        unseen = [flags[at] for at in np.flatnonzero(~parts["flags"].numpy().any(0))] if flags else []
-        unseen += [
-            (s, self.stranger(s)) for s, c in self.steps.columns.items() if c.others and not (c.plain or c.compared)
-        ]
-        if unseen:
-            added = self.with_cells(unseen)
+        if lacking := self._lacking(parts):
+            added = self.with_cells(lacking)
             if (is_taken := self.own_results(added)[1]).any():
                 more = self.encode([x[is_taken] for x in added])
                 parts = {name: torch.cat([x, more[name]]) for name, x in parts.items()}
