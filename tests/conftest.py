@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import random
@@ -21,6 +22,9 @@ def collected():
     yield
     gc.collect()
     gc.freeze()
+    # glibc would keep gigabytes that tests have freed, and each forked child would count them again.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @pytest.fixture(autouse=True)

@@ -67,6 +67,14 @@ def test_what_can_be_foreseen_is_refused_before_the_work(little_memory):
             work()
 
 
+def test_operands_are_not_broadcast_before_a_refusal(little_memory, monkeypatch):
+    secret = rl.SecretKey.generate(config := rl.CkksConfig(13, 2))
+    row, column = secret.encrypt(torch.ones(80, 1)), secret.encrypt(torch.ones(80, 1, 1))
+    monkeypatch.setattr("ringloom.rns.runner._flatten_batch", lambda *_: pytest.fail("copied"))
+    with pytest.raises(rl.DeviceError, match="batch of shape"):
+        rl.CkksEngine(config).add(row, column)
+
+
 def test_a_failed_allocation_of_numpy_or_pytorch_is_a_device_error():
     config = rl.CkksConfig(6, 2, security=None)
     with pytest.raises(rl.DeviceError, match="Out of memory"):

@@ -80,7 +80,7 @@ def test_a_tensor_cannot_be_read_twice():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header["__metadata__"].update(version="4"), "format version 4.*Upgrade"),
+        (lambda header: header["__metadata__"].update(version="99"), "format version 99.*Upgrade"),
         (lambda header: header.pop("__metadata__"), "not a ringloom file"),
         (lambda header: header["w"].update(shape=[2**40, 2]), "as long as its shape says"),
         (lambda header: header["w"].update(shape=[2**37], data_offsets=[114, 114 + 2**40]), "overlap"),

@@ -82,11 +82,12 @@ class Runner:
         batch: tuple[int, ...] = ()
         if batches := [x.shape[:-3] for x in inputs if x.ndim > 3]:
             batch = np.broadcast_shapes(*batches)
-            inputs = [_flatten_batch(x, batch) if x.ndim > 3 else x for x in inputs]
         buffers = compiled.trace.plan.outputs
         if batch and is_cpu(self.device):
             words = sum(buffer.parts * len(buffer.rows) * buffer.width for buffer in buffers)
             memory.pool.require(8 * words * math.prod(batch), f"the results for a batch of shape {batch}")
+        # An operand that broadcasts is copied here, so the check of memory comes first.
+        inputs = [_flatten_batch(x, batch) if x.ndim > 3 else x for x in inputs]
         outputs = [kernels.empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
         if entries := math.prod(batch):
             compiled.linked(inputs + ([x.reshape(-1, *x.shape[-3:]) for x in outputs] if batch else outputs), entries)
