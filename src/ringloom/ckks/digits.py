@@ -12,6 +12,8 @@ from ringloom.storage.fields import Fields
 
 RADICES = (4, 16, 256)
 """The radices in which a float may be written."""
+FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53
+"""float32 and float64 hold every whole number up to these."""
 _MAX_RADIX = 2**28
 _MAX_FACTORS = 8
 
@@ -92,6 +94,13 @@ def ordinals(values: NDArray[Any], bits: int) -> NDArray[np.uint64]:
     pattern = np.asarray(np.asarray(values).astype(f"f{bits // 8}") + 0).view(f"u{bits // 8}").astype(np.uint64)
     sign = np.uint64(1 << (bits - 1))
     return np.where(pattern & sign, pattern ^ np.uint64((1 << bits) - 1), pattern | sign)
+
+
+@np.errstate(over="ignore")
+def down_to_float32(values: NDArray[Any]) -> NDArray[np.float64]:
+    """The greatest float32 that is no larger. A float32 exceeds that just if it exceeds the value."""
+    nearest = values.astype(np.float32)
+    return np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
 
 
 def from_ordinals(numbers: NDArray[np.uint64]) -> NDArray[np.float64]:

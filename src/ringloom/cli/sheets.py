@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom.ckks.digits import FLOAT64_WHOLE
 from ringloom.cli.cells import fitting_marks, is_gap, is_value, plain, to_float
 from ringloom.cli.table import CsvOptions, Row, Table, read_table
-from ringloom.client.columns import FLOAT64_WHOLE, Column, Sheet, places_of, widths
+from ringloom.client.columns import Column, Sheet, places_of, widths
 from ringloom.client.faults import Unreadable
 from ringloom.errors import FormatError
 

@@ -22,8 +22,6 @@ from ringloom.errors import InputError
 Floats = NDArray[np.float64]
 LARGEST_KEY = 1e30
 """The largest magnitude that a cell may have. Its negative is the key of a missing value."""
-FLOAT64_WHOLE = 2**53
-"""float64 holds every whole number up to this."""
 RANGE_SLACK = 2.0**-22
 """A range admits values this share beyond it, so that a bound written as 0.1 admits the float32 nearest to that."""
 OUT_OF_RANGE = "Clamp the input, or build with wider `ranges` or with calibration inputs like this one"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.ckks.digits import RADICES, Digits
+from ringloom.ckks.digits import FLOAT32_WHOLE, FLOAT64_WHOLE, RADICES, Digits
 from ringloom.compile.frontends.model.digit_comparison import PADDED_UP_TO, Comparison, PairComparison, ones_at
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
@@ -30,9 +30,6 @@ _PRODUCT = 1.3
 _LEVEL = 8.0
 # Whole numbers within a range this narrow are compared exactly by a short polynomial.
 _NARROW = 256
-# float32 and float64 hold every whole number up to these.
-_FLOAT32_WHOLE = 2**24
-_FLOAT64_WHOLE = 2**53
 
 
 def compare_exactly(
@@ -108,12 +105,12 @@ def _bits(argument: Argument, position: int) -> int:
     """The width of the narrowest float that holds every accepted value of an input."""
     if argument.dtype.is_floating_point:
         return 64 if argument.dtype == torch.float64 else 32
-    if (largest := max(-argument.low.min(), argument.high.max())) > _FLOAT64_WHOLE:
+    if (largest := max(-argument.low.min(), argument.high.max())) > FLOAT64_WHOLE:
         raise PlanningError(
             f"Input {argument.name or position} has integers beyond 2^53, which cannot be compared exactly. Subtract "
             "an offset before encrypt, or give them as floats if near values may count as equal."
         )
-    return 32 if largest <= _FLOAT32_WHOLE else 64
+    return 32 if largest <= FLOAT32_WHOLE else 64
 
 
 def _best_digits(numbers: int, comparisons: Sequence[Comparison | PairComparison], bits: int) -> Digits:

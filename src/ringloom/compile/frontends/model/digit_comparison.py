@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringloom.ckks.digits import Digits
+from ringloom.ckks.digits import Digits, down_to_float32
 from ringloom.compile.frontends.model.pieces import Pieces
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
@@ -161,9 +161,7 @@ def _exceeds_constants(entries: Traced, digits: Digits, comparison: Comparison) 
         rows = 1
     columns, bounds = (each.reshape(rows, -1)[0].double().numpy() for each in (places, thresholds))
     if digits.bits == 32:
-        with np.errstate(over="ignore"):
-            nearest = bounds.astype(np.float32)
-        bounds = np.where(nearest > bounds, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
+        bounds = down_to_float32(bounds)
     distinct, which = np.unique(np.stack([columns, bounds], 1), axis=0, return_inverse=True)
     table = entries.reshape((rows, numbers // rows, digits.size))
     result, places_in_result = _distinct(table, digits, distinct[:, 0].astype(np.int64), distinct[:, 1])

@@ -61,6 +61,10 @@ class Source:
     def __str__(self) -> str:
         return f"column {self.name or self.place!r}"
 
+    @property
+    def typical_within_limits(self) -> float:
+        return min(max(self.typical, self.limits[0]), self.limits[1])
+
     def accepted(self, cells: Iterable[Cell]) -> list[Any]:
         return [cell for cell in cells if not any(refusal.level_at(cell) for refusal in self.refusals)]
 
@@ -72,7 +76,7 @@ class Source:
         """Those of the edges that lie within the limits, in order; and a number in each piece that they make."""
         low, high = self.limits
         inside = sorted({edge for edge in edges if low <= edge < high})
-        return inside, [*inside, self.after(inside[-1]) if inside else min(max(self.typical, low), high)]
+        return inside, [*inside, self.after(inside[-1]) if inside else self.typical_within_limits]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringloom.client.columns import FLOAT64_WHOLE, LARGEST_KEY, Column
+from ringloom.ckks.digits import FLOAT32_WHOLE, FLOAT64_WHOLE, down_to_float32
+from ringloom.client.columns import LARGEST_KEY, Column
 from ringloom.compile.frontends.model.rules.tables import exceeds_exactly, sparse_linear
 from ringloom.compile.frontends.tables.algebra import Features, constant, require_numbers
 from ringloom.compile.frontends.tables.features import (
@@ -38,8 +39,6 @@ Term = tuple[Any, Any]
 """("numbers", source), ("flags", (source, cell)), ("keys", (source, edge)), or (operation, item)."""
 Sum = dict[Term, float]
 _ONE: Term = ("one", None)
-# float32 holds every whole number up to this.
-_FLOAT32_WHOLE = 2**24
 
 
 def column_of(source: Source) -> Column:
@@ -264,13 +263,12 @@ class Lowered(nn.Module):
         edges = np.array([edge for _, _, each in own for edge in each])
         is_short = all(
             column.dtype == "float32"
-            or (abs(edge) < _FLOAT32_WHOLE if column.dtype == "int64" else _suits_float32(edge))
+            or (abs(edge) < FLOAT32_WHOLE if column.dtype == "int64" else _suits_float32(edge))
             for _, column, each in own
             for edge in each
         )
         if is_short:
-            nearest = edges.astype(np.float32)
-            edges = np.where(nearest > edges, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+            edges = down_to_float32(edges)
         places = torch.tensor([at for at, _, each in own for _ in each])
         tests: Tensor = exceeds_exactly(keys, places, constant(edges), 32 if is_short else 64)
         return tests

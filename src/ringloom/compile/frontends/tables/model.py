@@ -57,10 +57,7 @@ class TableModel(StandIn):
         if earlier:
             offered = {reading.sources[at]: column for at, column in zip(table.places(earlier), earlier, strict=True)}
         usual = {source: _usual(source, column, table.sheet.cells[source.place]) for source, column in offered.items()}
-        self._anchors = {
-            source: middle(x) if len(x) else min(max(source.typical, source.limits[0]), source.limits[1])
-            for source, x in usual.items()
-        }
+        self._anchors = {source: middle(x) if len(x) else source.typical_within_limits for source, x in usual.items()}
         ends = table.ranges(ranges, {source.place: x for source, x in usual.items()})
         spans = {source: np.clip(own, *source.limits) for source, own in zip(usual, ends.T, strict=True)}
         if not earlier:
@@ -124,8 +121,8 @@ class TableModel(StandIn):
 
     def encode(self, cells: Cells, rows: Sequence[object] = ()) -> dict[str, Tensor]:
         """The parts that a client makes of a table. `rows` are what messages call its rows."""
-        sheet = Sheet(None, [cells[source.place] for source in self.sources], rows, self.table.sheet.source)
-        values = encoding.read(self.columns, replace(sheet, rows=rows if len(rows) else range(len(cells[0]))))
+        own = [cells[source.place] for source in self.sources]
+        values = encoding.read(self.columns, Sheet(None, own, rows or range(len(own[0])), self.table.sheet.source))
         return {name: torch.from_numpy(x) for name, x in encoding.encode(self.columns, values).items()}
 
     def _decode(self, parts: Mapping[str, Tensor]) -> Cells:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from ringloom.compile.frontends.tables.algebra import Features, computed, linear
 from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import flags, logistic, normalised, softmax
+from ringloom.compile.frontends.tables.steps.projections import projected
 
 
 @reads("LinearModel BaseSGDRegressor", "predict")
@@ -47,24 +47,19 @@ def _generalised(step: Any, x: Data) -> Features:
     return computed(torch.exp, scores) if type(step._base_loss.link).__name__ == "LogLink" else scores
 
 
-def _centred(x: Data, centre: Any, weights: Any, offsets: Any = 0.0) -> Features:
-    return linear(x.features, weights, offsets - weights @ centre)
-
-
 @reads("LinearDiscriminantAnalysis")
 def _discriminants(step: Any, x: Data) -> Features:
-    centre = step.xbar_ if step.solver == "svd" else np.zeros(len(x.features))
-    return _centred(x, centre, step.scalings_.T[: step._max_components])
+    return projected(x, step.scalings_.T[: step._max_components], step.xbar_ if step.solver == "svd" else None)
 
 
 @reads("_PLS", "predict")
 def _partial_least_squares(step: Any, x: Data) -> Features:
-    return _centred(x, step._x_mean, step.coef_, step.intercept_)
+    return projected(x, step.coef_, step._x_mean, step.intercept_)
 
 
 @reads("_PLS PLSSVD")
 def _latent_scores(step: Any, x: Data) -> Features:
-    return _centred(x, step._x_mean, getattr(step, "x_rotations_", step.x_weights_).T / step._x_std)
+    return projected(x, getattr(step, "x_rotations_", step.x_weights_).T / step._x_std, step._x_mean)
 
 
 @reads("SGDOneClassSVM", "decision_function")

@@ -13,31 +13,32 @@ from ringloom.compile.frontends.tables.table import dense
 from ringloom.errors import CaptureError
 
 
-def _projected(x: Data, matrix: Any, mean: Any = None) -> Features:
-    return linear(x.features, matrix, 0.0 if mean is None else -dense(matrix) @ np.ravel(mean))
+def projected(x: Data, matrix: Any, mean: Any, offsets: Any = 0.0) -> Features:
+    """matrix · (x − mean) + offsets. The mean may be None."""
+    return linear(x.features, matrix, offsets if mean is None else offsets - dense(matrix) @ np.ravel(mean))
 
 
 @reads("TruncatedSVD BaseRandomProjection NeighborhoodComponentsAnalysis FastICA")
 def _components(step: Any, x: Data) -> Features:
-    return _projected(x, step.components_, getattr(step, "mean_", None))
+    return projected(x, step.components_, getattr(step, "mean_", None))
 
 
 @reads("_BasePCA")
 def _principal(step: Any, x: Data) -> Features:
     deviations = np.sqrt(step.explained_variance_).clip(np.finfo(step.components_.dtype).eps)
-    return _projected(x, step.components_ / (deviations[:, None] if step.whiten else 1), step.mean_)
+    return projected(x, step.components_ / (deviations[:, None] if step.whiten else 1), step.mean_)
 
 
 @reads("FactorAnalysis")
 def _factors(step: Any, x: Data) -> Features:
     weighted = step.components_ / step.noise_variance_
-    return _projected(x, np.linalg.solve(np.eye(len(weighted)) + weighted @ step.components_.T, weighted), step.mean_)
+    return projected(x, np.linalg.solve(np.eye(len(weighted)) + weighted @ step.components_.T, weighted), step.mean_)
 
 
 @reads("_BaseSparsePCA")
 def _sparse_components(step: Any, x: Data) -> Features:
     own = step.components_
-    return _projected(x, np.linalg.solve(own @ own.T + step.ridge_alpha * np.eye(len(own)), own), step.mean_)
+    return projected(x, np.linalg.solve(own @ own.T + step.ridge_alpha * np.eye(len(own)), own), step.mean_)
 
 
 @reads("FeatureAgglomeration")

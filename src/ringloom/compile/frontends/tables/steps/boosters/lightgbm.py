@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ringloom.ckks.digits import FLOAT32_WHOLE
 from ringloom.compile.frontends.tables.algebra import (
     Features,
     affine,
@@ -37,7 +38,6 @@ Fields = dict[str, list[str]]
 
 _ZERO = float(np.float32(1e-35))
 """LightGBM takes any number of this size or less as 0."""
-_FLOAT32_WHOLE = 2**24
 # The bits of a node's `decision_type`. The two above them say what counts as missing.
 _IS_CATEGORICAL, _MISSING_GO_LEFT = 1, 2
 _NOTHING_IS_MISSING, _ZERO_IS_MISSING = 0, 1
@@ -164,7 +164,7 @@ def _as_compared(x: Data, categories: Sequence[Sequence[Any]], forest: Forest) -
     features = list(x.features)
     for at, own in zip(category_places(x.sample), categories, strict=False):
         features[at] = positions(features[at], own)
-    is_large = any(_FLOAT32_WHOLE <= abs(value) < 1e30 for test in forest.tests for value in test.values)
+    is_large = any(FLOAT32_WHOLE <= abs(value) < 1e30 for test in forest.tests for value in test.values)
     if is_large and getattr(x.sample, "dtype", np.dtype(float)).kind in "iu":
         # A missing value would make the array one of floats, which LightGBM does not round.
         require_present(features)
