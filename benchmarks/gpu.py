@@ -10,8 +10,8 @@ from benchmarks.contenders import workloads
 from benchmarks.roofline import work_of
 from benchmarks.timing import best_seconds
 from ringloom import compile as fc
-from ringloom.errors import DeviceError
 from ringloom.kernels import open_device
+from ringloom.support.errors import DeviceError
 
 _CALLS = 20  # between two synchronisations, so that the host's launches overlap the GPU's work
 _Case = tuple[Callable[[rl.CkksEngine, rl.Ciphertext], rl.Ciphertext], torch.Tensor]

@@ -64,7 +64,7 @@ def _timed(call: Callable[[np.ndarray], np.ndarray], folder: Path, allowed: floa
 
 def _calls_per_second(url: str, folder: Path, name: int, allowed: float, start: float, seconds: float) -> float:
     """In a client's own process, which has no PyTorch. All clients begin at the time `start`."""
-    from ringloom import threads
+    from ringloom.support import threads
 
     threads.allow(1)
     with rl.connect(url, folder / f"secret{name}") as model:

@@ -54,7 +54,7 @@ def test_a_private_name_is_noticed(source):
 def test_one_module_has_every_private_name_of_pytorch():
     root = Path(ringloom.__file__).parent
     found = {path for path in root.rglob("*.py") if any(private_torch_names(path.read_text()))}
-    assert found == {root / "torch_private.py"}
+    assert found == {root / "support" / "torch_private.py"}
 
 
 def test_windows_gets_a_clear_message():

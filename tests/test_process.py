@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ringloom as rl
-from ringloom import memory
+from ringloom.support import memory
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -95,7 +95,7 @@ def test_a_build_cannot_take_more_than_is_available(little_memory):
 def test_the_available_memory_follows_a_limit_on_the_process():
     done = python("""
         import resource
-        from ringloom import memory
+        from ringloom.support import memory
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + 10**8, -1))
         print(memory.available())

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ringloom import progress
+from ringloom.support import progress
 
 
 class Stream(io.StringIO):

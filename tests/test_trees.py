@@ -2,8 +2,8 @@ from collections import namedtuple
 
 import pytest
 
-from ringloom import trees
 from ringloom.backend.running.call_structure import map_arguments
+from ringloom.support import trees
 
 Pair = namedtuple("Pair", "a b")
 TREE = {"x": [1, None, Pair(2, {0: 3})], 5: ()}

@@ -10,8 +10,8 @@ if _os.name == "nt":
 
 from lazy_loader import attach_stub as _attach_stub
 
-from ringloom.forking import end_idle_threads as _end_idle_threads
-from ringloom.installation import with_advice as _with_advice
+from ringloom.support.forking import end_idle_threads as _end_idle_threads
+from ringloom.support.installation import with_advice as _with_advice
 
 __version__ = "0.1.0"
 

@@ -18,19 +18,19 @@ from .client.encrypted import EncryptedTensor as EncryptedTensor
 from .client.interface import Interface as Interface
 from .client.parties.group import Group as Group
 from .compile.frontends.model.loops import repeat as repeat
-from .errors import CaptureError as CaptureError
-from .errors import DecryptionError as DecryptionError
-from .errors import DeviceError as DeviceError
-from .errors import FormatError as FormatError
-from .errors import InputError as InputError
-from .errors import KeyMismatchError as KeyMismatchError
-from .errors import MissingKeyError as MissingKeyError
-from .errors import PlanningError as PlanningError
-from .errors import RingloomError as RingloomError
-from .errors import SecurityError as SecurityError
-from .errors import ServiceError as ServiceError
-from .errors import StateError as StateError
 from .files import from_bytes as from_bytes
 from .files import load as load
+from .support.errors import CaptureError as CaptureError
+from .support.errors import DecryptionError as DecryptionError
+from .support.errors import DeviceError as DeviceError
+from .support.errors import FormatError as FormatError
+from .support.errors import InputError as InputError
+from .support.errors import KeyMismatchError as KeyMismatchError
+from .support.errors import MissingKeyError as MissingKeyError
+from .support.errors import PlanningError as PlanningError
+from .support.errors import RingloomError as RingloomError
+from .support.errors import SecurityError as SecurityError
+from .support.errors import ServiceError as ServiceError
+from .support.errors import StateError as StateError
 
 __version__: str

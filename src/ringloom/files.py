@@ -77,9 +77,9 @@ from importlib import import_module
 from typing import Any
 
 from ringloom.client.saved.warnings import with_warnings
-from ringloom.errors import InputError
-from ringloom.installation import naming_what_to_install
 from ringloom.storage import Format, Reader, open_bytes, open_file, read_as
+from ringloom.support.errors import InputError
+from ringloom.support.installation import naming_what_to_install
 
 # From the lightest to import to the heaviest, so that a client's files never load the compiler.
 _LAYERS = ("ckks", "client", "compile", "circuit")

@@ -7,7 +7,7 @@ import torch
 
 from ringloom import compile as fc
 from ringloom.backend import OperationBackend
-from ringloom.errors import StateError
+from ringloom.support.errors import StateError
 from tests.backend.toy import SHIFTS, assert_same_bits, encrypted, names, ring, values
 
 SEEDS = range(24)

@@ -10,8 +10,8 @@ import ringloom as rl
 from ringloom import compile as fc
 from ringloom import ir, jit
 from ringloom.backend import Implementation, OperationBackend
-from ringloom.errors import FormatError, InputError, StateError
 from ringloom.ir.attributes import set_attribute
+from ringloom.support.errors import FormatError, InputError, StateError
 from tests.backend.toy import assert_decrypts_to, encrypted, names, parsed, ring, values
 
 

@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom import ir, progress
+from ringloom import ir
 from ringloom.compile.frontends.model.rules import RULES
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning import expansion
 from ringloom.ir.dialects import ckks, logical, semantic
+from ringloom.support import progress
 from tests.circuit.running import assert_within, run
 
 STAGES = fc.default_circuit_pipeline().names

@@ -5,7 +5,7 @@ import pytest
 
 import ringloom as rl
 from ringloom.ckks import KeyRequest, noise
-from ringloom.ckks.algorithms import fourier
+from ringloom.ckks.bootstrap import fourier
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh

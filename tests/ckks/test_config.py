@@ -7,7 +7,7 @@ import pytest
 import sympy
 
 import ringloom as rl
-from ringloom.ckks.parameters.digits import MARGIN_BITS
+from ringloom.ckks.parameters.released.digits import MARGIN_BITS
 
 # The published table, written out again so that a slip in the source shows.
 TABLE = {

@@ -6,8 +6,8 @@ import pytest
 
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.layout import IndexBit, Layout
-from ringloom.errors import FormatError
 from ringloom.storage.fields import Fields
+from ringloom.support.errors import FormatError
 from tests.compile.packing.maps import random_layout
 
 WINDOWS = Layout((3,), (2, 2), (IndexBit(1, 0), IndexBit(0, 0)), ((-1, 0, 1, 2),))

@@ -11,7 +11,7 @@ from ringloom.cli.data import read_data
 from ringloom.cli.results import write_results
 from ringloom.cli.sheets import read_numbers
 from ringloom.cli.table import CsvOptions
-from ringloom.errors import FormatError, InputError, RingloomError
+from ringloom.support.errors import FormatError, InputError, RingloomError
 from tests.storage.mutation import mutate_bytes
 
 TABLE = [[1.5, -2.0], [1234.25, 0.003]]

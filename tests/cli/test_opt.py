@@ -10,7 +10,7 @@ from ringloom import jit
 from ringloom.cli import app, execute
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.pass_text import built_in_passes
-from ringloom.errors import RingloomError
+from ringloom.support.errors import RingloomError
 
 SAMPLE = Path(__file__).parents[1] / "ir" / "samples" / "fhelium_captured.mlir"
 LOWERED = jit.default_pipeline().run(jit.load(SAMPLE)).program.to_text()

@@ -10,8 +10,8 @@ import torch
 import ringloom as rl
 from benchmarks.loopback import outcomes, results
 from ringloom import compile as fc
-from ringloom.errors import DeviceError
 from ringloom.ir import Program
+from ringloom.support.errors import DeviceError
 
 CONFIG = rl.CkksConfig(log_n=6, max_depth=2, scale_bits=40, security=None)
 

@@ -13,11 +13,11 @@ from xdsl.ir import Block
 
 from ringloom import compile as fc
 from ringloom import ir, jit
-from ringloom.errors import FormatError, RingloomError
 from ringloom.ir import Builder, EncryptedType, Program, get_attribute, text
 from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import Source, make_location, source_of
 from ringloom.ir.types import ENCRYPTED
+from ringloom.support.errors import FormatError, RingloomError
 from tests.ir.programs import CONFIG, main, module, names, toy_workspace
 from tests.ir.random_programs import random_program
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ringloom.ckks.operations import Products, inner_sums
-from ringloom.errors import DeviceError
 from ringloom.kernels.cpu import memory, tiling
 from ringloom.rns import Residues, Ring, Runner
+from ringloom.support.errors import DeviceError
 from tests.rns import integers as z
 from tests.rns.rotation import rotate, rotation_arguments
 

@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ringloom.errors import DeviceError
 from ringloom.kernels import open_device
 from ringloom.kernels.cpu.compiler import object_code
 from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
@@ -11,6 +10,7 @@ from ringloom.kernels.cpu.render import render_step
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.kernels.cpu.targets import TARGETS, runnable_targets
 from ringloom.rns import Runner
+from ringloom.support.errors import DeviceError
 from tests.rns import integers as z
 from tests.rns.rotation import rotate, rotation_arguments
 

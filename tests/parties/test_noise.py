@@ -15,7 +15,7 @@ from ringloom.ckks.operations import from_ntt
 from ringloom.client.parties.messages import setting_of
 from ringloom.client.parties.requests import requests_of
 from ringloom.rns import Residues, Runner
-from ringloom.trees import leaves
+from ringloom.support.trees import leaves
 from tests.parties.groups import X, Y, form, function
 
 N, SIGMA = 1 << 10, 3.2

@@ -16,7 +16,7 @@ def _main(arguments, log, gate):
 
     from ringloom import cli
     from ringloom.circuit.server import Server
-    from ringloom.progress import progress
+    from ringloom.support.progress import progress
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     torch.set_num_threads(1)

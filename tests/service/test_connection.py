@@ -18,9 +18,10 @@ from sklearn.linear_model import LogisticRegression
 
 import ringloom as rl
 from benchmarks.service_process import wait_for
-from ringloom import cli, progress
+from ringloom import cli
 from ringloom.client.connection import connection, messages
 from ringloom.client.connection.transport import Transport
+from ringloom.support import progress
 from tests.service.launching import serving
 from tests.service.rig import MONITOR, ROWS, TOKENS, assert_right, connect, files, http, keys_path, metric
 from tests.storage.specimens import SHIFT, X, copy_samples

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import safetensors
 
-from ringloom.errors import DeviceError, FormatError, InputError
 from ringloom.storage import Contents, Stream, atomic_write, open_bytes, open_file, packed_bytes
 from ringloom.storage.packing import pack, unpack
+from ringloom.support.errors import DeviceError, FormatError, InputError
 from tests.storage.mutation import join, sealed, split
 
 PRIMES = (97, 2**50 - 27)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 
 import ringloom as rl
-from ringloom.errors import FormatError
 from ringloom.storage import Fields
 from ringloom.storage.records import Records
+from ringloom.support.errors import FormatError
 from tests.storage.specimens import SAMPLES
 
 

@@ -10,9 +10,9 @@ import torch
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.errors import DeviceError
 from ringloom.files import formats
 from ringloom.storage import VERSION, kind_of, open_file
+from ringloom.support.errors import DeviceError
 from tests.parties.specimens import SAMPLES as PARTY_SAMPLES
 from tests.storage.mutation import mutate_container
 from tests.storage.specimens import FOLDERS, SHIFT, X, function

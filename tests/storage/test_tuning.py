@@ -7,14 +7,14 @@ import pytest
 import ringloom as rl
 from ringloom.ckks import saved
 from ringloom.ckks.costs import tally
-from ringloom.ckks.parameters import config, digits, primes
+from ringloom.ckks.parameters import config
+from ringloom.ckks.parameters.released import digits, primes
 from ringloom.storage import open_file
 from tests.storage.specimens import FOLDERS, SAMPLES, SHIFT, X, configuration, save_all
 from tests.storage.test_samples import assert_computes, load_all
 
-FROZEN = [
-    f"ringloom.ckks.parameters.{name}"
-    for name in ("config", "chain", "derivation", "primes", "digits", "bootstrap_levels", "security")
+FROZEN = [f"ringloom.ckks.parameters.{name}" for name in ("config", "chain", "security")] + [
+    f"ringloom.ckks.parameters.released.{name}" for name in ("derivation", "primes", "digits", "bootstrap_levels")
 ]
 
 
@@ -58,7 +58,7 @@ def test_the_derivation_runs_no_code_outside_the_frozen_modules():
         config.CkksConfig(15, 15), config.CkksConfig.for_bootstrapping()
     finally:
         sys.setprofile(None)
-    assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.bits"} == {
+    assert {name for name in modules if name.startswith("ringloom.")} - {"ringloom.support.bits"} == {
         *FROZEN,
         "ringloom.rns.ring",
     }

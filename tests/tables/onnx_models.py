@@ -7,7 +7,7 @@ import torch
 
 import ringloom as rl
 from ringloom.compile.frontends.onnx.models import OfTensors, read_graph
-from ringloom.trees import leaves
+from ringloom.support.trees import leaves
 
 
 def model_of(body, shape, opset=17, outputs="y", dtype="float", **constants):

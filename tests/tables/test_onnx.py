@@ -9,7 +9,7 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 
 import ringloom as rl
-from ringloom.trees import leaves
+from ringloom.support.trees import leaves
 from tests.circuit.running import run
 from tests.tables.onnx_models import by_onnxruntime
 from tests.test_docs import ROOT

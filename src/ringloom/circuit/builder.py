@@ -11,7 +11,7 @@ from ringloom.compile.frontends.foreign import naming_estimator
 from ringloom.compile.model import capture_model, check_type
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.pipeline import Pipeline
-from ringloom.progress import progress
+from ringloom.support.progress import progress
 
 
 def build(

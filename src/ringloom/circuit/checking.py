@@ -14,8 +14,8 @@ from torch import Tensor
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors
 from ringloom.client.interface import Interface
-from ringloom.errors import InputError
-from ringloom.markup import Table, as_html, as_text
+from ringloom.support.errors import InputError
+from ringloom.support.markup import Table, as_html, as_text
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.model.reference import UserFunction

@@ -21,14 +21,14 @@ from ringloom.client import listing, results, tensors, validity
 from ringloom.client.admission import admit
 from ringloom.client.client import Client
 from ringloom.client.interface import Interface
-from ringloom.compile.planning.simulation import SlotSimulator
-from ringloom.errors import FormatError, InputError, RingloomError
+from ringloom.compile.checks.simulation import SlotSimulator
 from ringloom.ir import Program, state_of
 from ringloom.kernels import open_device
 from ringloom.pipeline import Compilation
-from ringloom.progress import track
 from ringloom.storage import Saveable
-from ringloom.trees import nest
+from ringloom.support.errors import FormatError, InputError, RingloomError
+from ringloom.support.progress import track
+from ringloom.support.trees import nest
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -13,8 +13,8 @@ from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.client.interface import Interface
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
-from ringloom.errors import DeviceError, InputError
 from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.support.errors import DeviceError, InputError
 
 _lowered: WeakKeyDictionary[Compilation, dict[object, Compilation]] = WeakKeyDictionary()
 

@@ -5,11 +5,11 @@ from typing import Any
 from ringloom.circuit.reporting import make_report
 from ringloom.ckks import CkksConfig
 from ringloom.client.interface import Input, Interface, Output
+from ringloom.compile.checks.accuracy import Accuracy, Estimates
+from ringloom.compile.checks.checking import check_circuit
 from ringloom.compile.frontends.model.reference import UserFunction
 from ringloom.compile.model import planning_mode
 from ringloom.compile.packing.pack import Layouts
-from ringloom.compile.planning.accuracy import Accuracy, Estimates
-from ringloom.compile.planning.checking import check_circuit
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.noise import power_of_two_above, result_bounds
 from ringloom.compile.planning.plan import Plan
@@ -20,8 +20,8 @@ from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.analysis.requirements import analyze_requirements
-from ringloom.memory import reports_exhaustion
 from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.support.memory import reports_exhaustion
 
 # A whole number's error is below a quarter, so it still rounds right with this much more.
 _BLUR = 0.25

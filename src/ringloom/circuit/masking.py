@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ringloom.arrays import on_device
 from ringloom.ckks import Ciphertext, PublicKey, operations
 from ringloom.ckks.encoding import Slots, encode_rows
 from ringloom.ckks.keys import blurring
@@ -19,6 +18,7 @@ from ringloom.ckks.values import Content
 from ringloom.client.encrypted import Chunks
 from ringloom.rns import Residues, Runner, sampling
 from ringloom.rns.sampling import Seeds
+from ringloom.support.arrays import on_device
 
 
 def masked(

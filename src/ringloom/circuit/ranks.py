@@ -19,12 +19,12 @@ from ringloom.circuit.server import Server
 from ringloom.ckks import Ciphertext, EvaluationKeys
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.compile.distribution.partition import PartitionPass
-from ringloom.errors import InputError
 from ringloom.ir.dialects.distributed import GROUP
 from ringloom.kernels import open_device
 from ringloom.pipeline import Compilation, Pipeline
-from ringloom.progress import track
 from ringloom.rns import Residues
+from ringloom.support.errors import InputError
+from ringloom.support.progress import track
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ringloom.circuit import overview
 from ringloom.ckks import CkksConfig
-from ringloom.errors import RingloomError
-from ringloom.markup import Table, as_html, as_text
+from ringloom.support.errors import RingloomError
+from ringloom.support.markup import Table, as_html, as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

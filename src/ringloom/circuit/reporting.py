@@ -12,7 +12,7 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.client.interface import Interface
-from ringloom.compile.planning.accuracy import Accuracy
+from ringloom.compile.checks.accuracy import Accuracy
 from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
 from ringloom.compile.planning.depths import times_run

@@ -6,12 +6,12 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.client.saved.interface import CODECS, INTERFACE
 from ringloom.compile.saved import programs
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.program import VERSIONS, Program
 from ringloom.pipeline import Compilation, CompileWorkspace
 from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
 from ringloom.storage.records import Records
+from ringloom.support.errors import FormatError
 
 _RECORDS = Records(CODECS)
 

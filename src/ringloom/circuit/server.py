@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 import torch
 
-from ringloom.arrays import on_device
 from ringloom.circuit.execution import cache_within, link_circuit
 from ringloom.circuit.masking import masked
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
@@ -23,11 +22,12 @@ from ringloom.client import row_flags, tensors, validity
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence, check_evidence, check_origin, split
 from ringloom.client.interface import Interface
 from ringloom.client.names import label, merged, take_named
-from ringloom.errors import InputError, KeyMismatchError, MissingKeyError, StateError
-from ringloom.memory import reports_exhaustion
-from ringloom.progress import track
 from ringloom.rns import Residues, sampling
-from ringloom.trees import nest
+from ringloom.support.arrays import on_device
+from ringloom.support.errors import InputError, KeyMismatchError, MissingKeyError, StateError
+from ringloom.support.memory import reports_exhaustion
+from ringloom.support.progress import track
+from ringloom.support.trees import nest
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit

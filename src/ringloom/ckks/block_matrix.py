@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import Array, on_host, shown
+from ringloom.support.arrays import Array, on_host, shown
 
 Floats = NDArray[np.float64]
 

@@ -12,9 +12,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ringloom import memory
-from ringloom.arrays import Place, is_cpu, loaded_torch
-from ringloom.errors import InputError
+from ringloom.support import memory
+from ringloom.support.arrays import Place, is_cpu, loaded_torch
+from ringloom.support.errors import InputError
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # The `EagerCapture` in progress. It belongs to a layer above this one.
 current_capture: ContextVar[Any] = ContextVar("current_capture", default=None)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.bits import floor_log2
 from ringloom.storage.fields import Fields
+from ringloom.support.bits import floor_log2
 
 RADICES = (4, 16, 256)
 """The radices in which a float may be written."""

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import Array, is_tensor, on_host
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
-from ringloom.errors import InputError
 from ringloom.rns import Residues, Runner
+from ringloom.support.arrays import Array, is_tensor, on_host
+from ringloom.support.errors import InputError
 
 Values = Array | NDArray[Any] | Sequence[Any] | complex
 # float64 or complex128. The last axis is one period of the slots; with no axis, it is one number for all of them.

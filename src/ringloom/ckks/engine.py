@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ringloom.arrays import Place, on_device
 from ringloom.ckks.algorithms.diagonals import rotations_for
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.capturing import current_capture
@@ -15,9 +14,10 @@ from ringloom.ckks.keys.evaluation import EvaluationKeys
 from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext, Content, Plaintext, Value, check_ciphertext, check_value
-from ringloom.errors import InputError, KeyMismatchError
-from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner
+from ringloom.support.arrays import Place, on_device
+from ringloom.support.errors import InputError, KeyMismatchError
+from ringloom.support.memory import reports_exhaustion
 
 
 def _content_of(plaintext: Plaintext | Values) -> Content:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ringloom.ckks.digits import Digits
-from ringloom.errors import FormatError
 from ringloom.storage.fields import Fields
+from ringloom.support.errors import FormatError
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]

@@ -10,8 +10,8 @@ multiplication and rotation with SEAL's, and allow one bit more.
 
 import math
 
-from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.parameters.released.bootstrap_levels import BootstrapLevels
 from ringloom.rns.sampling import SIGMA
 
 # How much the modular reduction amplifies the rounding noise of one rescale, measured as an error in t.

@@ -6,7 +6,7 @@ import numpy as np
 
 from ringloom.ckks.algorithms.diagonals import as_shift
 from ringloom.ckks.values import Ciphertext, Plaintext
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 
 def common_batch(first: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int, ...]:

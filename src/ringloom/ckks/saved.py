@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import Array, on_host, shown
 from ringloom.ckks import state
 from ringloom.ckks.keys import encryption
 from ringloom.ckks.keys.evaluation import (
@@ -28,11 +27,12 @@ from ringloom.ckks.keys.secret import SecretKey
 from ringloom.ckks.parameters.chain import MAX_PRIMES, Chain, Level
 from ringloom.ckks.parameters.config import MAX_DEPTH, CkksConfig, with_chain
 from ringloom.ckks.values import Ciphertext, Content
-from ringloom.errors import FormatError, InputError, StateError
-from ringloom.progress import track
 from ringloom.rns import Residues
 from ringloom.rns.sampling import SEED_BYTES, fill_uniform
 from ringloom.storage import Fields, Format, Reader, Stream, Tensors, Unsuitable, open_file, read_as
+from ringloom.support.arrays import Array, on_host, shown
+from ringloom.support.errors import FormatError, InputError, StateError
+from ringloom.support.progress import track
 
 # These bound what a damaged file can make its reader allocate.
 MAX_KEYS = 4096

@@ -20,7 +20,7 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.errors import StateError
+from ringloom.support.errors import StateError
 
 # Scales that differ by no more than this differ only by the rounding of floats.
 _FLOAT_SLACK = 2.0**-49

@@ -11,8 +11,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix, chain_steps
+from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.operations import Products
 from ringloom.ckks.parameters.config import Switching

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ringloom.arrays import Array, for_user
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
-from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.rns import Residues
 from ringloom.storage import Saveable
+from ringloom.support.arrays import Array, for_user
+from ringloom.support.errors import InputError, KeyMismatchError, StateError
 
 
 class Content(NamedTuple):

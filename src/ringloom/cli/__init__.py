@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from ringloom import __version__
-from ringloom.errors import RingloomError
-from ringloom.installation import naming_what_to_install
+from ringloom.support.errors import RingloomError
+from ringloom.support.installation import naming_what_to_install
 
 COMMANDS = ("build", "keygen", "encrypt", "run", "decrypt", "party", "serve", "query", "inspect", "info", "opt")
 

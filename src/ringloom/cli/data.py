@@ -17,7 +17,7 @@ from ringloom.cli.sheets import read_numbers, read_sheet
 from ringloom.cli.table import CsvOptions
 from ringloom.client.columns import Column
 from ringloom.client.interface import Interface
-from ringloom.errors import FormatError, InputError
+from ringloom.support.errors import FormatError, InputError
 
 _NPY_MAGIC = b"\x93NUMPY"
 

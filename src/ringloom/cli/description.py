@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ringloom import trees
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, KeyRequest, PublicKey, SecretKey
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.client.client import Client, Encryptor
@@ -18,6 +17,7 @@ from ringloom.client.parties.party import Party
 from ringloom.files import read_any
 from ringloom.storage import open_file
 from ringloom.storage.saveable import SECRET_KINDS
+from ringloom.support import trees
 
 if TYPE_CHECKING:
     from ringloom.circuit.circuit import Circuit

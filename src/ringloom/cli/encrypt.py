@@ -18,7 +18,7 @@ from ringloom.cli.options import (
     warn_of_risks,
 )
 from ringloom.cli.table import CsvOptions
-from ringloom.errors import InputError, SecurityError
+from ringloom.support.errors import InputError, SecurityError
 
 
 def encrypt(

@@ -13,10 +13,10 @@ def info() -> None:
     Example:
       RINGLOOM_TARGET=avx2 ringloom info
     """
-    from ringloom import threads
-    from ringloom.arrays import installed_torch
     from ringloom.kernels.cpu import cache, targets
     from ringloom.storage import VERSION
+    from ringloom.support import threads
+    from ringloom.support.arrays import installed_torch
 
     folder = cache.directory()
     sizes = [path.stat().st_size for path in folder.glob("*") if path.is_file()]

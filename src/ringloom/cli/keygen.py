@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ringloom.cli.options import AllowInsecure, check_outputs, check_security, warn_of_risks
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 
 def keygen(

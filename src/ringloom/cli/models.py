@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ringloom.compile.frontends.tables.model_files import is_onnx, load_booster
-from ringloom.errors import FormatError, InputError
+from ringloom.support.errors import FormatError, InputError
 
 
 def load_model(name: str) -> tuple[object, tuple[torch.Tensor, ...]]:

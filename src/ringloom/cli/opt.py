@@ -46,11 +46,11 @@ def opt(
     from ringloom.ckks import CkksConfig
     from ringloom.compile.pass_text import construct, describe_passes, parse_pipeline
     from ringloom.compile.saved import formats
-    from ringloom.errors import FormatError, InputError
     from ringloom.ir import Program
     from ringloom.ir.text import MAX_CHARACTERS
     from ringloom.pipeline import Compilation
     from ringloom.storage import Saveable, atomic_write, kind_of, open_file, read_as
+    from ringloom.support.errors import FormatError, InputError
 
     if list_passes:
         typer.echo(describe_passes())

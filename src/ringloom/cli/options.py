@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ringloom.errors import InputError, SecurityError
+from ringloom.support.errors import InputError, SecurityError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

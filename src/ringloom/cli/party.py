@@ -9,7 +9,7 @@ import typer
 
 from ringloom.cli.encrypt import encrypt
 from ringloom.cli.options import AllowInsecure, Force, Invalid, ResultFile, check_outputs, check_security, warn_of_risks
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 party = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 

@@ -18,7 +18,7 @@ from ringloom.cli.options import (
     printing_warnings,
 )
 from ringloom.cli.table import CsvOptions
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 
 def query(

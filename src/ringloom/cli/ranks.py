@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringloom.errors import DeviceError
+from ringloom.support.errors import DeviceError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

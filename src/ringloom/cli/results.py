@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from ringloom.client.interface import Interface
 from ringloom.client.saved.encrypted import named_leaves
 from ringloom.client.validity import name_rows
-from ringloom.errors import DecryptionError, InputError
 from ringloom.storage import atomic_write
-from ringloom.trees import leaves
+from ringloom.support.errors import DecryptionError, InputError
+from ringloom.support.trees import leaves
 
 _SUFFIXES = (".npy", ".safetensors", ".csv")
 

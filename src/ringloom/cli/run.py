@@ -8,7 +8,7 @@ import typer
 from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_of_risks
 from ringloom.cli.ranks import DEFAULT_TIMEOUT, joined
 from ringloom.cli.table import CsvOptions
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

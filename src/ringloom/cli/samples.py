@@ -12,7 +12,7 @@ from ringloom.cli.sheets import read_frame
 from ringloom.cli.table import CsvOptions
 from ringloom.client.columns import Sheet
 from ringloom.compile.frontends.foreign import estimator_of, fitted_names, input_dtype
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 
 def read_samples(

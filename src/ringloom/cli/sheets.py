@@ -16,7 +16,7 @@ from ringloom.cli.cells import fitting_marks, is_gap, is_value, plain, to_float
 from ringloom.cli.table import CsvOptions, Row, Table, read_table
 from ringloom.client.columns import Column, Sheet, places_of, widths
 from ringloom.client.faults import Unreadable
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 

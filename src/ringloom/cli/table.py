@@ -12,7 +12,7 @@ from itertools import takewhile
 from charset_normalizer import from_bytes
 
 from ringloom.cli.cells import fitting_marks, is_value, plain
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 # Digits are the same in every legacy code page.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import dtype_name
 from ringloom.ckks.layout import Floats
 from ringloom.client import tensors, validity
 from ringloom.client.faults import Fault, first_of
+from ringloom.support.arrays import dtype_name
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_host
 from ringloom.ckks import Ciphertext, EvaluationKeys, PublicKey, SecretKey
 from ringloom.ckks.keys.encryption import require_room
 from ringloom.ckks.keys.flooding import coefficient_deviation, mask_name
@@ -23,11 +22,12 @@ from ringloom.client.decryption import Packed
 from ringloom.client.encrypted import EncryptedTensor, joined
 from ringloom.client.ledger import Ledger, LedgerKeeper, entry_of
 from ringloom.client.names import position_of
-from ringloom.errors import InputError, KeyMismatchError, SecurityError
-from ringloom.memory import reports_exhaustion
-from ringloom.progress import track
 from ringloom.storage import Saveable
-from ringloom.trees import leaves
+from ringloom.support.arrays import on_host
+from ringloom.support.errors import InputError, KeyMismatchError, SecurityError
+from ringloom.support.memory import reports_exhaustion
+from ringloom.support.progress import track
+from ringloom.support.trees import leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ringloom.client.choices import Label
 from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of, is_missing
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 Floats = NDArray[np.float64]
 LARGEST_KEY = 1e30

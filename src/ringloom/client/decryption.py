@@ -13,8 +13,8 @@ from ringloom.ckks import Ciphertext
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.client import results, row_flags, tensors, validity
 from ringloom.client.encrypted import EncryptedTensor, check_evidence, check_origin
-from ringloom.errors import InputError
-from ringloom.trees import leaves, map_leaves
+from ringloom.support.errors import InputError
+from ringloom.support.trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from ringloom.ckks import Ciphertext
 from ringloom.ckks.layout import Layout
-from ringloom.errors import InputError, KeyMismatchError
 from ringloom.storage import Saveable
+from ringloom.support.errors import InputError, KeyMismatchError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

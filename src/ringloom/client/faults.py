@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 _INDICES_KEPT = 1000
 

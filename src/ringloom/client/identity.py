@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ringloom.arrays import dtype_name, is_tensor, on_host
 from ringloom.ckks import CkksConfig, PublicKey
 from ringloom.ckks.keys import flooding
+from ringloom.support.arrays import dtype_name, is_tensor, on_host
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

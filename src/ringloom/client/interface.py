@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ringloom.arrays import Array, DType, dtype_name, for_user, on_host, showing_tensors
 from ringloom.ckks import CkksConfig, KeyRequest, SecretKey, noise
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
 from ringloom.ckks.layout import Floats, Layout
@@ -17,11 +16,12 @@ from ringloom.client import listing
 from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
 from ringloom.client.identity import digest
-from ringloom.errors import SecurityError
-from ringloom.markup import Table, as_html
 from ringloom.rns import sampling
 from ringloom.storage import Saveable
-from ringloom.trees import Structure
+from ringloom.support.arrays import Array, DType, dtype_name, for_user, on_host, showing_tensors
+from ringloom.support.errors import SecurityError
+from ringloom.support.markup import Table, as_html
+from ringloom.support.trees import Structure
 
 if TYPE_CHECKING:
     from ringloom.client.client import Client

@@ -13,8 +13,8 @@ from functools import reduce
 from typing import ClassVar, Self, TypeVar
 
 from ringloom.ckks.keys.flooding import DECRYPTIONS
-from ringloom.errors import FormatError, InputError, SecurityError, StateError
 from ringloom.storage import Saveable, check_path, kind_of, load_as
+from ringloom.support.errors import FormatError, InputError, SecurityError, StateError
 
 T = TypeVar("T")
 

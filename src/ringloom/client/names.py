@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 Names = Sequence[str | None]
 """The name of each position, if it has one."""

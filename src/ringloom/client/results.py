@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import dtype_name, installed_torch, on_host
 from ringloom.ckks.layout import Floats
+from ringloom.support.arrays import dtype_name, installed_torch, on_host
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Output

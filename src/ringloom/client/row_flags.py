@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ringloom.ckks import Ciphertext, PublicKey, SecretKey, State, noise
 from ringloom.ckks.keys.flooding import hiding_factor, joint_deviation, shared_elements
 from ringloom.ckks.layout import Layout
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.client.encrypted import EncryptedTensor

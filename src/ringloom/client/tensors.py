@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import dtype_name, is_tensor, on_host
 from ringloom.ckks.layout import Floats
 from ringloom.client import columns
 from ringloom.client.faults import Fault, Refuse, Unreadable, as_number, each_cell, fail, first_of
 from ringloom.client.names import label, merged, take_named
-from ringloom.errors import InputError
+from ringloom.support.arrays import dtype_name, is_tensor, on_host
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Input, Interface

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.errors import DecryptionError, InputError
+from ringloom.support.errors import DecryptionError, InputError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface, Output

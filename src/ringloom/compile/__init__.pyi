@@ -2,6 +2,7 @@
 
 from .callable.function import compile as compile
 from .callable.signature import CallSignature as CallSignature
+from .checks.check_accuracy import CheckAccuracyPass as CheckAccuracyPass
 from .distribution.partition import PartitionPass as PartitionPass
 from .frontends.eager.capture import capture_eager as capture_eager
 from .frontends.slots.capture import capture as capture
@@ -44,7 +45,6 @@ from .pipelines.circuit import default_circuit_pipeline as default_circuit_pipel
 from .pipelines.lower_and_fuse import default_lower_and_fuse_pipeline as default_lower_and_fuse_pipeline
 from .pipelines.optimization import default_optimization_pipeline as default_optimization_pipeline
 from .planning.assign_levels import AssignLevelsPass as AssignLevelsPass
-from .planning.check_accuracy import CheckAccuracyPass as CheckAccuracyPass
 from .planning.select_parameters import SelectParametersPass as SelectParametersPass
 from .reexports import Compilation as Compilation
 from .reexports import CompileWorkspace as CompileWorkspace

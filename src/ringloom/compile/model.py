@@ -11,22 +11,22 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import CostModel
 from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
+from ringloom.compile.checks.accuracy import Estimates
+from ringloom.compile.checks.checking import check_pass
 from ringloom.compile.frontends.foreign import capture_any
 from ringloom.compile.frontends.model.options import checked_parties, for_parties
 from ringloom.compile.frontends.model.tracing import one_at_a_time
 from ringloom.compile.packing.pack import Layouts
-from ringloom.compile.planning.accuracy import Estimates
-from ringloom.compile.planning.checking import check_pass
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.reuse import check_same_form, keeping_to
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import complete_operations
 from ringloom.compile.tensor.request import Request
-from ringloom.errors import InputError, PlanningError, SecurityError
-from ringloom.memory import reports_exhaustion, within_available
 from ringloom.pipeline import Compilation, CompileWorkspace
-from ringloom.progress import announce, progress
 from ringloom.storage import Saveable
+from ringloom.support.errors import InputError, PlanningError, SecurityError
+from ringloom.support.memory import reports_exhaustion, within_available
+from ringloom.support.progress import announce, progress
 
 
 @contextmanager

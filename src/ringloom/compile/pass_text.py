@@ -14,8 +14,8 @@ from ringloom import compile as exported
 from ringloom.compile.pipelines.circuit import default_circuit_pipeline
 from ringloom.compile.pipelines.interpreted import interpreted_passes
 from ringloom.compile.pipelines.optimization import default_optimization_pipeline
-from ringloom.errors import InputError
 from ringloom.pipeline import Pass, Pipeline
+from ringloom.support.errors import InputError
 
 _GROUPS: dict[str, Callable[[], tuple[Pass, ...]]] = {
     "default": interpreted_passes,

@@ -9,8 +9,8 @@ from ringloom.compile.planning.noise import result_bound
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Argument, Result, Signature
-from ringloom.errors import PlanningError
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import PlanningError
 
 # A result may grow this much: that takes 3 of its 10 spare bits, and `decrypt` accepts it if it brings no evidence.
 _GROWTH = 8

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 Json = Any
 MAX_DEPTH = 32

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import get_attribute, set_attribute
+from ringloom.support.errors import FormatError
 
 VERSION_ATTRIBUTE = "ringloom.dialect_version"
 

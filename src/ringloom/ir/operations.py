@@ -13,9 +13,9 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import OpTrait
 
-from ringloom.errors import InputError
 from ringloom.ir.attributes import PlainData, get_attribute, print_value
 from ringloom.ir.types import State
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.ckks import CkksConfig

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.errors import InputError
 from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.analysis.state import CkksStates
 from ringloom.ir.attributes import get_attribute
@@ -21,6 +20,7 @@ from ringloom.ir.dialects import core, torch
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import operation_name
 from ringloom.ir.types import OPEN, State, value_role
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.ir.program import Program

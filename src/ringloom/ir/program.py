@@ -8,12 +8,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ringloom.errors import FormatError, InputError
 from ringloom.ir import text as program_text
 from ringloom.ir.attributes import PlainData, own_name, to_attribute
 from ringloom.ir.migration import migrate
 from ringloom.ir.verification import verify_module
 from ringloom.storage import check_path, write_text
+from ringloom.support.errors import FormatError, InputError
 
 if TYPE_CHECKING:
     from ringloom.ckks import CkksConfig

@@ -7,9 +7,9 @@ from typing import Literal
 
 from xdsl.ir import SSAValue
 
-from ringloom.errors import FormatError, InputError
 from ringloom.ir.descriptors import Json, decode_literal, dump_json, encode_literal, load_json
 from ringloom.ir.types import EncryptedType, MessageType, OpenType, PlaintextType, state_of
+from ringloom.support.errors import FormatError, InputError
 
 InputRole = Literal["encrypted", "message", "plaintext", "static"]
 

@@ -26,12 +26,12 @@ from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import own_name
 from ringloom.ir.catalog import create_ir_context
 from ringloom.ir.locations import make_location
 from ringloom.ir.operations import Op
 from ringloom.ir.types import OpenType
+from ringloom.support.errors import FormatError
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64

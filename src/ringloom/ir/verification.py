@@ -3,8 +3,8 @@
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, Region, SSAValue
 
-from ringloom.errors import FormatError
 from ringloom.ir.locations import describe
+from ringloom.support.errors import FormatError
 
 
 def verify_module(module: ModuleOp) -> None:

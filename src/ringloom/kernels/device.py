@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Protocol
 
-from ringloom.arrays import Array, Place
-from ringloom.errors import DeviceError
 from ringloom.kernels.plan import Plan
+from ringloom.support.arrays import Array, Place
+from ringloom.support.errors import DeviceError
 
 _RUNTIMES = {"cpu": "ringloom.kernels.cpu.runtime", "cuda": "ringloom.kernels.gpu.runtime"}
 

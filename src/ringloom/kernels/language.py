@@ -7,7 +7,7 @@ names no lane width, instruction or loop order. Nodes compare by identity, so sh
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ringloom import ordering
+from ringloom.support import ordering
 
 MAX_PRIME_BITS = 50
 MIN_LOG_N = 4

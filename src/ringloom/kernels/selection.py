@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from ringloom.bits import floor_log2
 from ringloom.kernels import language as lang
+from ringloom.support.bits import floor_log2
 
 # Of one step: enough for a basis conversion, and few enough for the registers and the prefetcher.
 MAX_TERMS = 16

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.errors import InputError
 from ringloom.ir import Program, rewriting
 from ringloom.ir.analysis.requirements import material_symbols
 from ringloom.ir.locations import describe
 from ringloom.pipeline.compilation import Compilation
 from ringloom.pipeline.results import DecisionRecord, PassResult, PassStats
+from ringloom.support.errors import InputError
 
 _MAX_DIAGNOSTICS = 100
 

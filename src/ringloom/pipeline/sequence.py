@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from ringloom.errors import FormatError, RingloomError
 from ringloom.ir import Program
 from ringloom.pipeline.compilation import Compilation
 from ringloom.pipeline.results import PassReport, PassResult
+from ringloom.support.errors import FormatError, RingloomError
 
 
 class PassError(RingloomError):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ringloom.bits import floor_log2, lowest_bit
 from ringloom.kernels.language import MAX_PRIME_BITS, MIN_LOG_N
+from ringloom.support.bits import floor_log2, lowest_bit
 
 # Miller-Rabin with these bases makes no mistake below 3.8·10^18 (Jiang and Deng 2014).
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17, 19, 23)

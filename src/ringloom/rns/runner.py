@@ -9,10 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom import threads
-from ringloom.arrays import Array, Place, contiguous, is_cpu, on_device, on_host, strided, strides
-from ringloom.bits import floor_log2
-from ringloom.errors import InputError
 from ringloom.kernels import Device, LinkedPlan, Plan, open_device
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
@@ -21,6 +17,10 @@ from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
 from ringloom.rns.tracing import Function, Residues, TracedPlan, signature, trace
+from ringloom.support import threads
+from ringloom.support.arrays import Array, Place, contiguous, is_cpu, on_device, on_host, strided, strides
+from ringloom.support.bits import floor_log2
+from ringloom.support.errors import InputError
 
 _WORD_BITS = 52  # of each piece of a float64 too large for one int64
 # A core's first cache holds this many lines whose addresses are a multiple of so many words apart.

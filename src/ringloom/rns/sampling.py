@@ -21,7 +21,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from ringloom.bits import is_power_of_two
+from ringloom.support.bits import is_power_of_two
 
 Seeds = Callable[[str], bytes]
 """Gives a seed for a label. No two draws may have the same label."""

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ringloom.arrays import Array, DType, Place, contiguous, dtype_name, showing_tensors, strides
 from ringloom.kernels import Plan, make_plan
 from ringloom.kernels import language as lang
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs, RuntimeAutomorphism
 from ringloom.rns.ring import Automorphism, Ring
+from ringloom.support.arrays import Array, DType, Place, contiguous, dtype_name, showing_tensors, strides
 
 Function = Callable[..., object]
 

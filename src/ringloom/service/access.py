@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from ringloom.client.connection.addresses import names_loopback
 from ringloom.client.connection.transport import TOKEN
-from ringloom.errors import InputError
 from ringloom.service.refusals import Refusal, log
+from ringloom.support.errors import InputError
 
 # With fewer letters, a token may be guessed.
 _SOUND_LENGTH = 16

@@ -7,9 +7,9 @@ from ringloom.ckks.cache import Cache
 from ringloom.client.connection import messages
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.memory import FIXED_BYTES, reused_bytes, working_bytes
-from ringloom.errors import DeviceError
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
+from ringloom.support.errors import DeviceError
 
 SPOOL_BYTES = 1 << 19
 """A request or a result waits in memory up to this size, and beyond it on disk."""

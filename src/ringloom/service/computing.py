@@ -8,14 +8,14 @@ from ringloom.circuit.server import Server, check_keys
 from ringloom.ckks.saved import EVALUATION_KEYS, load_keys_lazily
 from ringloom.client import tensors
 from ringloom.client.connection import messages
-from ringloom.errors import FormatError, InputError
-from ringloom.progress import listening
 from ringloom.service import refusals
 from ringloom.service.budget import Budget
 from ringloom.service.folder import StateFolder
 from ringloom.service.monitoring import Metrics
 from ringloom.service.residents import Residents
 from ringloom.storage import Contents, open_stream, read_as
+from ringloom.support.errors import FormatError, InputError
+from ringloom.support.progress import listening
 
 
 class Computer:

@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ringloom.errors import InputError
 from ringloom.service import refusals
+from ringloom.support.errors import InputError
 
 _CHECKSUM_BYTES = 32
 

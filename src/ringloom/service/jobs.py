@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ringloom import threads
-from ringloom.progress import listening
 from ringloom.service import refusals
 from ringloom.service.budget import SPOOL_BYTES
 from ringloom.service.computing import Computer
@@ -25,6 +23,8 @@ from ringloom.service.monitoring import Metrics
 from ringloom.service.refusals import Refusal
 from ringloom.service.turns import Turns
 from ringloom.storage import Contents
+from ringloom.support import threads
+from ringloom.support.progress import listening
 
 # Seconds between two updates of a published status, and between two looks at one of another replica.
 _UPDATE_SECONDS = 0.25

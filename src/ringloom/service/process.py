@@ -11,13 +11,11 @@ from pathlib import Path
 
 import uvicorn
 
-from ringloom import memory, threads
 from ringloom.backend import OperationBackend
 from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.execution import lower_circuit
 from ringloom.client.connection.addresses import is_loopback
 from ringloom.client.saved.warnings import risks
-from ringloom.errors import InputError, SecurityError
 from ringloom.service.access import Access
 from ringloom.service.budget import Needs
 from ringloom.service.computing import Computer
@@ -27,6 +25,8 @@ from ringloom.service.monitoring import Metrics
 from ringloom.service.refusals import log
 from ringloom.service.routes import create_app
 from ringloom.storage import load_as
+from ringloom.support import memory, threads
+from ringloom.support.errors import InputError, SecurityError
 
 _SWEEP_SECONDS = 60
 # After the last job, open requests get so long to finish.

@@ -4,7 +4,7 @@ import errno
 import logging
 import traceback
 
-from ringloom import errors
+from ringloom.support import errors
 
 log = logging.getLogger("ringloom.service")
 

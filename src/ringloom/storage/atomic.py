@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ringloom.errors import DeviceError, InputError, RingloomError
+from ringloom.support.errors import DeviceError, InputError, RingloomError
 
 
 def check_path(path: object) -> None:

@@ -28,10 +28,10 @@ from typing import BinaryIO, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.errors import DeviceError, FormatError
-from ringloom.progress import progress
 from ringloom.storage.fields import Fields, Json
 from ringloom.storage.packing import pack, packed_bytes, unpack
+from ringloom.support.errors import DeviceError, FormatError
+from ringloom.support.progress import progress
 
 VERSION = 4
 MAX_HEADER_BYTES = 16 << 20

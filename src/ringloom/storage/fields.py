@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Collection, Iterator
 from typing import NoReturn, TypeAlias
 
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 # The `id` of an object, and a name in it.

@@ -4,7 +4,7 @@ import os
 import shlex
 import stat
 
-from ringloom.errors import SecurityError
+from ringloom.support.errors import SecurityError
 
 _ROOT = 0
 

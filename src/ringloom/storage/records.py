@@ -8,11 +8,11 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from ringloom.arrays import DTYPES, Array, DType, dtype_name, loaded_torch, on_host, shown
-from ringloom.errors import FormatError
 from ringloom.storage.container import VERSION, Reader, Stream
 from ringloom.storage.fields import Fields
 from ringloom.storage.saveable import Tensors
+from ringloom.support.arrays import DTYPES, Array, DType, dtype_name, loaded_torch, on_host, shown
+from ringloom.support.errors import FormatError
 
 T = TypeVar("T")
 

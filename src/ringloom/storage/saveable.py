@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ringloom.errors import DeviceError, FormatError, InputError
 from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of, open_file
 from ringloom.storage.fields import Fields
 from ringloom.storage.permissions import check_private
+from ringloom.support.errors import DeviceError, FormatError, InputError
 
 T = TypeVar("T")
 Tensors = dict[str, Stream]

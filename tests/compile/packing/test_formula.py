@@ -15,7 +15,7 @@ from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Sparse
 from ringloom.compile.tensor.maps.compose import scale_inputs, scale_outputs
-from ringloom.errors import FormatError, PlanningError
+from ringloom.support.errors import FormatError, PlanningError
 from tests.compile.packing.maps import check_route, convolution, dense, make_map, random_layout
 from tests.storage.mutation import join, split, with_fields
 

@@ -9,8 +9,8 @@ from ringloom.compile.packing.graph import PackingRequest
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.compose import compose
 from ringloom.compile.tensor.maps.constructors import broadcast_map, reshape_map
-from ringloom.errors import PlanningError
 from ringloom.ir import Builder
+from ringloom.support.errors import PlanningError
 from tests.compile.packing.maps import convolution, dense, random_layout, random_map
 from tests.compile.packing.programs import run, trace
 

@@ -10,9 +10,9 @@ from ringloom import compile as fc
 from ringloom import jit
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.compile.pass_text import built_in_passes
-from ringloom.errors import StateError
 from ringloom.ir import Program, analyze_requirements, state_of
 from ringloom.ir.locations import source_of
+from ringloom.support.errors import StateError
 from tests.ir.random_programs import SLOTS, SOURCE, PlainEvaluator, random_arguments, random_program
 
 # The last two once broke a pass.

@@ -5,9 +5,9 @@ import importlib.util
 import pytest
 import torch
 
-from ringloom.errors import DeviceError
 from ringloom.kernels import open_device
 from ringloom.kernels.gpu.runtime import CudaDevice, InterpretedDevice
+from ringloom.support.errors import DeviceError
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.analysis.control import STRUCTURED, CallGraph, blocks_of
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.analysis.weights import weight_values
-from ringloom.memory import reports_exhaustion
-from ringloom.progress import is_watched, progress
+from ringloom.support.memory import reports_exhaustion
+from ringloom.support.progress import is_watched, progress
 
 _CONTAINERS = frozenset((tuple, list, dict))
 

@@ -29,7 +29,7 @@ from ringloom.ir.dialects import core
 from ringloom.ir.operations import Effect
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.rns import Residues
-from ringloom.torch_private import version
+from ringloom.support.torch_private import version
 
 if TYPE_CHECKING:
     from ringloom.kernels.gpu.runtime import TritonDevice

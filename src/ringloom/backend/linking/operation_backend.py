@@ -10,11 +10,11 @@ from ringloom.backend.linking.passes import BuildExecutablePass, CheckMaterialsP
 from ringloom.backend.running.registry import Implementation, ImplementationRegistry
 from ringloom.ckks import CkksConfig, CkksEngine, EvaluationKeys
 from ringloom.ckks.cache import Cache, shared_cache
-from ringloom.errors import FormatError, InputError
 from ringloom.kernels import open_device
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.pipeline import Compilation, PassError, Pipeline
 from ringloom.rns import Runner
+from ringloom.support.errors import FormatError, InputError
 
 
 class OperationBackend:

@@ -16,7 +16,6 @@ from ringloom.backend.running.registry import Implementation, Step
 from ringloom.backend.running.weights import Weights
 from ringloom.ckks import CkksConfig, CkksEngine, EvaluationKeys
 from ringloom.ckks.keys.evaluation import find_key
-from ringloom.errors import MissingKeyError
 from ringloom.ir import Program, get_attribute
 from ringloom.ir.analysis.requirements import analyze_requirements, entry_operations
 from ringloom.ir.analysis.state import config_in
@@ -24,6 +23,7 @@ from ringloom.ir.key_operands import key_references, single_key
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import is_terminator
 from ringloom.pipeline import Compilation, DecisionRecord, PassError, PassResult
+from ringloom.support.errors import MissingKeyError
 
 if TYPE_CHECKING:
     from ringloom.backend.linking.operation_backend import OperationBackend

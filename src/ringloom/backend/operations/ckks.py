@@ -11,10 +11,10 @@ from ringloom.backend.running.registry import Implementation, Step, as_result
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import as_numbers
 from ringloom.ckks.engine import CkksEngine
-from ringloom.errors import InputError
 from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import Op
+from ringloom.support.errors import InputError
 
 
 def _evaluator(context: ExecutionContext) -> Any:

@@ -18,9 +18,9 @@ import torch.distributed as dist
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Content
-from ringloom.errors import DeviceError, InputError, KeyMismatchError, StateError
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.rns import Residues
+from ringloom.support.errors import DeviceError, InputError, KeyMismatchError, StateError
 
 MAX_RANKS = 1 << (63 - MAX_PRIME_BITS)
 """As many residues as add up in an int64."""

@@ -9,8 +9,8 @@ from xdsl.ir import Block
 
 from ringloom.backend.running.context import ExecutionContext
 from ringloom.backend.running.registry import Implementation, Step, as_result
-from ringloom.errors import InputError
 from ringloom.ir.blocks import captured_values
+from ringloom.support.errors import InputError
 
 Body = Callable[..., tuple[Any, ...]]
 

@@ -15,7 +15,6 @@ from ringloom.backend.running.registry import Implementation, Step, as_result
 from ringloom.ckks import Ciphertext, CkksEngine, Plaintext
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ckks.values import Content, Value
-from ringloom.errors import FormatError, InputError, KeyMismatchError, StateError
 from ringloom.ir import state_of, value_role
 from ringloom.ir.ckks_state import known_state
 from ringloom.ir.dialects import fusion, ntt, rns
@@ -23,6 +22,7 @@ from ringloom.ir.dialects.rns import PolynomialType, basis_of
 from ringloom.ir.locations import describe
 from ringloom.kernels import Plan
 from ringloom.rns import Automorphism, Residues
+from ringloom.support.errors import FormatError, InputError, KeyMismatchError, StateError
 
 
 @dataclass(frozen=True, eq=False, repr=False)

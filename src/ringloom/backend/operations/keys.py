@@ -7,9 +7,9 @@ from ringloom.backend.operations import ckks
 from ringloom.backend.running.context import ExecutionContext, engine_with
 from ringloom.backend.running.registry import Implementation, Step
 from ringloom.ckks import CkksEngine, EvaluationKeys
-from ringloom.errors import InputError, KeyMismatchError
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.operations import Op
+from ringloom.support.errors import InputError, KeyMismatchError
 
 _WHOLE = {implementation.operation: implementation for implementation in ckks.IMPLEMENTATIONS}
 

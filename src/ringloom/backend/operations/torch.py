@@ -7,10 +7,10 @@ from xdsl.ir import Operation
 
 from ringloom.backend.running.context import ExecutionContext
 from ringloom.backend.running.registry import Implementation, Step
-from ringloom.errors import RingloomError
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import torch
 from ringloom.ir.locations import describe
+from ringloom.support.errors import RingloomError
 
 
 def authorised_callable(op: Operation, workspace: Mapping[Any, Any]) -> Callable[..., Any] | None:

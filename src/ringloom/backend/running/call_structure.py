@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
-from ringloom import trees
 from ringloom.backend.running.interface import INPUT_NAMES, argument_names, bind_arguments
-from ringloom.errors import InputError
 from ringloom.ir import Program, get_attribute
 from ringloom.ir.descriptors import Json, decode_structure, encode_literal, encode_structure, load_json
+from ringloom.support import trees
+from ringloom.support.errors import InputError
 
 INPUT_STRUCTURE = "ringloom.input_structure"
 OPAQUE_ARGUMENTS = "opaque_arguments"

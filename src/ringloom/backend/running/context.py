@@ -11,11 +11,11 @@ from ringloom.backend.running.registry import ImplementationRegistry, Step
 from ringloom.ckks.engine import CkksEngine
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ckks.keys.evaluation import EvaluationKeys
-from ringloom.errors import InputError, KeyMismatchError, RingloomError
 from ringloom.ir import Program, operation_name
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.attributes import own_name
 from ringloom.ir.locations import describe
+from ringloom.support.errors import InputError, KeyMismatchError, RingloomError
 
 
 class ExecutionContext:

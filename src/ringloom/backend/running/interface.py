@@ -18,13 +18,13 @@ from ringloom.ckks.keys.evaluation import PublicKey
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.errors import InputError, KeyMismatchError, StateError
 from ringloom.ir import Program, get_attribute, state_of, value_role
 from ringloom.ir.analysis.state import config_in, declared_state
 from ringloom.ir.ckks_state import NTT, STORAGE_FACTS, storage_facts
 from ringloom.ir.descriptors import decode_structure, load_json
 from ringloom.ir.dialects import arith
 from ringloom.ir.specs import input_spec_of
+from ringloom.support.errors import InputError, KeyMismatchError, StateError
 
 INPUT_NAMES = "ringloom.input_names"
 OUTPUT_STRUCTURE = "ringloom.output_structure"

@@ -12,7 +12,7 @@ from ringloom.backend.running.readiness import (
     public_key_diagnostics,
 )
 from ringloom.ir import Program
-from ringloom.memory import reports_exhaustion
+from ringloom.support.memory import reports_exhaustion
 
 
 @reports_exhaustion

@@ -18,13 +18,13 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.values import Value
-from ringloom.errors import InputError
 from ringloom.ir import Program, operation_name
 from ringloom.ir.dialects import ckks, fusion, rns
 from ringloom.ir.key_operands import KEYED
 from ringloom.ir.locations import Source, source_of
 from ringloom.ir.operations import Op
 from ringloom.storage import write_text
+from ringloom.support.errors import InputError
 
 _NEEDED = "profile takes an executable from backend.link, a compiled function or a server, that runs some operation."
 

@@ -36,7 +36,6 @@ from ringloom.backend.running.registry import ImplementationRegistry
 from ringloom.ckks.engine import CkksEngine
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyRequest, PublicKey, signed_shift
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.errors import FormatError, InputError, RingloomError
 from ringloom.ir import Program, get_attribute, operation_name
 from ringloom.ir.analysis.control import STRUCTURED, CallGraph, is_sealed
 from ringloom.ir.analysis.requirements import ProgramRequirements, analyze_requirements, entry_operations
@@ -48,6 +47,7 @@ from ringloom.ir.dialects.core import OBLIGATIONS, REQUESTED, owes
 from ringloom.ir.locations import describe
 from ringloom.ir.program import VERSIONS
 from ringloom.ir.specs import input_spec_of
+from ringloom.support.errors import FormatError, InputError, RingloomError
 
 # The most findings that a message lists.
 _SHOWN = 20

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.ir import Operation
 
-from ringloom.errors import InputError
 from ringloom.ir import get_attribute, operation_name
 from ringloom.ir.attributes import own_name
 from ringloom.ir.dialects.core import DEFAULT, REQUESTED
+from ringloom.support.errors import InputError
 
 if TYPE_CHECKING:
     from ringloom.backend.running.context import ExecutionContext

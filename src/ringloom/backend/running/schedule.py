@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.backend.running.registry import Step
-from ringloom.errors import RingloomError
 from ringloom.ir.analysis.control import STRUCTURED
 from ringloom.ir.blocks import captured_values, inputs_of, is_control
 from ringloom.ir.dialects import core
 from ringloom.ir.locations import describe
+from ringloom.support.errors import RingloomError
 
 if TYPE_CHECKING:
     from ringloom.backend.running.context import ExecutionContext

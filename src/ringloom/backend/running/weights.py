@@ -12,8 +12,8 @@ from ringloom.backend.running.schedule import REFERENCES
 from ringloom.ckks.cache import Cache
 from ringloom.ir import operation_name
 from ringloom.ir.analysis.weights import weight_values
-from ringloom.ordering import postorder
-from ringloom.torch_private import version
+from ringloom.support.ordering import postorder
+from ringloom.support.torch_private import version
 
 
 class WeightOwner:

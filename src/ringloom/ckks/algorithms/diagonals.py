@@ -13,7 +13,7 @@ from ringloom.ckks.costs.model import DEFAULT_COSTS, ratios_of
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.keys.evaluation import signed_shift
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.errors import InputError, MissingKeyError
+from ringloom.support.errors import InputError, MissingKeyError
 
 # Every engine splits alike, whatever its machine, so that keys made for a matrix on one serve on another.
 _RATIOS = ratios_of(DEFAULT_COSTS)

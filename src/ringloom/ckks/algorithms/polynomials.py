@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
-from ringloom.bits import ceil_log2, floor_log2
 from ringloom.ckks import state as equations
 from ringloom.ckks.encoding import Slots, Values, as_numbers
 from ringloom.ckks.state import Adjustment, State
-from ringloom.errors import InputError, StateError
+from ringloom.support.bits import ceil_log2, floor_log2
+from ringloom.support.errors import InputError, StateError
 
 if TYPE_CHECKING:
     from ringloom.ckks.evaluators.base import CkksEvaluator

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringloom.arrays import is_cpu, loaded_torch
 from ringloom.ckks import operations
 from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.kernels import Device
 from ringloom.rns import Automorphism, Residues, Runner
 from ringloom.rns.tracing import Function
+from ringloom.support.arrays import is_cpu, loaded_torch
 
 # The fastest of these counts, which leaves out compilation and most of what other processes take.
 _RUNS = 5

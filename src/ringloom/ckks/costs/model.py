@@ -7,12 +7,12 @@ from functools import cache, lru_cache
 from numbers import Real
 from typing import NamedTuple
 
-from ringloom.arrays import Place
 from ringloom.ckks.costs.measuring import fit, timings
 from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.parameters.config import Switching
-from ringloom.errors import InputError
 from ringloom.kernels import Device, open_device
+from ringloom.support.arrays import Place
+from ringloom.support.errors import InputError
 
 # Ratios are those of a circuit of middling size: N = 2^15, and 16 primes in four digits under five special primes.
 _TYPICAL_LOG_N = 15

@@ -13,13 +13,14 @@ from typing import Generic, TypeGuard, TypeVar
 import numpy as np
 
 from ringloom.ckks import state as equations
-from ringloom.ckks.algorithms import bootstrapping, diagonals, polynomials
+from ringloom.ckks.algorithms import diagonals, polynomials
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.bootstrap import steps as bootstrapping
 from ringloom.ckks.encoding import Slots, Values, as_slots, check_fits
 from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 V = TypeVar("V")
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ringloom.ckks import noise
 from ringloom.ckks import state as equations
-from ringloom.ckks.algorithms.bootstrapping import BootstrapRequest
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.bootstrap.steps import BootstrapRequest
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName

@@ -2,12 +2,12 @@
 
 from functools import cached_property
 
-from ringloom.arrays import Array, Place
 from ringloom.ckks import operations
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.values import Value
 from ringloom.rns import Residues, Runner
+from ringloom.support.arrays import Array, Place
 
 
 class _Undivided(Residues):

@@ -8,11 +8,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from ringloom import threads
-from ringloom.arrays import on_device
 from ringloom.ckks import operations
-from ringloom.ckks.algorithms.fourier import FourierStage
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.encoding import Slots, encode_rows
 from ringloom.ckks.evaluators.base import CkksEvaluator
@@ -23,6 +21,8 @@ from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.rns import Automorphism, Residues, Runner
+from ringloom.support import threads
+from ringloom.support.arrays import on_device
 
 _ROTATIONS_PER_KERNEL = 16
 # With fewer values in a block, threads that encode would only wait for the interpreter.

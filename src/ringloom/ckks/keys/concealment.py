@@ -11,14 +11,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from ringloom.arrays import Array, Place, is_cpu, on_device, on_host
 from ringloom.ckks import operations
 from ringloom.ckks.keys.encryption import encrypt_zero
 from ringloom.ckks.keys.evaluation import PublicKey
 from ringloom.ckks.values import Ciphertext
-from ringloom.errors import MissingKeyError
-from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner
+from ringloom.support.arrays import Array, Place, is_cpu, on_device, on_host
+from ringloom.support.errors import MissingKeyError
+from ringloom.support.memory import reports_exhaustion
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_device
 from ringloom.ckks import operations
 from ringloom.ckks import state as equations
 from ringloom.ckks.cache import shared_cache
@@ -16,11 +15,12 @@ from ringloom.ckks.operations import Key, Parts
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
 from ringloom.ckks.values import Ciphertext, Content
-from ringloom.errors import MissingKeyError
 from ringloom.kernels.cpu.memory import pool
-from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, RnsEvaluator, Runner, sampling
 from ringloom.rns.evaluator import P
+from ringloom.support.arrays import on_device
+from ringloom.support.errors import MissingKeyError
+from ringloom.support.memory import reports_exhaustion
 
 if TYPE_CHECKING:
     from ringloom.ckks.keys.evaluation import PublicKey

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ringloom.arrays import Array, showing_tensors
 from ringloom.ckks.encoding import Values
 from ringloom.ckks.keys import encryption
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext
-from ringloom.errors import InputError, MissingKeyError, SecurityError
 from ringloom.rns.sampling import SEED_BYTES
 from ringloom.storage import Saveable, packed_bytes
+from ringloom.support.arrays import Array, showing_tensors
+from ringloom.support.errors import InputError, MissingKeyError, SecurityError
 
 KEY_ID_BYTES = 16
 # An integer names the rotation by that shift, from 1 to slots - 1. The last two lead into and out of a bootstrap.

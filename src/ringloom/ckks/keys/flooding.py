@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_host
-from ringloom.bits import lowest_bit
 from ringloom.ckks import operations
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext
 from ringloom.rns import Residues, Runner, sampling
+from ringloom.support.arrays import on_host
+from ringloom.support.bits import lowest_bit
 
 # Flooding gives this many bits of statistical security, over this many shared results for each key. They bound
 # a Kullback-Leibler divergence, by 2^-30 / 24. The statistical distance is about its root, and below 2^-17.

@@ -2,17 +2,17 @@
 
 import math
 
-from ringloom.arrays import Array, on_host
 from ringloom.ckks import operations
 from ringloom.ckks.keys.encryption import public_basis
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey, galois_element
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.parameters.security import SPARSE_KEY_BITS, SPARSE_WEIGHT
-from ringloom.errors import SecurityError
 from ringloom.kernels.cpu.memory import pool
-from ringloom.progress import progress
 from ringloom.rns import Automorphism, Residues, Runner, sampling
 from ringloom.rns.sampling import Seeds
+from ringloom.support.arrays import Array, on_host
+from ringloom.support.errors import SecurityError
+from ringloom.support.progress import progress
 
 PUBLIC = "public"
 """Names the public key among the switching keys."""

@@ -23,7 +23,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import on_host, shown
 from ringloom.ckks import operations
 from ringloom.ckks.encoding import encode_rows, to_slots
 from ringloom.ckks.keys import blurring
@@ -43,6 +42,7 @@ from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.values import Ciphertext
 from ringloom.rns import Residues, Runner, sampling
 from ringloom.rns.sampling import Seeds
+from ringloom.support.arrays import on_host, shown
 
 Words = NDArray[np.int64]
 Parts = Mapping[str, Words]

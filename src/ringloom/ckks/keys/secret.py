@@ -10,7 +10,6 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.arrays import Array, for_user, on_host, showing_tensors
 from ringloom.ckks import operations
 from ringloom.ckks.algorithms.diagonals import as_shift
 from ringloom.ckks.capturing import refuse_in_capture
@@ -30,11 +29,12 @@ from ringloom.ckks.operands import as_shifts
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import fresh
 from ringloom.ckks.values import Ciphertext, check_ciphertext
-from ringloom.errors import InputError, SecurityError
-from ringloom.memory import reports_exhaustion
 from ringloom.rns import Residues, Runner, sampling
 from ringloom.rns.sampling import Seeds
 from ringloom.storage import Saveable
+from ringloom.support.arrays import Array, for_user, on_host, showing_tensors
+from ringloom.support.errors import InputError, SecurityError
+from ringloom.support.memory import reports_exhaustion
 
 
 def bootstrap_keys(config: CkksConfig) -> KeyRequest:

@@ -35,9 +35,9 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringloom.ckks.parameters.security import modulus_limit
-from ringloom.errors import InputError, SecurityError
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.rns.ring import is_prime
+from ringloom.support.errors import InputError, SecurityError
 
 if TYPE_CHECKING:
     from ringloom.ckks.parameters.config import CkksConfig

@@ -8,12 +8,12 @@ from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.chain import Chain, check_chain
-from ringloom.ckks.parameters.derivation import derive
+from ringloom.ckks.parameters.released.bootstrap_levels import BootstrapLevels
+from ringloom.ckks.parameters.released.derivation import derive
 from ringloom.ckks.parameters.security import modulus_limit
-from ringloom.errors import InputError, SecurityError, StateError
 from ringloom.rns import Ring
+from ringloom.support.errors import InputError, SecurityError, StateError
 
 MAX_DEPTH = 200
 MAX_PARTIES = 32

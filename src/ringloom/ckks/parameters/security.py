@@ -1,6 +1,6 @@
 """How large a modulus each ring may have."""
 
-from ringloom.errors import InputError, SecurityError
+from ringloom.support.errors import InputError, SecurityError
 
 # The largest log2(Q·P) by log2(N), for a uniform ternary secret and σ = 3.2 (Bossuat et al., Security Guidelines for
 # Implementing Homomorphic Encryption, 2024).

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import httpx
 
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 
 def parse_url(url: str) -> httpx.URL:

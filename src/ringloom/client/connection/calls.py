@@ -14,9 +14,9 @@ from ringloom.client.client import Client, encrypt_admitted
 from ringloom.client.connection.messages import Call, runs_per_job
 from ringloom.client.encrypted import EncryptedTensor, Evidence
 from ringloom.client.interface import Interface
-from ringloom.errors import ServiceError
-from ringloom.memory import reports_exhaustion
-from ringloom.trees import leaves, nest
+from ringloom.support.errors import ServiceError
+from ringloom.support.memory import reports_exhaustion
+from ringloom.support.trees import leaves, nest
 
 
 @reports_exhaustion

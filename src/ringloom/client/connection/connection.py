@@ -18,9 +18,9 @@ from ringloom.client.encrypted import EncryptedTensor
 from ringloom.client.interface import Interface
 from ringloom.client.saved.interface import INTERFACE
 from ringloom.client.saved.warnings import with_warnings
-from ringloom.errors import FormatError, InputError, ServiceError
-from ringloom.progress import announce, progress
 from ringloom.storage import check_path, contents_of, load_as, open_stream, read_as
+from ringloom.support.errors import FormatError, InputError, ServiceError
+from ringloom.support.progress import announce, progress
 
 # An interface holds ranges and layouts, which can be as large as an input. One that is pinned may be larger still.
 _INTERFACE_BYTES = 64 << 20

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from ringloom.client.interface import Interface
 from ringloom.client.names import position_of
-from ringloom.errors import InputError, SecurityError
+from ringloom.support.errors import InputError, SecurityError
 
 
 @dataclass(frozen=True)

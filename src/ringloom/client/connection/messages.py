@@ -11,9 +11,9 @@ from ringloom.client import row_flags, tensors
 from ringloom.client.encrypted import EncryptedTensor
 from ringloom.client.interface import Interface
 from ringloom.client.saved.encrypted import FORMATS
-from ringloom.errors import FormatError
 from ringloom.storage import Contents, Fields, Format, Reader, Stream, Tensors, open_stream, packed_bytes, read_as
-from ringloom.trees import leaves
+from ringloom.support.errors import FormatError
+from ringloom.support.trees import leaves
 
 MEDIA_TYPE = "application/octet-stream"
 

@@ -17,9 +17,9 @@ import httpx
 from ringloom import __version__
 from ringloom.client.connection.addresses import is_loopback, parse_url
 from ringloom.client.connection.messages import MEDIA_TYPE
-from ringloom.errors import InputError, SecurityError, ServiceError
-from ringloom.progress import progress
 from ringloom.storage import Contents
+from ringloom.support.errors import InputError, SecurityError, ServiceError
+from ringloom.support.progress import progress
 
 TOKEN = re.compile(r"[!-~]+")
 """What a header can carry: ASCII without spaces."""

@@ -17,9 +17,9 @@ from ringloom.client.decryption import Packed
 from ringloom.client.parties import messages
 from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
 from ringloom.client.parties.requests import Request, request_of, requests_of
-from ringloom.errors import InputError, KeyMismatchError
-from ringloom.memory import reports_exhaustion
 from ringloom.storage import Saveable
+from ringloom.support.errors import InputError, KeyMismatchError
+from ringloom.support.memory import reports_exhaustion
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

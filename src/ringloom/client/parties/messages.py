@@ -13,8 +13,8 @@ from ringloom.ckks.keys import joint
 from ringloom.ckks.keys.evaluation import KEY_ID_BYTES
 from ringloom.ckks.keys.flooding import digest
 from ringloom.client import identity
-from ringloom.errors import InputError, KeyMismatchError, SecurityError
 from ringloom.storage import Saveable
+from ringloom.support.errors import InputError, KeyMismatchError, SecurityError
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

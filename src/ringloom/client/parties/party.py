@@ -8,17 +8,17 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from ringloom.arrays import on_host
 from ringloom.ckks.keys.joint import SecretShare
 from ringloom.client import identity
 from ringloom.client.ledger import Ledger, LedgerKeeper
 from ringloom.client.parties import messages
 from ringloom.client.parties.messages import Commitment, DecryptionShare, FirstMessage, SecondMessage
 from ringloom.client.parties.requests import requests_of
-from ringloom.errors import InputError, KeyMismatchError, SecurityError, StateError
-from ringloom.memory import reports_exhaustion
-from ringloom.progress import track
 from ringloom.storage import Saveable
+from ringloom.support.arrays import on_host
+from ringloom.support.errors import InputError, KeyMismatchError, SecurityError, StateError
+from ringloom.support.memory import reports_exhaustion
+from ringloom.support.progress import track
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

@@ -10,8 +10,8 @@ from ringloom.ckks import Ciphertext
 from ringloom.ckks.keys.joint import DecryptionRequest
 from ringloom.client.decryption import Packed, check_result, evidence_of, row_flags_of, values_of
 from ringloom.client.ledger import entry_of
-from ringloom.errors import InputError, StateError
-from ringloom.trees import leaves
+from ringloom.support.errors import InputError, StateError
+from ringloom.support.trees import leaves
 
 if TYPE_CHECKING:
     from ringloom.client.interface import Interface

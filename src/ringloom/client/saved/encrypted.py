@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ringloom import trees
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
 from ringloom.client.encrypted import Chunks, EncryptedTensor, Evidence
 from ringloom.client.saved.interface import count_leaves
-from ringloom.errors import KeyMismatchError
 from ringloom.storage import Fields, Format, Reader, Tensors, open_file, read_as, write_file
 from ringloom.storage.records import Records
-from ringloom.trees import Structure, nest
+from ringloom.support import trees
+from ringloom.support.errors import KeyMismatchError
+from ringloom.support.trees import Structure, nest
 
 _IDENTITY_BYTES = 16
 _RECORDS = Records({})

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ringloom.arrays import Array, on_host
 from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks import saved as ckks
 from ringloom.ckks.layout import Layout
@@ -13,10 +12,11 @@ from ringloom.client.client import Client, Encryptor
 from ringloom.client.columns import Column, encode
 from ringloom.client.interface import Input, Interface, Output
 from ringloom.client.ledger import ENTRY_BYTES, Ledger
-from ringloom.errors import FormatError
 from ringloom.storage import Fields, Format, Reader, Stream, Tensors
 from ringloom.storage.records import Codec, Records
-from ringloom.trees import Structure
+from ringloom.support.arrays import Array, on_host
+from ringloom.support.errors import FormatError
+from ringloom.support.trees import Structure
 
 # Limits on what an interface from a file, however small, can make its client allocate.
 MAX_ELEMENTS = 1 << 28

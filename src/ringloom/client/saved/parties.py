@@ -20,9 +20,9 @@ from ringloom.client.parties.messages import (
 )
 from ringloom.client.parties.party import Party
 from ringloom.client.saved.interface import INTERFACE, read_answered, write_answered
-from ringloom.errors import FormatError, InputError
 from ringloom.rns.sampling import SEED_BYTES
 from ringloom.storage import Fields, Format, Reader, Stream, Tensors
+from ringloom.support.errors import FormatError, InputError
 
 _DIGEST_BYTES = 32
 

@@ -26,13 +26,13 @@ from ringloom.compile.frontends.eager.capture import EagerCapture, named_argumen
 from ringloom.compile.frontends.slots.capture import capture, ordered_specs
 from ringloom.compile.frontends.slots.tracer import SlotProxy
 from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
-from ringloom.errors import CaptureError, InputError
 from ringloom.ir import Program
 from ringloom.ir.ckks_state import state_facts
 from ringloom.ir.rewriting import reconcile_types
 from ringloom.ir.specs import InputSpec, static
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
+from ringloom.support.errors import CaptureError, InputError
 
 # A function that needs more versions than this changes with every call, and compiling it again would not pay.
 MAX_SPECIALIZATIONS = 32

@@ -13,7 +13,6 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from ringloom.backend import OperationBackend, ProgramExecutable
 from ringloom.backend.operations.control import Body, LoopTier
 from ringloom.backend.running.schedule import REFERENCES, is_observed, observing
-from ringloom.bits import is_power_of_two
 from ringloom.compile.passes import fusion, lowering, memory
 from ringloom.compile.passes.lowering.lower_ckks import PRIMITIVES
 from ringloom.ir import Builder, Program
@@ -21,6 +20,7 @@ from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import captured_values, executed_operations
 from ringloom.ir.program import clone_operation
 from ringloom.pipeline import Compilation, CompileWorkspace, Pipeline
+from ringloom.support.bits import is_power_of_two
 
 BASELINE, OPTIMIZED = "baseline", "optimized"
 _OPTIMIZING = (

@@ -9,13 +9,13 @@ from ringloom.ckks import CkksConfig
 from ringloom.compile.distribution.emission import RankWriter
 from ringloom.compile.distribution.prices import Network, Prices
 from ringloom.compile.distribution.schedule import Divide, Move, Run, Schedule, schedule
-from ringloom.errors import InputError, PlanningError
 from ringloom.ir import state_of
 from ringloom.ir.analysis.effects import Effects
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.locations import describe
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+from ringloom.support.errors import InputError, PlanningError
 
 
 @dataclass(frozen=True)

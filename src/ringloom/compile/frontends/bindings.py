@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 import ringloom
-from ringloom.torch_private import version
+from ringloom.support.torch_private import version
 
 Guard = Callable[[], bool]
 Adapt = Callable[[Any], Any]

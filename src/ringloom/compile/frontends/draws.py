@@ -13,9 +13,9 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from ringloom.compile.frontends.bindings import Bindings
-from ringloom.errors import CaptureError
 from ringloom.ir.locations import Source
-from ringloom.torch_private import pytree
+from ringloom.support.errors import CaptureError
+from ringloom.support.torch_private import pytree
 
 DRAWS = "The function draws random numbers, which would be the same in every call. Pass them as an argument."
 _RANDOM = re.compile(r"rand.*|(normal|uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric)_?")

@@ -20,8 +20,8 @@ from ringloom.compile.frontends.tables.model_files import load_booster
 from ringloom.compile.frontends.tables.reading import Refusal, name_of
 from ringloom.compile.frontends.tables.table import Table
 from ringloom.compile.tensor.request import Request
-from ringloom.errors import CaptureError, InputError, PlanningError
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import CaptureError, InputError, PlanningError
 
 
 def capture_any(options: dict[str, Any], earlier: tuple[Column, ...], request: Request) -> Compilation:

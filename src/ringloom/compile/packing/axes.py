@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ringloom.bits import is_power_of_two
 from ringloom.ckks.layout import Bit, IndexBit, Layout, width
+from ringloom.support.bits import is_power_of_two
 
 Places = tuple[int | None, ...]
 """For each bit of an index from the lowest, its bit of the slot number, or None if it numbers ciphertexts."""

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ringloom.bits import is_power_of_two
 from ringloom.ckks.layout import Bit, IndexBit, Layout, width
 from ringloom.compile.packing.axes import Axes, split_view, trimmed
 from ringloom.compile.tensor.maps.blocks import Identity
 from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.support.bits import is_power_of_two
 
 
 def plain_layouts(shape: tuple[int, ...], slots: int) -> Iterator[Layout]:

@@ -20,7 +20,7 @@ from ringloom.compile.packing.formula import MAX_SLOTS, MapFormula, number_rows
 from ringloom.compile.packing.reduction import Reduction
 from ringloom.compile.packing.steps import Keys, split_shifts
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense
-from ringloom.errors import PlanningError
+from ringloom.support.errors import PlanningError
 
 # A map with fewer entries than this chains its giant steps: see `is_chained`.
 _CHAINED_BELOW = 1 << 22

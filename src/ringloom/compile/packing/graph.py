@@ -16,10 +16,10 @@ from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.values import carried_values, returned, shape_of
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
+from ringloom.support.errors import PlanningError
 
 # What runs in a loop counts as much as this many runs outside it.
 _LOOP_WEIGHT = 8

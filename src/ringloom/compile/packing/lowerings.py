@@ -18,12 +18,12 @@ from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
 from ringloom.compile.tensor.evaluate import PACKED_FORMS, coefficients_of
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import layout_of
-from ringloom.errors import PlanningError
 from ringloom.ir import Program, get_attribute
 from ringloom.ir.catalog import spec_of
 from ringloom.ir.dialects import core, logical
 from ringloom.ir.locations import describe
 from ringloom.ir.types import is_encrypted
+from ringloom.support.errors import PlanningError
 
 MASK = "mask"
 """Marks a product that has to clear the unused slots of its operand, even if its factor is one number."""

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.bits import is_power_of_two
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.compile.packing.digits import in_digits
@@ -23,14 +22,15 @@ from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import copy_facts, layout_of, returned, set_layout
-from ringloom.errors import PlanningError
 from ringloom.ir import Builder, Program, set_attribute, state_of
 from ringloom.ir.dialects import tensor
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
-from ringloom.trees import Structure
+from ringloom.support.bits import is_power_of_two
+from ringloom.support.errors import PlanningError
+from ringloom.support.trees import Structure
 
 LEVELS = "ringloom.levels"
 _DEFAULT_SLOTS = 4096

@@ -34,7 +34,7 @@ from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.maps.blocks import Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.scaling.merging import has_weights
-from ringloom.errors import PlanningError
+from ringloom.support.errors import PlanningError
 
 # Past so many steps of rotating and adding, diagonals may be cheaper, as many ciphertexts then share their rotations.
 _MANY_DOUBLINGS = 24

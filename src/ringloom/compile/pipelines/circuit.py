@@ -20,12 +20,12 @@ The passes on whole tensors, in order:
 - `measure-values`: records each value's magnitude and its sensitivity to noise, from which the parameters follow.
 """
 
+from ringloom.compile.checks.check_accuracy import CheckAccuracyPass
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.passes.algebra import RebalanceProductsPass
 from ringloom.compile.passes.control import HoistInvariantsPass
 from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.planning.assign_levels import AssignLevelsPass
-from ringloom.compile.planning.check_accuracy import CheckAccuracyPass
 from ringloom.compile.planning.select_parameters import SelectParametersPass
 from ringloom.compile.tensor.approximation.approximate import ApproximateFunctionsPass
 from ringloom.compile.tensor.approximation.equalize_columns import EqualizeColumnsPass

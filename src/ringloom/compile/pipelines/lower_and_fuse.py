@@ -33,8 +33,8 @@ from typing import Any
 from ringloom.backend import OperationBackend
 from ringloom.ckks import EvaluationKeys
 from ringloom.compile.passes import ckks, control, fusion, lowering, memory, program
-from ringloom.errors import InputError
 from ringloom.pipeline import Pass, Pipeline
+from ringloom.support.errors import InputError
 
 
 def default_lower_and_fuse_pipeline(

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ringloom.ckks import CkksConfig
+from ringloom.compile.checks.checking import digest_of
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.planning.assignment import depth_of, profile_of
-from ringloom.compile.planning.checking import digest_of
 from ringloom.compile.planning.expansion import expand
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.problem import Problem
@@ -14,10 +14,10 @@ from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import forget_unused_materials
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import layout_of, returned
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import describe
 from ringloom.pipeline import Compilation, DecisionRecord, PassError, RewritePass, Rewriter
+from ringloom.support.errors import PlanningError
 
 
 @dataclass(frozen=True)

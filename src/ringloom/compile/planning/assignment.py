@@ -9,11 +9,11 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks import noise as deviations
+from ringloom.compile.checks.guard import is_evidence
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.depths import encrypted_operands, path_depths
 from ringloom.compile.planning.graph import LevelGraph
-from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.levels import Levels
 from ringloom.compile.planning.plan import NOISE, Noise
 from ringloom.compile.planning.recipe_noise import Variance, polynomial_noise, variance_of

@@ -19,10 +19,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.planning.depths import encrypted_operands, times_run
 from ringloom.compile.tensor.values import facts_of, layout_of
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects import logical
 from ringloom.ir.locations import describe
 from ringloom.ir.types import is_encrypted
+from ringloom.support.errors import PlanningError
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.compile.checks.guard import is_evidence
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import Carry, LevelGraph, Vertex
-from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.noise import can_bootstrap, lowest_level
 from ringloom.compile.planning.placement import Node, Placement, place
 from ringloom.compile.tensor.values import layout_of

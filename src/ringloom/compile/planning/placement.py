@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ringloom.bits import floor_log2, lowest_bit
+from ringloom.support.bits import floor_log2, lowest_bit
 
 # The beam's width times the number of nodes. It bounds the time of one placement, and the search makes many.
 _SEARCH_STEPS = 30_000

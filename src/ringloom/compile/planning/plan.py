@@ -19,11 +19,11 @@ from ringloom.compile.tensor.evaluate import Evaluator, Functions, coefficients_
 from ringloom.compile.tensor.one_hot import Indices
 from ringloom.compile.tensor.ranges.runs import Load
 from ringloom.compile.tensor.values import facts_of
-from ringloom.errors import FormatError
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.dialects import logical, semantic, tensor
 from ringloom.ir.types import is_encrypted
-from ringloom.progress import track
+from ringloom.support.errors import FormatError
+from ringloom.support.progress import track
 
 NOISE = "ringloom.noise"
 # Tensors of these sizes take their noise from one draw that is so many times as long. Larger ones would keep too much.

@@ -4,18 +4,8 @@ from collections.abc import Sequence
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
-from ringloom.compile.packing.lowerings import Recipes
-from ringloom.compile.packing.steps import Keys
-from ringloom.compile.planning import noise
-from ringloom.compile.planning.assignment import write_bootstraps, write_levels, write_noise
-from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.depths import path_depths
-from ringloom.compile.planning.graph import LevelGraph
-from ringloom.compile.planning.guard import add_guard
-from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
-from ringloom.compile.planning.plan import Plan
-from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
-from ringloom.compile.planning.watches import (
+from ringloom.compile.checks.guard import add_guard
+from ringloom.compile.checks.watches import (
     Choices,
     bootstrap_risks,
     choose_watches,
@@ -23,6 +13,16 @@ from ringloom.compile.planning.watches import (
     polynomial_risks,
     step_watches,
 )
+from ringloom.compile.packing.lowerings import Recipes
+from ringloom.compile.packing.steps import Keys
+from ringloom.compile.planning import noise
+from ringloom.compile.planning.assignment import write_bootstraps, write_levels, write_noise
+from ringloom.compile.planning.costs import Costs
+from ringloom.compile.planning.depths import path_depths
+from ringloom.compile.planning.graph import LevelGraph
+from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
+from ringloom.compile.planning.plan import Plan
+from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.ranges.measuring import measure_new_values

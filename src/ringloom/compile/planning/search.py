@@ -23,29 +23,29 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ringloom.bits import ceil_log2
 from ringloom.ckks import CkksConfig, KeyRequest
-from ringloom.ckks.parameters.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.config import MAX_DEPTH
+from ringloom.ckks.parameters.released.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
 from ringloom.client.interface import Interface
+from ringloom.compile.checks.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
+from ringloom.compile.checks.watches import needs_guard
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
 from ringloom.compile.planning.assignment import Profile, profile_of
 from ringloom.compile.planning.costs import least_bootstrap_seconds
 from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
 from ringloom.compile.planning.problem import Problem, fork
-from ringloom.compile.planning.watches import needs_guard
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
-from ringloom.errors import InputError, PlanningError, SecurityError, StateError
 from ringloom.ir.dialects import logical
 from ringloom.kernels.language import MAX_PRIME_BITS
 from ringloom.pipeline import Compilation, Pass, Pipeline
-from ringloom.progress import announce
+from ringloom.support.bits import ceil_log2
+from ringloom.support.errors import InputError, PlanningError, SecurityError, StateError
+from ringloom.support.progress import announce
 
 # From the least scale that has enough primes around it, to the most that two primes hold.
 _SCALE_BITS = range(20, 101)

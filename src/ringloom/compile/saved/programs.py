@@ -15,9 +15,9 @@ from ringloom.compile.planning.plan import Plan
 from ringloom.compile.tensor.approximation.fits import Fit
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.errors import FormatError
 from ringloom.storage import Fields, Reader, Stream, Tensors
 from ringloom.storage.records import Records
+from ringloom.support.errors import FormatError
 
 Parts = Mapping[str, torch.Tensor]
 

@@ -17,7 +17,6 @@ from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense, weights_of
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
-from ringloom.errors import PlanningError
 from ringloom.ir import Program, get_attribute
 from ringloom.ir.blocks import inputs_of
 from ringloom.ir.catalog import spec_of
@@ -26,6 +25,7 @@ from ringloom.ir.dialects import torch as calls
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
+from ringloom.support.errors import PlanningError
 
 Watch = Callable[[SSAValue, Tensor], Tensor]
 """Sees each value that depends on an input, each time that it is computed, and returns what takes its place."""

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 
 class Application(NamedTuple):

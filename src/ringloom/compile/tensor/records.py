@@ -23,12 +23,12 @@ from torch import Tensor
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
 from ringloom.ckks.saved import read_config, write_config
-from ringloom.errors import FormatError
 from ringloom.ir import Program, get_attribute, set_attribute
 from ringloom.ir.program import VERSIONS
 from ringloom.pipeline import Compilation, PassError
 from ringloom.storage import Fields
 from ringloom.storage.records import Codec, Records
+from ringloom.support.errors import FormatError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ringloom.ckks.layout import Layout
 from ringloom.client.choices import Choice
 from ringloom.client.columns import Column
-from ringloom.trees import Structure
+from ringloom.support.trees import Structure
 
 
 @dataclass(frozen=True, eq=False)

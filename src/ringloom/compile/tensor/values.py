@@ -11,9 +11,9 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from ringloom.ckks.digits import Digits
 from ringloom.ckks.layout import Layout
-from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute, set_attribute, state_of
 from ringloom.ir.types import State, refine
+from ringloom.support.errors import PlanningError
 
 MAGNITUDE = "ringloom.magnitude"
 SENSITIVITY = "ringloom.sensitivity"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.errors import RingloomError
 from ringloom.ir.analysis.control import CallGraph, blocks_of, region_flows, trip_count
+from ringloom.support.errors import RingloomError
 
 if TYPE_CHECKING:
     from ringloom.ir.program import Program

@@ -13,7 +13,6 @@ from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import fresh
-from ringloom.errors import RingloomError
 from ringloom.ir.analysis.control import CallGraph
 from ringloom.ir.analysis.state import CkksStates
 from ringloom.ir.attributes import get_attribute
@@ -22,6 +21,7 @@ from ringloom.ir.dialects import ckks, core, torch
 from ringloom.ir.operations import Op, operation_name
 from ringloom.ir.program import Program
 from ringloom.ir.types import OPEN, State
+from ringloom.support.errors import RingloomError
 
 _NEEDS_ENGINE = ("ringloom.ckks.", "ringloom.rns.", "ringloom.ntt.", "ringloom.fusion.")
 

@@ -6,12 +6,12 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.errors import FormatError, RingloomError
 from ringloom.ir.analysis.dataflow import ForwardAnalysis
 from ringloom.ir.catalog import spec_of
 from ringloom.ir.ckks_state import COEFFICIENT, FACTS, NTT
 from ringloom.ir.specs import input_spec_of
 from ringloom.ir.types import OPEN, State, state_of, value_role
+from ringloom.support.errors import FormatError, RingloomError
 
 _VALID = {
     "depth": lambda depth: type(depth) is int,

@@ -6,11 +6,11 @@ from typing import Any
 
 from xdsl.ir import Operation
 
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.descriptors import decode_literal, load_json
 from ringloom.ir.operations import define_operation, specs_among
 from ringloom.ir.types import EncryptedType, MaterialType, MessageType, PlaintextType, ResourceType, value_role
+from ringloom.support.errors import FormatError
 
 LITERAL = "ringloom.literal"
 OBLIGATIONS = "ringloom.scheduling_obligations"

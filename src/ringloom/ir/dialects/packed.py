@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from xdsl.ir import Operation
 
 from ringloom.ckks.layout import Layout
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.descriptors import load_json
 from ringloom.ir.operations import define_operation, specs_among
 from ringloom.storage.fields import Fields
+from ringloom.support.errors import FormatError
 
 
 def layout_text(layout: Layout) -> str:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.errors import FormatError
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.descriptors import decode_structure, dump_json, encode_structure, load_json
 from ringloom.ir.operations import Effect, define_operation, specs_among
 from ringloom.ir.types import value_role
-from ringloom.torch_private import OpOverload, schema
+from ringloom.support.errors import FormatError
+from ringloom.support.torch_private import OpOverload, schema
 
 KIND, TARGET, ARGUMENTS = "ringloom.call.kind", "ringloom.call.target", "ringloom.call.arguments"
 

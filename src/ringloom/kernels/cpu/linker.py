@@ -5,8 +5,6 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ringloom.arrays import Array, address, on_host
-from ringloom.bits import floor_log2
 from ringloom.kernels import language as lang
 from ringloom.kernels import tables
 from ringloom.kernels.cpu import memory
@@ -21,6 +19,8 @@ from ringloom.kernels.cpu.tiling import Places, TaskStage, gangs, place_scratch,
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
 from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
+from ringloom.support.arrays import Array, address, on_host
+from ringloom.support.bits import floor_log2
 
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)

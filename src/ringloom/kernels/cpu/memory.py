@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringloom import memory
-from ringloom.arrays import Array, shown
-from ringloom.errors import DeviceError
+from ringloom.support import memory
+from ringloom.support.arrays import Array, shown
+from ringloom.support.errors import DeviceError
 
 _SMALL = 1 << 16  # bytes; the system's allocator reuses these well enough
 _HUGE_PAGE = 1 << 21

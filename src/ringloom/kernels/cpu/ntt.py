@@ -9,10 +9,10 @@ restores the plain bit-reversed order, which is therefore the same for every lan
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ringloom.bits import floor_log2
 from ringloom.kernels.cpu.arithmetic import Arithmetic, Register, arithmetic_of, envelope
 from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
+from ringloom.support.bits import floor_log2
 
 _PARAMETERS = "ptr noalias %record, ptr noalias %x, ptr noalias %twiddles, i64 %node"
 # About as many leaves, and words of the outermost pass, as run while memory answers.

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 
-from ringloom import threads
-from ringloom.arrays import Array, Place, address, cpu, strides
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.cpu.compiler import load_function
 from ringloom.kernels.cpu.driver import DRIVER, STATE_WORDS
@@ -16,6 +14,8 @@ from ringloom.kernels.cpu.linker import TaskTables, permutation_table
 from ringloom.kernels.cpu.ntt import NttSchedule
 from ringloom.kernels.cpu.targets import TARGETS, Target, current_target
 from ringloom.kernels.plan import Plan
+from ringloom.support import threads
+from ringloom.support.arrays import Array, Place, address, cpu, strides
 
 # Words of work that repay waking another thread: about 100 µs.
 _WORDS_PER_THREAD = 1 << 20

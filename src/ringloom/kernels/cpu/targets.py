@@ -21,7 +21,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from ringloom.errors import DeviceError
+from ringloom.support.errors import DeviceError
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ringloom.bits import ceil_log2, floor_log2
 from ringloom.kernels.plan import STAGGER, Launch
 from ringloom.kernels.selection import Access, Dot, Form, KernelStep, Limb, Scratch, Stage
-from ringloom.ordering import postorder
+from ringloom.support.bits import ceil_log2, floor_log2
+from ringloom.support.ordering import postorder
 
 # Words that the steps of a stage work through before moving on, so that what they share stays in the inner caches.
 TILE = 4096

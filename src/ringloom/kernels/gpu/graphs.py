@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from ringloom.errors import DeviceError
+from ringloom.support.errors import DeviceError
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 # PyTorch allows one capture at a time in a process.

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ringloom.kernels.gpu.linker import WORKSPACE, ZERO, GridLaunch, LaunchTables, aligned
 from ringloom.kernels.plan import first_fit
-from ringloom.trees import leaves
+from ringloom.support.trees import leaves
 
 Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 

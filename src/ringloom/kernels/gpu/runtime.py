@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringloom.bits import ceil_log2
-from ringloom.errors import DeviceError
 from ringloom.kernels import tables
 from ringloom.kernels.gpu import graphs, linker, recording
 from ringloom.kernels.gpu.kernel import INTERPRETER_TILING, Kernel, Tiling
 from ringloom.kernels.gpu.linker import WORKSPACE, GridLaunch, LaunchTables
 from ringloom.kernels.plan import Plan
+from ringloom.support.bits import ceil_log2
+from ringloom.support.errors import DeviceError
 
 # A batch runs in pieces whose workspace and table stay within this many words: 1 GiB.
 _PIECE_WORDS = 1 << 27

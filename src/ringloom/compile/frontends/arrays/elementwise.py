@@ -15,7 +15,7 @@ from ringloom.compile.frontends.tables import algebra
 from ringloom.compile.frontends.tables.algebra import Features, above, affine, among, apply, negation, product, total
 from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed, is_nan, values_at
 from ringloom.compile.frontends.tables.piecewise import piece_numbers
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 COMPARISONS = ("greater", "greater_equal", "less", "less_equal", "equal", "not_equal")
 _MONOTONE = (

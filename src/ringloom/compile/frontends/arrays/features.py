@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from ringloom import trees
 from ringloom.compile.frontends.arrays import elementwise
 from ringloom.compile.frontends.arrays.imitation import MASKED, Imitation, unsupported
 from ringloom.compile.frontends.arrays.rebinding import is_estimator
@@ -23,7 +22,8 @@ from ringloom.compile.frontends.tables.algebra import Features
 from ringloom.compile.frontends.tables.features import Feature, are_same
 from ringloom.compile.frontends.tables.reading import Data, read
 from ringloom.compile.frontends.tables.table import dense
-from ringloom.errors import CaptureError
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError
 
 _ROWS = 7
 _OVER_ROWS = "shift diff rank rolling expanding ewm groupby pct_change ffill bfill interpolate dropna size"

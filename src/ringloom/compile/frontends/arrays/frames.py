@@ -25,7 +25,7 @@ from ringloom.compile.frontends.arrays.features import (
 from ringloom.compile.frontends.arrays.imitation import unsupported
 from ringloom.compile.frontends.arrays.rebinding import rebound
 from ringloom.compile.frontends.tables import algebra
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 _MOVING = "copy drop rename filter set_axis add_prefix add_suffix insert join to_frame squeeze reset_index"
 _REDUCING = "sum mean std var prod max min median any all"

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ringloom import trees
 from ringloom.compile.frontends.arrays import elementwise
 from ringloom.compile.frontends.arrays.elementwise import choose, fill
 from ringloom.compile.frontends.arrays.features import (
@@ -29,7 +28,8 @@ from ringloom.compile.frontends.arrays.imitation import MAKERS, MASKED, unsuppor
 from ringloom.compile.frontends.arrays.tensors import TensorArray, tensor_of
 from ringloom.compile.frontends.tables import algebra
 from ringloom.compile.frontends.tables.algebra import Features
-from ringloom.errors import CaptureError
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError
 
 _MOVING = (
     "concatenate stack hstack vstack column_stack append insert delete split hsplit ravel squeeze copy expand_dims "

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ringloom import trees
-from ringloom.errors import CaptureError
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError
 
 MAKERS = ("zeros", "ones", "empty", "full")
 MASKED = "how many values a computed mask selects depends on the data. Keep the shape, and choose with np.where"

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringloom import trees
 from ringloom.client.columns import is_frame
 from ringloom.compile.frontends.arrays.tensors import on_arrays
 from ringloom.compile.frontends.model.inputs import flatten_example
 from ringloom.compile.frontends.model.tracing import ValueNeeded, explain, trace
-from ringloom.errors import CaptureError, InputError, RingloomError
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError, InputError, RingloomError
 
 
 def numpy_form(function: Any, example: Any, kwargs: Mapping[str, object] | None) -> Callable[..., Any] | None:

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom import trees
 from ringloom.compile.frontends.arrays.imitation import MAKERS, MASKED, Imitation, unsupported
 from ringloom.compile.frontends.arrays.rebinding import rebound
 from ringloom.compile.frontends.model.reference import StandIn
-from ringloom.errors import CaptureError
-from ringloom.torch_private import torch_numpy
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError
+from ringloom.support.torch_private import torch_numpy
 
 
 class OfArrays(StandIn):

@@ -27,7 +27,6 @@ from ringloom.compile.frontends.eager.engine import EngineAdapter, QuietEngine
 from ringloom.compile.frontends.eager.tensors import TensorRecorder, message_type
 from ringloom.compile.frontends.eager.values import Refused, Symbolic, SymbolicCiphertext, SymbolicPlaintext
 from ringloom.compile.frontends.slots.tracer import signature_of, user_source
-from ringloom.errors import CaptureError, InputError, KeyMismatchError, RingloomError
 from ringloom.ir import Builder, EncryptedType, PlaintextType, Program
 from ringloom.ir.ckks_state import state_facts
 from ringloom.ir.descriptors import dump_json, encode_structure
@@ -35,7 +34,8 @@ from ringloom.ir.key_operands import emit_key, key_symbol, single_key
 from ringloom.ir.locations import make_location
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, CompileWorkspace
-from ringloom.torch_private import pytree, without_function_modes
+from ringloom.support.errors import CaptureError, InputError, KeyMismatchError, RingloomError
+from ringloom.support.torch_private import pytree, without_function_modes
 
 # A loop's state often takes a round or two to reach its final form, so that many may run before the loop is kept.
 _PEELED_ROUNDS = 2

@@ -18,11 +18,11 @@ from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.values import check_value
 from ringloom.compile.frontends.eager.values import Symbolic
-from ringloom.errors import CaptureError, InputError
 from ringloom.ir.dialects import ckks
 from ringloom.ir.operations import Op
 from ringloom.ir.types import MATERIAL, MESSAGE
-from ringloom.torch_private import without_function_modes
+from ringloom.support.errors import CaptureError, InputError
+from ringloom.support.torch_private import without_function_modes
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.eager.capture import EagerCapture

@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from xdsl.ir import SSAValue
 
 from ringloom.compile.frontends.draws import DRAWS, is_draw
-from ringloom.errors import CaptureError
 from ringloom.ir import MessageType
 from ringloom.ir.dialects.torch import audited_target
-from ringloom.torch_private import DataDependentOutputException, FakeTensor, FakeTensorMode, pytree
+from ringloom.support.errors import CaptureError
+from ringloom.support.torch_private import DataDependentOutputException, FakeTensor, FakeTensorMode, pytree
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.eager.capture import EagerCapture

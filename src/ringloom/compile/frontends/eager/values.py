@@ -5,7 +5,7 @@ from typing import NoReturn
 from xdsl.ir import SSAValue
 
 from ringloom.ckks import Ciphertext, CkksConfig, Plaintext, State
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 class Symbolic:

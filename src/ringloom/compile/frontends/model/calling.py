@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringloom.torch_private import pytree
+from ringloom.support.torch_private import pytree
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,10 +29,10 @@ from ringloom.compile.tensor.ranges.tolerance import account_for_rounding, allow
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Argument, Result, Signature
 from ringloom.compile.tensor.values import returned, shape_of
-from ringloom.errors import CaptureError, InputError, PlanningError
 from ringloom.pipeline import Compilation
-from ringloom.progress import announce
-from ringloom.torch_private import pytree
+from ringloom.support.errors import CaptureError, InputError, PlanningError
+from ringloom.support.progress import announce
+from ringloom.support.torch_private import pytree
 
 
 class Headers(NamedTuple):

@@ -18,9 +18,9 @@ from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.blocks import Dense
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.signature import Argument
-from ringloom.errors import PlanningError
 from ringloom.ir import Builder, get_attribute, rewriting
 from ringloom.ir.dialects.tensor import OneHotOp
+from ringloom.support.errors import PlanningError
 
 # The slots of a ring that holds such a circuit.
 _SLOTS = 8192

@@ -17,7 +17,7 @@ from ringloom.compile.frontends.model.rules import Unsupported
 from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
 from ringloom.ir import Builder
-from ringloom.torch_private import OpOverload
+from ringloom.support.torch_private import OpOverload
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.model.lowering import Lowering

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ringloom.compile.frontends.model.rules.table import Call, Complex, widest
 from ringloom.compile.tensor.emitter import Traced
-from ringloom.torch_private import decomposition_table, pytree
+from ringloom.support.torch_private import decomposition_table, pytree
 
 
 def _lstm_cell(

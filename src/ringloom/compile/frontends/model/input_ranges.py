@@ -10,7 +10,7 @@ from ringloom.compile.frontends.model.options import broadcast_bound, checked_po
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.compile.tensor.signature import Argument, Signature
-from ringloom.errors import InputError, PlanningError
+from ringloom.support.errors import InputError, PlanningError
 
 # Under ranges alone this many samples are drawn, or fewer if they pass this many values.
 _DRAWN_SAMPLES = 256

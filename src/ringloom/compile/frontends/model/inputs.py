@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 from ringloom.client.names import Names, label, merged, take_named
 from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.rules.masks import is_masking
-from ringloom.errors import InputError
-from ringloom.torch_private import pytree
-from ringloom.trees import ordered_like
+from ringloom.support.errors import InputError
+from ringloom.support.torch_private import pytree
+from ringloom.support.trees import ordered_like
 
 # An iterable without a length may be endless, so reading stops at this many samples or values (512 MB).
 _CALIBRATION_SAMPLES = 10_000

@@ -14,10 +14,10 @@ from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, mate
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
-from ringloom.errors import CaptureError, InputError, PlanningError
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects import torch as calls
 from ringloom.ir.dialects.tensor import LinearOp
+from ringloom.support.errors import CaptureError, InputError, PlanningError
 
 Wrapping = dict[SSAValue, tuple[torch.dtype, str]]
 """Encrypted values that could outgrow their integer dtype, each with that dtype and the call that made it."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ringloom.ckks.capturing import current_capture
-from ringloom.errors import CaptureError, InputError
-from ringloom.torch_private import pytree, under_transform
-from ringloom.trees import ordered_like
+from ringloom.support.errors import CaptureError, InputError
+from ringloom.support.torch_private import pytree, under_transform
+from ringloom.support.trees import ordered_like
 
 State = TypeVar("State")
 

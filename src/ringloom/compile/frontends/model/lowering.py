@@ -26,11 +26,11 @@ from ringloom.compile.frontends.model.tracing import Trace
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
 from ringloom.compile.tensor.maps.constructors import zero_map
 from ringloom.compile.tensor.signature import Argument
-from ringloom.errors import CaptureError
 from ringloom.ir.dialects.torch import audited_target
 from ringloom.ir.locations import Source, make_location
 from ringloom.ir.operations import DEFINED
-from ringloom.torch_private import OpOverload, pytree, schema
+from ringloom.support.errors import CaptureError
+from ringloom.support.torch_private import OpOverload, pytree, schema
 
 # These read only the shape of their first operand, or always give the same answer on it.
 _SHAPE_ONLY = re.compile(r"\w+_like|new_(zeros|ones|full|empty)|sym_(size|numel)|zero")

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from ringloom.compile.frontends.model.rules import Complex, Unsupported
 from ringloom.compile.tensor.emitter import Traced
-from ringloom.torch_private import FakeTensorMode, OpOverload, schema
+from ringloom.support.torch_private import FakeTensorMode, OpOverload, schema
 
 STATEFUL = (
     "the model changes one of its own buffers or weights, and a circuit remembers nothing from call to call; "

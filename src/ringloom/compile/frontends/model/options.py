@@ -12,8 +12,8 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.parameters.config import MAX_PARTIES, with_chain
 from ringloom.client.names import Names, position_of
 from ringloom.compile.tensor.signature import Signature
-from ringloom.errors import InputError, PlanningError
-from ringloom.trees import nest, walk
+from ringloom.support.errors import InputError, PlanningError
+from ringloom.support.trees import nest, walk
 
 
 def checked_position(position: object, count: int, option: str, noun: str) -> int:

@@ -16,10 +16,10 @@ from ringloom.compile.frontends.model.tracing import Trace
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
 from ringloom.compile.tensor.signature import Argument, Signature
-from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program
 from ringloom.ir.locations import source_of
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import CaptureError
 
 
 class Lowered(NamedTuple):

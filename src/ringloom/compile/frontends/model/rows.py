@@ -22,8 +22,8 @@ from ringloom.compile.tensor.ranges.runs import work_of
 from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
 from ringloom.compile.tensor.signature import Signature
-from ringloom.errors import RingloomError
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import RingloomError
 
 # Two runs of one function agree to this share of its result, or to what its dtype can hold.
 _AGREEMENT = 1e-5

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def _deviations(table: Tensor) -> Tensor:

@@ -20,15 +20,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ringloom import trees
 from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.loops import keeping_loops
 from ringloom.compile.frontends.model.mutation import STATEFUL
 from ringloom.compile.frontends.model.sources import LIBRARIES
 from ringloom.compile.frontends.model.watching import Watcher
-from ringloom.errors import CaptureError, RingloomError
-from ringloom.torch_private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
-from ringloom.trees import Structure
+from ringloom.support import trees
+from ringloom.support.errors import CaptureError, RingloomError
+from ringloom.support.torch_private import TRACER_LOGGERS, WITH_REAL_CONSTANTS, pytree
+from ringloom.support.trees import Structure
 
 _RESULTS = "the function must return a tensor, or a tuple, list or dict of tensors"
 _lock = threading.RLock()

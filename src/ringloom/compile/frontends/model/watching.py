@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ringloom import torch_private
 from ringloom.compile.frontends.model import substitutes
 from ringloom.compile.frontends.model.assertions import passing_answer
 from ringloom.compile.frontends.model.sources import Locator, running_modules
-from ringloom.errors import CaptureError
-from ringloom.trees import Structure
+from ringloom.support import torch_private
+from ringloom.support.errors import CaptureError
+from ringloom.support.trees import Structure
 
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
 

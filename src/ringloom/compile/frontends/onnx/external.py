@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
-from ringloom.errors import FormatError
+from ringloom.support.errors import FormatError
 
 
 def load_external_data(model: onnx.ModelProto, path: Path | None) -> None:

@@ -15,7 +15,7 @@ from ringloom.compile.frontends.model.reference import Labelled
 from ringloom.compile.frontends.onnx import learners, trees  # noqa: F401 (they enter their operators)
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, Operator, element_type_of, tensor
 from ringloom.compile.frontends.onnx.runtime import Runtime, reads, schema_of, subgraphs_of
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 # These only rearrange or convert, so a `Labelled` passes through them and keeps its labels.

@@ -13,7 +13,7 @@ from ringloom.compile.frontends.model.reference import StandIn
 from ringloom.compile.frontends.onnx.external import load_external_data
 from ringloom.compile.frontends.onnx.graph import Graph, Translation
 from ringloom.compile.frontends.onnx.operators.table import dtype_of
-from ringloom.errors import FormatError, InputError
+from ringloom.support.errors import FormatError, InputError
 
 
 def read_graph(model: Any) -> Graph:

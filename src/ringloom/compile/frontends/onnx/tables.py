@@ -21,7 +21,7 @@ from ringloom.compile.frontends.tables.checking import tied
 from ringloom.compile.frontends.tables.features import Source, feature_of
 from ringloom.compile.frontends.tables.model import Reading
 from ringloom.compile.frontends.tables.table import Cells, Table
-from ringloom.errors import CaptureError, InputError
+from ringloom.support.errors import CaptureError, InputError
 
 _ENCODERS = ("CategoryMapper", "Imputer", "LabelEncoder", "OneHotEncoder")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ringloom.compile.frontends.onnx.learners import classified, transformed
 from ringloom.compile.frontends.onnx.operators.table import constant, defines
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 _MODES = {"LEQ": "<=", "LT": "<", "GTE": ">=", "GT": ">", "EQ": "in", "NEQ": "not in", "MEMBER": "in"}

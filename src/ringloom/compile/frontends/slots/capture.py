@@ -12,16 +12,16 @@ from xdsl.ir import Block, SSAValue
 
 from ringloom.backend.running.interface import ONE_SLOT, hint_for
 from ringloom.compile.frontends.slots.tracer import SlotTrace, signature_of, trace_function
-from ringloom.errors import CaptureError
 from ringloom.ir import Builder, Program, value_role
 from ringloom.ir.descriptors import dump_json, encode_structure
 from ringloom.ir.dialects import core, semantic
 from ringloom.ir.operations import Op
 from ringloom.ir.specs import InputSpec
 from ringloom.ir.types import ENCRYPTED, MESSAGE, PLAINTEXT, is_encrypted, refine
-from ringloom.ordering import postorder
 from ringloom.pipeline import Compilation
-from ringloom.torch_private import OpOverload
+from ringloom.support.errors import CaptureError
+from ringloom.support.ordering import postorder
+from ringloom.support.torch_private import OpOverload
 
 _MAX_POWER = 2**16
 

@@ -19,9 +19,9 @@ from xdsl.dialects.builtin import LocationAttr
 import ringloom
 from ringloom.backend.running.interface import as_tensor
 from ringloom.compile.frontends.draws import refusing_draws
-from ringloom.errors import CaptureError, RingloomError
 from ringloom.ir.locations import Source, make_location
 from ringloom.ir.specs import InputSpec
+from ringloom.support.errors import CaptureError, RingloomError
 
 _STANDARD = sysconfig.get_path("stdlib")
 _LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, ringloom))

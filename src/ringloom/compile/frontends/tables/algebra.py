@@ -30,7 +30,7 @@ from ringloom.compile.frontends.tables.features import (
     values_at,
 )
 from ringloom.compile.frontends.tables.table import dense
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Features = Sequence[Feature]
 

@@ -19,8 +19,8 @@ from ringloom.compile.frontends.tables.features import Source
 from ringloom.compile.frontends.tables.lowering import flagged, is_open
 from ringloom.compile.frontends.tables.model import TableModel
 from ringloom.compile.frontends.tables.table import Cells
-from ringloom.errors import CaptureError
-from ringloom.progress import announce
+from ringloom.support.errors import CaptureError
+from ringloom.support.progress import announce
 
 ROUNDING = 1e-5
 """What a library's float32 arithmetic may lose, as a share of a value."""

@@ -19,7 +19,7 @@ from ringloom.compile.frontends.tables.features import feature_of
 from ringloom.compile.frontends.tables.model import Reading
 from ringloom.compile.frontends.tables.reading import Data, read
 from ringloom.compile.frontends.tables.table import Cells, Table, dense
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 METHODS = ("predict", "predict_proba", "decision_function", "transform")
 _SAMPLE_ROWS = 4

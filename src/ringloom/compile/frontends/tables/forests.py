@@ -20,7 +20,7 @@ from ringloom.compile.frontends.tables.algebra import (
     total,
 )
 from ringloom.compile.frontends.tables.features import Feature
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 _OPPOSITES = {"<=": ">", "<": ">=", "not in": "in"}
 

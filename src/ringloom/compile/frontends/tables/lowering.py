@@ -33,7 +33,7 @@ from ringloom.compile.frontends.tables.features import (
     usual_values,
     values_at,
 )
-from ringloom.errors import PlanningError
+from ringloom.support.errors import PlanningError
 
 Term = tuple[Any, Any]
 """("numbers", source), ("flags", (source, cell)), ("keys", (source, edge)), or (operation, item)."""

@@ -21,7 +21,7 @@ from ringloom.compile.frontends.tables.algebra import Features, refuse, require_
 from ringloom.compile.frontends.tables.features import Cell, Exact, Source
 from ringloom.compile.frontends.tables.lowering import Lowered, column_of, flagged, is_open
 from ringloom.compile.frontends.tables.table import Cells, Table, middle
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Change = tuple[Source, Cell]
 # Cells that the calibration lacks are put together in so many rows, as their effects add up.

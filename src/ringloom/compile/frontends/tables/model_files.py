@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ringloom.errors import CaptureError, FormatError
+from ringloom.support.errors import CaptureError, FormatError
 
 _HEAD_BYTES = 4096
 _TRIAL_SECONDS = 300

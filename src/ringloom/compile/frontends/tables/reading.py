@@ -12,7 +12,7 @@ import numpy as np
 
 from ringloom.compile.frontends.tables.algebra import Features
 from ringloom.compile.frontends.tables.features import STEP
-from ringloom.errors import CaptureError, RingloomError
+from ringloom.support.errors import CaptureError, RingloomError
 
 LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost", "ringloom")
 

@@ -14,7 +14,7 @@ from ringloom.client.columns import Column, Floats, Sheet, is_frame, places_of
 from ringloom.client.faults import is_missing
 from ringloom.compile.frontends.tables.features import Source
 from ringloom.compile.tensor.ranges.margins import rounded, widen
-from ringloom.errors import InputError
+from ringloom.support.errors import InputError
 
 Cells = Sequence[NDArray[Any]]
 """A table as one array for each column."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ringloom.client.columns import Column, read
 from ringloom.compile.frontends.tables.features import Source
 from ringloom.compile.frontends.tables.table import Table
-from ringloom.errors import InputError, PlanningError
+from ringloom.support.errors import InputError, PlanningError
 
 
 class Reordered(nn.Module):

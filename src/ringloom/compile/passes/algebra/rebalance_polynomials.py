@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
-from ringloom.bits import floor_log2
 from ringloom.compile.passes.algebra.arithmetic import ArithmeticFinder, Operators, can_fold
 from ringloom.compile.passes.algebra.powers import Products
 from ringloom.ir import Builder
@@ -16,6 +15,7 @@ from ringloom.ir.operations import Op
 from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.bits import floor_log2
 
 # The highest degree that six levels allow. Expanding a longer polynomial into powers loses its precision.
 _MAX_DEGREE = 63

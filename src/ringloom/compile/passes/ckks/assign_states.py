@@ -6,7 +6,6 @@ from typing import ClassVar
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.errors import StateError
 from ringloom.ir import state_of, value_role
 from ringloom.ir.analysis.control import is_sealed
 from ringloom.ir.analysis.state import CkksStates, config_in
@@ -15,6 +14,7 @@ from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import definer
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.errors import StateError
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ringloom.errors import StateError
 from ringloom.ir import Program
 from ringloom.ir.analysis.state import CkksStates, config_in
 from ringloom.ir.locations import describe
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.errors import StateError
 
 StateValidator = Callable[[Program, MutableMapping[Any, Any]], None]
 """Raises if a program's states do not suit the workspace's parameters."""

@@ -10,7 +10,7 @@ from ringloom.ir.dialects import ntt, rns
 from ringloom.ir.dialects.fusion import CONVERSIONS, is_fusible
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import MaterialType, PlaintextType
-from ringloom.ordering import postorder
+from ringloom.support.ordering import postorder
 
 
 def is_view(op: Operation | None) -> bool:

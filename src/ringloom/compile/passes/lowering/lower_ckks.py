@@ -9,7 +9,6 @@ from ringloom.backend.operations.keys import prepare_on
 from ringloom.backend.running.context import ExecutionContext, keys_in
 from ringloom.ckks import CkksConfig
 from ringloom.compile.passes.lowering.recorder import LoweringEvaluator
-from ringloom.errors import StateError
 from ringloom.ir import Builder, EncryptedType, get_attribute, state_of, value_role
 from ringloom.ir.analysis.constants import literal
 from ringloom.ir.analysis.state import config_in
@@ -21,6 +20,7 @@ from ringloom.ir.key_operands import KEYED, key_names
 from ringloom.ir.locations import describe
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, PassError, RewritePass, Rewriter
+from ringloom.support.errors import StateError
 
 PRIMITIVES = (
     *(ckks.Add, ckks.Subtract, ckks.Negate, ckks.Multiply, ckks.AddPlaintext, ckks.MultiplyPlaintext),

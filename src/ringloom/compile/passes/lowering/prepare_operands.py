@@ -9,13 +9,13 @@ import numpy as np
 from ringloom.backend.running.interface import argument_check
 from ringloom.ckks import CkksConfig, CkksEngine, EvaluationKeys
 from ringloom.ckks.values import Value
-from ringloom.errors import InputError
 from ringloom.ir import set_attribute, state_of, value_role
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.dialects import core
 from ringloom.ir.key_operands import key_of, single_key
 from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

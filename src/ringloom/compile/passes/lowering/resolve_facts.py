@@ -7,7 +7,6 @@ import torch
 
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.values import Value
-from ringloom.errors import KeyMismatchError
 from ringloom.ir import value_role
 from ringloom.ir.analysis.state import config_in
 from ringloom.ir.ckks_state import state_facts
@@ -15,6 +14,7 @@ from ringloom.ir.dialects import core
 from ringloom.ir.rewriting import open_operations
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.errors import KeyMismatchError
 
 
 @dataclass(frozen=True)

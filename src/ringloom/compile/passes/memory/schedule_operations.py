@@ -16,8 +16,8 @@ from ringloom.ir.analysis.weights import weight_values
 from ringloom.ir.blocks import executed_blocks, inputs_of, pure_runs, reorder
 from ringloom.ir.dialects.rns import PolynomialType, basis_of
 from ringloom.ir.locations import describe
-from ringloom.ordering import postorder
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+from ringloom.support.ordering import postorder
 
 
 @dataclass(frozen=True)

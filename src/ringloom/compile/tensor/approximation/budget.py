@@ -32,9 +32,9 @@ from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
 from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.ranges.unusual import unusual_samples
 from ringloom.compile.tensor.request import Calibration
-from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
+from ringloom.support.errors import PlanningError
 
 # Approximation may take this much of the tolerance. Each halving of the rest costs the noise only one bit of scale.
 SHARE = 0.85

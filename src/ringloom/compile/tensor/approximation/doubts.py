@@ -19,8 +19,8 @@ from ringloom.compile.tensor.ranges import agreement
 from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
-from ringloom.errors import PlanningError
 from ringloom.ir.locations import source_of
+from ringloom.support.errors import PlanningError
 
 # While a larger share of some result is in doubt, the gaps narrow by this factor.
 _MANY = 1 / 4

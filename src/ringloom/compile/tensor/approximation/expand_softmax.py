@@ -21,11 +21,11 @@ from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
 from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.rows import row_axes
 from ringloom.compile.tensor.values import MASKED, shape_of
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects import core
 from ringloom.ir.dialects.tensor import SoftmaxOp
 from ringloom.ir.locations import source_of
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+from ringloom.support.errors import PlanningError
 
 # Each squaring doubles the relative error before it, so scores wider than this leave no precision.
 _WIDEST = 1e6

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringloom.bits import ceil_log2
 from ringloom.compile.tensor import chebyshev
 from ringloom.compile.tensor.approximation.sign import DECIDED, SignStage, step_stages, watched_stages
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.formula import Formula
+from ringloom.support.bits import ceil_log2
 
 # A deeper series takes too many products: this depth is degree 2047.
 MAX_DEPTH = 11

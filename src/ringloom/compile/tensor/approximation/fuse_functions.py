@@ -12,11 +12,11 @@ from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.ranges.bounds import Ranges
 from ringloom.compile.tensor.values import roughness, within
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.ir.rewriting import producer, users
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.errors import PlanningError
 
 _NAMES: dict[type, str] = {semantic.Add: "add", semantic.Subtract: "subtract", semantic.Multiply: "multiply"}
 _WITH_NUMBER: dict[type, str] = {semantic.Add: "shift", semantic.Multiply: "scale"}

@@ -13,8 +13,8 @@ from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.evaluate import Functions
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
-from ringloom.errors import PlanningError
 from ringloom.ir.dialects.tensor import FunctionOp
+from ringloom.support.errors import PlanningError
 
 # A result that a near tie moves by less than this share of its allowed error is still compared.
 _UNMOVED = 1 / 8

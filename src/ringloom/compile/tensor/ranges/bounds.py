@@ -11,7 +11,6 @@ from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, prove
 from ringloom.compile.tensor.ranges.margins import far_reach, widen
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.values import roughness
-from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
@@ -19,6 +18,7 @@ from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import PlanningError
 
 # A proven bound is preferred to a statistical one if it is wider by at most this share of the width.
 _PROOF_ALLOWANCE = 0.1

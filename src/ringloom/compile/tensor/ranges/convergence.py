@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from xdsl.dialects import scf
 
-from ringloom.bits import is_power_of_two
 from ringloom.compile.tensor.evaluate import Evaluator, Round
 from ringloom.ir import Program
 from ringloom.ir.types import is_encrypted
+from ringloom.support.bits import is_power_of_two
 
 # A loop of at least this many rounds is worth checking for convergence.
 LONG_LOOP = 64

@@ -12,7 +12,6 @@ from torch import Tensor
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from ringloom.bits import is_power_of_two
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
@@ -27,6 +26,7 @@ from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, semantic, tensor
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
+from ringloom.support.bits import is_power_of_two
 
 UNBOUNDED = 1e100
 # After this many rounds without a fixed point, a bound that still moves is given up.

@@ -19,7 +19,6 @@ from ringloom.compile.tensor.ranges.convergence import LONG_LOOP, ConvergenceFin
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import shape_of
-from ringloom.errors import PlanningError
 from ringloom.ir import Program
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, logical, semantic
@@ -27,7 +26,8 @@ from ringloom.ir.dialects.tensor import LinearOp, OneHotOp
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import producer
 from ringloom.pipeline import Compilation
-from ringloom.progress import announce
+from ringloom.support.errors import PlanningError
+from ringloom.support.progress import announce
 
 # Work is counted in tensor elements, summed over a program's values. One piece holds this many, 64 MB of float64.
 _PIECE = 2**23

@@ -17,7 +17,7 @@ from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects import torch as calls
 from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.rewriting import producer
-from ringloom.torch_private import pytree
+from ringloom.support.torch_private import pytree
 
 # Before a softmax, no bias is this low. Masks of -1e4 are common too, and are told from a bias by having two values.
 _CERTAINLY_MASKED = -1e8

@@ -22,9 +22,9 @@ from ringloom.compile.tensor.formula import Application, Formula
 from ringloom.compile.tensor.maps.blocks import Dense, Sparse
 from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
-from ringloom.errors import CaptureError
 from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
 from ringloom.ir.locations import source_of
+from ringloom.support.errors import CaptureError
 
 # The most values whose pairs are all compared.
 _MOST_PAIRED = 2048

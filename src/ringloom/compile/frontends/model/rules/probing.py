@@ -12,7 +12,7 @@ from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.maps.blocks import Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
-from ringloom.torch_private import pytree
+from ringloom.support.torch_private import pytree
 
 # Probing runs an operation once for each input element. These bound the runs, and the elements of all of them.
 _MOST_INPUTS = 2**15

@@ -11,7 +11,7 @@ from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import matmul
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
-from ringloom.torch_private import pytree
+from ringloom.support.torch_private import pytree
 
 # The parameters whose elements move. Any other tensor is an index, and has to be a constant.
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ringloom.compile.frontends.model.integers import Indices
 from ringloom.compile.tensor.emitter import Emitter, Traced
-from ringloom.torch_private import OpOverload, pytree, schema
+from ringloom.support.torch_private import OpOverload, pytree, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any

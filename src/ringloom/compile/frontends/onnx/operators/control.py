@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, Operator, defines, known, known_integer, tensor
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # A loop that goes on for longer is taken to have no end.
 _LONGEST = 10_000

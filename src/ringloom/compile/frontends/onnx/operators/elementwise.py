@@ -20,7 +20,7 @@ from ringloom.compile.frontends.onnx.operators.table import (
     on_tensors,
     tensor,
 )
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def _folding(function: Operator) -> Operator:

@@ -18,7 +18,7 @@ from ringloom.compile.frontends.onnx.operators.table import (
     times_along,
     widened,
 )
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def _padding(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.frontends.onnx.operators.table import OPERATORS, Operator, on_tensors
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def _product(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.frontends.onnx.operators.table import Operator, defines, fixed, on_tensors, tensor, times_along
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 @defines("Resize Upsample")

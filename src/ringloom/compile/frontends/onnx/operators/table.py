@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 T = TypeVar("T")
 Operator = Callable[..., Any]

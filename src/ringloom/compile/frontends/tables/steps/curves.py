@@ -23,7 +23,7 @@ from ringloom.compile.frontends.tables.features import Items
 from ringloom.compile.frontends.tables.piecewise import Pieces, interpolations, piece_numbers, piecewise
 from ringloom.compile.frontends.tables.reading import Data, reads
 from ringloom.compile.frontends.tables.steps.scalers import float_type, own_arithmetic
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # An exponent nearer to zero than this stands for a logarithm, as its formula would cancel its own digits.
 _LEAST_EXPONENT = 1e-6

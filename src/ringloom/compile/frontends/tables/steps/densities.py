@@ -22,7 +22,7 @@ from ringloom.compile.frontends.tables.features import Exact, Feature
 from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import softmax
 from ringloom.compile.frontends.tables.steps.neighbours import closeness
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Scores = Callable[[Any, Data], Features]
 # Of the variances that one column has in different classes.

@@ -19,7 +19,7 @@ from ringloom.compile.frontends.tables.steps.members import (
     responses,
     votes_of,
 )
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def _as_array(x: Data) -> Data:

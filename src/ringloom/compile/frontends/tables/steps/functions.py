@@ -11,7 +11,7 @@ from ringloom.compile.frontends.arrays.rebinding import method_of, rebound
 from ringloom.compile.frontends.model.tracing import explain
 from ringloom.compile.frontends.tables.algebra import Features
 from ringloom.compile.frontends.tables.reading import ANY, Data, reads
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 @reads("FunctionTransformer")

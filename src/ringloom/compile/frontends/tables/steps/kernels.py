@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
 from ringloom.compile.frontends.tables.reading import Data, reads
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def squared_distances(x: Tensor, vectors: Any) -> Tensor:

@@ -11,7 +11,7 @@ from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import normalised, ranks, softmax
 from ringloom.compile.frontends.tables.steps.kernels import squared_distances
 from ringloom.compile.frontends.tables.table import dense
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # To find the nearest rows, the server compares the distances of all pairs of them.
 _MOST_RANKED = 256

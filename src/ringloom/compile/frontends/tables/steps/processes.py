@@ -15,7 +15,7 @@ from ringloom.compile.frontends.tables.algebra import Features, computed, consta
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, read, reads
 from ringloom.compile.frontends.tables.scores import normalised
 from ringloom.compile.frontends.tables.steps.kernels import squared_distances
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # For each ν, the polynomial p of the Matérn kernel p(r)·exp(−r), in which r is √(2ν) times the distance.
 _MATERN: dict[float, Callable[[Tensor], Any]] = {

@@ -10,7 +10,7 @@ from ringloom.compile.frontends.tables.algebra import Features, computed, linear
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.reading import Data, reads
 from ringloom.compile.frontends.tables.table import dense
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def projected(x: Data, matrix: Any, mean: Any, offsets: Any = 0.0) -> Features:

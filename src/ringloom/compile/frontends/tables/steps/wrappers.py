@@ -10,7 +10,7 @@ from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, read,
 from ringloom.compile.frontends.tables.scores import joined, mean, normalised, runs, softmax
 from ringloom.compile.frontends.tables.steps.curves import isotonic
 from ringloom.compile.frontends.tables.steps.members import first_method, on, responses
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 # What temperature scaling adds to a probability before it takes the logarithm.
 _LEAST_PROBABILITY = 1e-12

@@ -19,7 +19,7 @@ from ringloom.compile.frontends.tables.scores import flags, softmax
 from ringloom.compile.frontends.tables.steps.boosters.catboost_splits import Json, Splits
 from ringloom.compile.frontends.tables.steps.boosters.inputs import known_names
 from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 _BY_TARGET = ("MultiLogloss", "MultiCrossEntropy")
 

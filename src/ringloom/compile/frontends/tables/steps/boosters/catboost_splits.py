@@ -16,7 +16,7 @@ from ringloom.compile.frontends.tables.algebra import Features, above, as_float3
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.compile.frontends.tables.steps.boosters.inputs import refuse_others
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Json = dict[str, Any]
 _MULTIPLIER = np.uint64(0x4906BA494954CB65)

@@ -22,7 +22,7 @@ from ringloom.compile.frontends.tables.algebra import (
     where,
 )
 from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed, is_nan
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 
 def category_places(sample: Any) -> list[int]:

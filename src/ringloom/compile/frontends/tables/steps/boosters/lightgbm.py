@@ -31,7 +31,7 @@ from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     with_categories,
 )
 from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Fields = dict[str, list[str]]
 """The lines `name=word word …` of the text's head, or of one tree."""

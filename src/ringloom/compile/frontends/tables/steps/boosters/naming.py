@@ -7,7 +7,7 @@ import numpy as np
 
 from ringloom.client.columns import Column, Sheet, is_frame, places_of
 from ringloom.compile.frontends.tables.reading import Data, name_of, read
-from ringloom.errors import CaptureError, InputError
+from ringloom.support.errors import CaptureError, InputError
 
 _METHODS = ("predict", "predict_proba", "decision_function")
 

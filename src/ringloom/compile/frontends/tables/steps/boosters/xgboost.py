@@ -29,7 +29,7 @@ from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     with_categories,
 )
 from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
-from ringloom.errors import CaptureError
+from ringloom.support.errors import CaptureError
 
 Json = dict[str, Any]
 

@@ -12,8 +12,8 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
+from ringloom.compile.checks.watches import Watch
 from ringloom.compile.packing.candidates import layouts_after
-from ringloom.compile.planning.watches import Watch
 from ringloom.compile.tensor.emitter import tensor_type
 from ringloom.compile.tensor.maps.blocks import Block as MapBlock
 from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ringloom.bits import ceil_log2
 from ringloom.ckks.algorithms.diagonals import Split, arrange
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import Slots
+from ringloom.support.bits import ceil_log2
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
-from ringloom.ckks.parameters.primes import PRIME_WIDTHS
+from ringloom.ckks.parameters.released.primes import PRIME_WIDTHS
 from ringloom.rns import primes_below
 
 # P exceeds each digit by this much, which keeps the key's error below the rounding error of the division.

@@ -15,6 +15,6 @@ def end_idle_threads() -> None:
     """Ends the OpenMP threads that serve the calling thread, if PyTorch is loaded and has any."""
     if "torch" in sys.modules:
         with suppress(ImportError, AttributeError, OSError):
-            from ringloom.torch_private import EXTENSION_FILE
+            from ringloom.support.torch_private import EXTENSION_FILE
 
             ctypes.CDLL(EXTENSION_FILE).omp_pause_resource_all(_OMP_PAUSE_SOFT)

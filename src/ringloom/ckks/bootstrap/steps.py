@@ -36,15 +36,15 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from ringloom.bits import floor_log2
 from ringloom.ckks import state as equations
-from ringloom.ckks.algorithms import fourier
 from ringloom.ckks.algorithms.polynomials import Powers
+from ringloom.ckks.bootstrap import fourier
 from ringloom.ckks.encoding import Slots, as_numbers
-from ringloom.ckks.parameters.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
 from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.parameters.released.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND, BootstrapLevels
 from ringloom.ckks.state import Adjustment, State
-from ringloom.errors import InputError, MissingKeyError, StateError
+from ringloom.support.bits import floor_log2
+from ringloom.support.errors import InputError, MissingKeyError, StateError
 
 if TYPE_CHECKING:
     from ringloom.ckks.evaluators.base import CkksEvaluator

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from ringloom.ckks.parameters.primes import WIDEST_PRIME_BITS, group_size
+from ringloom.ckks.parameters.released.primes import WIDEST_PRIME_BITS, group_size
 
 # The modular reduction is a cosine of this degree, and then some double-angle steps.
 COSINE_DEGREE = 30

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ringloom.errors import MissingPackageError
+from ringloom.support.errors import MissingPackageError
 
 _WHOLE = "Install the whole package in place of the client: pip uninstall ringloom-client && pip install ringloom"
 _SERVICE = "Install it with the service: pip install 'ringloom[serve]'"

@@ -9,10 +9,10 @@ import math
 from typing import TYPE_CHECKING
 
 from ringloom.ckks.parameters.chain import Chain, Level, check_security
-from ringloom.ckks.parameters.digits import choose_digits, specials_needed
-from ringloom.ckks.parameters.primes import PrimeSupply, group_size, nominal
+from ringloom.ckks.parameters.released.digits import choose_digits, specials_needed
+from ringloom.ckks.parameters.released.primes import PrimeSupply, group_size, nominal
 from ringloom.ckks.parameters.security import modulus_limit
-from ringloom.errors import SecurityError
+from ringloom.support.errors import SecurityError
 
 if TYPE_CHECKING:
     from ringloom.ckks.parameters.config import CkksConfig

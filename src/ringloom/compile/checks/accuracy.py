@@ -27,8 +27,8 @@ from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.keys.flooding import hiding_factor, joint_deviation, shared_elements
+from ringloom.compile.checks.guard import is_evidence
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.guard import is_evidence
 from ringloom.compile.planning.plan import Noisy, Plan
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.budget import SHARE
@@ -37,13 +37,13 @@ from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.compile.tensor.values import layout_of, returned
-from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import logical
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
+from ringloom.support.errors import PlanningError
 
 # The deviation of the noise is measured on the samples where one draw of it was largest, within this many elements.
 # The largest of many such estimates is too high, by about as much as the largest of many slots passes TAIL.

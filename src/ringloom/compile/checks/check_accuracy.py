@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ringloom.compile.planning.checking import check_circuit
+from ringloom.compile.checks.checking import check_circuit
 from ringloom.compile.tensor import records
 from ringloom.pipeline import Compilation, PassResult
 

@@ -3,8 +3,8 @@
 import math
 from itertools import islice
 
-from ringloom.errors import InputError
 from ringloom.rns import primes_below, primes_near
+from ringloom.support.errors import InputError
 
 # The first release's kernels took primes of up to 50 bits, and were faster for those up to each of these widths.
 WIDEST_PRIME_BITS = 50

@@ -15,7 +15,7 @@ from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from ringloom.errors import DeviceError
+from ringloom.support.errors import DeviceError
 
 P = ParamSpec("P")
 T = TypeVar("T")

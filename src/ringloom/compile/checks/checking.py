@@ -10,19 +10,19 @@ import torch
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
-from ringloom.compile.planning.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
+from ringloom.compile.checks.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
+from ringloom.compile.checks.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
 from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.noise import flooding_factor
 from ringloom.compile.planning.plan import Plan
-from ringloom.compile.planning.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.evaluate import encrypted_values
 from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, first_departure
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.values import layout_of
-from ringloom.errors import PlanningError
 from ringloom.ir import Program
 from ringloom.pipeline import Compilation, PassError
+from ringloom.support.errors import PlanningError
 
 # After one of ringloom's own passes, as many samples run as fit in so many elements. The last check takes them all.
 _QUICK_WORK = 2**20

@@ -29,11 +29,11 @@ from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.values import extent_of, facts_of, shape_of
-from ringloom.errors import PlanningError
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import logical, tensor
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import users
+from ringloom.support.errors import PlanningError
 
 # Past this, noise that doubles with every squaring would decide.
 _MOST_SQUARINGS = 14

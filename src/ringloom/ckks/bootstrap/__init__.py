@@ -1,0 +1,1 @@
+"""The bootstrap: its variants, and its steps."""

@@ -1,0 +1,1 @@
+"""The frozen derivation of a chain from the arguments of `CkksConfig`."""

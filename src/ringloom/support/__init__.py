@@ -1,0 +1,1 @@
+"""What every layer may use: errors, arrays, threads, memory, progress and text."""
