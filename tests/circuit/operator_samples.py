@@ -11,10 +11,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ringloom as rl
+from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import FunctionOp
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import ringloom as rl
 from ringloom import compile as fc
-from ringloom.compile.tensor.ranges.intervals import Interval, bounds_from_ranges
+from ringloom.compile.analysis.intervals import bounds_from_ranges
+from ringloom.compile.tensor.interval import Interval
 from tests.circuit.running import assert_within, run
 from tests.compile.packing.programs import trace
 

@@ -10,14 +10,14 @@ from torch import nn
 
 import ringloom as rl
 from ringloom.ckks.layout import Layout
+from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.columns import tightened
+from ringloom.compile.analysis.evaluate import Evaluator
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.evaluate import Evaluator, encrypted_values
-from ringloom.compile.tensor.ranges.bounds import Ranges
-from ringloom.compile.tensor.ranges.columns import tightened
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Calibration
-from ringloom.compile.tensor.values import returned, shape_of
+from ringloom.compile.tensor.values import encrypted_values, returned, shape_of
 from tests.compile.tensor.clear import assert_close, depth, prepare
 
 

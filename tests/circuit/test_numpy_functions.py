@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import ringloom as rl
 from ringloom.compile import capture_model
-from ringloom.compile.tensor.evaluate import Evaluator
+from ringloom.compile.analysis.evaluate import Evaluator
 
 RANDOM = np.random.default_rng(0)
 W, B = RANDOM.normal(size=(4, 3)), RANDOM.normal(size=3)

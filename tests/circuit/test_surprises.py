@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import ringloom as rl
+from ringloom.compile.analysis import sensitivity
+from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.evaluate import Evaluator
-from ringloom.compile.tensor.ranges import sensitivity
 from ringloom.compile.tensor.signature import Signature
 from tests.circuit.matching import assert_matches_torch
 from tests.compile.tensor.clear import assert_close, prepare

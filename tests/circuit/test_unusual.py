@@ -8,7 +8,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import ringloom as rl
-from ringloom.compile.tensor.ranges.margins import widen
+from ringloom.compile.analysis.margins import widen
 
 
 def decrypted(circuit, x):

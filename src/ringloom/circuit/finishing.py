@@ -5,6 +5,7 @@ from typing import Any
 from ringloom.circuit.reporting import make_report
 from ringloom.ckks import CkksConfig
 from ringloom.client.interface import Input, Interface, Output
+from ringloom.compile.analysis.tolerance import WHOLE_ERROR
 from ringloom.compile.checks.accuracy import Accuracy, Estimates
 from ringloom.compile.checks.checking import check_circuit
 from ringloom.compile.frontends.model.reference import UserFunction
@@ -16,7 +17,6 @@ from ringloom.compile.planning.plan import Plan
 from ringloom.compile.reuse import check_reuse
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.reference import Reference
-from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.analysis.requirements import analyze_requirements

@@ -12,10 +12,10 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.client.interface import Interface
+from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.checks.accuracy import Accuracy
 from ringloom.compile.planning.assignment import Profile
 from ringloom.compile.planning.costs import Costs, Work
-from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.memory import held_bytes, working_bytes
 from ringloom.compile.planning.select_parameters import PARAMETERS
 from ringloom.compile.tensor import records

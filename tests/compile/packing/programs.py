@@ -9,13 +9,13 @@ from numpy.polynomial.chebyshev import chebval
 from xdsl.dialects import func, scf
 from xdsl.ir import Block
 
+from ringloom.compile.analysis.rows import independent_rows
 from ringloom.compile.packing.graph import PackingRequest
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.packing.pack import pack
 from ringloom.compile.packing.recipe import Spread
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.emitter import Emitter, Traced, tensor_type
-from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.values import Facts, layout_of, set_facts
 from ringloom.ir import Builder, Program
 from ringloom.ir.dialects import core, logical

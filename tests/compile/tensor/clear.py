@@ -3,11 +3,11 @@
 import torch
 from torch.utils import _pytree as pytree
 
+from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.compile.pipelines.circuit import tensor_passes
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import material_of
-from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp

@@ -8,9 +8,8 @@ from xdsl.dialects import scf
 
 import ringloom as rl
 from ringloom.compile.tensor.emitter import material_of
-from ringloom.compile.tensor.evaluate import encrypted_values
 from ringloom.compile.tensor.maps.blocks import Convolution, Ones
-from ringloom.compile.tensor.values import facts_of
+from ringloom.compile.tensor.values import encrypted_values, facts_of
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
 from tests.circuit.operation_cases import Residual, trained

@@ -27,13 +27,13 @@ from xdsl.ir import SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.keys.flooding import hiding_factor, joint_deviation, shared_elements
+from ringloom.compile.analysis.agreement import Departure, find_departure
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.checks.guard import is_evidence
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.plan import Noisy, Plan
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.budget import SHARE
-from ringloom.compile.tensor.ranges.agreement import Departure, find_departure
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.compile.tensor.values import layout_of, returned

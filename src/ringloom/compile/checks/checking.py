@@ -10,16 +10,15 @@ import torch
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
+from ringloom.compile.analysis.agreement import Departure, find_departure, first_departure
+from ringloom.compile.analysis.depths import times_run
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.checks.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
 from ringloom.compile.checks.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
-from ringloom.compile.planning.depths import times_run
 from ringloom.compile.planning.noise import flooding_factor
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.evaluate import encrypted_values
-from ringloom.compile.tensor.ranges.agreement import Departure, find_departure, first_departure
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
-from ringloom.compile.tensor.values import layout_of
+from ringloom.compile.tensor.values import encrypted_values, layout_of
 from ringloom.ir import Program
 from ringloom.pipeline import Compilation, PassError
 from ringloom.support.errors import PlanningError

@@ -22,11 +22,12 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.validity import EVIDENCE_BLUR
-from ringloom.compile.planning.depths import times_run
+from ringloom.compile.analysis.depths import times_run
+from ringloom.compile.analysis.runs import CalibrationRuns
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor.approximation.sign import CLEARED
 from ringloom.compile.tensor.emitter import Materials
-from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.values import extent_of, facts_of, shape_of
 from ringloom.ir import get_attribute

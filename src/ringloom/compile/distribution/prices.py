@@ -9,8 +9,8 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.evaluators.cost import CostCounter
+from ringloom.compile.analysis.depths import UNKNOWN_ROUNDS, known_rounds
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.depths import UNKNOWN_ROUNDS, known_rounds
 from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks

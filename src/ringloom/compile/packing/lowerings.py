@@ -7,6 +7,8 @@ from numpy.polynomial.chebyshev import chebder, chebroots, chebval
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.layout import Floats, Layout
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import PACKED_FORMS
 from ringloom.compile.packing.digits import multiply_digits
 from ringloom.compile.packing.products import by_broadcast, by_diagonals, sum_map
 from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
@@ -15,7 +17,6 @@ from ringloom.compile.packing.steps import Keys
 from ringloom.compile.packing.vectors import follow_route
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
-from ringloom.compile.tensor.evaluate import PACKED_FORMS, coefficients_of
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import layout_of
 from ringloom.ir import Program, get_attribute

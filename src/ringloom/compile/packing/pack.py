@@ -7,6 +7,9 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
+from ringloom.compile.analysis.measuring import measure_new_values
+from ringloom.compile.analysis.rows import independent_rows
+from ringloom.compile.ops.table import PACKED_FORMS
 from ringloom.compile.packing.digits import in_digits
 from ringloom.compile.packing.graph import PackingRequest, as_packed, assign_layouts, may_overflow, outside_loops
 from ringloom.compile.packing.lowerings import MASK, Recipes, has_recipe
@@ -15,13 +18,10 @@ from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of, tensor_type
-from ringloom.compile.tensor.evaluate import PACKED_FORMS, encrypted_values
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
-from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import copy_facts, layout_of, returned, set_layout
+from ringloom.compile.tensor.values import copy_facts, encrypted_values, layout_of, returned, set_layout
 from ringloom.ir import Builder, Program, set_attribute, state_of
 from ringloom.ir.dialects import tensor
 from ringloom.ir.locations import describe

@@ -9,15 +9,16 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks import noise as deviations
+from ringloom.compile.analysis.depths import encrypted_operands, path_depths
 from ringloom.compile.checks.guard import is_evidence
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.planning import noise
-from ringloom.compile.planning.depths import encrypted_operands, path_depths
 from ringloom.compile.planning.graph import LevelGraph
 from ringloom.compile.planning.levels import Levels
 from ringloom.compile.planning.plan import NOISE, Noise
 from ringloom.compile.planning.recipe_noise import Variance, polynomial_noise, variance_of
-from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.values import copy_facts, facts_of, layout_of
 from ringloom.ir import Builder, set_attribute, state_of
 from ringloom.ir.dialects import core, logical, tensor

@@ -15,13 +15,13 @@ import torch
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ringloom.ckks.layout import Floats
+from ringloom.compile.analysis.depths import encrypted_operands
 from ringloom.compile.checks.guard import EVIDENCE
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.packing.recipe import Part, Public, Spread, Step, shortest
 from ringloom.compile.passes.ckks.lower_logical import ckks_form
 from ringloom.compile.planning.assignment import depth_of
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.depths import encrypted_operands
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import constant_of
 from ringloom.compile.tensor.values import EXTENT, MAGNITUDE, SENSITIVITY, facts_of, layout_of

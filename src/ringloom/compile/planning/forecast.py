@@ -8,7 +8,7 @@ from typing import Self
 from xdsl.ir import Operation
 
 from ringloom.ckks.state import polynomial_levels
-from ringloom.compile.planning.depths import encrypted_operands, path_depths
+from ringloom.compile.analysis.depths import encrypted_operands, path_depths
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense
 from ringloom.compile.tensor.values import facts_of, shape_of

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.analysis.depths import encrypted_operands, times_run
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
-from ringloom.compile.planning.depths import encrypted_operands, times_run
 from ringloom.compile.tensor.values import facts_of, layout_of
 from ringloom.ir.dialects import logical
 from ringloom.ir.locations import describe

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.layout import Layout
+from ringloom.compile.analysis.depths import path_depths
+from ringloom.compile.analysis.measuring import measure_new_values
+from ringloom.compile.analysis.rows import row_axes
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.checks.guard import add_guard
 from ringloom.compile.checks.watches import (
     Choices,
@@ -18,17 +22,13 @@ from ringloom.compile.packing.steps import Keys
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.assignment import write_bootstraps, write_levels, write_noise
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.depths import path_depths
 from ringloom.compile.planning.graph import LevelGraph
 from ringloom.compile.planning.levels import Levels, assign_levels, depth_without_bootstrapping
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import used_materials
-from ringloom.compile.tensor.ranges.measuring import measure_new_values
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Request
-from ringloom.compile.tensor.rows import row_axes
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.pipeline import Compilation, CompileWorkspace

@@ -28,6 +28,7 @@ from ringloom.ckks.parameters.config import MAX_DEPTH
 from ringloom.ckks.parameters.released.bootstrap_levels import BootstrapLevels
 from ringloom.ckks.parameters.security import DENSE_LIMITS, SPARSE_LIMITS, modulus_limit
 from ringloom.client.interface import Interface
+from ringloom.compile.analysis.measuring import measure_new_values
 from ringloom.compile.checks.accuracy import Accuracy, Estimates, estimate_accuracy, missed_tolerance, strictness
 from ringloom.compile.checks.watches import needs_guard
 from ringloom.compile.planning import noise
@@ -37,7 +38,6 @@ from ringloom.compile.planning.forecast import Forecast
 from ringloom.compile.planning.levels import Levels, depth_without_bootstrapping
 from ringloom.compile.planning.problem import Problem, fork
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.ranges.measuring import measure_new_values
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects import logical

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from ringloom.compile.planning.depths import depth_per_round
+from ringloom.compile.analysis.depths import depth_per_round
 from ringloom.compile.tensor.values import SENSITIVITY
 from ringloom.ir import Program, get_attribute, set_attribute
 from ringloom.ir.analysis.constants import rounds_of

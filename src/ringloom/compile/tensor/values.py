@@ -7,12 +7,12 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from xdsl.dialects import func, scf
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from ringloom.ckks.digits import Digits
 from ringloom.ckks.layout import Layout
 from ringloom.ir import get_attribute, set_attribute, state_of
-from ringloom.ir.types import State, refine
+from ringloom.ir.types import State, is_encrypted, refine
 from ringloom.support.errors import PlanningError
 
 MAGNITUDE = "ringloom.magnitude"
@@ -135,3 +135,10 @@ def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
         yield from zip(ends[0][1:], op.after_region.block.args, op.results, strict=True)
     elif isinstance(op, scf.IfOp) and op.results:
         yield from zip(*ends, op.results, strict=True)
+
+
+def encrypted_values(block: Block) -> list[SSAValue]:
+    """Every encrypted argument and result under a block."""
+    blocks = [block, *(region.block for op in block.walk() for region in op.regions)]
+    values = [*(argument for each in blocks for argument in each.args), *(r for op in block.walk() for r in op.results)]
+    return [value for value in values if is_encrypted(value)]

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor
 
 from ringloom.client.columns import Column
+from ringloom.compile.analysis.agreement import require_compared
+from ringloom.compile.analysis.extremes import find_extremes
+from ringloom.compile.analysis.runs import CalibrationRuns
+from ringloom.compile.analysis.tolerance import account_for_rounding, allowed_errors
 from ringloom.compile.frontends.model import options
 from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.departure import first_departure
@@ -22,10 +26,6 @@ from ringloom.compile.frontends.model.rows import row_inputs
 from ringloom.compile.frontends.model.tracing import Trace, trace
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.agreement import require_compared
-from ringloom.compile.tensor.ranges.extremes import find_extremes
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
-from ringloom.compile.tensor.ranges.tolerance import account_for_rounding, allowed_errors
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Argument, Result, Signature
 from ringloom.compile.tensor.values import returned, shape_of

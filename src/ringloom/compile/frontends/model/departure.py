@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 from xdsl.ir import SSAValue
 
+from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.frontends.model.lowering import Lowering
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.sources import source_of_node
 from ringloom.compile.frontends.model.tracing import Trace, one_at_a_time
 from ringloom.compile.tensor.emitter import Traced
-from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.signature import Argument
 
 # A call departs from PyTorch's own result where it is off by more than this many roundings of its dtype,

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ringloom.compile.analysis.margins import rounded, widen
 from ringloom.compile.frontends.model.options import broadcast_bound, checked_position
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.compile.tensor.signature import Argument, Signature
 from ringloom.support.errors import InputError, PlanningError
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.analysis.intervals import bounds_from_ranges
 from ringloom.compile.frontends.model.pieces import Pieces, pieces_of
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.interval import UNBOUNDED, Interval
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects import torch as calls

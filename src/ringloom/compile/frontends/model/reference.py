@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ringloom.compile.analysis.runs import CHAINED, following
 from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.tracing import one_at_a_time, without_objects
 from ringloom.compile.frontends.model.watching import restore_attributes
-from ringloom.compile.tensor.ranges.runs import CHAINED, following
 from ringloom.compile.tensor.request import Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.support import trees

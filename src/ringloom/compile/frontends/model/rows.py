@@ -14,12 +14,12 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
+from ringloom.compile.analysis.rows import independent_rows
+from ringloom.compile.analysis.runs import work_of
 from ringloom.compile.frontends.model.counting import RowCounter
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import StandIn, UserFunction
 from ringloom.compile.frontends.model.tracing import one_at_a_time, trace
-from ringloom.compile.tensor.ranges.runs import work_of
-from ringloom.compile.tensor.rows import independent_rows
 from ringloom.compile.tensor.scaling.merging import merge_linear_maps
 from ringloom.compile.tensor.signature import Signature
 from ringloom.pipeline import Compilation

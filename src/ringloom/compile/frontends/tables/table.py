@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ringloom.client.columns import Column, Floats, Sheet, is_frame, places_of
 from ringloom.client.faults import is_missing
+from ringloom.compile.analysis.margins import rounded, widen
 from ringloom.compile.frontends.tables.features import Source
-from ringloom.compile.tensor.ranges.margins import rounded, widen
 from ringloom.support.errors import InputError
 
 Cells = Sequence[NDArray[Any]]

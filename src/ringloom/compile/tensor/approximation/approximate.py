@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from xdsl.ir import Operation
 
+from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.columns import tightened
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.budget import Choice, choose_fits, is_flagging
 from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
@@ -14,8 +16,6 @@ from ringloom.compile.tensor.approximation.gaps import compares_floats
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
-from ringloom.compile.tensor.ranges.bounds import Ranges
-from ringloom.compile.tensor.ranges.columns import tightened
 from ringloom.compile.tensor.signature import Signature
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.ir.locations import source_of

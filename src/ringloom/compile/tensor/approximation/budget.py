@@ -20,17 +20,17 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation
 
+from ringloom.compile.analysis.bounds import Domain, Ranges
+from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
+from ringloom.compile.analysis.runs import CalibrationRuns
+from ringloom.compile.analysis.sensitivity import Leeway, group_of, probe
+from ringloom.compile.analysis.tolerance import WHOLE_ERROR
+from ringloom.compile.analysis.unusual import unusual_samples
 from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
 from ringloom.compile.tensor.approximation.doubts import Doubts, jumps_of
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes
 from ringloom.compile.tensor.approximation.gaps import compares_floats, is_of_order
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
-from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
-from ringloom.compile.tensor.ranges.sensitivity import Leeway, group_of, probe
-from ringloom.compile.tensor.ranges.tolerance import WHOLE_ERROR
-from ringloom.compile.tensor.ranges.unusual import unusual_samples
 from ringloom.compile.tensor.request import Calibration
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringloom.compile.analysis.sensitivity import Influence
 from ringloom.compile.tensor import chebyshev
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_depths, series_fit, step_fits
 from ringloom.compile.tensor.formula import Formula
-from ringloom.compile.tensor.ranges.sensitivity import Influence
 
 # The points at which a fit's error is found: sixteen for each turn of the longest series.
 _GRID = 2**15

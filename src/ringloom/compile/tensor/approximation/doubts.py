@@ -12,12 +12,12 @@ from typing import Self
 from torch import Tensor
 from xdsl.ir import Operation
 
+from ringloom.compile.analysis import agreement
+from ringloom.compile.analysis.bounds import Domain, Ranges
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.tensor.approximation.fits import SMALLEST_GAP, Fit, broken_line
 from ringloom.compile.tensor.approximation.gaps import compares_floats, gaps_of, is_of_order, narrowed
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges import agreement
-from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.ir.locations import source_of
 from ringloom.support.errors import PlanningError

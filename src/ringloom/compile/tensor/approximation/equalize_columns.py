@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.intervals import prove
+from ringloom.compile.analysis.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
-from ringloom.compile.tensor.ranges.intervals import prove
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.pipeline import Compilation, RewritePass, Rewriter

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.emitter import Emitter, Traced
-from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.ir.dialects.tensor import NormalizeOp
 from ringloom.pipeline import Compilation, Rewriter
 

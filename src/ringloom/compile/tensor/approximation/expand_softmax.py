@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.evaluate import aligned
+from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
+from ringloom.compile.analysis.rows import row_axes
+from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, ROUGH_FIT, expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
-from ringloom.compile.tensor.evaluate import aligned
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.bounds import Ranges
-from ringloom.compile.tensor.ranges.margins import ENOUGH_SAMPLES
-from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
-from ringloom.compile.tensor.rows import row_axes
 from ringloom.compile.tensor.values import MASKED, shape_of
 from ringloom.ir.dialects import core
 from ringloom.ir.dialects.tensor import SoftmaxOp

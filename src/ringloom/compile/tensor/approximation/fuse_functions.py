@@ -5,12 +5,12 @@ from typing import ClassVar, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.tensor.approximation.fits import needed_depth
 from ringloom.compile.tensor.approximation.gaps import is_of_order
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, formula_of
 from ringloom.compile.tensor.formula import Formula
-from ringloom.compile.tensor.ranges.bounds import Ranges
 from ringloom.compile.tensor.values import roughness, within
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import FunctionOp

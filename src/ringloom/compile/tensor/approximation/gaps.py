@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.bounds import Domain, Ranges
+from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
-from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.ir import get_attribute
 
 # An element of an operand has a median of its own if the samples give it this many distances.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.tensor.approximation.fits import Fit
 from ringloom.compile.tensor.approximation.gaps import compares_floats, is_of_order
-from ringloom.compile.tensor.evaluate import Evaluator
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.ir import Program
 from ringloom.ir.dialects.tensor import FunctionOp

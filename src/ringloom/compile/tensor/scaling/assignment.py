@@ -11,13 +11,13 @@ from torch import Tensor
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.analysis.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.maps.compose import scales_in_place
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.scaling.factors import ONE, SCALABLE, carried_through, contracted, spread_over
 from ringloom.compile.tensor.scaling.merging import has_weights
 from ringloom.compile.tensor.scaling.storage import (

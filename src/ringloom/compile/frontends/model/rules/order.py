@@ -15,12 +15,13 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.choices import Choice
+from ringloom.compile.analysis.intervals import bounds_from_ranges
 from ringloom.compile.frontends.model.rules.comparing import exceeds, is_zero_count
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
 from ringloom.compile.tensor.formula import Application, Formula
+from ringloom.compile.tensor.interval import UNBOUNDED, Interval
 from ringloom.compile.tensor.maps.blocks import Dense, Sparse
-from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, Interval, bounds_from_ranges
 from ringloom.compile.tensor.signature import Argument
 from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
 from ringloom.ir.locations import source_of

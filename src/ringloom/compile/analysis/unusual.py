@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation
 
+from ringloom.compile.analysis.agreement import leave_out
+from ringloom.compile.analysis.bounds import Domain, Ranges
+from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.ranges.agreement import leave_out
-from ringloom.compile.tensor.ranges.bounds import Domain, Ranges
-from ringloom.compile.tensor.ranges.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.compile.tensor.signature import Argument
 

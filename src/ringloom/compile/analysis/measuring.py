@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.sensitivity import Leeway, probe
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import forget_unused_materials
-from ringloom.compile.tensor.evaluate import coefficients_of, encrypted_values, meaning_of
-from ringloom.compile.tensor.ranges.bounds import Ranges
-from ringloom.compile.tensor.ranges.sensitivity import Leeway, probe
-from ringloom.compile.tensor.values import Extent, Facts, is_measured, set_extent, set_facts
+from ringloom.compile.tensor.values import Extent, Facts, encrypted_values, is_measured, set_extent, set_facts
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects.tensor import PolynomialOp
 from ringloom.pipeline import Compilation

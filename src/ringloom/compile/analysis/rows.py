@@ -18,9 +18,9 @@ from torch import Tag
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.evaluate import meaning_of
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import carried_values, returned, shape_of

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation
 
+from ringloom.compile.analysis.evaluate import Functions
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.evaluate import Functions
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.ir.dialects.tensor import FunctionOp
 from ringloom.support.errors import PlanningError

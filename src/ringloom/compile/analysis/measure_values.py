@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ringloom.compile.tensor.ranges.measuring import measure_values
+from ringloom.compile.analysis.measuring import measure_values
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor import one_hot
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
@@ -23,8 +25,6 @@ from ringloom.ir.catalog import spec_of
 from ringloom.ir.dialects import core, logical, semantic, tensor
 from ringloom.ir.dialects import torch as calls
 from ringloom.ir.locations import describe
-from ringloom.ir.operations import Op
-from ringloom.ir.types import is_encrypted
 from ringloom.support.errors import PlanningError
 
 Watch = Callable[[SSAValue, Tensor], Tensor]
@@ -41,29 +41,6 @@ _ARITHMETIC: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     semantic.Subtract: operator.sub,
     semantic.Multiply: operator.mul,
 }
-PACKED_FORMS: dict[type, type[Op]] = {
-    semantic.Add: logical.Add,
-    semantic.Subtract: logical.Subtract,
-    semantic.Multiply: logical.Multiply,
-    semantic.Negate: logical.Negate,
-    tensor.LinearOp: logical.Linear,
-    tensor.PolynomialOp: logical.Polynomial,
-    tensor.ContractOp: logical.Contract,
-    tensor.OneHotOp: logical.OneHot,
-}
-"""Packing renames these operations, and leaves what they mean on whole tensors as it is."""
-_MEANINGS: dict[type, type] = {logical.Bootstrap: core.Cast, **{new: old for old, new in PACKED_FORMS.items()}}
-
-
-def meaning_of(op: Operation) -> type:
-    """The class of the operation that does the same before packing."""
-    return _MEANINGS.get(type(op), type(op))
-
-
-def coefficients_of(op: Operation, materials: Materials) -> Tensor:
-    """The Chebyshev coefficients of a polynomial operation, packed or not."""
-    listed = get_attribute(op, "coefficients")
-    return material_of(op, materials) if listed is None else torch.tensor(listed, dtype=torch.float64)
 
 
 class _Step(NamedTuple):
@@ -237,10 +214,3 @@ def _each_sample(op: Operation, target: Callable[..., Any], operands: Sequence[A
         args, kwargs = calls.call_arguments(op, [operand[sample % len(operand)] for operand in operands])
         results.append(target(*args, **kwargs))
     return torch.stack(results) if isinstance(results[0], Tensor) else tuple(results)
-
-
-def encrypted_values(block: Block) -> list[SSAValue]:
-    """Every encrypted argument and result under a block."""
-    blocks = [block, *(region.block for op in block.walk() for region in op.regions)]
-    values = [*(argument for each in blocks for argument in each.args), *(r for op in block.walk() for r in op.results)]
-    return [value for value in values if is_encrypted(value)]

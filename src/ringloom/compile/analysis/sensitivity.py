@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.ir.types import is_encrypted
 
 # Sensitivities are measured on at most this many samples, and on fewer if they pass `_WORK` elements.

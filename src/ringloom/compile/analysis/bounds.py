@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.intervals import prove
+from ringloom.compile.analysis.margins import far_reach, widen
+from ringloom.compile.analysis.runs import CalibrationRuns, survey
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.formula import Formula
-from ringloom.compile.tensor.ranges.intervals import UNBOUNDED, prove
-from ringloom.compile.tensor.ranges.margins import far_reach, widen
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns, survey
+from ringloom.compile.tensor.interval import UNBOUNDED
 from ringloom.compile.tensor.values import roughness
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import semantic

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import SSAValue
 
+from ringloom.compile.analysis.margins import rounded
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.tensor.maps.constructors import compact
-from ringloom.compile.tensor.ranges.margins import rounded
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.compile.tensor.signature import Argument
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.evaluate import Functions
+from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.evaluate import Functions
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns
 from ringloom.compile.tensor.request import Samples
 from ringloom.compile.tensor.signature import Argument
 from ringloom.ir.dialects.tensor import FunctionOp

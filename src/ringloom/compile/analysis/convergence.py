@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from xdsl.dialects import scf
 
-from ringloom.compile.tensor.evaluate import Evaluator, Round
+from ringloom.compile.analysis.evaluate import Evaluator, Round
 from ringloom.ir import Program
 from ringloom.ir.types import is_encrypted
 from ringloom.support.bits import is_power_of_two

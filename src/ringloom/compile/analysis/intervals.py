@@ -5,21 +5,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.analysis.margins import widen
+from ringloom.compile.analysis.runs import CalibrationRuns, Seen
+from ringloom.compile.ops.polynomial import coefficients_of
+from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
-from ringloom.compile.tensor.evaluate import coefficients_of, meaning_of
 from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.interval import UNBOUNDED, Interval
 from ringloom.compile.tensor.one_hot import digits_of, table_of
-from ringloom.compile.tensor.ranges.margins import widen
-from ringloom.compile.tensor.ranges.runs import CalibrationRuns, Seen
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.analysis.constants import rounds_of
@@ -28,32 +29,10 @@ from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
 from ringloom.support.bits import is_power_of_two
 
-UNBOUNDED = 1e100
 # After this many rounds without a fixed point, a bound that still moves is given up.
 _ROUNDS = 2000
 # A formula that turns more often than this gets one pair of bounds for all its elements.
 _TURNING_POINTS = 32
-
-
-class Interval(NamedTuple):
-    """Bounds that broadcast against a value."""
-
-    low: Tensor
-    high: Tensor
-
-    def hull(self, other: "Interval") -> "Interval":
-        return Interval(torch.minimum(self.low, other.low), torch.maximum(self.high, other.high))
-
-    def contains(self, other: "Interval") -> bool:
-        return bool(((self.low <= other.low) & (other.high <= self.high)).all())
-
-    @property
-    def extent(self) -> tuple[float, float]:
-        return self.low.min().item(), self.high.max().item()
-
-    @property
-    def peaks(self) -> Tensor:
-        return torch.maximum(-self.low, self.high)
 
 
 def _between(low: float, high: float) -> Interval:

@@ -1,0 +1,1 @@
+"""What is known of a tensor program's values: samples, ranges, sensitivity, rows and depths."""

@@ -1,0 +1,1 @@
+"""The operations on whole tensors, one to a file."""
