@@ -10,9 +10,9 @@ from torch import Tensor
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.ops import one_hot
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of
-from ringloom.compile.tensor import one_hot
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.analysis.margins import widen
 from ringloom.compile.analysis.runs import CalibrationRuns, Seen
+from ringloom.compile.ops.one_hot import digits_of, table_of
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.tensor.chebyshev import Series
@@ -20,7 +21,6 @@ from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, constant_of, formula_of, material_of
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.interval import UNBOUNDED, Interval
-from ringloom.compile.tensor.one_hot import digits_of, table_of
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir import get_attribute
 from ringloom.ir.analysis.constants import rounds_of

@@ -13,9 +13,9 @@ from xdsl.ir import Block, SSAValue
 
 from ringloom.compile.analysis.convergence import LONG_LOOP, ConvergenceFinder
 from ringloom.compile.analysis.evaluate import Evaluator, Functions, Watch
+from ringloom.compile.ops.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import shape_of

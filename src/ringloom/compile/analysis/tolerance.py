@@ -10,8 +10,8 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.compile.analysis.agreement import Departure, find_departure, leave_out
 from ringloom.compile.analysis.evaluate import Functions
 from ringloom.compile.analysis.runs import CalibrationRuns
+from ringloom.compile.ops.one_hot import Indices, apply_map
 from ringloom.compile.tensor.emitter import Materials, formula_of, material_of
-from ringloom.compile.tensor.one_hot import Indices, apply_map
 from ringloom.compile.tensor.request import Samples
 from ringloom.ir.dialects.tensor import FunctionOp, LinearOp
 from ringloom.ir.types import is_encrypted

@@ -7,10 +7,10 @@ from dataclasses import replace
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
+from ringloom.compile.ops.one_hot import digits_of
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.steps import Keys
-from ringloom.compile.tensor.one_hot import digits_of
 from ringloom.compile.tensor.values import layout_of
 
 # Four digits take two levels, and eight would save few ciphertexts more.
