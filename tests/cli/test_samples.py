@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from ringloom import FormatError
-from ringloom.cli.samples import read_samples
+from ringloom.cli.models import read_samples
 from ringloom.cli.table import CsvOptions
 
 

@@ -122,7 +122,7 @@ def test_torchrun(job, tmp_path):
 
 FAULTY = """
 import os, time
-from ringloom.backend.operations.communicator import Communicator
+from ringloom.backend.operations.distributed import Communicator
 from ringloom.cli import main
 
 if os.environ["RANK"] == "1":

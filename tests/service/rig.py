@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 
 import ringloom as rl
-from ringloom.client.connection import calls, messages
+from ringloom.client.connection import messages
 from ringloom.client.tensors import as_inputs
 from tests.storage.specimens import SHIFT, X, function
 
@@ -42,7 +42,7 @@ def keys_path(client):
 
 def request_of(client, rows=ROWS):
     return b"".join(
-        messages.call_contents(calls.encrypt_call(client, as_inputs(client.interface, (rows, SHIFT)))).pieces()
+        messages.call_contents(messages.encrypt_call(client, as_inputs(client.interface, (rows, SHIFT)))).pieces()
     )
 
 

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 
 import ringloom as rl
 from ringloom import cli
-from ringloom.cli.samples import read_samples
+from ringloom.cli.models import read_samples
 from ringloom.cli.table import CsvOptions
 from tests.tables.boosting import HELD_OUT, MIXED, MIXED_HELD_OUT, MIXED_SCORE, SCORE, TRAIN, assert_read
 from tests.tables.frames import run

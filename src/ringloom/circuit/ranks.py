@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup
 
-from ringloom.backend.operations.communicator import Communicator
+from ringloom.backend.operations.distributed import Communicator
 from ringloom.circuit.execution import link_circuit
 from ringloom.circuit.server import Server
 from ringloom.ckks import Ciphertext, EvaluationKeys

@@ -76,8 +76,7 @@ def build(
     check_outputs([output], [keep_interface] if keep_interface else [], force)
 
     from ringloom.circuit import builder
-    from ringloom.cli.models import load_model
-    from ringloom.cli.samples import read_samples
+    from ringloom.cli.models import load_model, read_samples
     from ringloom.client.interface import Interface
     from ringloom.storage import load_as
 

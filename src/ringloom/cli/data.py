@@ -33,19 +33,8 @@ def _is_safetensors(data: bytes) -> bool:
     return data[4:9] == b"\0\0\0\0{"
 
 
-def read_data(
-    source: Path,
-    shape: tuple[int, ...] | None,
-    options: CsvOptions,
-    columns: Sequence[Column] = (),
-    defers: bool = False,
-) -> Any:
-    """The array in a file, whose content tells its format. A table's rows are folded to suit `shape`.
-
-    `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input. With `columns`, CSV is a `Sheet`.
-    If it `defers`, a cell that is no number comes as `Unreadable`, for `encrypt` to refuse.
-    """
-    return read_with_header(source, shape, options, columns, defers=defers)[0]
+def read_data(source: Path, shape: tuple[int, ...] | None, options: CsvOptions) -> Any:
+    return read_with_header(source, shape, options)[0]
 
 
 def read_with_header(
@@ -56,7 +45,12 @@ def read_with_header(
     takes_names: bool = False,
     defers: bool = False,
 ) -> tuple[Any, list[str] | None]:
-    """With the names of a CSV file's columns, if the caller `takes_names` and the header has them."""
+    """The array in a file, whose content tells its format. A table's rows are folded to suit `shape`.
+
+    It comes with the names of a CSV file's columns, if the caller `takes_names` and the header has them.
+    `FILE.safetensors:NAME` picks one of several tensors, and `-` is standard input. With `columns`, CSV is a `Sheet`.
+    If it `defers`, a cell that is no number comes as `Unreadable`, for `encrypt` to refuse.
+    """
     path, name = split_source(source)
     data = bytes_of(path)
     if data.startswith(_NPY_MAGIC):
@@ -87,7 +81,7 @@ def read_inputs(
 ) -> list[Any]:
     """The arguments of `encrypt`: from a file for each of these inputs, or one for a table or for all named inputs."""
     if len(paths) == 1 and interface.columns:
-        return [read_data(paths[0], None, options, interface.columns, defers=True)]
+        return [read_with_header(paths[0], None, options, interface.columns, defers=True)[0]]
     if len(paths) == 1 and len(positions) > 1 and all(interface.names[at] for at in positions):
         return [read_named(paths[0])]
     if interface.columns or len(paths) != len(positions):
@@ -98,7 +92,7 @@ def read_inputs(
         )
         raise InputError(f"{wanted}, and there are {len(paths)}. Give them in order, or one alone with --input.")
     shapes = (interface.inputs[at].shape for at in positions)
-    return [read_data(path, shape, options, defers=True) for path, shape in zip(paths, shapes, strict=True)]
+    return [read_with_header(path, shape, options, defers=True)[0] for path, shape in zip(paths, shapes, strict=True)]
 
 
 def _read_npy(data: bytes, path: Path) -> NDArray[np.float64]:

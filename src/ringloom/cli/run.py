@@ -1,17 +1,24 @@
-"""`ringloom run`."""
+"""`ringloom run`, alone or as one of the ranks that `torchrun` has started."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from ringloom.cli.options import Columns, Decimal, Force, SkipRows, check_outputs, warn_of_risks
-from ringloom.cli.ranks import DEFAULT_TIMEOUT, joined
 from ringloom.cli.table import CsvOptions
-from ringloom.support.errors import InputError
+from ringloom.support.errors import DeviceError, InputError
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from ringloom.client.interface import Interface
+
+DEFAULT_TIMEOUT = 300.0
 
 
 def run(
@@ -74,3 +81,39 @@ def _read_arguments(interface: "Interface", paths: list[Path], options: CsvOptio
     return [
         read_data(clear.pop(0), spec.shape, options) if spec.public else encrypted.pop(0) for spec in interface.inputs
     ]
+
+
+class Place(NamedTuple):
+    """Where this process computes. A lone one has no group."""
+
+    device: str
+    group: "ProcessGroup | None" = None
+    rank: int = 0
+
+
+@contextmanager
+def joined(device: str, timeout: float) -> Iterator[Place]:
+    """Each rank takes the GPU of its local rank for "cuda". No wait for another rank lasts past `timeout` seconds."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        yield Place(device)
+        return
+    import torch
+    import torch.distributed as dist
+
+    from ringloom.backend.operations.distributed import BLOCKING_WAIT
+    from ringloom.kernels import open_device
+
+    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
+    memory = open_device(device).torch_device
+    if memory.type == "cuda":
+        torch.cuda.set_device(memory)
+        os.environ.setdefault(BLOCKING_WAIT, "1")
+    try:
+        dist.init_process_group("nccl" if memory.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
+    except (RuntimeError, ValueError) as error:
+        raise DeviceError(
+            f"The ranks did not meet within {timeout:g} seconds. Check torchrun's options or raise --timeout. ({error})"
+        ) from error
+    yield Place(device, dist.group.WORLD, dist.get_rank())
+    # After an error this would wait for the lost rank, and the process is about to end anyway.
+    dist.destroy_process_group()

@@ -13,7 +13,7 @@ from functools import reduce
 from typing import ClassVar, Self, TypeVar
 
 from ringloom.ckks.keys.flooding import DECRYPTIONS
-from ringloom.storage import Saveable, check_path, kind_of, load_as
+from ringloom.storage import Saveable, check_path, kind_of, load_as, sync
 from ringloom.support.errors import FormatError, InputError, SecurityError, StateError
 
 T = TypeVar("T")
@@ -136,7 +136,9 @@ class LedgerKeeper(Saveable, ABC):
             raise InputError(
                 f"This {self._kind} notes each new answer in its file before it gives it. {error}"
             ) from None
-        _sync_folder(file)
+        # So that a power cut cannot bring back the file that it replaced. Not every file system can do it.
+        with suppress(OSError):
+            sync(os.path.dirname(file))
 
     def _within_budget(self, after: Ledger) -> Ledger:
         if after.spent > max(DECRYPTIONS, spent := self._ledger.spent):
@@ -171,13 +173,3 @@ def _locked(path: str) -> Iterator[None]:
         finally:
             os.close(descriptor)
     yield
-
-
-def _sync_folder(path: str) -> None:
-    """So that a power cut cannot bring back the file that `path` replaced. Not every file system can do it."""
-    with suppress(OSError):
-        descriptor = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -7,8 +7,10 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from ringloom.ir.analysis.control import is_sealed
+from ringloom.ir.attributes import PlainData
 from ringloom.ir.builder import Builder
 from ringloom.ir.dialects import core
+from ringloom.ir.operations import Op
 from ringloom.ir.program import Program, clone_operation
 from ringloom.ir.types import OpenType, retype, state_of
 
@@ -63,6 +65,14 @@ def replace(op: Operation, values: Sequence[SSAValue]) -> None:
         result.name_hint = result.name_hint or None
         result.replace_all_uses_with(value)
     erase(op)
+
+
+def follow(value: SSAValue, cls: type[Op], *operands: SSAValue, **attributes: PlainData) -> None:
+    """Applies an operation to a value as soon as it is defined, and moves the value's uses to the result."""
+    uses = list(value.uses)
+    successor = Builder.after(value).emit(cls, value, *operands, type=value.type, **attributes)
+    for use in uses:
+        use.operation.operands[use.index] = successor
 
 
 def common_type(a: Attribute, b: Attribute) -> Attribute:

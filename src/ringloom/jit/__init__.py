@@ -18,8 +18,7 @@ from ringloom.compile.passes.program import EliminateDeadValuesPass, ValidateExe
 from ringloom.ir import Program, create_ir_context, value_role
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.specs import encrypted, message, plaintext, static
-from ringloom.jit.pipeline import Pass, PassPipeline, Workspace, default_pipeline
-from ringloom.jit.tracing import load, parse, trace
+from ringloom.jit.pipeline import Pass, PassPipeline, Workspace, default_pipeline, load, parse, trace
 from ringloom.pipeline import PassError, PassReport, PassResult, PassStats
 
 JitPassError = PassError

@@ -1,12 +1,17 @@
-"""Pipelines over a program and its workspace."""
+"""A program and its workspace: the ways to get them, and pipelines over them."""
 
 import inspect
-from collections.abc import MutableMapping
+import os
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from ringloom.backend.running.interface import bind_arguments
+from ringloom.compile.frontends.slots.capture import capture, ordered_specs
+from ringloom.compile.frontends.slots.tracer import call_with
 from ringloom.compile.pipelines.interpreted import interpreted_passes
 from ringloom.ir import Program
+from ringloom.ir.specs import InputSpec
 from ringloom.pipeline import Compilation, CompileWorkspace, PassReport, PassResult
 from ringloom.pipeline.rewrite import run_in_workspace
 from ringloom.pipeline.sequence import PassSequence
@@ -59,3 +64,36 @@ def _invoke(step: Any, compilation: Compilation) -> PassResult:
 def default_pipeline() -> PassPipeline:
     """Lowers captured arithmetic to `ckks`, inserts relinearizations and rescales, and moves them behind sums."""
     return PassPipeline(interpreted_passes())
+
+
+@dataclass(frozen=True)
+class TraceResult:
+    """A captured program, a workspace that holds its materials, and the function in the clear on the same arguments."""
+
+    program: Program
+    workspace: Workspace
+    reference: Callable[..., Any]
+
+
+def trace(function: Callable[..., Any], *, inputs: Mapping[str, InputSpec]) -> TraceResult:
+    """Captures a function or a module, as `ringloom.compile.capture` does."""
+    compilation = capture(function, inputs=inputs)
+    specs = ordered_specs(function, inputs)
+    statics = {name: spec.static_value for name, spec in specs.items() if spec.role == "static"}
+    names = [name for name in specs if name not in statics]
+
+    def reference(*arguments: object, **keywords: object) -> Any:
+        values = dict(zip(names, bind_arguments(names, arguments, keywords), strict=True))
+        return call_with(function, values | statics)
+
+    return TraceResult(compilation.program, Workspace(materials=compilation.material_bindings), reference)
+
+
+def parse(text: str) -> Program:
+    """Reads program text."""
+    return Program.parse(text)
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Reads a file of program text."""
+    return Program.load(path)

@@ -24,5 +24,3 @@ Halevi, Polyakov and Shoup 2019 (exact basis conversion), and Han and Ki 2020 (h
 
 from ringloom.kernels.device import Device, LinkedPlan, open_device
 from ringloom.kernels.plan import Launch, Plan, PlanWork, Store, make_plan
-
-__all__ = ["Device", "Launch", "LinkedPlan", "Plan", "PlanWork", "Store", "make_plan", "open_device"]

@@ -9,8 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ir import Program, rewriting
 from ringloom.ir.analysis.requirements import material_symbols
 from ringloom.ir.locations import describe
-from ringloom.pipeline.compilation import Compilation
-from ringloom.pipeline.results import DecisionRecord, PassResult, PassStats
+from ringloom.pipeline.compilation import Compilation, DecisionRecord, PassResult, PassStats
 from ringloom.support.errors import InputError
 
 _MAX_DIAGNOSTICS = 100

@@ -17,8 +17,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from ringloom.ir import Program
-from ringloom.pipeline.compilation import Compilation
-from ringloom.pipeline.results import PassReport, PassResult
+from ringloom.pipeline.compilation import Compilation, PassReport, PassResult
 from ringloom.support.errors import FormatError, RingloomError
 
 

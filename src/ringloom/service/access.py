@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ringloom.client.connection.addresses import names_loopback
-from ringloom.client.connection.transport import TOKEN
+from ringloom.client.connection.transport import TOKEN, names_loopback
 from ringloom.service.refusals import Refusal, log
 from ringloom.support.errors import InputError
 

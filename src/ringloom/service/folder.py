@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ringloom.service import refusals
+from ringloom.storage import sync
 from ringloom.support.errors import InputError
 
 _CHECKSUM_BYTES = 32
@@ -25,14 +26,6 @@ _CHECKSUM_BYTES = 32
 
 def new_id() -> str:
     return secrets.token_hex(16)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _is_older(path: Path, seconds: float) -> bool:
@@ -83,9 +76,9 @@ class StateFolder:
 
     def store_keys(self, draft: Path, name: str) -> None:
         """Moves uploaded keys into place. On return they are on the disk."""
-        _sync(draft)
+        sync(draft)
         draft.replace(self._keys / name)
-        _sync(self._keys)
+        sync(self._keys)
 
     def use_keys(self, name: str) -> bytes:
         """Delays the expiry of these keys. Returns their checksum, which tells if a copy in memory is current."""

@@ -7,13 +7,15 @@ what it calls runs on the event loop.
 
 import asyncio
 import math
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from ringloom.service import refusals
 from ringloom.service.budget import SPOOL_BYTES
@@ -21,17 +23,42 @@ from ringloom.service.computing import Computer
 from ringloom.service.folder import StateFolder, new_id
 from ringloom.service.monitoring import Metrics
 from ringloom.service.refusals import Refusal
-from ringloom.service.turns import Turns
 from ringloom.storage import Contents
 from ringloom.support import threads
 from ringloom.support.progress import listening
 
+T = TypeVar("T")
 # Seconds between two updates of a published status, and between two looks at one of another replica.
 _UPDATE_SECONDS = 0.25
 _POLL_SECONDS = 0.05
 
 Outcome = bytes | Path | Refusal
 """A small result, the draft of a large one, or the reason why there is none."""
+
+
+class Turns(Generic[T]):
+    """A queue in which owners take turns, so that one with many jobs does not make the others wait for them all.
+
+    The entries of one owner keep their order. Any thread may use it.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, deque[T]] = {}
+        self._lock = threading.Lock()
+
+    def put(self, owner: str, entry: T) -> None:
+        with self._lock:
+            self._waiting.setdefault(owner, deque()).append(entry)
+
+    def take(self) -> T:
+        """The oldest entry of the first owner in line, who then goes to the back. There has to be one."""
+        with self._lock:
+            owner = next(iter(self._waiting))
+            entries = self._waiting.pop(owner)
+            entry = entries.popleft()
+            if entries:
+                self._waiting[owner] = entries
+            return entry
 
 
 @dataclass(eq=False)

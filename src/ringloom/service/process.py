@@ -14,7 +14,7 @@ import uvicorn
 from ringloom.backend import OperationBackend
 from ringloom.circuit.circuit import Circuit
 from ringloom.circuit.execution import lower_circuit
-from ringloom.client.connection.addresses import is_loopback
+from ringloom.client.connection.transport import is_loopback
 from ringloom.client.saved.warnings import risks
 from ringloom.service.access import Access
 from ringloom.service.budget import Needs

@@ -11,10 +11,11 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from ringloom import __version__
 from ringloom.client.connection.messages import MEDIA_TYPE
-from ringloom.service import bodies, refusals
+from ringloom.service import refusals
 from ringloom.service.access import Access
 from ringloom.service.budget import SPOOL_BYTES
 from ringloom.service.computing import Computer
@@ -23,12 +24,43 @@ from ringloom.service.jobs import Job, Jobs
 from ringloom.service.monitoring import Metrics, Recorder, response_to
 from ringloom.service.refusals import Refusal
 
+# A client that sends nothing for so many seconds loses its place.
+_STALL_SECONDS = 60
+# The rest of the body is not wanted.
+_CLOSE = {"Connection": "close"}
 # Below the 60 seconds after which proxies commonly give up.
 _LONGEST_WAIT = 30
 
 Id = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 Wait = Annotated[float, Query(ge=0, le=_LONGEST_WAIT, description="Seconds to hold the request while the job runs.")]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def _too_large(most: int) -> Refusal:
+    detail = f"The interface allows at most {most:,} bytes here. Check the file, or send fewer rows in one job."
+    return Refusal(413, "too_large", detail, _CLOSE)
+
+
+def _check_length(request: Request, most: int) -> None:
+    """Refuses a body by its declared length, before a byte of it is read."""
+    if int(request.headers.get("Content-Length", 0)) > most:
+        raise _too_large(most)
+
+
+async def _receive(request: Request, file: BinaryIO, most: int) -> None:
+    """Writes the body to the file. It counts the bytes itself, as a body in chunks declares no length."""
+    size, loop = 0, asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(_STALL_SECONDS) as stall:
+            async for piece in request.stream():
+                if (size := size + len(piece)) > most:
+                    raise _too_large(most)
+                file.write(piece)
+                stall.reschedule(loop.time() + _STALL_SECONDS)
+    except TimeoutError:
+        raise Refusal(408, "stalled", "The body stopped arriving. Send it again.", _CLOSE) from None
+    except ClientDisconnect:
+        raise Refusal(400, "cut_off", "The body was cut off. Send it again.", _CLOSE) from None
 
 
 class Problem(BaseModel):
@@ -111,7 +143,7 @@ def create_app(
     async def put_keys(request: Request, owner: Owner, key_id: Id) -> dict[str, str]:
         """Stores evaluation keys under the `key_id` that `ringloom inspect` shows. 201 means that they are on disk."""
         name = f"{owner}-{key_id}"
-        bodies.check_length(request, computer.most_key_bytes)
+        _check_length(request, computer.most_key_bytes)
         others = [each for each in folder.key_names() if each != name] + uploads if keys_per_owner else []
         if keys_per_owner and sum(each.startswith(owner) for each in others) >= keys_per_owner:
             raise Refusal(403, "quota", f"This token has its {keys_per_owner} sets of keys already. Delete one.")
@@ -121,7 +153,7 @@ def create_app(
         try:
             with folder.draft() as draft:
                 with draft.open("xb") as file:
-                    await bodies.receive(request, file, computer.most_key_bytes)
+                    await _receive(request, file, computer.most_key_bytes)
                 await asyncio.to_thread(computer.check_upload, draft, key_id)
                 await asyncio.to_thread(folder.store_keys, draft, name)
         finally:
@@ -144,12 +176,12 @@ def create_app(
     async def post_job(request: Request, owner: Owner, key_id: Id, wait: Wait = 0) -> Response:
         """Starts a job on the file that `ringloom encrypt` wrote. A full queue answers 429 with `Retry-After`."""
         keys = f"{owner}-{key_id}"
-        bodies.check_length(request, computer.most_call_bytes)
+        _check_length(request, computer.most_call_bytes)
         folder.use_keys(keys)
         with jobs.place(owner):
             body = cast(BinaryIO, SpooledTemporaryFile(SPOOL_BYTES, dir=str(folder.scratch)))  # noqa: SIM115
             try:
-                await bodies.receive(request, body, computer.most_call_bytes)
+                await _receive(request, body, computer.most_call_bytes)
             except BaseException:
                 body.close()
                 raise

@@ -1,6 +1,6 @@
 """The one container that every ringloom file uses. It knows bytes and bit widths, and no cryptography."""
 
-from ringloom.storage.atomic import atomic_write, check_path
+from ringloom.storage.atomic import atomic_write, check_path, sync
 from ringloom.storage.container import (
     VERSION,
     Contents,
@@ -25,28 +25,3 @@ from ringloom.storage.saveable import (
     write_file,
     write_text,
 )
-
-__all__ = [
-    "VERSION",
-    "Contents",
-    "Fields",
-    "Format",
-    "Reader",
-    "Saveable",
-    "Stream",
-    "Tensors",
-    "Unsuitable",
-    "atomic_write",
-    "check_path",
-    "contents_of",
-    "kind_of",
-    "load_as",
-    "open_bytes",
-    "open_file",
-    "open_stream",
-    "packed_bytes",
-    "protect_secret",
-    "read_as",
-    "write_file",
-    "write_text",
-]

@@ -49,6 +49,15 @@ def atomic_write(path: str | os.PathLike[str], *, private: bool = False, replace
         raise _explain(error, path) from error
 
 
+def sync(path: str | os.PathLike[str]) -> None:
+    """Returns once a file's data, or a folder's names, are on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _rename_to_new(partial: Path, target: Path) -> None:
     """A hard link fails on an existing name, so two writers cannot both win."""
     try:

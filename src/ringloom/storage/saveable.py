@@ -3,6 +3,8 @@
 import importlib
 import io
 import os
+import shlex
+import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -10,8 +12,7 @@ from typing import Generic, TypeVar
 from ringloom.storage.atomic import atomic_write, check_path
 from ringloom.storage.container import Contents, Reader, Stream, Unsuitable, kind_of, open_file
 from ringloom.storage.fields import Fields
-from ringloom.storage.permissions import check_private
-from ringloom.support.errors import DeviceError, FormatError, InputError
+from ringloom.support.errors import DeviceError, FormatError, InputError, SecurityError
 
 T = TypeVar("T")
 Tensors = dict[str, Stream]
@@ -19,6 +20,7 @@ Tensors = dict[str, Stream]
 SECRET_KINDS = frozenset({"secret key", "client", "party"})
 # These hold the user's data.
 _PRIVATE_KINDS = frozenset({"compilation"})
+_ROOT = 0
 
 
 @dataclass(frozen=True)
@@ -119,4 +121,32 @@ def protect_secret(path: str | os.PathLike[str], way_out: str = "replace it with
         raise InputError(
             f"{path} holds a secret key, and all that was encrypted for it would be lost with it. "
             f"Choose another name, or {way_out}."
+        )
+
+
+def check_private(path: str, status: os.stat_result) -> None:
+    """Refuses a file with a secret that another user could have read or written.
+
+    `status` is that of the open file, so that no other file can take its name after the check.
+    The file has to be the user's own, with no rights for anyone else. A container's secrets belong to root, and a user
+    other than root reads them through their group, so that is allowed too. A pipe stores nothing, and passes.
+    """
+    if not stat.S_ISREG(status.st_mode):
+        return
+    mode, is_own = stat.S_IMODE(status.st_mode), status.st_uid == os.geteuid()
+    real = shlex.quote(os.path.realpath(path))
+    if not is_own and status.st_uid != _ROOT:
+        raise SecurityError(
+            f"{path} holds a secret key, but belongs to another user (uid {status.st_uid}), who may know that key. "
+            f"Run as that user. Or, if the key is yours, take the file with: chown {os.geteuid()} {real}"
+        )
+    if is_own and mode & 0o077:
+        raise SecurityError(
+            f"{path} holds a secret key, and its mode {mode:04o} opens it to other users. "
+            f"If one of them may have read or changed it, make a new key. Otherwise run: chmod 600 {real}"
+        )
+    if mode & 0o037:
+        raise SecurityError(
+            f"{path} holds a secret key, and its mode {mode:04o} opens it to other users. "
+            "It belongs to root: give it, or mount it with, mode 0440 and a group that only you are in."
         )

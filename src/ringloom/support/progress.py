@@ -111,16 +111,16 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
         yield bar.advance
 
 
-def announce(description: str | None = None, steps: float = 0) -> None:
+def announce(description: str | None = None) -> None:
     """Says what the work under this thread's open bar has come to, or without arguments just that it goes on."""
     if (bar := _open_bar.get()) is not None:
         bar.description = description or bar.description
-        bar.advance(steps)
+        bar.advance(0)
 
 
-def track(items: Iterable[T], description: str, total: float | None = None) -> Iterator[T]:
+def track(items: Iterable[T], description: str) -> Iterator[T]:
     """Iterates over `items` under a progress bar."""
-    with progress(description, len(items) if total is None and isinstance(items, Sized) else total) as advance:
+    with progress(description, len(items) if isinstance(items, Sized) else None) as advance:
         for item in items:
             yield item
             advance()

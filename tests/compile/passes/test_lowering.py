@@ -11,10 +11,10 @@ import ringloom as rl
 from ringloom import compile as fc
 from ringloom import jit
 from ringloom.backend import OperationBackend
-from ringloom.backend.linking.ntt_schedules import SCHEDULES
 from ringloom.backend.running.schedule import observing
 from ringloom.compile.passes.lowering import select_ntt_schedule
 from ringloom.ir import get_attribute, set_attribute
+from ringloom.kernels.cpu.ntt import SCHEDULES
 from tests.backend.toy import (
     SHIFTS,
     assert_decrypts_to,

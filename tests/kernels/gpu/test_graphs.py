@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ringloom.backend.operations import communicator
+from ringloom.backend.operations import distributed
 from ringloom.kernels.gpu import graphs as module
 from ringloom.kernels.gpu.graphs import PlanGraphs
 
@@ -91,6 +91,6 @@ def test_plans_take_turns_to_capture(cuda):
 )
 def test_nccl_gets_only_the_memory_of_a_gpu(backends, device, wire, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    monkeypatch.delenv(communicator.BLOCKING_WAIT, raising=False)
+    monkeypatch.delenv(distributed.BLOCKING_WAIT, raising=False)
     with nullcontext() if wire == "cpu" else pytest.warns(UserWarning, match="kill this process"):
-        assert communicator._wire(backends, torch.device(device)) == torch.device(wire)
+        assert distributed._wire(backends, torch.device(device)) == torch.device(wire)

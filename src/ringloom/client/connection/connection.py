@@ -11,7 +11,7 @@ from ringloom.ckks import Ciphertext, KeyRequest
 from ringloom.client import row_flags, validity
 from ringloom.client.admission import admit
 from ringloom.client.client import Client
-from ringloom.client.connection import calls, messages
+from ringloom.client.connection import messages
 from ringloom.client.connection.consent import Consent
 from ringloom.client.connection.transport import Answer, Transport
 from ringloom.client.encrypted import EncryptedTensor
@@ -59,12 +59,12 @@ class Connection:
         flags: tuple[Ciphertext, ...] = ()
         if refused is not None and refused.any():
             flags = row_flags.encrypt(self.interface, self.client.secret, refused)
-        parts = calls.split_call(self.interface, calls.encrypt_call(self.client, admitted))
+        parts = messages.split_call(self.interface, messages.encrypt_call(self.client, admitted))
         if not self._has_keys:
             self._provide_keys()
         with progress("Running", len(parts)) as advance:
             answers = [(self._run(call, rows, advance), rows) for call, rows in parts]
-        return calls.join_results(self.interface, answers, flags)
+        return messages.join_results(self.interface, answers, flags)
 
     def delete_keys(self) -> None:
         """Removes the evaluation keys from the service. A later call uploads new ones."""

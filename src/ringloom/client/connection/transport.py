@@ -1,10 +1,12 @@
-"""Requests to a service, with bounded retries and bounded answers."""
+"""The address of a service, and requests to it, with bounded retries and bounded answers."""
 
 import io
+import ipaddress
 import json
 import os
 import random
 import re
+import socket
 import ssl
 import time
 from collections.abc import Generator, Iterator, Mapping
@@ -15,7 +17,6 @@ from typing import Any
 import httpx
 
 from ringloom import __version__
-from ringloom.client.connection.addresses import is_loopback, parse_url
 from ringloom.client.connection.messages import MEDIA_TYPE
 from ringloom.storage import Contents
 from ringloom.support.errors import InputError, SecurityError, ServiceError
@@ -39,6 +40,37 @@ _BUSY_FACTOR = 20
 _PASSING = (408, 502, 503, 504)
 # The service checks a whole upload before it answers, which takes a while for gigabytes.
 _TIMEOUT = httpx.Timeout(120, connect=10)
+
+
+def parse_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, TypeError):
+        address = httpx.URL(url)
+        if address.userinfo or address.query:
+            raise InputError("The address of a service has no user, password or query. Give a token by itself.")
+        if address.scheme in ("http", "https") and address.host and (address.port or 0) < 1 << 16:
+            return address
+    raise InputError(f"{url!r} is no address of a service. Give one such as http://127.0.0.1:8000.")
+
+
+def names_loopback(host: str) -> bool:
+    """Whether it is `localhost` or a loopback address in its usual form. Any other name can be pointed elsewhere."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped.is_loopback
+    return address.is_loopback
+
+
+def is_loopback(host: str) -> bool:
+    """Whether it names loopback and leads there. A machine that lacks `localhost` in its hosts file asks the DNS."""
+    if host.lower() != "localhost":
+        return names_loopback(host)
+    try:
+        return all(names_loopback(str(address[0])) for *_, address in socket.getaddrinfo(host, None))
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)

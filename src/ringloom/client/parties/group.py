@@ -1,10 +1,8 @@
 """`Group`: the public side of several parties."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +12,13 @@ from ringloom.ckks.keys import joint
 from ringloom.client import decryption, validity
 from ringloom.client.client import Encryptor, encrypt_inputs
 from ringloom.client.decryption import Packed
+from ringloom.client.interface import Interface
 from ringloom.client.parties import messages
 from ringloom.client.parties.messages import DecryptionShare, FirstMessage, SecondMessage
 from ringloom.client.parties.requests import Request, request_of, requests_of
 from ringloom.storage import Saveable
 from ringloom.support.errors import InputError, KeyMismatchError
 from ringloom.support.memory import reports_exhaustion
-
-if TYPE_CHECKING:
-    from ringloom.client.interface import Interface
 
 
 class Group(Saveable):

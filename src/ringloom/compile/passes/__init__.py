@@ -1,1 +1,1 @@
-"""The general passes and the lowerings: one package for each family, one module for each pass."""
+"""The general passes and the lowerings: a module or a package for each family."""

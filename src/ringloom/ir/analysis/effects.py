@@ -9,7 +9,8 @@ operation, or a `torch.call` outside the audited set, may do anything.
 - What reads storage that may be written is neither moved, nor reused across the writer.
 """
 
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation, SSAValue
@@ -159,7 +160,4 @@ def _has_storage(value: SSAValue) -> bool:
 
 
 def _union(effects: list[Effect]) -> Effect:
-    total = Effect.NONE
-    for effect in set(effects):
-        total |= effect
-    return total
+    return reduce(or_, set(effects), Effect.NONE)

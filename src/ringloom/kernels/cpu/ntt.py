@@ -6,7 +6,7 @@ The layers inside a vector run on pairs of vectors, each after a perfect shuffle
 restores the plain bit-reversed order, which is therefore the same for every lane width.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from ringloom.kernels.cpu.arithmetic import Arithmetic, Register, arithmetic_of, envelope
@@ -25,6 +25,9 @@ class NttSchedule:
 
     pass_layers: int = 3
     leaf_layers: int = 4
+
+
+SCHEDULES = {astuple(each): each for each in (NttSchedule(), NttSchedule(3, 2), NttSchedule(2, 3), NttSchedule(2, 2))}
 
 
 def render_ntt(target: Target, log_n: int, bits: int, inverse: bool, schedule: NttSchedule) -> str:

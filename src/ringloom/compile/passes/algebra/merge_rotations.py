@@ -1,7 +1,6 @@
 """Spends fewer key switches on the same rotations."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
@@ -21,7 +20,7 @@ class MergeRotationsPass(RewritePass):
     Where the workspace has `evaluation_keys`, it forms no shift that they lack.
     """
 
-    name: ClassVar[str] = "merge-rotations"
+    name = "merge-rotations"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         arithmetic = ArithmeticFinder(compilation.program)

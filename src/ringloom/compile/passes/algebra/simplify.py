@@ -3,7 +3,7 @@
 import cmath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -23,7 +23,7 @@ class SimplifyArithmeticPass(RewritePass):
     A product with ±1 or 2 then takes no level. A `ckks` product sets a scale, so only negations fold there.
     """
 
-    name: ClassVar[str] = "simplify-arithmetic"
+    name = "simplify-arithmetic"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         arithmetic = ArithmeticFinder(compilation.program)
@@ -33,7 +33,10 @@ class SimplifyArithmeticPass(RewritePass):
             original = op
             while (value := _Rules(arithmetic, op, operators).first()) is not None:
                 operands = op.operands[:]
-                (rewriter.replace if op is original else _substitute)(op, value)
+                if op is original:
+                    rewriter.replace(op, value)
+                else:
+                    replace(op, [value])
                 arithmetic.erase_unused(operands)
                 if not (
                     value.uses and isinstance(value.owner, Op) and arithmetic.operators_of(value.owner) is operators
@@ -42,10 +45,6 @@ class SimplifyArithmeticPass(RewritePass):
                 op = value.owner
             if original.parent is not None:
                 rewriter.kept()
-
-
-def _substitute(op: Op, value: SSAValue) -> None:
-    replace(op, [value])
 
 
 def _with_number(op: Op) -> tuple[SSAValue, Any] | None:

@@ -1,14 +1,18 @@
-"""From arithmetic on slots to the operations of the engine."""
+"""From arithmetic on slots to the operations of the engine, with the changes of domain before a product."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+
+from xdsl.ir import SSAValue
 
 from ringloom.compile.passes.ckks.obligations import RELINEARIZATION, RESCALE
 from ringloom.ir import Builder, value_role
+from ringloom.ir.analysis.state import CkksStates
+from ringloom.ir.ckks_state import COEFFICIENT
 from ringloom.ir.dialects import ckks, logical
 from ringloom.ir.dialects.core import OBLIGATIONS
 from ringloom.ir.operations import Op
 from ringloom.ir.rewriting import leaf_operations
+from ringloom.ir.types import OPEN, is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 # Each logical operation's form for encrypted operands, and for a plaintext as the second.
@@ -37,7 +41,7 @@ class LowerLogicalToCkksPass(RewritePass):
     """
 
     obligations: bool = True
-    name: ClassVar[str] = "lower-logical-to-ckks"
+    name = "lower-logical-to-ckks"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         for op in leaf_operations(compilation.program):
@@ -53,3 +57,26 @@ class LowerLogicalToCkksPass(RewritePass):
                 {**op.attributes, OBLIGATIONS: _OWED[cls]} if self.obligations and cls in _OWED else op.attributes
             )
             rewriter.replace(op, *Builder.before(op).create(cls, op.operands, op.result_types, attributes).results)
+
+
+@dataclass(frozen=True)
+class InsertMultiplyNttTransitionsPass(RewritePass):
+    """Puts `to_ntt` on each factor known to be in the coefficient domain. Few are: results stay in the NTT domain."""
+
+    name = "insert-multiply-ntt-transitions"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        states = CkksStates().solve(compilation.program)
+        for op in leaf_operations(compilation.program):
+            if not isinstance(op, logical.Multiply | ckks.Multiply | ckks.MultiplyPlaintext):
+                continue
+            converted: dict[SSAValue, SSAValue] = {
+                factor: Builder.before(op).emit(ckks.ToNtt, factor)
+                for factor in dict.fromkeys(op.operands)
+                if is_encrypted(factor) and states.get(factor, OPEN).get("domain") == COEFFICIENT
+            }
+            if converted:
+                op.operands = [converted.get(factor, factor) for factor in op.operands]
+                rewriter.changed()
+            else:
+                rewriter.kept()

@@ -1,7 +1,6 @@
 """From arithmetic on tensors to arithmetic on slots, for values that are one ciphertext each."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
@@ -27,7 +26,7 @@ _LOWERINGS = {
 class LowerSemanticToLogicalPass(RewritePass):
     """Arithmetic with an encrypted operand becomes `logical`, and arithmetic on messages becomes Torch calls."""
 
-    name: ClassVar[str] = "lower-semantic-to-logical"
+    name = "lower-semantic-to-logical"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         config = config_in(compilation.workspace)

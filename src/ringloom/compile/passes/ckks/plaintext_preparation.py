@@ -1,15 +1,19 @@
-"""Makes the encoding of each public operand an operation."""
+"""Makes the encoding of each public operand an operation.
+
+Once its depth and scale are known it is freed from its ciphertext, so that it can be shared, hoisted and done ahead.
+"""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ir import Builder, state_of, value_role
 from ringloom.ir.analysis.constants import literal
+from ringloom.ir.analysis.state import CkksStates, config_in
 from ringloom.ir.dialects import ckks, logical
+from ringloom.ir.dialects.core import is_pinned
 from ringloom.ir.rewriting import leaf_operations
-from ringloom.ir.types import is_encrypted
+from ringloom.ir.types import OPEN, is_encrypted
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 PREPARATIONS = tuple(ckks.PREPARE.values())
@@ -36,7 +40,7 @@ class InsertPlaintextPreparationPass(RewritePass):
     A difference becomes a sum, with negations.
     """
 
-    name: ClassVar[str] = "insert-plaintext-preparation"
+    name = "insert-plaintext-preparation"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         for op in leaf_operations(compilation.program):
@@ -60,3 +64,26 @@ class InsertPlaintextPreparationPass(RewritePass):
             operands = (x, emit_preparation(builder, operation, public, x))
             value = builder.create(cls, operands, op.result_types, op.attributes).result
             rewriter.replace(op, builder.emit(logical.Negate, value, type=value.type) if negate_result else value)
+
+
+@dataclass(frozen=True)
+class LowerMessagePreparationPass(RewritePass):
+    """Turns each preparation whose depth and scale are known into `ckks.encode`."""
+
+    name = "lower-message-preparation"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        states = CkksStates(config_in(compilation.workspace)).solve(compilation.program)
+        for op in leaf_operations(compilation.program):
+            if not isinstance(op, PREPARATIONS) or is_pinned(op):
+                continue
+            if problems := op.spec.problems(op):
+                rewriter.skip(op, problems[0])
+            elif op.get("source_role") == "plaintext":
+                rewriter.replace(op, op.operands[0])
+            elif "depth" in (state := states.get(op.result, OPEN)) and "scale" in state:
+                facts = {"depth": state["depth"], "scale": float(state["scale"]), "broadcast": True}
+                encoding = Builder.before(op).create(ckks.Encode, op.operands[:1], op.result_types, facts)
+                rewriter.replace(op, encoding.result)
+            else:
+                rewriter.skip(op, "it awaits the depth and the scale of its ciphertext")

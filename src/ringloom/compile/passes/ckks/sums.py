@@ -16,7 +16,7 @@ from ringloom.ir.operations import Op
 from ringloom.ir.rewriting import erase, is_fixed, leaf_operations, users
 from ringloom.ir.rewriting import replace as replace_operation
 from ringloom.ir.types import ENCRYPTED, OPEN, State, retype
-from ringloom.pipeline import Compilation, Rewriter
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 
 @dataclass(frozen=True)
@@ -192,3 +192,23 @@ class SumSinker:
             value = Builder.before(place).emit(cls, first.value, second.value, name="sum")
             total = _Term(value, first.positive, place)
         return total
+
+
+@dataclass(frozen=True)
+class LateRescalePass(RewritePass):
+    """Moves unconditional rescales behind sums, differences, negations and added messages."""
+
+    name = "late-rescale"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        SumSinker(compilation, ckks.Rescale).run(rewriter)
+
+
+@dataclass(frozen=True)
+class LateRelinearizationPass(RewritePass):
+    """Moves relinearizations behind sums. Run it after `late-rescale`, which brings them next to the sums."""
+
+    name = "late-relinearization"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        SumSinker(compilation, ckks.Relinearize).run(rewriter)

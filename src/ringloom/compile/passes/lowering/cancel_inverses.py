@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -64,7 +63,7 @@ _RULES: dict[type[Operation], Rule] = {
 class CancelInversesPass(RewritePass):
     """Cancels a transform and its inverse, a pack and an unpack, a lift and its division. No result changes a bit."""
 
-    name: ClassVar[str] = "cancel-inverses"
+    name = "cancel-inverses"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         for op in leaf_operations(compilation.program):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
@@ -28,7 +27,7 @@ class HoistRotationsPass(RewritePass):
 
     backend: OperationBackend = field(default_factory=OperationBackend)
     limit: int = 16
-    name: ClassVar[str] = "hoist-rotations"
+    name = "hoist-rotations"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         effects, standard = Effects(compilation.program), ImplementationRegistry.standard()

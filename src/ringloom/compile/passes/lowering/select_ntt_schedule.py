@@ -1,15 +1,24 @@
-"""Chooses how the transform's butterflies are grouped, by what this machine measures."""
+"""Chooses among the CPU's NTT schedules, by timing them once on each machine. All of them give the same bits."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+import json
+from dataclasses import dataclass, field, replace
+from functools import cache
+from time import perf_counter
+from typing import Any
 
 from ringloom.backend import OperationBackend
-from ringloom.backend.linking.ntt_schedules import schedule_seconds
-from ringloom.backend.linking.passes import NTT_SCHEDULE
+from ringloom.backend.linking.operation_backend import NTT_SCHEDULE
 from ringloom.ir import get_attribute, set_attribute
 from ringloom.ir.analysis.state import config_in
+from ringloom.kernels.cpu import cache as disk
+from ringloom.kernels.cpu.ntt import SCHEDULES
 from ringloom.kernels.cpu.runtime import CpuDevice
 from ringloom.pipeline import Compilation, DecisionRecord, RewritePass, Rewriter
+from ringloom.rns import Residues, Ring, RnsEvaluator, Runner
+
+# Each schedule is timed this many times, on this many limbs.
+_ROUNDS = 12
+_LIMBS = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class SelectNttSchedulePass(RewritePass):
     backend: OperationBackend = field(default_factory=OperationBackend)
     margin: float = 0.05
     min_log_n: int = 13
-    name: ClassVar[str] = "select-ntt-schedule"
+    name = "select-ntt-schedule"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         module = compilation.program.module
@@ -44,3 +53,29 @@ class SelectNttSchedulePass(RewritePass):
                 DecisionRecord(f"NTT of 2^{config.log_n}", str(chosen), tuple(map(str, seconds)), times)
             )
             rewriter.changed()
+
+
+def _there_and_back(evaluator: RnsEvaluator[Any], x: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (evaluator.ntt(evaluator.inverse_ntt(x[0])),)
+
+
+@cache
+def schedule_seconds(device: CpuDevice, log_n: int, primes: tuple[int, ...]) -> dict[tuple[int, ...], float]:
+    """For each schedule, the best time of one transform on the last primes. It is kept beside the compiled kernels."""
+    ring = Ring(log_n, primes[-_LIMBS:])
+    names = ".".join(f"{outer}{leaf}" for outer, leaf in SCHEDULES)
+    key = f"schedules-{device.target.name}-{log_n}-{max(ring.moduli).bit_length()}-{names}"
+    if (saved := disk.read(key)) is not None:
+        return dict(zip(SCHEDULES, json.loads(saved), strict=True))
+    runners = [Runner(ring, replace(device, schedule=schedule)) for schedule in SCHEDULES.values()]
+    limbs = len(ring.moduli)
+    x = Residues(device.empty((1, limbs, ring.n)).zero_(), range(limbs))
+    best = [float("inf")] * len(runners)
+    # The schedules take turns, so that a busy moment of the machine is not held against one of them.
+    for _ in range(_ROUNDS):
+        for index, runner in enumerate(runners):
+            start = perf_counter()
+            runner.run(_there_and_back, x)
+            best[index] = min(best[index], (perf_counter() - start) / (2 * limbs))
+    disk.write(key, json.dumps(best).encode())
+    return dict(zip(SCHEDULES, best, strict=True))

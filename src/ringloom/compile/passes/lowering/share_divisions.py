@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -41,7 +40,7 @@ class ShareDivisionsPass(RewritePass):
     roundings remain, so results change within the noise, for the better. Depths and scales stay as they are.
     """
 
-    name: ClassVar[str] = "share-divisions"
+    name = "share-divisions"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         weights = weight_values(compilation.program)

@@ -5,8 +5,6 @@ from ringloom.kernels.cpu.arithmetic.doubles import FloatArithmetic, bits_of, to
 from ringloom.kernels.cpu.arithmetic.integers import IntegerArithmetic
 from ringloom.kernels.cpu.targets import Target
 
-__all__ = ["Arithmetic", "Multiplicand", "Register", "arithmetic_of", "bits_of", "envelope", "to_double", "to_word"]
-
 
 def arithmetic_of(target: Target) -> type[IntegerArithmetic] | type[FloatArithmetic]:
     return FloatArithmetic if target.floating else IntegerArithmetic

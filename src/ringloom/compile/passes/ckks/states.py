@@ -1,12 +1,13 @@
-"""Writes the results of the state analysis into the types."""
+"""Writes the results of the state analysis into the types, or checks them against the parameters."""
 
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.ir import state_of, value_role
+from ringloom.ir import Program, state_of, value_role
 from ringloom.ir.analysis.control import is_sealed
 from ringloom.ir.analysis.state import CkksStates, config_in
 from ringloom.ir.ckks_state import FACTS, STORAGE_FACTS, Facts, storage_facts
@@ -15,6 +16,9 @@ from ringloom.ir.rewriting import definer
 from ringloom.ir.types import refine
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
 from ringloom.support.errors import StateError
+
+StateValidator = Callable[[Program, MutableMapping[Any, Any]], None]
+"""Raises if a program's states do not suit the workspace's parameters."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class AssignCkksStatesPass(RewritePass):
     """
 
     storage: bool = False
-    name: ClassVar[str] = "assign-ckks-states"
+    name = "assign-ckks-states"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         analysis = CkksStates(config_in(compilation.workspace))
@@ -55,3 +59,31 @@ def _storage(value: SSAValue, derived: Facts) -> Facts:
         if (declared := state_of(value).get(name, fact)) != fact:
             raise StateError(f"An argument declares {name} {declared}, but has {fact} with this workspace.")
     return known
+
+
+def _validate_equations(program: Program, workspace: MutableMapping[Any, Any]) -> None:
+    if (config := config_in(workspace)) is None:
+        raise StateError("States are checked against parameters: set workspace[CkksConfig] or the workspace's engine.")
+    analysis = CkksStates(config)
+    analysis.solve(program)
+    if analysis.problems:
+        raise StateError("\n".join(f"{describe(op)}: {problem}" for op, problem in analysis.problems.items()))
+
+
+@dataclass(frozen=True)
+class ValidateCipherStatesPass(RewritePass):
+    """Checks the depths, scales and components in a program, by calling `validator(program, workspace)`.
+
+    The default validator raises `StateError` for an operation that cannot succeed on the states of its operands.
+    """
+
+    validator: StateValidator = _validate_equations
+    name = "validate-cipher-states"
+
+    def __post_init__(self) -> None:
+        if not callable(self.validator):
+            raise TypeError("a validator is a function of a program and a workspace")
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        self.validator(compilation.program, compilation.workspace)
+        rewriter.kept()

@@ -1,24 +1,28 @@
-"""Removes what neither a result nor an effect depends on."""
+"""Passes that hold for every dialect: they remove what is dead or repeated, and check that the rest can run."""
 
+from collections import ChainMap
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove
 
+from ringloom.backend.running.readiness import ReadinessReport, graph_diagnostics
 from ringloom.ir import Builder, Program
-from ringloom.ir.analysis.control import CallGraph, blocks_of, is_private
+from ringloom.ir.analysis.control import CallGraph, blocks_of, is_private, is_sealed
 from ringloom.ir.analysis.effects import Effects
+from ringloom.ir.analysis.expressions import ValueNumbering
 from ringloom.ir.analysis.liveness import Liveness
+from ringloom.ir.operations import Effect
 from ringloom.ir.rewriting import is_attached, is_terminator, open_operations
-from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.pipeline import Compilation, PassError, RewritePass, Rewriter
 
 
 @dataclass(frozen=True)
 class EliminateDeadValuesPass(RewritePass):
     """Removes what is unused: operations with no effect, values of loops and branches, and private functions."""
 
-    name: ClassVar[str] = "eliminate-dead-values"
+    name = "eliminate-dead-values"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         program = compilation.program
@@ -87,3 +91,62 @@ def _narrow(op: Operation, kept: list[int]) -> None:
     for index, result in zip(kept, narrow.results, strict=True):
         op.results[index].replace_all_uses_with(result)
     op.detach()
+
+
+@dataclass(frozen=True)
+class ReuseIntermediatesPass(RewritePass):
+    """Global value numbering: an operation gives way to an equal value that is available where it stands.
+
+    It never merges values whose separate storage a caller or a writing operation could notice.
+    """
+
+    name = "reuse-intermediates"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        program = compilation.program
+        effects = Effects(program)
+        numbers = ValueNumbering(program, effects).solve(program)
+
+        def visit(block: Block, available: ChainMap[object, SSAValue]) -> None:
+            if is_sealed(block.first_op):
+                return
+            for argument in block.args:
+                available.setdefault((numbers.get(argument), argument.type), argument)
+            for op in list(block.ops):
+                keys = [(numbers.get(result), result.type) for result in op.results]
+                if (
+                    keys
+                    and effects.of(op) is Effect.NONE
+                    and all(key[0] is not None and key in available for key in keys)
+                ):
+                    earlier = [available[key] for key in keys]
+                    if all(map(effects.share, op.results, earlier)):
+                        rewriter.replace(op, *earlier)
+                        continue
+                    rewriter.skip(op, "an equal value exists, but the two must not share storage")
+                for inner in blocks_of(op):
+                    visit(inner, ChainMap() if op.has_trait(IsolatedFromAbove) else available.new_child())
+                for key, result in zip(keys, op.results, strict=True):
+                    available.setdefault(key, result)
+
+        for function in program.functions:
+            for block in blocks_of(function):
+                visit(block, ChainMap())
+
+
+@dataclass(frozen=True)
+class ValidateExecutableGraphPass(RewritePass):
+    """Raises `PassError` unless each operation of `entry` has its schema, owes nothing, and can be run.
+
+    It needs no engine, keys or materials. `Program.run` checks again, whatever this pass found.
+    """
+
+    entry: str = "main"
+    name = "validate-executable-graph"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        report = ReadinessReport(tuple(graph_diagnostics(compilation.program, compilation.workspace, entry=self.entry)))
+        if not report.runnable:
+            raise PassError(f"the pass {self.name!r} found that @{self.entry} cannot run:\n{report}")
+        rewriter.kept(sum(1 for _ in compilation.program.function(self.entry).body.walk()))
+        rewriter.diagnostics += (diagnostic.message for diagnostic in report.diagnostics)

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -28,7 +27,7 @@ class ScheduleForMemoryPass(RewritePass):
     executable returns each buffer to the pool at its last use, so that the next result of its size takes it.
     """
 
-    name: ClassVar[str] = "schedule-for-memory"
+    name = "schedule-for-memory"
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
         program, config = compilation.program, config_in(compilation.workspace)

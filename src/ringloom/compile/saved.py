@@ -1,23 +1,37 @@
-"""The saved forms of a circuit's compiled parts: program text, materials, and the source that `check` compares with."""
+"""The saved form of a model's compilation, between any two passes, and of the parts that a circuit has too.
+
+Those are program text, materials, the plan, and the source that `check` compares with.
+"""
+
+from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from ringloom.ckks import CkksConfig
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.client.interface import Interface
+from ringloom.client.saved.interface import INTERFACE
 from ringloom.compile.packing.formula import MapFormula
 from ringloom.compile.planning.plan import Plan
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation.fits import Fit
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.storage import Fields, Reader, Stream, Tensors
+from ringloom.ir import Program
+from ringloom.pipeline import PassReport
+from ringloom.storage import Fields, Format, Reader, Stream, Tensors
 from ringloom.storage.records import Records
 from ringloom.support.errors import FormatError
+
+if TYPE_CHECKING:
+    from ringloom.compile.model import ModelCompilation
 
 Parts = Mapping[str, torch.Tensor]
 
@@ -168,3 +182,37 @@ def write_plan(plan: Plan, tensors: Tensors) -> dict[str, object]:
 def read_plan(fields: Fields, reader: Reader) -> Plan:
     materials = read_materials(fields["materials"], reader)
     return Plan(read_text(fields["program"], reader), materials, fields["expanded"].text())
+
+
+def _write(compilation: ModelCompilation, tensors: Tensors) -> dict[str, object]:
+    interface, reference, plan = (records.attached(compilation, kind) for kind in (Interface, Reference, Plan))
+    bound = compilation.material_bindings.items()
+    materials = {symbol: data for symbol, data in bound if not isinstance(data, Interface | Reference | Plan)}
+    return {
+        "program": write_text(compilation.program.to_text(locations=True), tensors),
+        "materials": write_materials(materials, tensors),
+        "reports": [_RECORDS.write(PassReport, report, tensors) for report in compilation.reports],
+        "interface": INTERFACE.write(interface, tensors) if isinstance(interface, Interface) else None,
+        "reference": write_reference(reference, tensors) if isinstance(reference, Reference) else None,
+        "plan": write_plan(plan, tensors) if isinstance(plan, Plan) else None,
+    }
+
+
+def _read(fields: Fields, reader: Reader) -> ModelCompilation:
+    # Loading a circuit needs this module, and must not import the capture code.
+    from ringloom.compile.model import ModelCompilation
+
+    program = Program.parse(read_text(fields["program"], reader), source_name="its program")
+    reports = tuple(_RECORDS.read(PassReport, report, reader) for report in fields["reports"].entries())
+    materials = read_materials(fields["materials"], reader)
+    compilation = ModelCompilation(program, reports=reports, material_bindings=materials)
+    for name, read in (("interface", INTERFACE.read), ("reference", read_reference), ("plan", read_plan)):
+        if fields[name]:
+            records.attach(compilation, read(fields[name], reader))
+    if (config := records.find(compilation, CkksConfig)) is not None:
+        compilation.workspace[CkksConfig] = config
+    return compilation
+
+
+def formats() -> tuple[Format[ModelCompilation], ...]:
+    return (Format("compilation", "ModelCompilation", _write, _read, since=2),)
