@@ -13,7 +13,7 @@ from ringloom import compile as fc
 from ringloom import ir
 from ringloom.compile.frontends.model.rules import RULES
 from ringloom.compile.packing.lowerings import Recipes
-from ringloom.compile.planning import expansion
+from ringloom.compile.planning.emit import ProgramWriter
 from ringloom.ir.dialects import ckks, logical, semantic
 from ringloom.support import progress
 from tests.circuit.running import assert_within, run
@@ -90,10 +90,8 @@ def test_a_wrong_recipe_or_expansion_is_caught(monkeypatch):
         patch.setattr(Recipes, "_polynomial", lambda self, op, recipe, xs: [recipe.multiply(x, x) for x in xs])
         with pytest.raises(rl.PlanningError, match=r"departs .* 'assign-levels'"):
             build()
-    rotate = expansion._Expansion._rotate
-    monkeypatch.setattr(
-        expansion._Expansion, "_rotate", lambda self, s, *rest: rotate(self, s._replace(argument=1), *rest)
-    )
+    rotate = ProgramWriter.rotate
+    monkeypatch.setattr(ProgramWriter, "rotate", lambda self, x, shift: rotate(self, x, 1))
     with pytest.raises(rl.PlanningError, match=r"departs .* 'assign-levels'"):
         build(lambda x: (x * x).sum(1))
 

@@ -1,8 +1,8 @@
 """The CKKS operations, for any kind of value.
 
-An operation takes its result's state from the state equations, and leaves the arithmetic to a few primitives. Three
-evaluators supply those: on ciphertexts (`KernelEvaluator`), on clear vectors (`ClearEvaluator`), and on states alone,
-to count the work and the keys (`CostCounter`). The algorithms are written against this class, and run on all three.
+An operation takes its result's state from the state equations, and leaves the arithmetic to a few primitives. The
+evaluators supply those: on ciphertexts (`KernelEvaluator`), on clear vectors (`ClearEvaluator`), on variances, and on
+states alone, to count the work and the keys (`CostCounter`). The algorithms are written against this class.
 """
 
 from abc import ABC, abstractmethod

@@ -19,6 +19,7 @@ class CostCounter(CkksEvaluator[State], Tally):
     """Its values are states, and its fields add up over the operations that it is given.
 
     `encoded` has the bytes of each matrix that was applied, by matrix and scale, as an evaluator would keep them.
+    `encoding` is the work of making those that are not encoded on each use, which `seconds` leaves out.
     """
 
     def __init__(self, config: CkksConfig, model: CostModel = DEFAULT_COSTS) -> None:
@@ -27,6 +28,7 @@ class CostCounter(CkksEvaluator[State], Tally):
         self.model = model
         self.rotations = self.multiplications = self.bootstraps = 0
         self.encoded: dict[tuple[BlockMatrix, float], int] = {}
+        self.encoding = Tally(config.log_n)
         self._keys: dict[int, set[KeyName]] = {}
 
     @property
@@ -127,6 +129,8 @@ class CostCounter(CkksEvaluator[State], Tally):
             self.count_encoding(limbs, plan.plaintexts * plan.width)
             # Writing a limb reads it first.
             self.transfers += 2 * plan.plaintexts * plan.width * limbs
+        elif (matrix, diagonal_scale) not in self.encoded:
+            self.encoding.count_encoding(limbs, plan.plaintexts * plan.width)
         giants = len(plan.giant_shifts)
         self.count_division(wide if plan.chained else limbs, narrow, giants)
         self._switch(plan.giant_shifts, depth, wide, giants)

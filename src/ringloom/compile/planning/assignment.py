@@ -3,22 +3,26 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig
 from ringloom.ckks import noise as deviations
+from ringloom.ckks.evaluators.variance import Tracked, Variance, VarianceEvaluator, polynomial_noise, worst
+from ringloom.ckks.state import fresh
 from ringloom.compile.analysis.depths import encrypted_operands, path_depths
 from ringloom.compile.checks.guard import is_evidence
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
+from ringloom.compile.packing.recipe import Recipe
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.graph import LevelGraph
 from ringloom.compile.planning.levels import Levels
 from ringloom.compile.planning.plan import NOISE, Noise
-from ringloom.compile.planning.recipe_noise import Variance, polynomial_noise, variance_of
+from ringloom.compile.planning.replay import Replay
 from ringloom.compile.tensor.values import copy_facts, facts_of, layout_of
 from ringloom.ir import Builder, set_attribute, state_of
 from ringloom.ir.dialects import core, logical, tensor
@@ -73,9 +77,16 @@ def profile_of(graph: LevelGraph, levels: Levels, config: CkksConfig) -> Profile
     return Profile(max(depths.values(), default=0), stages, math.sqrt(rounding), math.sqrt(bootstraps))
 
 
-def _variance(recipes: Recipes, op: Operation) -> Variance:
-    sizes = (1.0 if layout_of(x).digits else facts_of(x).magnitude for x in encrypted_operands(op))
-    return variance_of(recipes[op], max(sizes))
+_VARIANCES: WeakKeyDictionary[Recipe, Variance] = WeakKeyDictionary()
+
+
+def _variance(recipes: Recipes, op: Operation, config: CkksConfig) -> Variance:
+    """What an operation adds to the worst of its result's ciphertexts. It is the same under every configuration."""
+    if (recipe := recipes[op]) not in _VARIANCES:
+        magnitude = max(1.0 if layout_of(x).digits else facts_of(x).magnitude for x in encrypted_operands(op))
+        replay = Replay(VarianceEvaluator(config, magnitude, recipe.energy, recipe.rest))
+        _VARIANCES[recipe] = worst(replay.alone(recipe, Tracked(fresh(config), Variance(idle=1.0))))
+    return _VARIANCES[recipe]
 
 
 def _deviation(recipes: Recipes, op: Operation | None, config: CkksConfig, depth: int) -> float:
@@ -85,7 +96,7 @@ def _deviation(recipes: Recipes, op: Operation | None, config: CkksConfig, depth
         return one
     if meaning_of(op) is tensor.PolynomialOp:
         return one * math.sqrt(np.mean(_series_noise(recipes, op) ** 2))
-    own, switch = _variance(recipes, op), deviations.key_switch(config, depth) / config.scale_at(depth)
+    own, switch = _variance(recipes, op, config), deviations.key_switch(config, depth) / config.scale_at(depth)
     # A sum adds noise only where an operand has to drop to its depth.
     return max(math.sqrt((own.roundings + own.gathered) * one**2 + own.switches * switch**2), one / 2)
 
@@ -152,7 +163,7 @@ def write_noise(function: Operation, recipes: Recipes, config: CkksConfig) -> No
         one, switch = (deviations.rounding(config) / scale) ** 2, (deviations.key_switch(config, entry) / scale) ** 2
         drops = [one * (depth_of(x) < entry) for x in operands]
         unused = [idle.get(x, one) + drop for x, drop in zip(operands, drops, strict=True) if not layout_of(x).is_full]
-        own, before = _variance(recipes, op), max(unused, default=0.0)
+        own, before = _variance(recipes, op, config), max(unused, default=0.0)
         added = own.roundings * one + own.switches * switch + own.gathered * before
         if isinstance(op, logical.Bootstrap):
             assert config.bootstrap_levels is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,12 +17,14 @@ from ringloom.ckks.costs.tally import REFERENCE_LOG_N
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
 from ringloom.ckks.transform_plan import plan_transform
-from ringloom.compile.packing.recipe import Part, Recipe
+from ringloom.compile.packing.recipe import Recipe
+from ringloom.compile.planning.emit import EmittingEvaluator
+from ringloom.compile.planning.replay import Replay
 from ringloom.compile.tensor.emitter import Materials, constant_of
 from ringloom.ir import Program, state_of
 from ringloom.ir.analysis.requirements import analyze_requirements
 from ringloom.ir.catalog import spec_of
-from ringloom.ir.dialects import ckks, core, logical
+from ringloom.ir.dialects import ckks, core
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
@@ -45,77 +47,93 @@ class Work(NamedTuple):
     working_bytes: int = 0
 
 
-class _Kind(NamedTuple):
-    """Steps of one kind cost the same. `detail` is a matrix, a series' nonzero terms, or whether to rescale."""
+class _Call(NamedTuple):
+    """Equal calls cost the same at one depth. An operand is a matrix, or its power of the scale and its components."""
 
-    name: type
-    operands: int
-    detail: Any
-
-
-_TALLIES: WeakKeyDictionary[Recipe, Counter[tuple[_Kind, int]]] = WeakKeyDictionary()
+    kind: type
+    operands: tuple[Any, ...]
+    levels: int
+    nonzero_terms: bytes
 
 
-def _tally(recipe: Recipe) -> Counter[tuple[_Kind, int]]:
-    """How many steps of each kind a recipe has at each level. Of two products that are added, only one is rescaled."""
-    if recipe not in _TALLIES:
-        tally = _TALLIES[recipe] = Counter()
-        pending: dict[Part, tuple[_Kind, int]] = {}
-        for step in recipe.steps:
-            kind = _Kind(step.kind, len(step.operands), step.argument if step.kind is logical.BlockTransform else None)
-            if step.kind is logical.Polynomial:
-                kind = kind._replace(detail=tuple(float(bool(each)) for each in step.argument))
-            elif step.kind is logical.Multiply:
-                kind = kind._replace(detail=True) if step.levels else _Kind(logical.Add, 2, None)
-            products = [pending.pop(part) for part in step.operands if part in pending]
-            if kind.name is logical.Multiply:
-                pending[step.results[0]] = kind, step.level
-            elif step.kind in (logical.Add, logical.Subtract) and len(products) == 2:
-                (product, level), pending[step.results[0]] = sorted(products, key=lambda each: each[0].operands)
-                tally.update({(product, level): -1, (product._replace(detail=False), level): 1})
-            tally[kind, step.level] += not step.results[0].is_zero
-    return _TALLIES[recipe]
+class _Calls(EmittingEvaluator[State]):
+    """How often a recipe makes each call at each level, and the first level of each shift."""
+
+    def __init__(self, config: CkksConfig, recipe: Recipe) -> None:
+        super().__init__(config)
+        self.calls: Counter[tuple[_Call, int]] = Counter()
+        self.shifts: dict[int, int] = {}
+        Replay(self).alone(recipe, fresh(config))
+
+    def state(self, x: State) -> State:
+        return x
+
+    def write(
+        self, kind: type[Op], operands: Sequence[Any], results: Sequence[State], **attributes: Any
+    ) -> list[State]:
+        if kind is not ckks.Encode:
+            level, scale = operands[0].depth, self.config.scale_at(operands[0].depth)
+            forms = [(round(math.log(x.scale, scale)), x.components) if isinstance(x, State) else x for x in operands]
+            terms = bytes(map(bool, attributes.get("coefficients", ())))
+            self.calls[_Call(kind, tuple(forms), results[0].depth - level, terms), level] += 1
+            if shift := attributes.get("shift", 0) % self.config.slots:
+                self.shifts[shift] = min(level, self.shifts.get(shift, level))
+        return list(results)
+
+
+# A recipe belongs to one ring, under all of whose configurations its tally holds.
+_TALLIES: WeakKeyDictionary[Recipe, _Calls] = WeakKeyDictionary()
 
 
 class Costs:
     def __init__(self, config: CkksConfig, materials: Materials, model: CostModel = DEFAULT_COSTS) -> None:
         self.config, self._materials, self._model = config, materials, model
-        self._counted: dict[tuple[Hashable, int], CostCounter] = {}
+        self._seconds: dict[tuple[_Call, int], float] = {}
+        self._counted: dict[tuple[_Call, int], CostCounter] = {}
 
     def operation(self, op: Operation, recipe: Recipe, depth: int) -> float:
         """The seconds of an operation on packed operands at a depth."""
         if (spec := spec_of(op)) is not None and spec.cost is not None:
             return spec.cost(op, self.config, depth)
-        return sum(count * self._step(kind, depth + level).seconds for (kind, level), count in _tally(recipe).items())
+        total = 0.0
+        for (call, level), count in self._tally(recipe).calls.items():
+            if (key := (call, depth + level)) not in self._seconds:
+                self._seconds[key] = self._call(*key).seconds
+            total += count * self._seconds[key]
+        return total
 
     def planned_keys(self, recipe: Recipe, depth: int) -> KeyRequest:
         """The keys of a recipe whose operands lie at a depth."""
-        keys = KeyRequest.of({})
-        for kind, level in _tally(recipe):
-            keys |= KeyRequest.of({}) if kind.name is logical.Rotate else self._step(kind, depth + level).keys
-        rotations = sorted((step for step in recipe.steps if step.kind is logical.Rotate), key=lambda step: -step.level)
-        shifts = {step.argument % self.config.slots: depth + step.level for step in rotations}
-        return keys | KeyRequest.of({shift: at for shift, at in shifts.items() if shift})
+        tally = self._tally(recipe)
+        keys = KeyRequest.of({shift: depth + level for shift, level in tally.shifts.items()})
+        for call, level in tally.calls:
+            if call.kind in (ckks.Relinearize, ckks.Polynomial, ckks.BlockTransform):
+                keys |= self._call(call, depth + level).keys
+        return keys
+
+    def diagonals(self, recipe: Recipe, depth: int) -> tuple[int, float]:
+        """The bytes of the encoded diagonals that a recipe keeps, and the seconds to encode them again.
+
+        A matrix that is encoded on each use counts for neither: `operation` has its seconds.
+        """
+        counters = [self._call(call, depth + level) for call, level in self._tally(recipe).calls]
+        kept = [counter for counter in counters if counter.encoding.calls]
+        return sum(each.encoded_bytes for each in kept), sum(self._model.seconds(each.encoding) for each in kept)
 
     def bootstrap_keys(self, period: int, depth: int) -> KeyRequest:
         return _bootstrap_work(self.config, self._model, period, 1, depth)[1]
 
-    def _step(self, kind: "_Kind", depth: int) -> CostCounter:
-        if (kind, depth) not in self._counted:
-            counter = self._counted[kind, depth] = CostCounter(self.config, self._model)
-            x = fresh(self.config, depth)
-            if kind.name is logical.BlockTransform:
-                counter.block_transform([x] * kind.operands, kind.detail)
-            elif kind.name is logical.Polynomial:
-                counter.polynomial(x, kind.detail)
-            elif kind.name is logical.Rotate:
-                counter.rotate(x, 1)
-            elif kind.name is not logical.Multiply:
-                counter.add(x, x)
-            else:
-                multiply = counter.multiply_rescale if kind.detail else counter.multiply
-                multiply(x, State(x.depth, x.scale, kind.operands))
-        return self._counted[kind, depth]
+    def _tally(self, recipe: Recipe) -> _Calls:
+        return _TALLIES.get(recipe) or _TALLIES.setdefault(recipe, _Calls(self.config, recipe))
+
+    def _call(self, call: _Call, depth: int) -> CostCounter:
+        if (counter := self._counted.get((call, depth))) is None:
+            counter, scale = CostCounter(self.config, self._model), self.config.scale_at(depth)
+            operands = [State(depth, scale ** x[0], x[1]) if isinstance(x, tuple) else x for x in call.operands]
+            attributes = {"shift": 1, "depth": depth + call.levels, "coefficients": list(call.nonzero_terms)}
+            _COUNTS[call.kind](counter, attributes, *operands)
+            self._counted[call, depth] = counter
+        return counter
 
     def bootstraps(self, count: int, period: int | None, depth: int) -> float:
         """The seconds to bring so many real ciphertexts back to a depth."""

@@ -12,13 +12,13 @@ from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, noise
+from ringloom.ckks.evaluators.variance import polynomial_noise
 from ringloom.compile.analysis.evaluate import Evaluator, Functions
 from ringloom.compile.analysis.runs import Load
 from ringloom.compile.ops.one_hot import Indices
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.packing.lowerings import has_recipe
-from ringloom.compile.planning.recipe_noise import polynomial_noise
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.values import facts_of
 from ringloom.ir import Program, get_attribute, state_of
