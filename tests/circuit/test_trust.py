@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import ringloom as rl
 from ringloom import compile as fc
 from ringloom import ir
-from ringloom.compile.frontends.model.rules import RULES
+from ringloom.compile.frontends.model.rules.table import RULES
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.planning.emit import ProgramWriter
 from ringloom.ir.dialects import ckks, logical, semantic

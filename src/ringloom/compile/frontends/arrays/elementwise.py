@@ -30,20 +30,10 @@ _LOGARITHMS = {"log": (1.0, 0.0), "log2": (1 / math.log(2), 0.0), "log10": (1 / 
 # One polynomial serves a logarithm whose operands differ by up to this factor. Beyond, it serves so wide a piece.
 _WIDEST_RATIO = 1000
 _PIECE_RATIO = 8.0
-# The slope and the offset, by the function and the place of its constant operand.
-_LINES: dict[tuple[str, int], Callable[[Any], tuple[Any, Any]]] = {
-    ("add", 0): lambda c: (1, c),
-    ("add", 1): lambda c: (1, c),
-    ("subtract", 0): lambda c: (-1, c),
-    ("subtract", 1): lambda c: (1, -c),
-    ("multiply", 0): lambda c: (c, 0),
-    ("multiply", 1): lambda c: (c, 0),
-    ("divide", 1): lambda c: (1 / c, 0),
-}
 _LOGIC: dict[str, Callable[..., list[Feature]]] = {
     "logical_not invert": negation,
     "logical_and bitwise_and multiply minimum": product,
-    "logical_or bitwise_or add maximum": lambda x, y: negation(product(negation(x), negation(y))),
+    "logical_or bitwise_or add maximum": algebra.either,
     "logical_xor bitwise_xor": lambda x, y: total(total(x, y), affine(product(x, y), -2)),
     "isnan": algebra.missing,
     "isfinite": lambda x: negation(algebra.missing(x)),
@@ -121,10 +111,8 @@ def _arithmetic(ufunc: np.ufunc, dtype: np.dtype, *operands: Features) -> list[F
     def smooth(_: object, *tensors: Tensor) -> Tensor:
         return tensor_of(ufunc(*map(TensorArray, tensors)))
 
-    if fixed and (name, fixed[0]) in _LINES:
-        constants, order = np.array(operands[fixed[0]]), 1 if fixed[0] else -1
-        line = _LINES[name, fixed[0]](constants)
-        return apply(lambda at, x: exact(at, *[x, constants[at]][::order]), None, operands[1 - fixed[0]], line=line)
+    if fixed and (line := algebra.with_constant(ufunc, floats, operands, fixed[0])) is not None:
+        return line
     if name in _LOGARITHMS:
         return _logarithm(exact, *_LOGARITHMS[name], *operands)
     turns = [[0.0]] * len(operands[0]) if name in _TURNING_AT_ZERO.split() else None

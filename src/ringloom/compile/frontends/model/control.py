@@ -13,8 +13,9 @@ from xdsl.dialects import arith, builtin, scf
 from xdsl.ir import Block, Region, SSAValue
 
 from ringloom.compile.frontends.model.mutation import Mutations
-from ringloom.compile.frontends.model.rules import Unsupported
+from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.elementwise import select
+from ringloom.compile.frontends.model.rules.table import Unsupported
 from ringloom.compile.tensor.emitter import Emitter, Traced, is_secret, tensor_type
 from ringloom.ir import Builder
 from ringloom.support.torch_private import OpOverload
@@ -213,9 +214,7 @@ def _scan(lowering: "Lowering", body: GraphModule, state: Values, rows: Values, 
     def pick(table: Any, hot: Any) -> Any:
         if isinstance(hot, Traced):
             return (column(hot, table.ndim - 1) * table.double()).sum([0])
-        if isinstance(table, Tensor):
-            return table[hot.argmax()]
-        return table.gather(torch.arange(torch.Size(table.shape).numel()).reshape(table.shape)[hot.argmax()])
+        return table[hot.argmax()] if isinstance(table, Tensor) else table.gather(numbered(table)[hot.argmax()])
 
     def step(values: Values) -> Values:
         hot, carried, stacks = values[0], values[1 : 1 + count], values[1 + count :]

@@ -152,12 +152,9 @@ def _exceeds_constants(entries: Traced, digits: Digits, comparison: Comparison) 
     """
     places, thresholds = comparison.places, comparison.thresholds
     numbers = math.prod(entries.shape[:-1])
-    rows = entries.shape[0] if entries.ndim > 1 else 1
-    if places.shape[:1] == (rows,):
-        within_row = places.reshape(rows, -1) - torch.arange(rows)[:, None] * (numbers // rows)
-        if not all((each == each[0]).all() for each in (within_row, thresholds.reshape(rows, -1))):
-            rows = 1
-    else:
+    rows = entries.shape[0] if entries.ndim > 1 and places.shape[:1] == entries.shape[:1] else 1
+    within_row = places.reshape(rows, -1) - torch.arange(rows)[:, None] * (numbers // rows)
+    if not all((each == each[0]).all() for each in (within_row, thresholds.reshape(rows, -1))):
         rows = 1
     columns, bounds = (each.reshape(rows, -1)[0].double().numpy() for each in (places, thresholds))
     if digits.bits == 32:

@@ -10,7 +10,7 @@ from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.analysis.intervals import bounds_from_ranges
-from ringloom.compile.frontends.model.pieces import Pieces, pieces_of
+from ringloom.compile.frontends.model.pieces import Pieces, numbered, pieces_of
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.interval import UNBOUNDED, Interval
 from ringloom.compile.tensor.maps.constructors import compact
@@ -86,9 +86,8 @@ class Indices:
     def origin(self, x: Traced) -> Origin | None:
         """The elements of an input of integers that x is, but for rearrangement and a constant offset; or None."""
         if (position := self._positions.get(x.value)) is not None:
-            places = torch.arange(math.prod(x.shape)).reshape(x.shape)
             is_whole = not self._arguments[position].dtype.is_floating_point
-            return Origin(position, places, torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
+            return Origin(position, numbered(x), torch.zeros(x.shape, dtype=torch.float64)) if is_whole else None
         op, materials = x.value.owner, x.emitter.materials
         if not isinstance(op, LinearOp | semantic.Add | calls.Call) or not op.operands:
             return None

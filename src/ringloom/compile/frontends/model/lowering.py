@@ -16,10 +16,10 @@ from ringloom.compile.frontends.model import control
 from ringloom.compile.frontends.model.decomposition import decompose
 from ringloom.compile.frontends.model.integers import Indices, Wrapping
 from ringloom.compile.frontends.model.mutation import Failed, Mutations, functional_form
-from ringloom.compile.frontends.model.rules import RULES, Call, Complex, Unsupported, explain_missing
 from ringloom.compile.frontends.model.rules.complex_numbers import lower_complex
 from ringloom.compile.frontends.model.rules.elementwise import refuse_rounding
 from ringloom.compile.frontends.model.rules.probing import probe_linear
+from ringloom.compile.frontends.model.rules.table import RULES, Call, Complex, Unsupported, explain_missing
 from ringloom.compile.frontends.model.rules.whole_numbers import may_wrap, note_indices, with_whole_scalars
 from ringloom.compile.frontends.model.sources import source_of_node
 from ringloom.compile.frontends.model.tracing import Trace
@@ -146,9 +146,7 @@ class Lowering:
             if not isinstance(value, Failed):
                 return value
             meta = source.meta.get("val") if isinstance(source, Node) else None
-            if not isinstance(meta, Tensor) or not all(isinstance(size, int) for size in meta.shape):
-                raise Unsupported("")
-            if meta.is_complex():
+            if not isinstance(meta, Tensor) or meta.is_complex() or not all(isinstance(n, int) for n in meta.shape):
                 raise Unsupported("")
             zeros = torch.zeros(meta.shape, dtype=meta.dtype)
             return self.encrypted(zeros) if meta.dtype.is_floating_point or node.args[0] is source else zeros
@@ -204,7 +202,7 @@ class Lowering:
         if _has_complex(call):
             ways = (lower_complex, probe_linear, self._decomposed)
         elif any(isinstance(tensor, Tensor) and tensor.layout != torch.strided for tensor in call.tensors):
-            ways = (probe_linear, lambda call: self._encrypted_call(_with_dense_constants(call)))
+            ways = (probe_linear, lambda call: self._encrypted_call(call.mapped(Tensor, Tensor.to_dense)))
         else:
             if isinstance(dtype := call.named.get("dtype"), torch.dtype) and call.name not in ("to", "_to_copy"):
                 refuse_rounding(call.dtypes[0], dtype)
@@ -277,11 +275,6 @@ def _refuse_storage(call: Call) -> None:
             raise Unsupported(f"{call.name} reads the storage behind a tensor; use slices, unfold or reshape")
 
 
-def _with_dense_constants(call: Call) -> Call:
-    args, kwargs = pytree.tree_map_only(Tensor, Tensor.to_dense, (call.args, call.kwargs))
-    return replace(call, args=args, kwargs=kwargs)
-
-
 def _with_finite_literals(call: Call) -> Call | None:
     """A program holds no infinite literal, so the largest number stands for one. That is wrong for a norm's order."""
     if any(isinstance(value, float) and math.isinf(value) for value in map(call.named.get, ("ord", "p"))):
@@ -294,8 +287,7 @@ def _with_finite_literals(call: Call) -> Call | None:
             raise Unsupported(f"{call.name} puts NaN in a public value; use a finite number")
         return math.copysign(top, number) if math.isinf(number) else number
 
-    args, kwargs = pytree.tree_map_only(float, finite, (call.args, call.kwargs))
-    return replace(call, args=args, kwargs=kwargs)
+    return call.mapped(float, finite)
 
 
 def _needed(nodes: Sequence[Node]) -> list[Node]:

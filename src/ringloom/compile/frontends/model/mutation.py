@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ringloom.compile.frontends.model.rules import Complex, Unsupported
+from ringloom.compile.frontends.model.rules.table import Complex, Unsupported
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.support.torch_private import FakeTensorMode, OpOverload, schema
 

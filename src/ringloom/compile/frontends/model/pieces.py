@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
+from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
@@ -80,3 +81,15 @@ def _through(op: Operation, known: dict[SSAValue, _Numbered], materials: Materia
         others = torch.zeros_like(numbers)
     total, summed = numbers + others, constants + added
     return None if ((numbers * others != 0) | ((total != 0) & (summed != 0))).any() else (total, summed)
+
+
+def mapped_from(x: Traced) -> tuple[Traced, LinearMap] | None:
+    """The operand and the map of the linear operation that gives x, if one does."""
+    if not isinstance(op := x.value.owner, LinearOp):
+        return None
+    return Traced(x.emitter, op.operands[0]), material_of(op, x.emitter.materials)
+
+
+def numbered(x: Traced | Tensor) -> Tensor:
+    """The row-major position of each element."""
+    return torch.arange(math.prod(x.shape)).reshape(x.shape)

@@ -83,20 +83,15 @@ def _numbers(x: Row) -> NDArray[np.float64] | None:
     return np.array(x.flat, np.float64) if all(isinstance(each, int | float) for each in x.flat) else None
 
 
-def _arithmetic(function: np.ufunc, lines: Callable[[Any, bool], Any]) -> Callable[..., Row | None]:
-    """With one constant operand. `lines` gives the slopes and offsets from it, and from whether it is the first."""
+def _arithmetic(ufunc: np.ufunc) -> Callable[..., Row | None]:
+    """With one constant operand."""
 
     def read(x: Row, y: Row) -> Row | None:
-        is_first = _numbers(x) is not None
-        numbers = _numbers(x if is_first else y)
-        if numbers is None or x.dtype.kind != "f" or (line := lines(numbers, is_first)) is None:
+        fixed = [at for at, each in enumerate((x, y)) if _numbers(each) is not None]
+        if not fixed or x.dtype.kind != "f":
             return None
-        own = numbers.astype(x.dtype)
-
-        def exact(at: Any, values: Any) -> Any:
-            return function(own[at], values.astype(x.dtype)) if is_first else function(values.astype(x.dtype), own[at])
-
-        return x.like(algebra.apply(exact, None, (y if is_first else x).flat, line=line))
+        results = algebra.with_constant(ufunc, x.dtype, (x.flat, y.flat), fixed[0])
+        return None if results is None else x.like(results)
 
     return _on_rows(read)
 
@@ -220,22 +215,18 @@ def _clip(x: Row, low: Any = None, high: Any = None, min: float = -math.inf, max
     return x.like(algebra.apply(lambda _, y: y.clip(*ends), lambda _, y: y.clamp(*finite), x.flat))
 
 
-def _either(x: Row, y: Row) -> Row:
-    return x.like(algebra.negation(algebra.product(algebra.negation(x.flat), algebra.negation(y.flat))))
-
-
 _READERS: dict[str, Callable[..., Row | None]] = {
-    "Add": _arithmetic(np.add, lambda numbers, _: (1, numbers)),
-    "Sub": _arithmetic(np.subtract, lambda numbers, is_first: (-1, numbers) if is_first else (1, -numbers)),
-    "Mul": _arithmetic(np.multiply, lambda numbers, _: (numbers, 0)),
-    "Div": _arithmetic(np.divide, lambda numbers, is_first: None if is_first else (1 / numbers, 0)),
+    "Add": _arithmetic(np.add),
+    "Sub": _arithmetic(np.subtract),
+    "Mul": _arithmetic(np.multiply),
+    "Div": _arithmetic(np.divide),
     "Greater": _comparison(inclusive=False, is_reversed=False),
     "GreaterOrEqual": _comparison(inclusive=True, is_reversed=False),
     "Less": _comparison(inclusive=False, is_reversed=True),
     "LessOrEqual": _comparison(inclusive=True, is_reversed=True),
     "Equal": _on_rows(_equal),
     "And": _on_rows(lambda x, y: x.like(algebra.product(x.flat, y.flat))),
-    "Or": _on_rows(_either),
+    "Or": _on_rows(lambda x, y: x.like(algebra.either(x.flat, y.flat))),
     "Not": lambda x: x.like(algebra.negation(x.flat)),
     "IsNaN": lambda x: x.like(algebra.missing(x.flat), bool),
     "Where": _on_rows(lambda condition, x, y: x.like(algebra.where(condition.flat, x.flat, y.flat))),

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringloom.compile.frontends.model.reference import Labelled
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS, chosen, constant, defines, tensor
-from ringloom.compile.frontends.tables.pairs import coupled, pair_weights, votes
+from ringloom.compile.frontends.onnx.operators.table import OPERATORS, chosen, defines, tensor
+from ringloom.compile.frontends.tables.algebra import constant
+from ringloom.compile.frontends.tables.machines import coupled, kernel, pair_weights, votes
 
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda scores: scores,
@@ -55,7 +56,7 @@ def _rows(x: Tensor) -> Tensor:
 def _regress(
     x: Tensor, coefficients: Any, intercepts: Any = (), targets: int = 1, post_transform: str = "NONE"
 ) -> Tensor:
-    scores = F.linear(_rows(x), constant(coefficients, targets, -1))
+    scores = F.linear(_rows(x), constant(coefficients).reshape(targets, -1))
     return transformed(scores + constant(intercepts if len(intercepts) == targets else 0), post_transform)
 
 
@@ -69,7 +70,7 @@ def _classify(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> Any:
-    scores = F.linear(_rows(x), constant(coefficients, -1, x.shape[-1])) + constant(intercepts)
+    scores = F.linear(_rows(x), constant(coefficients).reshape(-1, x.shape[-1])) + constant(intercepts)
     labels = classlabels_ints or classlabels_strings
     if scores.shape[1] == 1:
         return _second_if_positive(scores, labels), _for_both(scores, post_transform, 1)
@@ -78,16 +79,8 @@ def _classify(
 
 def _kernel(x: Tensor, support_vectors: Any, kernel_type: str, kernel_params: Any) -> Tensor:
     """The kernel function of each row with each support vector."""
-    x = _rows(x)
-    vectors = constant(support_vectors, -1, x.shape[-1])
     gamma, offset, degree = kernel_params
-    products = F.linear(x, vectors)
-    if kernel_type == "RBF":
-        return (gamma * (2 * products - x.square().sum(1, True) - vectors.square().sum(1))).exp()
-    if kernel_type == "LINEAR":
-        return products
-    shifted = gamma * products + offset
-    return shifted.tanh() if kernel_type == "SIGMOID" else shifted ** (int(degree) if degree % 1 == 0 else degree)
+    return kernel(_rows(x), np.reshape(support_vectors, (-1, x.shape[-1])), kernel_type.lower(), gamma, degree, offset)
 
 
 @defines("SVMRegressor")
@@ -103,7 +96,7 @@ def _regress_by_vectors(
     post_transform: str = "NONE",
 ) -> Tensor:
     features = _kernel(x, support_vectors, kernel_type, kernel_params) if n_supports else _rows(x)
-    scores = F.linear(features, constant(coefficients, 1, -1)) + rho[0]
+    scores = F.linear(features, constant(coefficients)[None]) + rho[0]
     return transformed(2.0 * (scores > 0) - 1 if one_class else scores, post_transform)
 
 
@@ -127,7 +120,7 @@ def _classify_by_vectors(
     if not any(vectors_per_class):
         return _classify_without_vectors(x, coefficients, rho[0], labels, post_transform)
     count = len(vectors_per_class)
-    weights = pair_weights(constant(coefficients, count - 1, -1), torch.tensor(vectors_per_class))
+    weights = pair_weights(constant(coefficients).reshape(count - 1, -1), torch.tensor(vectors_per_class))
     decisions = F.linear(_kernel(x, support_vectors, kernel_type, kernel_params), weights) + constant(rho)
     tally = torch.cat([decisions, -decisions], 1) if count == 2 else votes(decisions > 0, count)
     if prob_a:
@@ -142,7 +135,7 @@ def _classify_by_vectors(
 
 def _classify_without_vectors(x: Tensor, coefficients: Any, rho: float, labels: Any, post_transform: str) -> Any:
     """A linear score for each class. Of two classes, onnxruntime also takes the second if the first scores high."""
-    scores = F.linear(_rows(x), constant(coefficients, len(labels), -1)) + rho
+    scores = F.linear(_rows(x), constant(coefficients).reshape(len(labels), -1)) + rho
     if len(labels) != 2:
         return classified(scores, post_transform, labels)
     first, second = scores.split(1, 1)

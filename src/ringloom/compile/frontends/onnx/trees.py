@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from ringloom.compile.frontends.onnx.learners import classified, transformed
-from ringloom.compile.frontends.onnx.operators.table import constant, defines
+from ringloom.compile.frontends.onnx.operators.table import defines
+from ringloom.compile.frontends.tables.algebra import constant
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.support.errors import CaptureError
 

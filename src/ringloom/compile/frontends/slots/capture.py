@@ -79,27 +79,9 @@ def _target_symbol(node: fx.Node) -> str:
 
 
 # The calls that can make a matrix of vectors.
-_RAISING_RANK = frozenset(
-    [
-        "broadcast_to",
-        "diag",
-        "diag_embed",
-        "expand",
-        "eye",
-        "full",
-        "ones",
-        "outer",
-        "repeat",
-        "reshape",
-        "stack",
-        "tile",
-        "unflatten",
-        "unfold",
-        "unsqueeze",
-        "view",
-        "vstack",
-        "zeros",
-    ]
+_RAISING_RANK = (
+    "broadcast_to diag diag_embed expand eye full ones outer repeat reshape stack tile unflatten unfold unsqueeze view "
+    "vstack zeros"
 )
 
 
@@ -181,9 +163,8 @@ class _Lowering:
             else:
                 value = self.builder.call(symbol, args, kwargs, type=kind, kind=node.op.removeprefix("call_"))
                 self._inherit(value, operands)
-                if symbol.rpartition(".")[2] in _RAISING_RANK or (
-                    node.target is operator.getitem and _adds_axis(args[1])
-                ):
+                adds_axis = node.target is operator.getitem and _adds_axis(args[1])
+                if adds_axis or symbol.rpartition(".")[2] in _RAISING_RANK.split():
                     self._reshaped.add(value)
         if value.name_hint is None and SSAValue.is_valid_name(node.name):
             value.name_hint = node.name

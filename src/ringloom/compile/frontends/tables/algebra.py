@@ -33,6 +33,16 @@ from ringloom.compile.frontends.tables.table import dense
 from ringloom.support.errors import CaptureError
 
 Features = Sequence[Feature]
+# The slope and the offset, by the function and the place of its constant operand.
+_LINES: dict[tuple[str, int], Callable[[Any], tuple[Any, Any]]] = {
+    ("add", 0): lambda c: (1, c),
+    ("add", 1): lambda c: (1, c),
+    ("subtract", 0): lambda c: (-1, c),
+    ("subtract", 1): lambda c: (1, -c),
+    ("multiply", 0): lambda c: (c, 0),
+    ("multiply", 1): lambda c: (c, 0),
+    ("divide", 1): lambda c: (1 / c, 0),
+}
 
 
 def constant(values: Any) -> Tensor:
@@ -169,6 +179,19 @@ def affine(features: Features, slopes: ArrayLike, offsets: ArrayLike = 0.0) -> l
     return apply(lambda at, x: a[at] * x + b[at], None, features, line=(a, b))
 
 
+def with_constant(ufunc: np.ufunc, dtype: np.dtype, operands: Sequence[Features], place: int) -> list[Feature] | None:
+    """Arithmetic in a dtype of floats, whose operand at `place` is constant. None unless it is a line in the other."""
+    if (line := _LINES.get((ufunc.__name__, place))) is None:
+        return None
+    constants = np.array(operands[place], np.float64)
+
+    def exact(at: Any, x: Any) -> Any:
+        x, own = x.astype(dtype), constants[at].astype(dtype)
+        return ufunc(x, own) if place else ufunc(own, x)
+
+    return apply(exact, None, operands[1 - place], line=line(constants))
+
+
 def as_float32(features: Features) -> list[Feature]:
     """Rounded, as many libraries do before they compare. The server has no need to round what it computes."""
     return apply(lambda _, x: x.astype(np.float32), lambda _, x: x.float(), features, line=(1, 0))
@@ -184,6 +207,10 @@ def total(first: Features, second: Features) -> list[Feature]:
 
 def negation(conditions: Features) -> list[Feature]:
     return affine(conditions, -1, 1)
+
+
+def either(first: Features, second: Features) -> list[Feature]:
+    return negation(product(negation(first), negation(second)))
 
 
 def exceeds(x: Tensor, thresholds: NDArray[Any], inclusive: NDArray[np.bool_]) -> Tensor:

@@ -41,14 +41,17 @@ class Refusal(CaptureError):
     """It names its step already."""
 
 
-def reads(classes: str, methods: str = "transform") -> Callable[[Any], Any]:
+def reads(classes: str, methods: str = "transform", predicts: bool = False) -> Callable[[Any], Any]:
     """Enters a function as the reader of these methods of these classes, which spaces separate.
 
-    It serves the library's subclasses too, and those of a user that change only the fitting.
+    It serves the library's subclasses too, and those of a user that change only the fitting. If it `predicts`, it
+    gives a score for each of the step's `classes_`, and `predict` is the class with the greatest.
     """
 
     def enter(function: Any) -> Any:
         _READERS.update({(name, method): function for name in classes.split() for method in methods.split()})
+        if predicts:
+            reads(classes, "predict")(lambda step, x: labelled(function(step, x), step.classes_))
         return function
 
     return enter

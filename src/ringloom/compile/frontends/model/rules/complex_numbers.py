@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.table import Call, Complex, Value
 from ringloom.compile.tensor.emitter import Traced
 
@@ -14,7 +15,7 @@ _REAL, _IMAGINARY = torch.eye(2, dtype=torch.float64)
 def _split(z: Value) -> tuple[Value, Value]:
     """The real and the imaginary part, each with a last axis of length 1."""
     if isinstance(z, Complex):
-        numbers = torch.arange(torch.Size(z.parts.shape).numel()).reshape(z.parts.shape)
+        numbers = numbered(z.parts)
         return z.parts.gather(numbers[..., :1]), z.parts.gather(numbers[..., 1:])
     if isinstance(z, Traced):
         return z.double().reshape((*z.shape, 1)), None

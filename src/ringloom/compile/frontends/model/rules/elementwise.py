@@ -11,7 +11,9 @@ from torch.fx import Node
 from ringloom.compile.frontends.model.rules.comparing import is_zero, number
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
-from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.emitter import Traced, formula_of, is_secret
+from ringloom.compile.tensor.formula import Formula
+from ringloom.ir.dialects.tensor import FunctionOp
 
 EXACT_THRESHOLD = 15
 """Torch's softplus turns into x at its threshold. From this one up, that jump is lost in the rounding of float32."""
@@ -21,6 +23,14 @@ _REMOTE = -(2.0**24)
 
 def relu(x: Traced) -> Traced:
     return x.apply("relu")
+
+
+def before_relu(x: Traced) -> Traced:
+    """The operand of the ReLU that gives x, or else x itself."""
+    op = x.value.owner
+    if isinstance(op, FunctionOp) and formula_of(op) == Formula.of("relu"):
+        return Traced(x.emitter, op.operands[0])
+    return x
 
 
 def absolute(x: Traced) -> Traced:
@@ -129,6 +139,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "hypot": lambda x, y: (x * x + y * y) ** 0.5,
     "erfc": lambda x: 1 - x.apply("erf"),
     "lerp": lambda x, y, weight: (number(y) - x) * weight + x,
+    "where": select,
     "masked_fill": lambda x, mask, value: select(mask, value, x),
     "nan_to_num": lambda x, *_: x,
 }
@@ -160,11 +171,6 @@ def _divides_by_own_norm(node: Node) -> bool:
     if not isinstance(divisor, Node) or divisor.target is not aten.linalg_vector_norm.default:
         return False
     return divisor.args[0] is node.args[0] and divisor.args[1:2] in ((), (1,), (2,)) and divisor.args[3:4] == (True,)
-
-
-@rule("where")
-def _where(call: Call, condition: Value, x: Value, y: Value) -> Value:
-    return select(condition, x, y)
 
 
 _LOGIC: dict[str, Callable[..., Value]] = {

@@ -6,13 +6,13 @@ from typing import Any
 
 from xdsl.ir import OpResult
 
-from ringloom.compile.frontends.model.rules.elementwise import EXACT_THRESHOLD, select
+from ringloom.compile.frontends.model.pieces import mapped_from
+from ringloom.compile.frontends.model.rules.elementwise import EXACT_THRESHOLD, before_relu, select
 from ringloom.compile.frontends.model.rules.layers import class_weights
 from ringloom.compile.frontends.model.rules.table import Call, Value, rule
-from ringloom.compile.tensor.emitter import Traced, formula_of, is_secret
-from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import FunctionOp, LinearOp, SoftmaxOp
+from ringloom.ir.dialects.tensor import SoftmaxOp
 
 
 def _gelu_slope(x: Traced, approximate: str = "none") -> Value:
@@ -36,10 +36,7 @@ def _softplus_slope(x: Traced, beta: float, threshold: float) -> Value:
 
 def _threshold_slope(x: Traced, threshold: float) -> Value:
     # A ReLU's gradient is taken from its result, half of which lies at the jump. Its operand does not.
-    op = x.value.owner
-    if isinstance(op, FunctionOp) and formula_of(op) == Formula.of("relu") and threshold == 0:
-        x = Traced(x.emitter, op.operands[0])
-    return (x - threshold).apply("step")
+    return (before_relu(x) if threshold == 0 else x - threshold).apply("step")
 
 
 _SLOPES: dict[str, Callable[..., Value]] = {
@@ -73,12 +70,6 @@ def _nll_loss(
     return hot * -(gradient / total if reduction == 1 else gradient)
 
 
-@rule("_softmax_backward_data")
-def _softmax(call: Call, gradient: Value, y: Value, dim: int, dtype: object) -> Value:
-    weighted = y * gradient
-    return weighted - y * weighted.sum([dim], True)
-
-
 @rule("_log_softmax_backward_data")
 def _log_softmax(call: Call, gradient: Value, y: Value, dim: int, dtype: object) -> Value:
     if not is_secret(y):
@@ -89,8 +80,8 @@ def _log_softmax(call: Call, gradient: Value, y: Value, dim: int, dtype: object)
 def _exponential(y: Traced) -> Traced:
     """exp(y), which for y = x − log Σ exp(x) is the softmax that came with that logarithm."""
     op = y.value.owner
-    if isinstance(op, semantic.Subtract) and isinstance(spread := op.operands[1].owner, LinearOp):
-        total = spread.operands[0]
+    if isinstance(op, semantic.Subtract) and (spread := mapped_from(Traced(y.emitter, op.operands[1]))):
+        total = spread[0].value
         if isinstance(total, OpResult) and isinstance(total.op, SoftmaxOp) and total.op.operands[0] is op.operands[0]:
             return Traced(y.emitter, total.op.results[0])
     return y.apply("exp")

@@ -9,17 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.compile.frontends.model.rules.elementwise import maximum
+from ringloom.compile.frontends.model.pieces import numbered
+from ringloom.compile.frontends.model.rules.elementwise import before_relu, maximum
 from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import contract
 from ringloom.compile.frontends.model.rules.reductions import fold_gathered, refuse_indices
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
-from ringloom.compile.tensor.emitter import Traced, formula_of, is_secret
-from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, Stride
-from ringloom.ir.dialects.tensor import FunctionOp
 
 # A pooling's matrix is found from this many unit vectors at a time.
 _PROBES = 256
@@ -47,8 +46,7 @@ def _convolution(call: Call, x: Value, weight: Value, bias: Value = None, *args:
         reach = [0 if padding == "valid" else step * (taps - 1) for step, taps in zip(dilation, kernel, strict=True)]
         padding = reach[0] // 2, reach[1] // 2
         if reach[0] % 2 or reach[1] % 2:
-            numbers = torch.arange(math.prod(x.shape)).reshape(x.shape)
-            x = _take(x, F.pad(numbers, (0, reach[1] % 2, 0, reach[0] % 2)[: 2 * rank], value=-1))
+            x = _take(x, F.pad(numbered(x), (0, reach[1] % 2, 0, reach[0] % 2)[: 2 * rank], value=-1))
             size = _pair(x.shape[-rank:], rank, 1)
     else:
         padding = _pair(padding, rank, 0)
@@ -125,22 +123,17 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
     alone = isinstance(call.result, Tensor)
     if not alone:
         refuse_indices(call)
-    source_op = x.value.owner
-    if is_rectified := isinstance(source_op, FunctionOp) and formula_of(source_op) == Formula.of("relu"):
-        # The maximum commutes with a ReLU, which then has only the pooled values to work on.
-        x = Traced(x.emitter, source_op.operands[0])
+    # The maximum commutes with a ReLU, which then has only the pooled values to work on.
+    operand = before_relu(x)
+    x, is_rectified = operand, operand is not x
     named = call.named
     shape = (call.result if alone else call.result[0]).shape
     rank = int(call.name.removesuffix("_with_indices")[-2])
     for axis in range(-1, -rank - 1, -1):
         outputs, length = torch.arange(shape[axis])[:, None], x.shape[axis]
         if "kernel_size" in named:
-            settings = [
-                named["kernel_size"],
-                named["stride"] or named["kernel_size"],
-                named["padding"],
-                named["dilation"],
-            ]
+            kernel = named["kernel_size"]
+            settings = kernel, named["stride"] or kernel, named["padding"], named["dilation"]
             taps, stride, padding, dilation = (([v] * 3 if isinstance(v, int) else list(v) * 3)[axis] for v in settings)
             first, end = 0, length
             window = outputs * stride - padding + torch.arange(taps) * dilation
@@ -150,8 +143,7 @@ def _max_pool(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Value:
         inside = (window >= first) & (window < end)
         # A tap outside the window repeats one inside, which leaves the maximum as it is.
         window = window.where(inside, window.gather(1, inside.int().argmax(1, keepdim=True)))
-        numbers = torch.arange(math.prod(x.shape)).reshape(x.shape).movedim(axis, -1)
-        source = numbers[..., window].movedim(-2, axis - 1)
+        source = numbered(x).movedim(axis, -1)[..., window].movedim(-2, axis - 1)
         if source.shape[-1] == 3:
             # A tournament would compare the middle tap twice.
             x = reduce(maximum, [x.gather(tap) for tap in source.unbind(-1)])

@@ -132,11 +132,6 @@ def _smoothed_cross_entropy(call: Call, scores: Value, labels: Value, *args: Any
     return reduced(loss, 2) / total if named["reduction"] == 1 else reduced(loss, named["reduction"])
 
 
-@rule("mse_loss")
-def _mse_loss(call: Call, x: Value, target: Value, reduction: int = 1) -> Value:
-    return reduced((x - target) ** 2, reduction)
-
-
 @rule("binary_cross_entropy_with_logits")
 def _logistic_loss(
     call: Call, x: Value, target: Value, weight: Value = None, pos_weight: Value = None, reduction: int = 1

@@ -4,18 +4,17 @@ PyTorch masks by adding or filling in a very low number, which no polynomial can
 exponentials by zeros and ones instead.
 """
 
-import math
-
 import torch
 from torch import Tensor
 from xdsl.ir import SSAValue
 
+from ringloom.compile.frontends.model.pieces import mapped_from, numbered
 from ringloom.compile.frontends.model.rules.table import Value
-from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, material_of
+from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import MASKED
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects import torch as calls
-from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.rewriting import producer
 from ringloom.support.torch_private import pytree
 
@@ -42,18 +41,17 @@ def without_mask(x: Value) -> tuple[Value, Value]:
             return x, None
         mask = x.emitter.call("torch.gt", x.shape, x, MASKED).double()
         return x.emitter.call("torch.clamp", x.shape, x.double(), MASKED) * mask, mask
-    op = x.value.owner
-    if not isinstance(op, semantic.Add | semantic.Multiply | LinearOp):
+    if (mapped := mapped_from(x)) is not None:
+        return _of_rearranged(x, *mapped)
+    if not isinstance(op := x.value.owner, semantic.Add | semantic.Multiply):
         return x, None
-    first, *rest = map(x.emitter.wrap, op.operands)
-    if isinstance(op, LinearOp):
-        return _of_rearranged(x, first)
+    first, second = map(x.emitter.wrap, op.operands)
     if isinstance(op, semantic.Multiply):
-        if isinstance(first, Traced) and is_masking(rest[0]) and _is_whole(first.value, x.emitter):
+        if isinstance(first, Traced) and is_masking(second) and _is_whole(first.value, x.emitter):
             return torch.zeros(()), 1 - first
-        inner, mask = without_mask(first) if isinstance(rest[0], Tensor) and (rest[0] > 0).all() else (x, None)
-        return (x, None) if mask is None else (inner * rest[0], mask)
-    (left, left_mask), (right, right_mask) = map(without_mask, (first, rest[0]))
+        inner, mask = without_mask(first) if isinstance(second, Tensor) and (second > 0).all() else (x, None)
+        return (x, None) if mask is None else (inner * second, mask)
+    (left, left_mask), (right, right_mask) = map(without_mask, (first, second))
     return (x, None) if left_mask is None and right_mask is None else (left + right, _both(left_mask, right_mask))
 
 
@@ -66,14 +64,11 @@ def _of_constant(constant: Tensor) -> tuple[Tensor, Tensor | None]:
     return (constant, None) if low.all() or not low.any() else (constant.where(~low, 0), (~low).double())
 
 
-def _of_rearranged(x: Traced, source: Value) -> tuple[Value, Value]:
-    op = producer(x.value)
-    assert op is not None
-    linear = material_of(op, x.emitter.materials)
+def _of_rearranged(x: Traced, source: Traced, linear: LinearMap) -> tuple[Value, Value]:
     inner, mask = without_mask(source) if linear.is_gather and linear.gain == 1 else (x, None)
     if mask is None:
         return x, None
-    places = linear.apply(torch.arange(1.0, math.prod(source.shape) + 1).double().reshape(source.shape)).long() - 1
+    places = linear.apply(numbered(source).double() + 1).long() - 1
 
     def moved(value: Value) -> Value:
         value = value.expand(source.shape)
@@ -90,9 +85,11 @@ def _is_whole(value: SSAValue, emitter: Emitter) -> bool:
         return bool((constant == constant.double().round()).all())
     if (op := producer(value)) is None:
         return value in emitter.binary
-    moves = isinstance(op, LinearOp) and material_of(op, emitter.materials).is_gather
-    known = moves or isinstance(op, semantic.Add | semantic.Subtract | semantic.Multiply) or value in emitter.binary
-    return known and (value in emitter.binary or all(_is_whole(operand, emitter) for operand in op.operands))
+    mapped = mapped_from(Traced(emitter, value))
+    keeps_whole = (
+        mapped[1].is_gather if mapped else isinstance(op, semantic.Add | semantic.Subtract | semantic.Multiply)
+    )
+    return value in emitter.binary or (keeps_whole and all(_is_whole(operand, emitter) for operand in op.operands))
 
 
 def _may_mask(value: SSAValue, emitter: Emitter) -> bool:

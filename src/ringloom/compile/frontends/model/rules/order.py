@@ -16,14 +16,16 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.client.choices import Choice
 from ringloom.compile.analysis.intervals import bounds_from_ranges
+from ringloom.compile.frontends.model.digit_comparison import ones_at
+from ringloom.compile.frontends.model.pieces import mapped_from
 from ringloom.compile.frontends.model.rules.comparing import exceeds, is_zero_count
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
-from ringloom.compile.tensor.emitter import Emitter, Traced, material_of
+from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.formula import Application, Formula
 from ringloom.compile.tensor.interval import UNBOUNDED, Interval
-from ringloom.compile.tensor.maps.blocks import Dense, Sparse
+from ringloom.compile.tensor.maps.blocks import Dense
 from ringloom.compile.tensor.signature import Argument
-from ringloom.ir.dialects.tensor import LinearOp, SoftmaxOp
+from ringloom.ir.dialects.tensor import SoftmaxOp
 from ringloom.ir.locations import source_of
 from ringloom.support.errors import CaptureError
 
@@ -100,8 +102,7 @@ def _numbers(x: Traced, places: Sequence[int], whole: bool) -> Traced:
 def _take(x: Traced, axis: int, indices: Tensor, length: int | None = None, start: int = 0) -> Traced:
     """The elements at `indices` along an axis, placed from `start` on in an axis of `length`."""
     shape = (length or len(indices), x.shape[axis])
-    ones = torch.ones(len(indices), dtype=torch.float64)
-    return x.along({axis % x.ndim: Sparse(shape, torch.arange(len(indices)) + start, indices, ones)})
+    return x.along({axis % x.ndim: ones_at(shape, torch.arange(len(indices)) + start, indices)})
 
 
 def _best(x: Traced, count: int, whole: bool, tournament: int) -> tuple[Traced, Traced]:
@@ -177,13 +178,13 @@ def extreme_index(x: Traced, dim: int | None, greatest: bool = True, whole: bool
 
 def as_marks(result: Traced) -> tuple[Traced, Choice | None]:
     """For a result that is only a rearrangement of indices, their marks; and else the result itself."""
-    emitter, maps, value = result.emitter, [], result.value
-    while value not in emitter.choices:
-        if not isinstance(op := value.owner, LinearOp):
+    emitter, maps, source = result.emitter, [], result
+    while source.value not in emitter.choices:
+        if (mapped := mapped_from(source)) is None:
             return result, None
-        maps.append(material_of(op, emitter.materials))
-        value = op.operands[0]
-    marks, distinct, _ = emitter.choices[value]
+        source, linear = mapped
+        maps.append(linear)
+    marks, distinct, _ = emitter.choices[source.value]
     places = torch.arange(1.0, math.prod(marks.shape[:-1]) + 1, dtype=torch.float64).reshape(marks.shape[:-1])
     for linear in reversed(maps):
         if not linear.is_gather or linear.gain != 1 or not (places := linear.apply(places)).all():

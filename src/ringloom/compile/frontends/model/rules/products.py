@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringloom.compile.frontends.model.pieces import mapped_from, numbered
 from ringloom.compile.frontends.model.rules.table import Call, Value, rule
-from ringloom.compile.tensor.emitter import Traced, is_secret, material_of
+from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.compile.tensor.maps.blocks import Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import make_map, matrix_block
 from ringloom.compile.tensor.maps.linear_map import Factor
-from ringloom.ir.dialects.tensor import LinearOp
 
 Labels = Sequence[Any]
 
@@ -63,10 +63,9 @@ def contract(x: Value, left: Labels, y: Value, right: Labels, output: Labels) ->
 
 def _untransposed(x: Value, labels: Labels) -> tuple[Value, Labels]:
     """The tensor behind a permutation of axes, so that x and its transpose are multiplied in the same layout."""
-    op = x.value.owner if isinstance(x, Traced) else None
-    if not isinstance(op, LinearOp):
+    if not isinstance(x, Traced) or (mapped := mapped_from(x)) is None:
         return x, labels
-    linear = material_of(op, x.emitter.materials)
+    source, linear = mapped
     moves = {
         f.inputs[0]: f.outputs[0]
         for f in linear.factors
@@ -74,7 +73,7 @@ def _untransposed(x: Value, labels: Labels) -> tuple[Value, Labels]:
     }
     if linear.gain != 1 or not len(moves) == len(linear.input_shape) == x.ndim:
         return x, labels
-    return Traced(x.emitter, op.operands[0]), [labels[moves[axis]] for axis in range(x.ndim)]
+    return source, [labels[moves[axis]] for axis in range(x.ndim)]
 
 
 def _spread(x: Value, labels: Labels, order: Labels) -> Value:
@@ -172,6 +171,6 @@ def _take_diagonals(x: Value, labels: list[Any]) -> tuple[Value, list[Any]]:
     distinct = list(dict.fromkeys(labels))
     if len(distinct) == len(labels):
         return x, labels
-    numbers = x if isinstance(x, Tensor) else torch.arange(math.prod(x.shape)).reshape(x.shape)
+    numbers = x if isinstance(x, Tensor) else numbered(x)
     taken = torch.einsum(numbers, [distinct.index(label) for label in labels], list(range(len(distinct))))
     return taken if isinstance(x, Tensor) else x.gather(taken), distinct

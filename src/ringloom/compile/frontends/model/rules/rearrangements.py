@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import matmul
@@ -85,7 +86,7 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
     )
     for place, leaf in enumerate(leaves):
         if isinstance(leaf, Traced):
-            numbers = torch.arange(1, math.prod(leaf.shape) + 1, dtype=torch.float64).reshape(leaf.shape)
+            numbers = numbered(leaf).double() + 1
             for index, found in enumerate(run([*zeros[:place], numbers, *zeros[place + 1 :]])):
                 if (present := found != blank[index]).any():
                     results[index] = leaf.gather(torch.where(present, found - 1, -1).long()) + results[index]

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from ringloom.compile.frontends.model.digit_comparison import ones_at
+from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.elementwise import absolute, maximum, minimum
 from ringloom.compile.frontends.model.rules.masks import without_mask
 from ringloom.compile.frontends.model.rules.order import extreme_index
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
-from ringloom.compile.tensor.maps.blocks import Sparse
 
 # Up to this length a running sum is one matrix; past it, one within blocks and one across them.
 _CUMSUM_BLOCK = 256
@@ -62,7 +63,7 @@ def fold(x: Traced, axes: Sequence[int], combine: Callable[[Traced, Traced], Tra
     suits a product.
     """
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    numbers = torch.arange(math.prod(x.shape)).reshape(x.shape).permute(*kept, *axes) if x.ndim else torch.tensor(0)
+    numbers = numbered(x).permute(*kept, *axes) if x.ndim else torch.tensor(0)
     result = fold_gathered(x, numbers.reshape(*(x.shape[axis] for axis in kept), -1), combine, overlap)
     return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
@@ -77,7 +78,7 @@ def fold_gathered(
         if length % 2 and not overlap:
             second[..., 0] = -1
         x = combine(x.gather(source[..., :half]), x.gather(second) + (second < 0))
-        source = torch.arange(math.prod(x.shape)).reshape(x.shape)
+        source = numbered(x)
     return x.gather(source[..., 0])
 
 
@@ -147,17 +148,13 @@ def _cumsum(call: Call, x: Traced, dim: int, dtype: object = None) -> Value:
 def running_sum(x: Traced, axis: int) -> Traced:
     length = x.shape[axis]
     if length <= _CUMSUM_BLOCK:
-        return x.along({axis: _ones((length, length), *torch.tril_indices(length, length))})
+        return x.along({axis: ones_at((length, length), *torch.tril_indices(length, length))})
     width, index = _CUMSUM_BLOCK // 8, torch.arange(length)
     rows, offsets = (torch.arange(width) <= index[:, None] % width).nonzero(as_tuple=True)
-    within = x.along({axis: _ones((length, length), rows, rows // width * width + offsets)})
+    within = x.along({axis: ones_at((length, length), rows, rows // width * width + offsets)})
     blocks = -(-length // width)
-    totals = running_sum(x.along({axis: _ones((blocks, length), index // width, index)}), axis)
-    return within + totals.along({axis: _ones((length, blocks), index[width:], index[width:] // width - 1)})
-
-
-def _ones(shape: tuple[int, int], rows: torch.Tensor, columns: torch.Tensor) -> Sparse:
-    return Sparse(shape, rows, columns, torch.ones(len(rows), dtype=torch.float64))
+    totals = running_sum(x.along({axis: ones_at((blocks, length), index // width, index)}), axis)
+    return within + totals.along({axis: ones_at((length, blocks), index[width:], index[width:] // width - 1)})
 
 
 def softmax(x: Traced, axis: int) -> tuple[Traced, Traced]:

@@ -101,6 +101,11 @@ class Call:
         kwargs = {name: named[name] for name in self.kwargs}
         return replace(self, args=args, kwargs=kwargs)
 
+    def mapped(self, kinds: Any, function: Callable[[Any], Any]) -> "Call":
+        """The call with `function` of each of its arguments that is of these kinds."""
+        args, kwargs = pytree.tree_map_only(kinds, function, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
     def converted(self, dtypes: Iterable[torch.dtype]) -> "Call":
         """The call with its constant and public `tensors` in these dtypes."""
         wanted = iter(dtypes)
@@ -109,13 +114,11 @@ class Call:
             dtype = next(wanted)
             return leaf if isinstance(leaf, Complex) else leaf.to(dtype)
 
-        args, kwargs = pytree.tree_map_only((Traced, Tensor, Complex), convert, (self.args, self.kwargs))
-        return replace(self, args=args, kwargs=kwargs)
+        return self.mapped((Traced, Tensor, Complex), convert)
 
     def widened(self) -> "Call":
         """The call as rules take it, with every floating dtype at its widest."""
-        args, kwargs = pytree.tree_map_only(torch.dtype, widest, (self.args, self.kwargs))
-        return replace(self, args=args, kwargs=kwargs).converted(map(widest, self.dtypes))
+        return self.mapped(torch.dtype, widest).converted(map(widest, self.dtypes))
 
     def run(self) -> Any:
         """The call in the clear."""

@@ -9,28 +9,8 @@ default value. A subgraph comes as a function. An operator also gets these, if i
 - `on_arrays`: the node itself, as a function from arrays to its first result.
 """
 
-from ringloom.compile.frontends.onnx.operators import (
-    control,
-    elementwise,
-    images,
-    layers,
-    rearrangements,
-    recurrent,
-    reductions,
-    resampling,
-    signals,
-)
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS
+import importlib
+import pkgutil
 
-__all__ = [
-    "OPERATORS",
-    "control",
-    "elementwise",
-    "images",
-    "layers",
-    "rearrangements",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "signals",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

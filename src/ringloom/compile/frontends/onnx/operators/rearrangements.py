@@ -29,16 +29,12 @@ _MOVES: dict[str, Operator] = {
     "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices.long() % x.shape[axis]),
 }
 OPERATORS.update({name: on_tensors(function) for name, function in _MOVES.items()})
-
-
-@defines("Shape")
-def _shape(x: Tensor, start: int = 0, end: int | None = None) -> Any:
-    return np.array(x.shape[start:end], np.int64)
-
-
-@defines("Size")
-def _size(x: Tensor) -> Any:
-    return np.array(x.numel(), np.int64)
+OPERATORS["Shape"] = lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64)
+OPERATORS["Size"] = lambda x: np.array(x.numel(), np.int64)
+OPERATORS["Squeeze"] = lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(known(axes))
+OPERATORS["Unsqueeze"] = lambda x, axes: x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), known(axes)).shape)
+OPERATORS["Expand"] = lambda x, shape: x.expand(np.broadcast_shapes(x.shape, known(shape)))
+OPERATORS["Tile"] = lambda x, repeats: x.repeat(known(repeats))
 
 
 @defines("EyeLike")
@@ -110,26 +106,6 @@ def _scatter_slices(x: Any, indices: Any, updates: Any, reduction: str = "none")
 @defines("Reshape")
 def _reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
     return x.reshape([size or (0 if allowzero else x.shape[axis]) for axis, size in enumerate(known(shape))])
-
-
-@defines("Squeeze")
-def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    return x.squeeze() if axes is None else x.squeeze(known(axes))
-
-
-@defines("Unsqueeze")
-def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), known(axes)).shape)
-
-
-@defines("Expand")
-def _expand(x: Tensor, shape: Any) -> Tensor:
-    return x.expand(np.broadcast_shapes(x.shape, known(shape)))
-
-
-@defines("Tile")
-def _tile(x: Tensor, repeats: Any) -> Tensor:
-    return x.repeat(known(repeats))
 
 
 @defines("Slice")

@@ -55,11 +55,6 @@ def known_integer(x: Any) -> int:
     return int(np.ravel(known(x))[0])
 
 
-def constant(values: Any, *shape: int) -> Tensor:
-    """An attribute's numbers as a float64 tensor, flat unless a shape is given."""
-    return torch.tensor(np.reshape(values, shape or -1), dtype=torch.float64)
-
-
 def dtype_of(number: int) -> torch.dtype:
     """The dtype for one of ONNX's numbered element types."""
     dtype: torch.dtype = tensor(np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(number))).dtype

@@ -27,16 +27,6 @@ def _pipeline(pipeline: Any, x: Data, method: str) -> Data:
     return x
 
 
-@reads("BaseSearchCV", ANY)
-def _search(search: Any, x: Data, method: str) -> Data:
-    return read(search.best_estimator_, method, x)
-
-
-@reads("FrozenEstimator", ANY)
-def _frozen(frozen: Any, x: Data, method: str) -> Data:
-    return read(frozen.estimator, method, x)
-
-
 @reads("ColumnTransformer")
 def _by_columns(step: Any, x: Data) -> Features:
     """It finds the columns of a frame by the names that they had when it was fitted."""

@@ -48,16 +48,11 @@ def _by_class(estimators: Any, parts: list[Features], classes: Any) -> list[Feat
     return [[own.get(label, 0.0) for label in classes] for own in found]
 
 
-@reads("BaggingClassifier", "predict_proba")
+@reads("BaggingClassifier", "predict_proba", predicts=True)
 def _bagged_shares(step: Any, x: Data) -> Features:
     members = _bagged(step, x)
     parts = responses(members, "predict_proba") if hasattr(step.estimator_, "predict_proba") else votes_of(members)
     return mean(_by_class(step.estimators_, parts, range(step.n_classes_)))
-
-
-@reads("BaggingClassifier", "predict")
-def _bagged_label(step: Any, x: Data) -> Data:
-    return labelled(_bagged_shares(step, x), step.classes_)
 
 
 def _boosted(step: Any, x: Data) -> tuple[Members, Floats]:
@@ -65,7 +60,7 @@ def _boosted(step: Any, x: Data) -> tuple[Members, Floats]:
     return on(step.estimators_, _as_array(x)), step.estimator_weights_[: len(step.estimators_)]
 
 
-@reads("AdaBoostClassifier", "decision_function")
+@reads("AdaBoostClassifier", "decision_function", predicts=True)
 def _boosted_decisions(step: Any, x: Data) -> Features:
     """A member adds its weight to the class that it predicts, and takes as much from the others together."""
     (members, weights), count = _boosted(step, x), step.n_classes_
@@ -76,11 +71,6 @@ def _boosted_decisions(step: Any, x: Data) -> Features:
 @reads("AdaBoostClassifier", "predict_proba")
 def _boosted_probabilities(step: Any, x: Data) -> Features:
     return computed(softmax, affine(_boosted_decisions(step, x), 1 / (step.n_classes_ - 1)))
-
-
-@reads("AdaBoostClassifier", "predict")
-def _boosted_label(step: Any, x: Data) -> Data:
-    return labelled(_boosted_decisions(step, x), step.classes_)
 
 
 @reads("AdaBoostRegressor", "predict")
@@ -115,17 +105,12 @@ def _mean_prediction(step: Any, x: Data) -> Features:
     return mean(responses(on(step.estimators_, x), "predict"), step._weights_not_none)
 
 
-@reads("VotingClassifier", "predict_proba")
+@reads("VotingClassifier", "predict_proba", predicts=True)
 def _shares_of_votes(step: Any, x: Data) -> Features:
     members = on(step.estimators_, x)
     return mean(
         responses(members, "predict_proba") if step.voting == "soft" else votes_of(members), step._weights_not_none
     )
-
-
-@reads("VotingClassifier", "predict")
-def _elected(step: Any, x: Data) -> Data:
-    return labelled(_shares_of_votes(step, x), step.classes_)
 
 
 @reads("_BaseVoting")

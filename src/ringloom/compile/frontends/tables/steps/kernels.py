@@ -5,39 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
+from ringloom.compile.frontends.tables.machines import kernel, squared_distances
 from ringloom.compile.frontends.tables.reading import Data, reads
-from ringloom.support.errors import CaptureError
-
-
-def squared_distances(x: Tensor, vectors: Any) -> Tensor:
-    """From each row to each vector. Both are centred first, so that large terms do not cancel."""
-    own = constant(vectors)
-    x, own = x - own.mean(0), own - own.mean(0)
-    return x.square().sum(1, True) - F.linear(x, 2 * own) + own.square().sum(1)
-
-
-def kernel(
-    x: Tensor, vectors: Any, name: Any, gamma: float | None = None, degree: float = 3, coef0: float = 1
-) -> Tensor:
-    """The kernel of each row with each vector, under scikit-learn's name and with its defaults."""
-    own, gamma = constant(vectors), 1 / x.shape[1] if gamma is None else gamma
-    if name == "rbf":
-        return (-gamma * squared_distances(x, vectors)).exp()
-    if name == "laplacian":
-        return (-gamma * (x[:, None] - own).abs().sum(2)).exp()
-    if name == "cosine":
-        return F.linear(F.normalize(x), F.normalize(own))
-    if name == "linear":
-        return F.linear(x, own)
-    if name in ("poly", "polynomial"):
-        return (F.linear(x, gamma * own) + coef0) ** degree
-    if name == "sigmoid":
-        return (F.linear(x, gamma * own) + coef0).tanh()
-    raise CaptureError(f"its kernel is {name!r}. Use a linear, poly, rbf, laplacian, sigmoid or cosine one")
 
 
 @reads("_BaseKMeans Birch")

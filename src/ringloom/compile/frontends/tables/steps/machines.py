@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from ringloom.compile.frontends.tables.algebra import Features, above, computed, constant, linear
-from ringloom.compile.frontends.tables.pairs import coupled, pair_weights, votes
+from ringloom.compile.frontends.tables.machines import coupled, pair_weights, standings, votes
 from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.steps.kernels import kernel
-from ringloom.compile.frontends.tables.steps.multiclass import standings
 from ringloom.compile.frontends.tables.table import dense
 
 

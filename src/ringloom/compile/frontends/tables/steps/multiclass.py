@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier, is_regressor
-from torch import Tensor
 
 from ringloom.compile.frontends.tables.algebra import Features, affine, computed
-from ringloom.compile.frontends.tables.pairs import margins, votes
+from ringloom.compile.frontends.tables.machines import standings
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, read, reads
 from ringloom.compile.frontends.tables.scores import flags, joined, normalised, numbers, side_by_side
 from ringloom.compile.frontends.tables.steps.members import first_method, on, responses, votes_of
@@ -47,16 +46,6 @@ def _best(step: Any, x: Data) -> Data:
     if step.multilabel_:
         return flags(scores, _threshold(step))
     return labelled([_threshold(step), *scores] if len(scores) == 1 else scores, step.classes_)
-
-
-def standings(wins: Features, decisions: Features, count: int) -> Features:
-    """Each class's votes, and less than ±1/3 for its margin. Wins and decisions are for the first of each pair."""
-
-    def scores(won: Tensor, decided: Tensor) -> Tensor:
-        margin = margins(decided, count)
-        return votes(won, count) + margin / (margin.abs() + 1) / 3
-
-    return computed(scores, wins, decisions)
 
 
 @reads("OneVsOneClassifier", "decision_function")

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ringloom.client.columns import Floats
 from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
+from ringloom.compile.frontends.tables.machines import squared_distances
 from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import normalised, ranks, softmax
-from ringloom.compile.frontends.tables.steps.kernels import squared_distances
 from ringloom.compile.frontends.tables.table import dense
 from ringloom.support.errors import CaptureError
 
@@ -102,7 +102,7 @@ def _majority(step: Any, x: Data) -> Data:
     return labelled([*shares, *linear(shares, -np.ones(len(shares)), 1)], [*step.classes_, label[0]])
 
 
-@reads("BaseLabelPropagation", "predict_proba")
+@reads("BaseLabelPropagation", "predict_proba", predicts=True)
 def _propagated(step: Any, x: Data) -> Features:
     """A row that no label has reached has a distribution of zeros, and takes no part."""
     distributions = step.label_distributions_
@@ -114,8 +114,3 @@ def _propagated(step: Any, x: Data) -> Features:
         raise CaptureError("its kernel is a function of your own. Fit it with kernel='rbf' or 'knn'")
     weights = computed(lambda y: softmax(step.gamma * y), closeness(x, step.X_[is_reached]))
     return linear(weights, distributions[is_reached].T)
-
-
-@reads("BaseLabelPropagation", "predict")
-def _propagated_label(step: Any, x: Data) -> Data:
-    return labelled(_propagated(step, x), step.classes_)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ringloom.client.columns import Floats
 from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
-from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, read, reads
+from ringloom.compile.frontends.tables.machines import squared_distances
+from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import normalised
-from ringloom.compile.frontends.tables.steps.kernels import squared_distances
 from ringloom.support.errors import CaptureError
 
 # For each ν, the polynomial p of the Matérn kernel p(r)·exp(−r), in which r is √(2ν) times the distance.
@@ -72,11 +72,6 @@ def _with_training_rows(step: Any, x: Data) -> Features:
 @reads("GaussianProcessRegressor", "predict")
 def _mean(step: Any, x: Data) -> Features:
     return linear(_with_training_rows(step, x), (step.alpha_ * step._y_train_std).T, step._y_train_mean)
-
-
-@reads("GaussianProcessClassifier", ANY)
-def _classifier(step: Any, x: Data, method: str) -> Data:
-    return read(step.base_estimator_, method, x)
 
 
 @reads("_BinaryGaussianProcessClassifierLaplace", "predict")

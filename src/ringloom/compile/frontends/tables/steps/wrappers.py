@@ -17,8 +17,11 @@ _LEAST_PROBABILITY = 1e-12
 
 
 @reads("RANSACRegressor SelfTrainingClassifier BaseThresholdClassifier", ANY)
+@reads("BaseSearchCV FrozenEstimator GaussianProcessClassifier", ANY)
 def _inner(step: Any, x: Data, method: str) -> Data:
-    return read(step.estimator_ if hasattr(step, "estimator_") else step.estimator, method, x)
+    """A FrozenEstimator shows the attributes of its estimator too, so only a wrapper's own count."""
+    names = ("best_estimator_", "base_estimator_", "estimator_", "estimator")
+    return read(next(vars(step)[name] for name in names if name in vars(step)), method, x)
 
 
 @reads("DummyClassifier DummyRegressor", ANY)
@@ -58,7 +61,7 @@ def _by_threshold(step: Any, x: Data, threshold: Any, positive: Any) -> Data:
     return labelled([score, float(threshold)], step.classes_[[at, 1 - at]])
 
 
-@reads("CalibratedClassifierCV", "predict_proba")
+@reads("CalibratedClassifierCV", "predict_proba", predicts=True)
 def _calibrated(step: Any, x: Data) -> Features:
     """The mean over the folds. Each has an estimator, and a calibrator for each class or for all."""
     folds, count = step.calibrated_classifiers_, len(step.classes_)
@@ -94,8 +97,3 @@ def _each_calibrated(step: Any, scores: list[Features]) -> Features:
         return values
     rest = iter(values)
     return [next(rest) if label in fold.estimator.classes_ else 0.0 for fold in folds for label in step.classes_]
-
-
-@reads("CalibratedClassifierCV", "predict")
-def _calibrated_label(step: Any, x: Data) -> Data:
-    return labelled(_calibrated(step, x), step.classes_)
