@@ -23,9 +23,15 @@ from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.values import Value
 from ringloom.compile.frontends.bindings import Bindings, Guard, same_version
 from ringloom.compile.frontends.draws import DRAWS, generator_behind, numpy_state
-from ringloom.compile.frontends.eager.engine import EngineAdapter, QuietEngine
+from ringloom.compile.frontends.eager.engine import (
+    EngineAdapter,
+    QuietEngine,
+    Refused,
+    Symbolic,
+    SymbolicCiphertext,
+    SymbolicPlaintext,
+)
 from ringloom.compile.frontends.eager.tensors import TensorRecorder, message_type
-from ringloom.compile.frontends.eager.values import Refused, Symbolic, SymbolicCiphertext, SymbolicPlaintext
 from ringloom.compile.frontends.slots.tracer import signature_of, user_source
 from ringloom.ir import Builder, EncryptedType, PlaintextType, Program
 from ringloom.ir.ckks_state import state_facts

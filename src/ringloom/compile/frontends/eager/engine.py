@@ -1,15 +1,18 @@
-"""The stand-in for an engine during a capture: each call derives a state, and emits one `ckks` operation."""
+"""The stand-ins for an engine and its values during a capture.
+
+Ciphertexts and plaintexts have states and no data. Each call derives a state, and emits one `ckks` operation.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from xdsl.ir import SSAValue
 
-from ringloom.ckks import Ciphertext, CkksEngine, Plaintext, State
+from ringloom.ckks import Ciphertext, CkksConfig, CkksEngine, Plaintext, State
 from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms.diagonals import as_shift, matrix_for_keys
 from ringloom.ckks.encoding import Values, as_numbers, as_slots
@@ -17,7 +20,6 @@ from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.operands import as_shifts, check_clear_operand, common_batch
 from ringloom.ckks.values import check_value
-from ringloom.compile.frontends.eager.values import Symbolic
 from ringloom.ir.dialects import ckks
 from ringloom.ir.operations import Op
 from ringloom.ir.types import MATERIAL, MESSAGE
@@ -26,6 +28,63 @@ from ringloom.support.torch_private import without_function_modes
 
 if TYPE_CHECKING:
     from ringloom.compile.frontends.eager.capture import EagerCapture
+
+
+class Symbolic:
+    """`value` is the program's value that it stands for."""
+
+    value: SSAValue
+    state: State
+
+    def __init__(self, value: SSAValue, config: CkksConfig, state: State, batch: tuple[int, ...]) -> None:
+        self.__dict__.update(value=value, config=config, state=state, batch=batch, key_id=b"")
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        batch: tuple[int, ...] = self.__dict__["batch"]
+        return batch
+
+    @property
+    def residues(self) -> NoReturn:
+        raise CaptureError(
+            "The data of an encrypted value is known only when the program runs, so Python cannot read it or branch on "
+            "it. Give it only to an engine that the function reaches through its arguments, globals or closure."
+        )
+
+    def _branch(self, *others: object) -> NoReturn:
+        raise CaptureError("Python cannot branch on encrypted data. Compute both sides, and combine them with a mask.")
+
+    def _arithmetic(self, *others: object) -> NoReturn:
+        raise CaptureError("A ciphertext has no operators. Call the engine, or declare `inputs` for tensor arithmetic.")
+
+    __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = _branch
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _arithmetic
+
+    def __eq__(self, other: object) -> bool:
+        return self._branch() if isinstance(other, int | float | complex) else self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+class SymbolicCiphertext(Symbolic, Ciphertext):
+    pass
+
+
+class SymbolicPlaintext(Symbolic, Plaintext):
+    pass
+
+
+class Refused:
+    """Stands for an object that a program cannot use. The function may refer to it, as long as it leaves it alone."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise CaptureError(self._reason)
+
+    __getattr__ = __call__ = __iter__ = __next__ = _refuse
 
 
 class EngineAdapter:

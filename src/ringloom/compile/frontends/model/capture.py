@@ -16,10 +16,9 @@ from ringloom.compile.analysis.extremes import find_extremes
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.analysis.tolerance import account_for_rounding, allowed_errors
 from ringloom.compile.frontends.model import options
-from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.departure import first_departure
 from ringloom.compile.frontends.model.input_ranges import accepted_ranges, draw_samples, given_ranges
-from ringloom.compile.frontends.model.inputs import additive_masks, calibration_samples, flatten_example
+from ringloom.compile.frontends.model.inputs import CallForm, additive_masks, calibration_samples, flatten_example
 from ringloom.compile.frontends.model.program import lower_trace
 from ringloom.compile.frontends.model.reference import StandIn, UserFunction, with_results
 from ringloom.compile.frontends.model.rows import row_inputs

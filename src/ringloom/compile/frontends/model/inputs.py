@@ -1,7 +1,8 @@
-"""Reads `example` and `calibration` as the shapes and the samples of the inputs."""
+"""Reads `example` and `calibration` as the shapes and the samples of the inputs, and as the form of a call."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ringloom.client.names import Names, label, merged, take_named
-from ringloom.compile.frontends.model.calling import CallForm
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.support.errors import InputError
 from ringloom.support.torch_private import pytree
@@ -19,6 +19,37 @@ from ringloom.support.trees import ordered_like
 # An iterable without a length may be endless, so reading stops at this many samples or values (512 MB).
 _CALIBRATION_SAMPLES = 10_000
 _CALIBRATION_VALUES = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class CallForm:
+    """How a function takes its flat list of input tensors: nested in positional arguments first, and then by keyword.
+
+    `nesting` is that of the positional arguments. `settings` are the keyword arguments that are no tensors.
+    """
+
+    nesting: pytree.TreeSpec
+    keywords: tuple[str, ...] = ()
+    settings: Mapping[str, object] = field(default_factory=dict)
+    masks: Mapping[int, tuple[float, torch.dtype]] = field(default_factory=dict)
+    """The Boolean inputs that the function takes as 0 for true and a very low number for false."""
+
+    @property
+    def names(self) -> tuple[str | None, ...]:
+        """The name of each input, or None for a positional one."""
+        return (*[None] * self.nesting.num_leaves, *self.keywords)
+
+    def positional(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        return tuple(pytree.tree_unflatten(inputs[: self.nesting.num_leaves], self.nesting))
+
+    def named(self, inputs: Sequence[Tensor]) -> dict[str, object]:
+        return {**dict(zip(self.keywords, inputs[self.nesting.num_leaves :], strict=True)), **self.settings}
+
+    def call(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        inputs = list(inputs)
+        for at, (low, dtype) in self.masks.items():
+            inputs[at] = torch.zeros(inputs[at].shape, dtype=dtype).masked_fill(~inputs[at], low)
+        return function(*self.positional(inputs), **self.named(inputs))
 
 
 def flatten_example(example: object, kwargs: object = None, order: Names = ()) -> tuple[list[Tensor], CallForm]:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ringloom.compile.analysis.runs import CHAINED, following
-from ringloom.compile.frontends.model.calling import CallForm
+from ringloom.compile.frontends.model.inputs import CallForm
 from ringloom.compile.frontends.model.tracing import one_at_a_time, without_objects
 from ringloom.compile.frontends.model.watching import restore_attributes
 from ringloom.compile.tensor.request import Request, Samples

@@ -20,7 +20,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ringloom.compile.frontends.model.calling import CallForm
+from ringloom.compile.frontends.model.inputs import CallForm
 from ringloom.compile.frontends.model.loops import keeping_loops
 from ringloom.compile.frontends.model.mutation import STATEFUL
 from ringloom.compile.frontends.model.sources import LIBRARIES

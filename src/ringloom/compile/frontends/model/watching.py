@@ -1,8 +1,10 @@
 """Stands between a model and Torch during a trace: it labels calls, swaps some, and keeps the model as it was."""
 
+import dis
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -11,13 +13,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ringloom.compile.frontends.model import substitutes
-from ringloom.compile.frontends.model.assertions import passing_answer
-from ringloom.compile.frontends.model.sources import Locator, running_modules
+from ringloom.compile.frontends.model.sources import LIBRARIES, Locator, running_modules
 from ringloom.support import torch_private
 from ringloom.support.errors import CaptureError
 from ringloom.support.trees import Structure
 
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
+_INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "dist-packages"))
 
 
 class Watcher(TorchFunctionMode):
@@ -54,7 +56,7 @@ class Watcher(TorchFunctionMode):
             return args[0]
         if name == "__bool__" and (flag := self._known(args[0])) is not None:
             return bool(flag)
-        if name == "__bool__" and (passing := passing_answer(frames)) is not None:
+        if name == "__bool__" and (passing := _passing_answer(frames)) is not None:
             return passing
         if name == "__getitem__":
             args = args[0], tuple(self._indices(args[1])) if isinstance(args[1], tuple) else self._index(args[1])
@@ -119,3 +121,19 @@ def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
     for name in vars(module).keys() - attributes.keys():
         del vars(module)[name]
     vars(module).update(attributes)
+
+
+def _passing_answer(frames: Sequence[FrameType]) -> bool | None:
+    """If a library asks for a tensor's truth only to raise an error, the answer with which it does not."""
+    frame = next((each for each in frames if each.f_code.co_name != "__torch_function__"), None)
+    if frame is None:
+        return None
+    file = frame.f_code.co_filename
+    if not (file.startswith(LIBRARIES) or any(folder in file for folder in _INSTALLED)):
+        return None
+    names = [each.opname for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
+    jump, *rest = (name for name in names if name not in ("TO_BOOL", "EXTENDED_ARG"))
+    if not (jump.startswith("POP_JUMP") and jump.endswith(("TRUE", "FALSE"))):
+        return None
+    end = next((name for name in rest if "JUMP" in name or name.startswith(("RETURN", "RAISE", "YIELD"))), "")
+    return jump.endswith("TRUE") if end.startswith("RAISE") else None

@@ -1,12 +1,21 @@
-"""The operators for products of matrices, normalisation and losses."""
+"""The operators for products of matrices, Fourier transforms, normalisation and losses."""
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringloom.compile.frontends.onnx.operators.table import OPERATORS, Operator, on_tensors
+from ringloom.compile.frontends.onnx.operators.table import (
+    OPERATORS,
+    Operator,
+    defines,
+    known_integer,
+    on_tensors,
+    tensor,
+    times_along,
+)
 from ringloom.support.errors import CaptureError
 
 
@@ -88,3 +97,29 @@ _LAYERS: dict[str, Operator] = {
     "SoftmaxCrossEntropyLoss": _cross_entropy,
 }
 OPERATORS.update({name: on_tensors(function) for name, function in _LAYERS.items()})
+
+
+@defines("DFT")
+def _transform(
+    x: Tensor, length: Any = None, axis: Any = None, *, opset: int, inverse: int = 0, onesided: int = 0
+) -> Tensor:
+    """A product with a matrix. A last axis of two holds the real and the imaginary part."""
+    axis = ((-2 if opset >= 20 else 1) if axis is None else known_integer(axis)) % x.ndim
+    size, parts = x.shape[axis], x.shape[-1]
+    function = (np.fft.irfft if onesided else np.fft.ifft) if inverse else np.fft.fft
+    # The transform of each real and each imaginary unit.
+    units = np.kron(np.eye(size), np.array([[1], [1j]])[:parts])
+    spectra = function(units, None if length is None else known_integer(length))
+    if onesided and not inverse:
+        spectra = spectra[:, : spectra.shape[1] // 2 + 1]
+    matrix = np.stack([spectra.real, spectra.imag] if np.iscomplexobj(spectra) else [spectra], -1)
+    y = times_along(x.movedim(axis, -2).flatten(-2), -1, matrix.reshape(len(units), -1).T)
+    return y.unflatten(-1, matrix.shape[1:]).movedim(-2, axis)
+
+
+@defines("STFT")
+def _transform_frames(x: Any, step: Any, window: Any = None, length: Any = None, onesided: int = 1) -> Tensor:
+    size = len(window) if length is None else known_integer(length)
+    starts = np.arange(0, x.shape[1] - size + 1, known_integer(step))
+    frames = tensor(x).reshape(*x.shape[:2], -1)[:, tensor(starts[:, None] + np.arange(size))]
+    return _transform(frames if window is None else frames * tensor(window)[:, None], opset=20, onesided=onesided)

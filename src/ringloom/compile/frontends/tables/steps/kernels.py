@@ -1,4 +1,4 @@
-"""Kernel functions and distances, and the transformers that are made of them."""
+"""Steps that are made of kernels and distances: transformers, support vector machines and kernel ridge regression."""
 
 import math
 from typing import Any
@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringloom.compile.frontends.tables.algebra import Features, computed, constant, linear
-from ringloom.compile.frontends.tables.machines import kernel, squared_distances
-from ringloom.compile.frontends.tables.reading import Data, reads
+from ringloom.compile.frontends.tables.algebra import Features, above, computed, constant, linear
+from ringloom.compile.frontends.tables.machines import (
+    coupled,
+    kernel,
+    pair_weights,
+    squared_distances,
+    standings,
+    votes,
+)
+from ringloom.compile.frontends.tables.reading import Data, labelled, reads
+from ringloom.compile.frontends.tables.table import dense
 
 
 @reads("_BaseKMeans Birch")
@@ -52,3 +60,56 @@ def _fourier_features(step: Any, x: Data) -> Features:
 @reads("SkewedChi2Sampler")
 def _skewed_features(step: Any, x: Data) -> Features:
     return _waves(step, computed(lambda y: torch.log(y + step.skewedness), x.features))
+
+
+def _expansion(step: Any, x: Data, vectors: Any, gamma: float | None, weights: Any, offsets: Any = 0.0) -> Features:
+    """The weighted sums of the kernel of a row with the vectors."""
+    if step.kernel == "linear":
+        return linear(x.features, dense(weights) @ dense(vectors), offsets)
+    values = computed(lambda y: kernel(y, vectors, step.kernel, gamma, step.degree, step.coef0), x.features)
+    return linear(values, weights, offsets)
+
+
+@reads("KernelRidge", "predict")
+def _ridge(step: Any, x: Data) -> Features:
+    return _expansion(step, x, step.X_fit_, step.gamma, step.dual_coef_.T)
+
+
+@reads("SVR NuSVR", "predict")
+@reads("OneClassSVM", "decision_function")
+def _single(step: Any, x: Data) -> Features:
+    return _expansion(step, x, step.support_vectors_, step._gamma, step.dual_coef_, step.intercept_)
+
+
+@reads("OneClassSVM", "predict")
+def _is_normal(step: Any, x: Data) -> Data:
+    return labelled(_single(step, x), [-1, 1])
+
+
+def _contests(step: Any, x: Data) -> Features:
+    """A decision for each pair of classes, which is positive for the first."""
+    weights = pair_weights(constant(step._dual_coef_), torch.tensor(step.n_support_))
+    return _expansion(step, x, step.support_vectors_, step._gamma, weights, step._intercept_)
+
+
+@reads("BaseSVC", "decision_function")
+def _decisions(step: Any, x: Data) -> Features:
+    if len(step.classes_) == 2:
+        return _single(step, x)
+    decisions = _contests(step, x)
+    if step.decision_function_shape == "ovo":
+        return decisions
+    return standings(above(decisions, 0, inclusive=True), decisions, len(step.classes_))
+
+
+@reads("BaseSVC", "predict")
+def _label(step: Any, x: Data) -> Data:
+    if (count := len(step.classes_)) == 2 or step.break_ties:
+        return labelled(_decisions(step, x), step.classes_)
+    return labelled(computed(lambda y: votes(y > 0, count), _contests(step, x)), step.classes_)
+
+
+@reads("BaseSVC", "predict_proba")
+def _probabilities(step: Any, x: Data) -> Features:
+    slopes, offsets = constant(step._probA), constant(step._probB)
+    return computed(lambda y: coupled((-y * slopes - offsets).sigmoid(), len(step.classes_)), _contests(step, x))

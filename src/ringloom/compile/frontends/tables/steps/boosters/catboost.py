@@ -17,8 +17,7 @@ from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import flags, softmax
 from ringloom.compile.frontends.tables.steps.boosters.catboost_splits import Json, Splits
-from ringloom.compile.frontends.tables.steps.boosters.inputs import known_names
-from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
+from ringloom.compile.frontends.tables.steps.boosters.inputs import ByName, known_names, require_order
 from ringloom.support.errors import CaptureError
 
 _BY_TARGET = ("MultiLogloss", "MultiCrossEntropy")

@@ -24,13 +24,14 @@ from ringloom.compile.frontends.tables.forests import Branch, Forest, Test, set_
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
+    ByName,
     blanked,
     category_places,
     positions,
+    require_order,
     whole_codes,
     with_categories,
 )
-from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
 from ringloom.support.errors import CaptureError
 
 Fields = dict[str, list[str]]

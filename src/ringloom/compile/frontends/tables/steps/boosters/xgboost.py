@@ -20,15 +20,16 @@ from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
 from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import flags, normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
+    ByName,
     blanked,
     category_places,
     known_names,
     positions,
     refuse_others,
+    require_order,
     whole_codes,
     with_categories,
 )
-from ringloom.compile.frontends.tables.steps.boosters.naming import ByName, require_order
 from ringloom.support.errors import CaptureError
 
 Json = dict[str, Any]
