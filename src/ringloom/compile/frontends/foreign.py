@@ -159,11 +159,11 @@ def _numpy_form(function: Any, example: Any, kwargs: Mapping[str, object] | None
     if not callable(function) or isinstance(function, torch.nn.Module):
         return None
     try:
-        tensors, form = flatten_example(torch.zeros(example.shape) if is_frame(example) else example, kwargs)
+        inputs, form = flatten_example(torch.zeros(example.shape) if is_frame(example) else example, kwargs)
     except InputError:
         return None
     try:
-        trace(function, tensors, form)
+        trace(function, inputs, form)
         return None
     except CaptureError as error:
         cause = error.__cause__
@@ -176,7 +176,7 @@ def _numpy_form(function: Any, example: Any, kwargs: Mapping[str, object] | None
         try:
             with warnings.catch_warnings(action="ignore"):
                 results = trees.leaves(
-                    each(example.copy()) if is_frame(example) else form.call(on_arrays(each), tensors)
+                    each(example.copy()) if is_frame(example) else form.call(on_arrays(each), inputs)
                 )
         except Exception as error:  # It is the user's code, and may raise anything.
             failures.append(error)

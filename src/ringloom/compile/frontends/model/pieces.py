@@ -1,4 +1,7 @@
-"""Finds out whether a value is only elements of inputs and constants, as after `cat`, `stack`, `pad` or a slice."""
+"""Follows elements back through rearrangements.
+
+A value may be only elements of inputs and constants, as after `cat`, `stack`, `pad` or a slice.
+"""
 
 import math
 from collections.abc import Sequence

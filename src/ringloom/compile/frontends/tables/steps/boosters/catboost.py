@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 
 from ringloom.compile.frontends.tables.algebra import Features, affine, computed
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
-from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
+from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import flags, softmax
 from ringloom.compile.frontends.tables.steps.boosters.catboost_splits import Json, Splits
 from ringloom.compile.frontends.tables.steps.boosters.inputs import ByName, known_names, require_order
@@ -29,11 +29,6 @@ class CatBoostModel(ByName):
             raise NotFittedError
         names: list[str] = self.model.feature_names_
         return None if names == list(map(str, range(len(names)))) else names
-
-
-@reads("CatBoostModel", ANY)
-def _by_name(step: CatBoostModel, x: Data, method: str) -> Data:
-    return step.read(method, x)
 
 
 @reads("CatBoost", "predict")

@@ -22,7 +22,7 @@ from ringloom.compile.frontends.tables.algebra import (
     where,
 )
 from ringloom.compile.frontends.tables.features import Exact, Feature, Mixed, is_nan
-from ringloom.compile.frontends.tables.reading import Data, name_of, read
+from ringloom.compile.frontends.tables.reading import ANY, Data, name_of, read, reads
 from ringloom.support.errors import CaptureError, InputError
 
 _METHODS = ("predict", "predict_proba", "decision_function")
@@ -57,12 +57,15 @@ class ByName:
         found = getattr(vars(self).get("model"), name)
         return (lambda table: self.call(name, self._ordered(table))) if name in _METHODS else found
 
-    def picked(self, x: Data) -> Data:
-        places = self._places(x.sample)
-        return Data(x.features if places is None else [x.features[at] for at in places], self._ordered(x.sample))
+    def read_booster(self, x: Data) -> Data | Features:
+        """The prediction of a model that is a bare `Booster`, and no estimator."""
+        raise NotImplementedError
 
-    def read(self, method: str, x: Data) -> Data:
-        return read(self.model, method, self.picked(x))
+    @reads("ByName", ANY)
+    def _read(self, x: Data, method: str) -> Data | Features:
+        places = self._places(x.sample)
+        x = Data(x.features if places is None else [x.features[at] for at in places], self._ordered(x.sample))
+        return read(self.model, method, x) if hasattr(self.model, "fit") else self.read_booster(x)
 
     def _ordered(self, table: Any) -> Any:
         if not is_frame(table):

@@ -21,7 +21,7 @@ from ringloom.compile.frontends.tables.algebra import (
 )
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test, set_bits
-from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
+from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     ByName,
@@ -77,12 +77,8 @@ class LightGBMModel(ByName):
                 return with_categories(frame, dict(zip(sorted(places), booster.pandas_categorical, strict=True)))
         raise CaptureError(f"it was fitted on {count} columns of the type `category`. Give those that type again")
 
-
-@reads("LightGBMModel", ANY)
-def _by_name(step: LightGBMModel, x: Data, method: str) -> Data | Features:
-    if hasattr(step.model, "fit"):
-        return step.read(method, x)
-    return _linked(*_scores(step.model, step.picked(x)))
+    def read_booster(self, x: Data) -> Features:
+        return _linked(*_scores(self.model, x))
 
 
 @reads("LGBMModel", "predict")

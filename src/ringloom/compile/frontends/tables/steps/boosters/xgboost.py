@@ -17,7 +17,7 @@ from ringloom.client.columns import Floats
 from ringloom.compile.frontends.tables.algebra import Features, affine, as_float32, computed, filled, linear
 from ringloom.compile.frontends.tables.features import Feature
 from ringloom.compile.frontends.tables.forests import Branch, Forest, Test
-from ringloom.compile.frontends.tables.reading import ANY, Data, labelled, reads
+from ringloom.compile.frontends.tables.reading import Data, labelled, reads
 from ringloom.compile.frontends.tables.scores import flags, normalised, softmax
 from ringloom.compile.frontends.tables.steps.boosters.inputs import (
     ByName,
@@ -82,13 +82,9 @@ class XGBoostModel(ByName):
 
         return self.model.predict(xgboost.DMatrix(table, enable_categorical=True), validate_features=False)
 
-
-@reads("XGBoostModel", ANY)
-def _by_name(step: XGBoostModel, x: Data, method: str) -> Data | Features:
-    if hasattr(step.model, "fit"):
-        return step.read(method, x)
-    learner = _learner(step.model)
-    return _prediction(learner, _margins(learner, step.picked(x), math.nan, None))
+    def read_booster(self, x: Data) -> Data | Features:
+        learner = _learner(self.model)
+        return _prediction(learner, _margins(learner, x, math.nan, None))
 
 
 @reads("XGBModel", "predict")
