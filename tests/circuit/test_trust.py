@@ -12,7 +12,7 @@ import ringloom as rl
 from ringloom import compile as fc
 from ringloom import ir
 from ringloom.compile.frontends.model.rules.table import RULES
-from ringloom.compile.packing.lowerings import Recipes
+from ringloom.compile.ops.polynomial import Polynomial
 from ringloom.compile.planning.emit import ProgramWriter
 from ringloom.ir.dialects import ckks, logical, semantic
 from ringloom.support import progress
@@ -87,7 +87,7 @@ def test_a_pass_that_drops_a_function_is_named():
 
 def test_a_wrong_recipe_or_expansion_is_caught(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Recipes, "_polynomial", lambda self, op, recipe, xs: [recipe.multiply(x, x) for x in xs])
+        patch.setattr(Polynomial, "lower", lambda self, recipe, router, xs: [recipe.multiply(x, x) for x in xs])
         with pytest.raises(rl.PlanningError, match=r"departs .* 'assign-levels'"):
             build()
     rotate = ProgramWriter.rotate

@@ -7,7 +7,6 @@ import torch
 
 from ringloom.ckks.layout import IndexBit, Layout, width
 from ringloom.compile.packing.axes import trimmed
-from ringloom.compile.packing.vectors import follow_route
 from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
 
@@ -46,7 +45,7 @@ def check_route(router, linear, source, target):
     slots, clear = router.keys.slots, Clear()
     x = np.random.default_rng(0).normal(size=linear.input_shape)
     route = router.route(linear, source, target)
-    actual = np.stack(follow_route(route, list(source.pack(x, slots)), clear)) * route.gain
+    actual = np.stack(route.follow(list(source.pack(x, slots)), clear)) * route.gain
     if route.reduction.overflows:
         actual *= target.pack(np.ones(target.shape), slots)
     np.testing.assert_allclose(actual, target.pack(linear.apply(torch.as_tensor(x)), slots), atol=1e-9)

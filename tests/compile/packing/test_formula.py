@@ -61,7 +61,7 @@ def test_the_inner_tiles_of_an_image_share_their_diagonals(no_listing):
     def distinct(size):
         linear = convolution(2, 2, size, 3, padding=1)
         layout = Layout.parse(f"2x{size}x{size}[a0 b1:0 c1:0]", linear.input_shape)
-        (part,) = check_route(Router(Keys(32)), linear, layout, layout)[0].parts
+        (part,) = check_route(Router(Keys(32)), linear, layout, layout)[0].matrices
         return part.matrix.diagonal_count
 
     assert distinct(24) == distinct(12)
@@ -70,7 +70,7 @@ def test_the_inner_tiles_of_an_image_share_their_diagonals(no_listing):
 def test_a_batch_in_the_low_bits_needs_one_value_for_each_run(no_listing):
     linear = dense(6, 12, batch=32)
     source, target = Layout.parse("32x12[b1:0 a4:0]", (32, 12)), Layout.parse("32x6[b1:0 a4:0]", (32, 6))
-    (part,) = Router(Keys(CONFIG.slots)).route(linear, source, target).parts
+    (part,) = Router(Keys(CONFIG.slots)).route(linear, source, target).matrices
     assert part.matrix.runs([0]).shape == (1, 4)
     x, clear = torch.randn(32, 12).double(), ClearEvaluator(CONFIG, noisy=False)
     results = clear.block_transform([clear.encrypt(slots) for slots in source.pack(x)], part.matrix)

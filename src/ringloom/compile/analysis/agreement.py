@@ -65,9 +65,7 @@ def leave_out(runs: CalibrationRuns, doubtful: Functions, tied: Mapping[Operatio
     """
 
     def marked(op: Operation, x: Tensor) -> Tensor:
-        function = runs.evaluator.function_of(op)
-        assert function is not None
-        return function(x).where(~(doubtful[op](x) | x.isnan()), math.nan)
+        return formula_of(op)(x).where(~(doubtful[op](x) | x.isnan()), math.nan)
 
     steps = [op for op in runs.block.walk() if isinstance(op, FunctionOp) and formula_of(op).has_steps]
     # A step passes on what it cannot know, though NaN > 0 is false.

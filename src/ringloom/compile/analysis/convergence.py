@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from xdsl.dialects import scf
+from xdsl.ir import Operation
 
-from ringloom.compile.analysis.evaluate import Evaluator, Round
+from ringloom.compile.analysis.evaluate import Evaluator
+from ringloom.compile.analysis.walker import Round
 from ringloom.ir import Program
 from ringloom.ir.types import is_encrypted
 from ringloom.support.bits import is_power_of_two
@@ -30,11 +31,11 @@ class ConvergenceFinder(Evaluator):
 
     def __init__(self, program: Program, materials: dict[str, object]) -> None:
         super().__init__(program, materials)
-        self.needed: dict[scf.ForOp, int] = {}
+        self.needed: dict[Operation, int] = {}
         self._generator = torch.Generator().manual_seed(0)
 
-    def _loop(self, loop: scf.ForOp, rounds: int, state: list[Tensor], advance: Round) -> list[Tensor]:
-        done = 0
+    def repeat(self, loop: Operation, state: list[Tensor], advance: Round[Tensor]) -> list[Tensor]:
+        done, rounds = 0, self.rounds(loop)
         while done < rounds:
             before, state, done = state, advance(state), done + 1
             due = done >= _FIRST_CHECK and is_power_of_two(done) and 4 * done <= rounds
@@ -43,7 +44,7 @@ class ConvergenceFinder(Evaluator):
         self.needed[loop] = max(self.needed.get(loop, 0), done)
         return state
 
-    def _returns(self, loop: scf.ForOp, state: list[Tensor], advance: Round, rounds: int) -> bool:
+    def _returns(self, loop: Operation, state: list[Tensor], advance: Round[Tensor], rounds: int) -> bool:
         pushed = [
             value + _PUSH * _size(value) * torch.randn(value.shape, generator=self._generator)
             if is_encrypted(result)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.compile.analysis.walker import Walker
 from ringloom.ir.analysis.constants import rounds_of
+from ringloom.ir.analysis.control import blocks_of
 from ringloom.ir.types import is_encrypted
 
 UNKNOWN_ROUNDS = 10
@@ -22,44 +24,50 @@ def known_rounds(loop: Operation) -> int | None:
     return rounds_of(loop) if isinstance(loop, scf.ForOp) else None
 
 
-def times_run(op: Operation) -> int:
+def times_run(op: Operation, unknown_rounds: int = UNKNOWN_ROUNDS) -> int:
     """How often an operation runs in one call, at the most where it stands in a branch."""
-    times, parent = 1, op.parent_op()
-    while parent is not None:
-        if isinstance(parent, scf.ForOp | scf.WhileOp):
-            rounds = known_rounds(parent)
-            times *= UNKNOWN_ROUNDS if rounds is None else rounds
-        parent = parent.parent_op()
-    return times
+    parent = op.parent_op()
+    return 1 if parent is None else _rounds(parent, unknown_rounds) * times_run(parent, unknown_rounds)
 
 
-def path_depths(
-    block: Block, levels: Callable[[Operation], int], depths: dict[SSAValue, int] | None = None
-) -> dict[SSAValue, int]:
-    """For each value, the levels along the longest path to it. Inside a loop, that is in its first round."""
-    depths = {} if depths is None else depths
-    for op in block.ops:
-        depth = entry = max((depths.get(operand, 0) for operand in op.operands), default=0)
-        for inner in (inner for region in op.regions for inner in region.blocks):
-            depths.update(dict.fromkeys(filter(is_encrypted, inner.args), entry))
-            path_depths(inner, levels, depths)
-            depth = max([depth, *(depths.get(value, 0) for value in _ends(inner))])
-        if op.regions and not isinstance(op, scf.IfOp):
-            rounds = known_rounds(op)
-            depth += depth_per_round(op, levels) * max((UNKNOWN_ROUNDS if rounds is None else rounds) - 1, 0)
-        depths.update(dict.fromkeys(filter(is_encrypted, op.results), depth + (0 if op.regions else levels(op))))
-    return depths
+def _rounds(op: Operation, unknown: int = UNKNOWN_ROUNDS) -> int:
+    rounds = known_rounds(op) if isinstance(op, scf.ForOp | scf.WhileOp) else 1
+    return unknown if rounds is None else rounds
+
+
+def path_depths(block: Block, levels: Callable[[Operation], int]) -> dict[SSAValue, int]:
+    """For each encrypted value, the levels along the longest path to it. Inside a loop, that is in its first round."""
+    walker = _Depths(levels)
+    walker.deepest_end(block, 0)
+    return walker.facts
 
 
 def depth_per_round(loop: Operation, levels: Callable[[Operation], int]) -> int:
     """The levels on the longest path from a loop's carried values to those of the next round."""
-    total = 0
-    for block in (region.block for region in loop.regions):
-        # Paths that start at a carried value start this high, which tells them from all others.
-        depths = path_depths(block, levels, dict.fromkeys(filter(is_encrypted, block.args), _CARRIED))
-        total += max([_CARRIED, *(depths.get(value, 0) for value in _ends(block))]) - _CARRIED
-    return total
+    return sum(_Depths(levels).deepest_end(block, _CARRIED) - _CARRIED for block in blocks_of(loop))
 
 
-def _ends(block: Block) -> Sequence[SSAValue]:
-    return block.last_op.operands if block.last_op else ()
+class _Depths(Walker[int]):
+    def __init__(self, levels: Callable[[Operation], int]) -> None:
+        super().__init__()
+        self._levels = levels
+
+    def deepest_end(self, block: Block, entry: int) -> int:
+        return max([entry, *self.walk(block, [entry] * len(block.args))])
+
+    def initial(self, value: SSAValue) -> int:
+        return 0
+
+    def define(self, value: SSAValue, fact: int) -> None:
+        if is_encrypted(value):
+            self.facts[value] = fact
+
+    def transfer(self, op: Operation, facts: Sequence[int]) -> list[int]:
+        return [max(facts, default=0) + self._levels(op)] * len(op.results)
+
+    def control(self, op: Operation, facts: list[int]) -> list[int]:
+        """All the values that enter count as deep as the deepest, and so do all that leave."""
+        depth = max(self.deepest_end(block, max(facts, default=0)) for block in blocks_of(op))
+        if (rounds := _rounds(op)) > 1:
+            depth += (rounds - 1) * depth_per_round(op, self._levels)
+        return [depth] * len(op.results)

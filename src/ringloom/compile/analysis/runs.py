@@ -12,19 +12,20 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from ringloom.compile.analysis.convergence import LONG_LOOP, ConvergenceFinder
+from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.analysis.evaluate import Evaluator, Functions, Watch
 from ringloom.compile.ops.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import shape_of
+from ringloom.compile.tensor.values import shape_of, values_of
 from ringloom.ir import Program
 from ringloom.ir.analysis.constants import rounds_of
 from ringloom.ir.dialects import core, logical, semantic
 from ringloom.ir.dialects.tensor import LinearOp, OneHotOp
 from ringloom.ir.locations import source_of
-from ringloom.ir.rewriting import producer
+from ringloom.ir.rewriting import definer, producer
 from ringloom.pipeline import Compilation
 from ringloom.support.errors import PlanningError
 from ringloom.support.progress import announce
@@ -156,9 +157,8 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, block: Block) -> Self:
-        values = (*block.args, *(value for op in block.walk() for value in op.results))
         branches = any(isinstance(op, scf.IfOp | scf.WhileOp) for op in block.walk())
-        return cls(work_of(block), max(map(_elements, values)), branches)
+        return cls(work_of(block), max(map(_elements, values_of(block))), branches)
 
     def samples(self, calls: int = 1, copies: int = 1) -> int:
         """How many samples make a piece, if each goes through so many `calls` in so many `copies`."""
@@ -167,12 +167,7 @@ class Load(NamedTuple):
 
 
 def work_of(block: Block) -> int:
-    total = sum(map(_elements, block.args))
-    for op in block.ops:
-        rounds = (rounds_of(op) if isinstance(op, scf.ForOp) else None) or _ASSUMED_ROUNDS
-        rounds = 1 if isinstance(op, scf.IfOp) else rounds
-        total += sum(map(_elements, op.results)) + rounds * sum(work_of(region.block) for region in op.regions)
-    return total
+    return sum(_elements(value) * times_run(definer(value), _ASSUMED_ROUNDS) for value in values_of(block))
 
 
 def _elements(value: SSAValue) -> int:

@@ -1,1 +1,1 @@
-"""The operations on whole tensors, one to a file."""
+"""The operations on whole tensors. Each file has one's meaning, bounds, rows and recipe, and `table.py` lists them."""

@@ -19,7 +19,6 @@ from ringloom.compile.packing.entries import Pattern, Places, count_entries, has
 from ringloom.compile.packing.formula import MAX_SLOTS, MapFormula, number_rows
 from ringloom.compile.packing.reduction import Reduction
 from ringloom.compile.packing.steps import Keys, split_shifts
-from ringloom.compile.tensor.maps.blocks import Convolution, Dense
 from ringloom.support.errors import PlanningError
 
 # A map with fewer entries than this chains its giant steps: see `is_chained`.
@@ -43,7 +42,7 @@ class Terms(NamedTuple):
     babies: Integers
 
 
-class Part(NamedTuple):
+class Submatrix(NamedTuple):
     """A matrix from some of the core's input ciphertexts to some of its outputs."""
 
     inputs: list[int]
@@ -169,7 +168,7 @@ class Diagonals:
         sizes = reduce(np.multiply.outer, (counts[counts > 0] for counts in along), np.ones(1, np.int64)).ravel()
         return int(sizes[terms.inputs].sum()) == count_entries(core)
 
-    def parts(self, terms: Terms) -> Iterator[Part]:
+    def matrices(self, terms: Terms) -> Iterator[Submatrix]:
         """The matrices for the terms of all `labels`, one for each set of ciphertexts that depend on each other."""
         # A server loads this module, and starts sooner without SciPy.
         from scipy.sparse import coo_array
@@ -180,7 +179,7 @@ class Diagonals:
         formula, arguments = self._formula(), np.stack(terms, 1)
         size = len(arguments) * formula.period // formula.grain
         self._limit(size <= _MAX_VALUES)
-        if size > _COMPARED_BELOW or any(isinstance(f.block, Dense | Convolution) for f in formula.core.factors):
+        if size > _COMPARED_BELOW or formula.core.weighted:
             kinds = formula.kinds(arguments)
         else:
             values = formula.diagonals(arguments) + 0.0
@@ -198,7 +197,7 @@ class Diagonals:
             table = np.stack([local_outputs, terms.giants[members], local_inputs, terms.babies[members], numbers], 1)
             table, own = table[np.lexsort(table.T[::-1])], arguments[members[first]]
             matrix = BlockMatrix(len(inputs), len(outputs), table, own, None, self.is_chained, formula)
-            yield Part(inputs.tolist(), outputs.tolist(), matrix)
+            yield Submatrix(inputs.tolist(), outputs.tolist(), matrix)
 
     def _formula(self) -> MapFormula:
         period, repeats = self._reduction.diagonal_period, self._reduction.repeats

@@ -9,7 +9,6 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.ckks.layout import Layout
 from ringloom.compile.ops.one_hot import digits_of
 from ringloom.compile.packing import costs
-from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.values import layout_of
 
@@ -33,20 +32,3 @@ def in_digits(hot: SSAValue, keys: Keys) -> Layout:
 
     best = min(map(radices, range(1, _MOST_FACTORS + 1)), key=cost)
     return replace(layout, shape=layout.shape[:-1], digits=replace(digits, factors=best if len(best) > 1 else ()))
-
-
-def multiply_digits(op: Operation, recipe: Recipe, xs: Sequence[Part]) -> list[Part]:
-    digits = layout_of(op.operands[0]).digits
-    if digits is None or not digits.factors:
-        return list(xs)
-
-    def products(groups: Sequence[Sequence[Part]], count: int | None = None) -> list[Part]:
-        if len(groups) == 1:
-            return list(groups[0])
-        high, low = products(groups[: len(groups) // 2]), products(groups[len(groups) // 2 :])
-        return [recipe.multiply(*pair) for pair in [(a, b) for a in high for b in low][:count]]
-
-    rest, outputs = iter(xs), []
-    for _ in range(len(xs) // sum(digits.factors)):
-        outputs += products([[next(rest) for _ in range(radix)] for radix in digits.factors], recipe.layout.grid[-1])
-    return outputs

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ringloom.ckks.layout import Floats, Integers
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse, weights_of
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 
 SAMPLE_SIZE = 8192
@@ -175,7 +175,7 @@ def _digits(size: int) -> list[int]:
 
 
 def _is_full(block: Block) -> bool:
-    return isinstance(block, Ones) or (isinstance(block, Dense) and _is_mostly_nonzero(weights_of(block)))
+    return isinstance(block, Ones) or (isinstance(block, Dense) and _is_mostly_nonzero(block.weights))
 
 
 def _is_mostly_nonzero(weights: torch.Tensor) -> bool:

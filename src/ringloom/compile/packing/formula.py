@@ -24,7 +24,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ringloom.ckks.layout import MAX_BITS, Floats, Integers, Layout
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse, weights_of
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 
 MAX_SLOTS = 1 << 28
@@ -204,7 +204,7 @@ def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Sum]:
                 yield _Sum(first % dilation, -(start % dilation), 1)
             yield _Sum(-(first // dilation), start // dilation, taps)
             down, across = down * taps - first // dilation, across * taps + start // dilation
-        yield _Sum(down, across, None, weights_of(block).numpy().ravel())
+        yield _Sum(down, across, None, block.weights.numpy().ravel())
         yield _scales(block, to, source)
 
 

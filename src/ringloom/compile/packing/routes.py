@@ -15,7 +15,7 @@ ranks can then share out.
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, reduce
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -25,15 +25,15 @@ from ringloom.ckks.block_matrix import count_rotations
 from ringloom.ckks.layout import IndexBit, Integers, Layout, width
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.axes import split_view, trimmed
-from ringloom.compile.packing.diagonals import Diagonals, Part
+from ringloom.compile.packing.diagonals import Diagonals, Submatrix
 from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, has_only_ones, sample_entries, structure
 from ringloom.compile.packing.gathers import after_gather
 from ringloom.compile.packing.products import identity_map
+from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.reduction import Reduction, reduce_map
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.maps.blocks import Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
-from ringloom.compile.tensor.scaling.merging import has_weights
 from ringloom.support.errors import PlanningError
 
 # Past so many steps of rotating and adding, diagonals may be cheaper, as many ciphertexts then share their rotations.
@@ -44,16 +44,49 @@ _MANY_PIECES = 32
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """A reduction whose core is `parts`, for one level, or `moves` of whole ciphertexts: (output, input, shift)."""
+    """A reduction whose core is `matrices`, for one level, or `moves` of whole ciphertexts: (output, input, shift)."""
 
     reduction: Reduction
-    parts: tuple[Part, ...]
+    matrices: tuple[Submatrix, ...]
     moves: tuple[tuple[int, int, int], ...]
 
     @property
     def gain(self) -> float:
         """The factor that is still to be applied to the result."""
-        return 1.0 if self.parts else self.reduction.core.gain
+        return 1.0 if self.matrices else self.reduction.core.gain
+
+    def follow(self, inputs: Sequence[Part], recipe: Recipe) -> list[Part]:
+        """The ciphertexts of the result, less `gain`. Unused slots must be zero in `inputs`."""
+        reduction = self.reduction
+
+        def rotate_and_add(x: Part, shifts: Sequence[int]) -> Part:
+            for shift in shifts:
+                x = recipe.add(x, recipe.rotate(x, shift))
+            return x
+
+        def run_core(sources: list[list[int]]) -> dict[int, Part]:
+            @cache
+            def source(number: int, shift: int) -> Part:
+                if shift:
+                    return recipe.rotate(source(number, 0), shift)
+                return rotate_and_add(reduce(recipe.add, (inputs[each] for each in sources[number])), reduction.sums)
+
+            results: dict[int, Part] = {}
+            for piece in self.matrices:
+                transformed = recipe.transform([source(number, 0) for number in piece.inputs], piece.matrix)
+                results.update(zip(piece.outputs, transformed, strict=True))
+            for output, number, shift in self.moves:
+                moved = source(number, shift)
+                results[output] = recipe.add(results[output], moved) if output in results else moved
+            return results
+
+        outputs: dict[int, Part] = {}
+        for sources, targets in zip(reduction.inputs.tolist(), reduction.outputs.tolist(), strict=True):
+            for number, x in run_core(sources).items():
+                outputs |= dict.fromkeys(targets[number], rotate_and_add(x, reduction.folds + reduction.spreads))
+        if missing := set(range(reduction.outputs.size)) - set(outputs):
+            outputs |= dict.fromkeys(missing, recipe.zero(inputs[0]))
+        return [outputs[number] for number in range(len(outputs))]
 
 
 # Planning packs one model for several rings, and most of its layouts come out the same.
@@ -65,8 +98,8 @@ class Router:
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
-        self.gathered = lru_cache(maxsize=None)(after_gather)
-        self._structure = lru_cache(maxsize=None)(structure)
+        self.gathered = cache(after_gather)
+        self._structure = cache(structure)
         self._estimates: dict[Hashable, tuple[float, bool]] = {}
 
     def cost(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool = False) -> float:
@@ -124,7 +157,7 @@ class Router:
         diagonals = Diagonals(reduction)
         terms = diagonals.terms(diagonals.labels(), self.keys)
         if not diagonals.moves_whole_ciphertexts(terms):
-            return Route(reduction, tuple(diagonals.parts(terms)), ())
+            return Route(reduction, tuple(diagonals.matrices(terms)), ())
         columns = (terms.outputs.tolist(), terms.inputs.tolist(), diagonals.whole_shifts(terms).tolist())
         return Route(reduction, (), tuple(zip(*columns, strict=True)))
 
@@ -138,7 +171,7 @@ class Router:
                 needs_mask = reduction.overflows and not may_overflow
                 copies = max(1.0, math.prod(plain[1].shape) / math.prod(source.shape))
                 best = (self._estimate(reduction, needs_mask, copies), True)
-                if needs_mask or (reduction.doublings > _MANY_DOUBLINGS and not has_weights(linear)):
+                if needs_mask or (reduction.doublings > _MANY_DOUBLINGS and not linear.has_weights):
                     unspread = reduce_map(*plain, target, broadcast=False)
                     best = min(best, (self._estimate(unspread, False, copies), False))
             self._estimates[key] = best

@@ -2,17 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
-from xdsl.ir import Operation
-
-from ringloom.ckks.state import polynomial_levels
-from ringloom.compile.analysis.depths import encrypted_operands, path_depths
-from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.maps.blocks import Convolution, Dense
+from ringloom.compile.analysis.depths import path_depths
+from ringloom.compile.ops.table import tensor_operation
 from ringloom.compile.tensor.values import facts_of, shape_of
-from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 
@@ -33,19 +27,11 @@ class Forecast:
     @classmethod
     def of(cls, compilation: Compilation) -> Self:
         block = compilation.program.function().body.block
-        operations, levels = list(block.walk()), partial(_least_levels, materials=compilation.material_bindings)
-        values = list(filter(is_encrypted, (*block.args, *(result for op in operations for result in op.results))))
+        levels = {op: tensor_operation(op, compilation.material_bindings).least_levels() for op in block.walk()}
+        values = list(filter(is_encrypted, (*block.args, *(result for op in levels for result in op.results))))
         return cls(
-            max(path_depths(block, levels).values(), default=0),
-            max(map(levels, operations)),
+            max(path_depths(block, levels.__getitem__).values(), default=0),
+            max(levels.values()),
             max(math.prod(shape_of(value)) for value in values),
             _UNSEEN_ROUNDINGS * math.hypot(*(facts_of(value).sensitivity for value in values)),
         )
-
-
-def _least_levels(op: Operation, materials: Materials) -> int:
-    if isinstance(op, tensor.PolynomialOp):
-        return polynomial_levels(len(material_of(op, materials)) - 1)
-    if isinstance(op, tensor.LinearOp):
-        return int(any(isinstance(factor.block, Dense | Convolution) for factor in material_of(op, materials).factors))
-    return int(isinstance(op, semantic.Multiply | tensor.ContractOp) and len(encrypted_operands(op)) == 2)

@@ -27,3 +27,10 @@ class Interval(NamedTuple):
     @property
     def peaks(self) -> Tensor:
         return torch.maximum(-self.low, self.high)
+
+
+def between(low: float, high: float) -> Interval:
+    return Interval(*torch.tensor([low, high], dtype=torch.float64))
+
+
+ANYTHING = between(-UNBOUNDED, UNBOUNDED)

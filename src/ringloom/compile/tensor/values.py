@@ -137,8 +137,11 @@ def carried_values(op: Operation) -> Iterator[Sequence[SSAValue]]:
         yield from zip(*ends, op.results, strict=True)
 
 
-def encrypted_values(block: Block) -> list[SSAValue]:
-    """Every encrypted argument and result under a block."""
+def values_of(block: Block) -> list[SSAValue]:
+    """Every argument and result under a block."""
     blocks = [block, *(region.block for op in block.walk() for region in op.regions)]
-    values = [*(argument for each in blocks for argument in each.args), *(r for op in block.walk() for r in op.results)]
-    return [value for value in values if is_encrypted(value)]
+    return [*(argument for each in blocks for argument in each.args), *(r for op in block.walk() for r in op.results)]
+
+
+def encrypted_values(block: Block) -> list[SSAValue]:
+    return list(filter(is_encrypted, values_of(block)))

@@ -12,10 +12,10 @@ from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.analysis.bounds import Ranges
-from ringloom.compile.analysis.evaluate import aligned
 from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
 from ringloom.compile.analysis.rows import row_axes
 from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
+from ringloom.compile.ops.operation import aligned
 from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, ROUGH_FIT, expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
@@ -101,9 +101,7 @@ class ExpandSoftmaxPass(RewritePass):
             halvings = [2.0**-k for k in range(1 + _MOST_SQUARINGS)]
             plain = torch.stack([(scores * each).logsumexp(axis, keepdim=True) for each in halvings])
             logs[op].append(torch.stack([plain, plain - torch.stack([mean * each for each in halvings])]))
-            function = runs.evaluator.function_of(op)
-            assert function is not None
-            return function(x, mask)
+            return runs.evaluator.function_of(op)(x, mask)
 
         for numbers in runs.pieces(SURVEY_WORK, fewest=_FEWEST):
             runs.run(numbers, functions={op: partial(record, op) for op in ops})

@@ -81,6 +81,14 @@ class Dense:
     def count(self) -> int:
         return self.matrix.numel()
 
+    @property
+    def weights(self) -> Tensor:
+        """Without the factors of rows and columns, which are never zero."""
+        return self.matrix
+
+    def with_weights(self, weights: Tensor) -> "Dense":
+        return replace(self, matrix=weights)
+
     def scaled(self) -> Tensor:
         """The whole matrix, in float64."""
         return _times(_times(self.matrix.double(), self.row_scale, 0), self.column_scale, 1)
@@ -174,6 +182,13 @@ class Convolution:
     def count(self) -> int:
         return self.shape[0] * self.weight[0].numel()
 
+    @property
+    def weights(self) -> Tensor:
+        return self.weight
+
+    def with_weights(self, weights: Tensor) -> "Convolution":
+        return replace(self, weight=weights)
+
     def scaled(self) -> Tensor:
         """The whole kernel, in float64."""
         weight = _times(self.weight.double(), self.row_scale, 0)
@@ -211,15 +226,6 @@ class Convolution:
 
 def _times(x: Tensor, scale: Tensor | None, axis: int) -> Tensor:
     return x if scale is None else x * scale.to(x.dtype).reshape(-1, *[1] * (x.dim() - axis - 1))
-
-
-def weights_of(block: Dense | Convolution) -> Tensor:
-    """Without the factors of rows and columns, which are never zero."""
-    return block.matrix if isinstance(block, Dense) else block.weight
-
-
-def with_weights(block: Dense | Convolution, weights: Tensor) -> Dense | Convolution:
-    return replace(block, matrix=weights) if isinstance(block, Dense) else replace(block, weight=weights)
 
 
 # Each has `shape`, `count` (at least the number of entries), `entries()`, and `apply` from [n, columns] to [n, rows].

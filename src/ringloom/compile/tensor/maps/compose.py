@@ -8,16 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import (
-    Block,
-    Convolution,
-    Dense,
-    Entries,
-    Identity,
-    Sparse,
-    weights_of,
-    with_weights,
-)
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Entries, Identity, Sparse
 from ringloom.compile.tensor.maps.constructors import compact, diagonal_map, make_map, matrix_block
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape, Stride
 
@@ -138,7 +129,7 @@ def _scale_block(block: Dense | Convolution, scale: Tensor, outputs: bool) -> De
     """A factor of zero goes into the weights, where packing looks for zeros."""
     if not (kept := scale != 0).all():
         mask = kept[:, None] if outputs else kept[block.sources()] if isinstance(block, Convolution) else kept
-        block = with_weights(block, weights_of(block) * (mask if isinstance(block, Dense) else mask[..., None, None]))
+        block = block.with_weights(block.weights * (mask if isinstance(block, Dense) else mask[..., None, None]))
     known = block.row_scale if outputs else block.column_scale
     scale = scale.where(kept, 1.0)
     scale = scale if known is None else known * scale

@@ -6,16 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import (
-    Block,
-    Convolution,
-    Dense,
-    Identity,
-    Ones,
-    Sparse,
-    weights_of,
-    with_weights,
-)
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape, Stride
 
 
@@ -70,9 +61,9 @@ def _simplest(block: Block) -> tuple[Block, float]:
 def _narrowest(block: Dense | Convolution) -> Dense | Convolution:
     """With its weights in the narrowest type that holds them exactly. Capture widens every constant to float64."""
     for dtype in (torch.float32, torch.float16):
-        weights = weights_of(block)
+        weights = block.weights
         if weights.itemsize > dtype.itemsize and torch.equal((narrow := weights.to(dtype)).to(weights.dtype), weights):
-            block = with_weights(block, narrow)
+            block = block.with_weights(narrow)
     return block
 
 

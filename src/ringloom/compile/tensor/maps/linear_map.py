@@ -9,17 +9,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ringloom.compile.tensor.maps.blocks import (
-    Block,
-    Convolution,
-    Dense,
-    Entries,
-    Identity,
-    Ones,
-    Sparse,
-    weights_of,
-    with_weights,
-)
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Entries, Identity, Ones, Sparse
 
 Shape = tuple[int, ...]
 
@@ -71,6 +61,17 @@ class LinearMap:
         blocks = [factor.block for factor in self.factors]
         copies = all(isinstance(block, Identity | Ones) and _is_gather(block) for block in blocks)
         return self.gain == 1 and copies and any(isinstance(block, Ones) for block in blocks)
+
+    @property
+    def weighted(self) -> list[Dense | Convolution]:
+        """The blocks that hold a layer's weights."""
+        return [factor.block for factor in self.factors if isinstance(factor.block, Dense | Convolution)]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it multiplies by anything but its gain and 1, and so takes any further scaling for free."""
+        sparse = (factor.block for factor in self.factors if isinstance(factor.block, Sparse))
+        return bool(self.weighted) or any((block.values != 1).any() for block in sparse)
 
     @cached_property
     def energy(self) -> float:
@@ -222,7 +223,7 @@ def _is_sound(block: Block) -> bool:
             and bool(((index >= 0) & (index < size)).all())
             for index, size in zip((block.rows, block.columns), block.shape, strict=True)
         )
-    weights, sizes = weights_of(block), block.shape
+    weights, sizes = block.weights, block.shape
     if isinstance(block, Convolution):
         settings, sizes = (*block.size, *block.stride, *block.dilation), (len(weights), block.input_shape[0])
         if (
@@ -243,5 +244,5 @@ def _is_sound(block: Block) -> bool:
 def _map_values(block: Block, function: Callable[[Tensor], Tensor]) -> Block:
     if isinstance(block, Dense | Convolution):
         rows, columns = (None if scale is None else function(scale) for scale in (block.row_scale, block.column_scale))
-        return replace(with_weights(block, function(weights_of(block).double())), row_scale=rows, column_scale=columns)
+        return replace(block.with_weights(function(block.weights.double())), row_scale=rows, column_scale=columns)
     return replace(block, values=function(block.values)) if isinstance(block, Sparse) else block

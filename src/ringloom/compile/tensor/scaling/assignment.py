@@ -19,7 +19,6 @@ from ringloom.compile.tensor.maps.compose import scales_in_place
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.scaling.factors import ONE, SCALABLE, carried_through, contracted, spread_over
-from ringloom.compile.tensor.scaling.merging import has_weights
 from ringloom.compile.tensor.scaling.storage import (
     GAIN,
     INPUT,
@@ -175,7 +174,7 @@ class ScaleAssignment:
         result = op.results[0]
         for variable in given.powers:
             variable.restrict(lambda tensor: scales_in_place(linear, tensor, outputs=False))
-        if has_weights(linear) or linear.gain == 0:
+        if linear.has_weights or linear.gain == 0:
             self._holds_weights = True
             if not scales_in_place(linear, given.factor, outputs=False):
                 return self._free(result, _profile(spread_over(linear, given.factor.abs())[0]))

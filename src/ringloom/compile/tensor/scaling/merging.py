@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.maps.blocks import Convolution, Dense, Identity, Ones, Sparse
+from ringloom.compile.tensor.maps.blocks import Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
 from ringloom.compile.tensor.maps.linear_map import LinearMap
@@ -61,14 +61,6 @@ def _erase_unused(ops: list[Operation | None]) -> None:
             ops += [producer(operand) for operand in op.operands]
             op.detach()
             op.erase()
-
-
-def has_weights(linear: LinearMap) -> bool:
-    """Whether a map multiplies by anything but its gain and 1, and so takes any further scaling for free."""
-    blocks = [factor.block for factor in linear.factors]
-    return any(
-        isinstance(b, Dense | Convolution) or (isinstance(b, Sparse) and bool((b.values != 1).any())) for b in blocks
-    )
 
 
 def _is_relabelling(linear: LinearMap) -> bool:
@@ -137,12 +129,12 @@ class _Merger:
                 result = x.linear(scale_outputs(before, scale))
         else:
             linear = material_of(op, self._materials)
-            if before_scale is not None and (alone or has_weights(linear)) and self._takes(linear, before_scale, False):
+            if before_scale is not None and (alone or linear.has_weights) and self._takes(linear, before_scale, False):
                 result = x.linear(scale_inputs(linear, before_scale))
             elif before_shift is not None and alone and self._merges_past(producer(x.value), linear):
                 result = x.linear(linear) + linear.apply_broadcast(before_shift)
             elif before is not None and (alone or before.is_gather) and (merged := self._merged(before, linear)):
-                emitter.builder.location = (inner if has_weights(before) and not has_weights(linear) else op).location
+                emitter.builder.location = (inner if before.has_weights and not linear.has_weights else op).location
                 result = x.linear(merged)
             elif self._splits_over(inner, linear):
                 result = x.linear(linear) + Traced(emitter, inner.operands[1]).linear(linear)
@@ -152,7 +144,7 @@ class _Merger:
         """Whether scaling the map's inputs or outputs keeps it as cheap as it is."""
         if scale.numel() == 1 or scales_in_place(linear, scale, outputs):
             return True
-        if _is_relabelling(linear) or not (self._final or has_weights(linear) or not scale.all()):
+        if _is_relabelling(linear) or not (self._final or linear.has_weights or not scale.all()):
             return False
         diagonal = diagonal_map(linear.output_shape if outputs else linear.input_shape, scale)
         return self._merged(*((linear, diagonal) if outputs else (diagonal, linear))) is not None
@@ -175,7 +167,7 @@ class _Merger:
     def _absorbs(self, value: SSAValue, linear: LinearMap) -> bool:
         """Whether a matrix that narrows a value merges with the maps that each fill a part of it, as in `cat`."""
         narrows = math.prod(linear.output_shape) < math.prod(linear.input_shape)
-        if not (narrows and has_weights(linear) and _kinds(linear) <= {Identity, Dense, Sparse}):
+        if not (narrows and linear.has_weights and _kinds(linear) <= {Identity, Dense, Sparse}):
             return False
         merged = [self._merged(piece, linear) for piece in self._pieces(value)]
         return bool(merged) and sum(each.count if each else math.inf for each in merged) <= self._growth * linear.count

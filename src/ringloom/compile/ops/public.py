@@ -1,0 +1,41 @@
+"""Public work: constants, and the calls of PyTorch that run in the clear."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringloom.compile.ops.operation import TensorOperation
+from ringloom.compile.tensor.values import shape_of
+from ringloom.ir import get_attribute
+from ringloom.ir.dialects import torch as calls
+
+_CONVERSIONS = ("double", "aten._to_copy.default", "aten.view.dtype")
+
+
+class Material(TensorOperation):
+    def evaluate(self) -> Tensor:
+        return self.materials[get_attribute(self.op, "symbol")][None]
+
+
+class Number(TensorOperation):
+    def evaluate(self) -> int:
+        return get_attribute(self.op, "value")
+
+
+class Call(TensorOperation):
+    def evaluate(self, *operands: Any) -> Any:
+        if (target := calls.audited_callable(self.op)) is None:
+            return super().evaluate(*operands)
+        results = []
+        for sample in range(max(map(len, operands))):
+            args, kwargs = calls.call_arguments(self.op, [operand[sample % len(operand)] for operand in operands])
+            results.append(target(*args, **kwargs))
+        return torch.stack(results) if isinstance(results[0], Tensor) else tuple(results)
+
+    def is_elementwise(self) -> bool:
+        op = self.op
+        converts = get_attribute(op, calls.TARGET) in _CONVERSIONS and shape_of(op.results[0]) == shape_of(
+            op.operands[0]
+        )
+        return converts or torch.Tag.pointwise in getattr(calls.audited_callable(op), "tags", ())
