@@ -1,6 +1,6 @@
 """The public names. Type checkers and editors read this file, and so does `__init__.py`."""
 
-from .analysis.measure_values import MeasureValuesPass as MeasureValuesPass
+from .analysis.measuring import MeasureValuesPass as MeasureValuesPass
 from .callable.function import compile as compile
 from .callable.signature import CallSignature as CallSignature
 from .checks.check_accuracy import CheckAccuracyPass as CheckAccuracyPass
@@ -69,4 +69,4 @@ from .tensor.approximation.equalize_columns import EqualizeColumnsPass as Equali
 from .tensor.approximation.expand_softmax import ExpandSoftmaxPass as ExpandSoftmaxPass
 from .tensor.approximation.fuse_functions import FuseFunctionsPass as FuseFunctionsPass
 from .tensor.scaling.fold_scales import FoldScalesPass as FoldScalesPass
-from .tensor.scaling.merge_linear import MergeLinearMapsPass as MergeLinearMapsPass
+from .tensor.scaling.merging import MergeLinearMapsPass as MergeLinearMapsPass

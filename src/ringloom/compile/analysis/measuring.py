@@ -1,6 +1,7 @@
 """Measures the `Facts` of a program's values: on all the samples, or by proof."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.sensitivity import Leeway, probe
@@ -11,12 +12,25 @@ from ringloom.compile.tensor.cleanup import forget_unused_materials
 from ringloom.compile.tensor.values import Extent, Facts, encrypted_values, is_measured, set_extent, set_facts
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects.tensor import PolynomialOp
-from ringloom.pipeline import Compilation
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 # Noise must not push a polynomial's operand far out of [−1, 1]. An interval has this much slack at its ends.
 _SLACK = 0.01
 # A long series bears less: it explodes about this many times 1 / degree² beyond its interval.
 _OVERSHOOT = 16
+
+
+@dataclass(frozen=True)
+class MeasureValuesPass(RewritePass):
+    """Records for each value its magnitude, and its sensitivity: how far an error in it moves the results.
+
+    It also sets the magnitudes of the results in the signature.
+    """
+
+    name: ClassVar[str] = "measure-values"
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        rewriter.changed(measure_values(compilation))
 
 
 def measure_values(compilation: Compilation) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -14,6 +14,7 @@ from xdsl.ir import Block, SSAValue
 from ringloom.compile.analysis.convergence import LONG_LOOP, ConvergenceFinder
 from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.analysis.evaluate import Evaluator, Functions, Watch
+from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
 from ringloom.compile.ops.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of
@@ -76,6 +77,11 @@ class CalibrationRuns:
                     runs.run(numbers, calls=calls)
             self.evaluator, plain.shortened = plain, finder.needed
 
+    @property
+    def is_undersampled(self) -> bool:
+        """Whether the samples say little about where in its interval a value will lie."""
+        return self.request.proven or len(self.samples) < ENOUGH_SAMPLES
+
     def on(self, samples: Samples) -> Self:
         other = copy.copy(self)
         other.samples, other.shares = samples, torch.zeros(len(samples), dtype=torch.float64)
@@ -130,6 +136,21 @@ class CalibrationRuns:
             fed = {position: done[-1][output] for output, position in self.request.feedback.items()}
         return [torch.stack(values, 1) for values in zip(*done, strict=True)]
 
+    def observe(
+        self, pieces: Iterable[Tensor], values: Set[SSAValue], keep: Callable[[Tensor], Tensor]
+    ) -> dict[SSAValue, Tensor]:
+        """The rows that `keep` makes of each of the `values`, each time that a run on the `pieces` computes it."""
+        found: dict[SSAValue, list[Tensor]] = {}
+
+        def watch(value: SSAValue, x: Tensor) -> Tensor:
+            if value in values:
+                found.setdefault(value, []).append(keep(x))
+            return x
+
+        for numbers in pieces:
+            self.run(numbers, watch)
+        return {value: torch.cat(parts) for value, parts in found.items()}
+
     def errors(self, numbers: Tensor, results: list[Tensor]) -> list[Tensor]:
         """How far what `run` gave lies from the function's results, as [samples, *shape]. NaN counts as infinite."""
         errors = []
@@ -138,6 +159,11 @@ class CalibrationRuns:
             expected = known[numbers, : got.shape[1]]
             errors.append((got - expected).abs().nan_to_num(math.inf, math.inf).where(~expected.isnan(), 0).amax(1))
         return errors
+
+
+def by_rows(x: Tensor, rows: int) -> Tensor:
+    """A value as [observations, elements]. If its first axis has so many `rows`, each is an observation."""
+    return x.reshape(len(x) * (rows if x.shape[1:2] == (rows,) else 1), -1)
 
 
 def following(numbers: Tensor, call: int, total: int) -> Tensor:
@@ -209,12 +235,12 @@ def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] 
     seen: dict[SSAValue, Seen] = {}
     parts: dict[SSAValue, Seen] = {}
     # Independent rows are samples of their own.
-    rows = runs.signature.results[0].shape[0] if runs.signature.rows and not runs.request.proven else 1
+    rows = 1 if runs.request.proven else runs.signature.row_count
 
     def watch(value: SSAValue, tensor: Tensor) -> Tensor:
         tensor = torch.zeros_like(tensor) if value in zeros else tensor
         x = tensor.double()
-        by_group = x.reshape(len(x) * (rows if x.shape[1:2] == (rows,) else 1), -1)
+        by_group = by_rows(x, rows)
         ends = by_group.amin(1), by_group.amax(1), x.abs().amax(0) if len(x) > 1 else x[0].abs()
         if (known := parts.get(value)) is not None:
             ends = known.lowest.minimum(ends[0]), known.highest.maximum(ends[1]), known.peaks.maximum(ends[2])

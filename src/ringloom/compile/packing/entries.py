@@ -14,17 +14,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from ringloom.ckks.layout import Floats, Integers
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
+from ringloom.ckks.layout import Integers
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Entries, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
 
 SAMPLE_SIZE = 8192
-
-
-class Entries(NamedTuple):
-    rows: Integers
-    columns: Integers
-    values: Floats
 
 
 class Places(NamedTuple):
@@ -89,8 +83,6 @@ def patterns(block: Block) -> list[Pattern]:
         to, source = _counted(block.weight).any((2, 3)).numpy().nonzero()
         channels = Pattern(shapes[0], to, block.sources().numpy()[to, source])
         return [channels, *(Pattern(shapes[1 + side], *kernel_taps(block, side)[::2]) for side in range(2))]
-    if isinstance(block, Identity):
-        return [Pattern(block.shape, np.arange(rows), np.arange(rows))]
     entries = block.entries()
     return [Pattern(block.shape, entries.rows.numpy(), entries.columns.numpy())]
 
@@ -98,7 +90,7 @@ def patterns(block: Block) -> list[Pattern]:
 def block_entries(block: Block) -> Entries:
     """Lists them all, which takes long for a large convolution."""
     if isinstance(block, Sparse):
-        return Entries(block.rows.numpy(), block.columns.numpy(), block.values.numpy())
+        return block.entries()
     found = patterns(block)
     rows, columns = _product(found, np.arange(math.prod(len(pattern.rows) for pattern in found)))
     known, values = block.entries(), np.zeros(len(rows))
@@ -106,7 +98,7 @@ def block_entries(block: Block) -> Entries:
     wanted = (known.rows * block.shape[1] + known.columns).numpy()
     order = np.argsort(keys)
     values[order[keys[order].searchsorted(wanted)]] = known.values.numpy()
-    return Entries(rows, columns, values)
+    return Entries(*map(torch.from_numpy, (rows, columns, values)))
 
 
 def sample_entries(linear: LinearMap) -> Places:

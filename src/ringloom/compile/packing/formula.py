@@ -37,7 +37,7 @@ _SPREAD_BELOW = 1 << 20
 Array = NDArray[Any]
 
 
-class _Sum(NamedTuple):
+class _Separable(NamedTuple):
     """f(row) + g(column), for the slots of the result and of the operand.
 
     With a `limit`, an entry needs it to be from 0 to below that. With `weights`, it is the position of the entry's
@@ -118,7 +118,7 @@ class MapFormula:
         return kinds
 
     @cached_property
-    def _windows(self) -> list[_Sum]:
+    def _windows(self) -> list[_Separable]:
         """The sums, each with its numbers as [ciphertext, first run, run] for a diagonal that starts anywhere."""
         length = self.period // self.grain
 
@@ -135,7 +135,7 @@ class MapFormula:
             found.append(each._replace(rows=windows(each.rows, dtype), columns=windows(each.columns, dtype)))
         return found
 
-    def _sums(self) -> list[_Sum]:
+    def _sums(self) -> list[_Separable]:
         """The factors, then the limits, then the weights, each with its numbers as [ciphertext, run]."""
         core = self.core
         rows, columns = (x.elements[:, :: self.grain] for x in (self.target, self.source))
@@ -146,7 +146,7 @@ class MapFormula:
             ends, starts = (
                 np.broadcast_to((np.arange(x.shape[1]) * self.grain) & copies, x.shape) for x in (rows, columns)
             )
-            sums.append(_Sum(ends, -starts, 1))
+            sums.append(_Separable(ends, -starts, 1))
         for inputs, outputs, block in core.factors:
             if not isinstance(block, Ones):
                 own = _index(rows, core.output_shape, outputs), _index(columns, core.input_shape, inputs)
@@ -155,7 +155,7 @@ class MapFormula:
                         down, across = down * each.rows, across * each.columns
                     else:
                         sums.append(each)
-        return [_Sum(down, across), *sorted(sums, key=lambda each: each.limit is None)]
+        return [_Separable(down, across), *sorted(sums, key=lambda each: each.limit is None)]
 
     def takes(self, arguments: Array) -> bool:
         """Whether these are the names of diagonals."""
@@ -182,13 +182,13 @@ class MapFormula:
         return cls(core, source, target, period, grain)
 
 
-def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Sum]:
+def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Separable]:
     if isinstance(block, Identity):
-        yield _Sum(rows, -columns, 1)
+        yield _Separable(rows, -columns, 1)
     elif isinstance(block, Sparse):
         yield from _sparse_sums(block, rows, columns)
     elif isinstance(block, Dense):
-        yield _Sum(rows * block.shape[1], columns, None, block.matrix.numpy().ravel())
+        yield _Separable(rows * block.shape[1], columns, None, block.matrix.numpy().ravel())
         yield _scales(block, rows, columns)
     elif isinstance(block, Convolution):
         to, *ends = np.unravel_index(rows, block.output_shape)
@@ -196,25 +196,25 @@ def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Sum]:
         channels, per_group = block.weight.shape[:2]
         down, across = to * per_group, source % per_group
         if block.groups > 1:
-            yield _Sum(to // (channels // block.groups), -(source // per_group), 1)
+            yield _Separable(to // (channels // block.groups), -(source // per_group), 1)
         for side, (end, start) in enumerate(zip(ends, starts, strict=True)):
             taps, dilation = block.weight.shape[2 + side], block.dilation[side]
             first = end * block.stride[side] - block.padding[side]
             if dilation > 1:
-                yield _Sum(first % dilation, -(start % dilation), 1)
-            yield _Sum(-(first // dilation), start // dilation, taps)
+                yield _Separable(first % dilation, -(start % dilation), 1)
+            yield _Separable(-(first // dilation), start // dilation, taps)
             down, across = down * taps - first // dilation, across * taps + start // dilation
-        yield _Sum(down, across, None, block.weights.numpy().ravel())
+        yield _Separable(down, across, None, block.weights.numpy().ravel())
         yield _scales(block, to, source)
 
 
-def _scales(block: Dense | Convolution, rows: Integers, columns: Integers) -> _Sum:
+def _scales(block: Dense | Convolution, rows: Integers, columns: Integers) -> _Separable:
     pairs = (block.row_scale, rows), (block.column_scale, columns)
     down, across = (np.ones(1) if scale is None else scale.numpy()[index] for scale, index in pairs)
-    return _Sum(down, across)
+    return _Separable(down, across)
 
 
-def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_Sum]:
+def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_Separable]:
     height, width = block.shape
     own_rows, own_columns, values = (part.numpy() for part in block.entries())
     first = np.full(height, width)
@@ -225,17 +225,17 @@ def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_
     keys = own_rows * width + own_columns
     if np.count_nonzero(last >= 0) == block.count:
         factors[own_rows] = values
-        yield _Sum(-first[rows], columns, 1)
-        yield _Sum(factors[rows], np.ones(1))
+        yield _Separable(-first[rows], columns, 1)
+        yield _Separable(factors[rows], np.ones(1))
     elif height * width <= _SPREAD_BELOW:
         spread = np.zeros(height * width)
         spread[keys] = values
-        yield _Sum(rows * width, columns, None, spread)
+        yield _Separable(rows * width, columns, None, spread)
     else:
         order = np.argsort(keys)
-        yield _Sum(-first[rows], columns, width)
-        yield _Sum(last[rows], -columns, width)
-        yield _Sum(rows * width, columns, None, values[order], keys[order])
+        yield _Separable(-first[rows], columns, width)
+        yield _Separable(last[rows], -columns, width)
+        yield _Separable(rows * width, columns, None, values[order], keys[order])
 
 
 def _index(elements: Integers, shape: tuple[int, ...], axes: Sequence[int]) -> Integers:

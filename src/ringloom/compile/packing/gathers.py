@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ringloom.ckks.layout import Gather, Integers
-from ringloom.compile.packing.entries import Entries, block_entries, kernel_taps
-from ringloom.compile.tensor.maps.blocks import Block, Convolution, Identity, Sparse
-from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride
+from ringloom.compile.packing.entries import block_entries, kernel_taps
+from ringloom.compile.tensor.maps.blocks import Block, Convolution, Entries, Identity, Sparse
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Stride, is_gather
 
 # The client gathers no wider window than this, and no axis into more places than that: the interface lists them.
 _MAX_TAPS = 64
@@ -154,7 +154,7 @@ def _gather_block(
         return Identity(factor.block.shape[0])
     entries = block_entries(factor.block)
     outputs, inputs = _indices(linear, factor, entries)
-    columns, sizes = np.zeros_like(entries.columns), []
+    columns, sizes = np.zeros(len(entries.columns), np.int64), []
     for axis, index in inputs.items():
         sizes.append(tables[axis].size if axis in tables else linear.input_shape[axis])
         if axis in tables:
@@ -162,8 +162,7 @@ def _gather_block(
             if (index < 0).any():
                 return None
         columns = columns * sizes[-1] + index
-    arrays = map(torch.from_numpy, (entries.rows, columns, entries.values))
-    return Sparse((factor.block.shape[0], math.prod(sizes)), *arrays)
+    return Sparse((factor.block.shape[0], math.prod(sizes)), entries.rows, torch.from_numpy(columns), entries.values)
 
 
 def _find(table: Integers, windows: Integers, wanted: Integers) -> Integers:
@@ -179,9 +178,7 @@ def _find(table: Integers, windows: Integers, wanted: Integers) -> Integers:
 def _selection(factor: Factor) -> tuple[int, ...] | None:
     """For a block that only picks entries along one axis, the index that each row picks, or -1."""
     block = factor.block
-    if not isinstance(block, Sparse) or len(factor.inputs) != 1:
-        return None
-    if not bool((block.values == 1).all()) or len(block.rows.unique()) != block.count:
+    if not isinstance(block, Sparse) or len(factor.inputs) != 1 or not is_gather(block):
         return None
     picked = np.full(block.shape[0], -1)
     picked[block.rows.numpy()] = block.columns.numpy()
@@ -200,7 +197,5 @@ def _indices(linear: LinearMap, factor: Factor, entries: Entries) -> tuple[dict[
     def split(flat: Integers, shape: tuple[int, ...], axes: tuple[int, ...]) -> dict[int, Integers]:
         return dict(zip(axes, np.unravel_index(flat, [shape[axis] for axis in axes]), strict=True)) if axes else {}
 
-    return (
-        split(entries.rows, linear.output_shape, factor.outputs),
-        split(entries.columns, linear.input_shape, factor.inputs),
-    )
+    rows, columns = entries.rows.numpy(), entries.columns.numpy()
+    return split(rows, linear.output_shape, factor.outputs), split(columns, linear.input_shape, factor.inputs)

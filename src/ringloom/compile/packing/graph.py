@@ -11,7 +11,7 @@ from ringloom.ckks.layout import Layout
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.products import Scheme, Schemes, identity_map
 from ringloom.compile.packing.routes import Router
-from ringloom.compile.packing.search import Edge, Node, choose_layouts
+from ringloom.compile.packing.search import Edge, LayoutNode, choose_layouts
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
@@ -58,15 +58,15 @@ def assign_layouts(
         classes.merge(results[result], arguments[argument])
 
     numbers: dict[SSAValue, int] = {}
-    nodes: list[Node] = []
+    nodes: list[LayoutNode] = []
     products: dict[Operation, int] = {}
     for value in values:
         if isinstance(owner := value.owner, tensor.ContractOp):
             products[owner] = len(nodes)
             schemes = Schemes(Contraction.of(owner), list(map(shape_of, owner.operands)), router.keys)
-            nodes.append(Node(shape_of(value), _LOOP_WEIGHT ** _nesting(owner, function), schemes=schemes))
+            nodes.append(LayoutNode(shape_of(value), _LOOP_WEIGHT ** _nesting(owner, function), schemes=schemes))
         if numbers.setdefault(classes[value], len(nodes)) == len(nodes):
-            nodes.append(Node(shape_of(value)))
+            nodes.append(LayoutNode(shape_of(value)))
     node_of = {value: numbers[classes[value]] for value in values}
     for value in filter(is_encrypted, arguments):
         nodes[node_of[value]].work += costs.INPUT
@@ -148,7 +148,7 @@ def _join_values(function: func.FuncOp, values: list[SSAValue]) -> "DisjointSet[
     return classes
 
 
-def _fix(nodes: list[Node], edges: list[Edge], node: int, layout: Layout, is_input: bool, slots: int) -> None:
+def _fix(nodes: list[LayoutNode], edges: list[Edge], node: int, layout: Layout, is_input: bool, slots: int) -> None:
     """Pins a node to an interface's layout, or else links it to a new node that is pinned."""
     shape = nodes[node].shape
     if layout.shape != shape or layout.period > slots:
@@ -162,7 +162,7 @@ def _fix(nodes: list[Node], edges: list[Edge], node: int, layout: Layout, is_inp
         return
     ends = (len(nodes), node) if is_input else (node, len(nodes))
     edges.append(Edge(*ends, identity_map(shape)))
-    nodes.append(Node(shape, fixed=layout))
+    nodes.append(LayoutNode(shape, fixed=layout))
 
 
 def _nesting(op: Operation, function: func.FuncOp) -> int:

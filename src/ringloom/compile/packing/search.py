@@ -33,7 +33,7 @@ _ROUNDS = 2
 
 
 @dataclass
-class Node:
+class LayoutNode:
     """`work` is the cost for each ciphertext, and `polynomial_work` the part of it that may need a bootstrap.
 
     A contraction has `schemes`, and its `work` is how often it runs.
@@ -64,12 +64,12 @@ class Edge:
     def other(self, node: int) -> int:
         return self.source if node == self.target else self.target
 
-    def at(self, end: "_Choice") -> tuple[LinearMap, Layout]:
+    def at(self, end: "_Option") -> tuple[LinearMap, Layout]:
         """The map, and the layout at one of its ends."""
         return (end.maps[self.port], end.layouts[self.port]) if isinstance(end, Scheme) else (self.linear, end)
 
 
-_Choice = Layout | Scheme
+_Option = Layout | Scheme
 
 
 class _State(NamedTuple):
@@ -79,13 +79,13 @@ class _State(NamedTuple):
     """
 
     total: float
-    live: dict[int, _Choice]
+    live: dict[int, _Option]
     earlier: tuple[Any, ...] = ()
     key: int = 0
     outlook: float = 0.0
 
 
-def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> list[Any]:
+def choose_layouts(nodes: Sequence[LayoutNode], edges: Sequence[Edge], router: Router) -> list[Any]:
     """A layout or a scheme for each node. Nodes come in the order in which the program first makes their values."""
     search = _Search(nodes, edges, router)
     layouts = search.improve(search.sweep())
@@ -93,7 +93,7 @@ def choose_layouts(nodes: Sequence[Node], edges: Sequence[Edge], router: Router)
 
 
 class _Search:
-    def __init__(self, nodes: Sequence[Node], edges: Sequence[Edge], router: Router) -> None:
+    def __init__(self, nodes: Sequence[LayoutNode], edges: Sequence[Edge], router: Router) -> None:
         self._nodes, self._router, self._slots = nodes, router, router.keys.slots
         self._edges: list[list[Edge]] = [[] for _ in nodes]
         self._between: dict[frozenset[int], list[Edge]] = defaultdict(list)
@@ -106,7 +106,7 @@ class _Search:
         self._gather = cache(useful_gather)
         self._cheapest, self._cost_after = cache(self._find_cheapest), cache(self._find_cost_after)
 
-    def sweep(self) -> dict[int, _Choice]:
+    def sweep(self) -> dict[int, _Option]:
         """The beam search, node by node. An input that the client packs freely comes after its first user, to suit
         that.
         """
@@ -149,7 +149,7 @@ class _Search:
             link = link[1]
         return layouts
 
-    def improve(self, layouts: dict[int, _Choice]) -> dict[int, _Choice]:
+    def improve(self, layouts: dict[int, _Option]) -> dict[int, _Option]:
         for _ in range(_ROUNDS):
             before = dict(layouts)
             for node in reversed(range(len(self._nodes))):
@@ -159,19 +159,19 @@ class _Search:
                 break
         return layouts
 
-    def _outlook(self, edges: Iterable[Edge], layouts: Mapping[int, _Choice]) -> float:
+    def _outlook(self, edges: Iterable[Edge], layouts: Mapping[int, _Option]) -> float:
         """About the least that these maps will cost, with the tensors that they make."""
         return sum(self._cheapest(edge, layouts[edge.source]) for edge in edges)
 
-    def _find_cheapest(self, edge: Edge, source: _Choice) -> float:
+    def _find_cheapest(self, edge: Edge, source: _Option) -> float:
         plain = self._router.without_gather(*edge.at(source))
         fixed = self._nodes[edge.target].fixed
-        options: set[_Choice] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
+        options: set[_Option] = {fixed} if fixed else set(layouts_after(*plain, self._slots)) if plain else set()
         if schemes := self._nodes[edge.target].schemes:
             options = set(schemes.beside([(edge.port, edge.at(source)[1])], has_inputs=False))
         return min((self._cost_after(edge.source, source, edge.target, each) for each in options), default=math.inf)
 
-    def _find_cost_after(self, before: int, source: _Choice, node: int, layout: _Choice) -> float:
+    def _find_cost_after(self, before: int, source: _Option, node: int, layout: _Option) -> float:
         edges = self._between[frozenset((before, node))] + self._between[frozenset((node,))]
         return self._cost(node, layout, {before: source}, edges)
 
@@ -180,12 +180,12 @@ class _Search:
         return [state._replace(total=state.total + cost, live=state.live | {node: layout}) for cost, layout in ranked]
 
     def _rank(
-        self, node: int, options: Iterable[_Choice], layouts: Mapping[int, _Choice]
-    ) -> list[tuple[float, _Choice]]:
+        self, node: int, options: Iterable[_Option], layouts: Mapping[int, _Option]
+    ) -> list[tuple[float, _Option]]:
         edges = self._edges[node]
         return sorted(((self._cost(node, each, layouts, edges), each) for each in options), key=lambda pair: pair[0])
 
-    def _cost(self, node: int, layout: _Choice, layouts: Mapping[int, _Choice], edges: Iterable[Edge]) -> float:
+    def _cost(self, node: int, layout: _Option, layouts: Mapping[int, _Option], edges: Iterable[Edge]) -> float:
         """The cost of a node in this layout, and of its `edges` to the nodes that have a layout already."""
         facts = self._nodes[node]
         if isinstance(layout, Scheme):
@@ -200,7 +200,7 @@ class _Search:
                 cost += edge.rounds * self._router.cost(linear, start, end, edge.may_overflow)
         return cost
 
-    def _candidates(self, node: int, layouts: Mapping[int, _Choice]) -> Iterator[_Choice]:
+    def _candidates(self, node: int, layouts: Mapping[int, _Option]) -> Iterator[_Option]:
         facts = self._nodes[node]
         if facts.fixed:
             yield facts.fixed

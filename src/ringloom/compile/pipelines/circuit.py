@@ -20,7 +20,7 @@ The passes on whole tensors, in order:
 - `measure-values`: records each value's magnitude and its sensitivity to noise, from which the parameters follow.
 """
 
-from ringloom.compile.analysis.measure_values import MeasureValuesPass
+from ringloom.compile.analysis.measuring import MeasureValuesPass
 from ringloom.compile.checks.check_accuracy import CheckAccuracyPass
 from ringloom.compile.packing.pack import PackPass
 from ringloom.compile.passes.algebra import RebalanceProductsPass
@@ -34,7 +34,7 @@ from ringloom.compile.tensor.approximation.expand_softmax import ExpandSoftmaxPa
 from ringloom.compile.tensor.approximation.fuse_functions import FuseFunctionsPass
 from ringloom.compile.tensor.hoist_slices import HoistSlicesPass
 from ringloom.compile.tensor.scaling.fold_scales import FoldScalesPass
-from ringloom.compile.tensor.scaling.merge_linear import MergeLinearMapsPass
+from ringloom.compile.tensor.scaling.merging import MergeLinearMapsPass
 from ringloom.pipeline import Pass, Pipeline
 
 

@@ -9,10 +9,10 @@ from xdsl.ir import Operation
 from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.columns import tightened
 from ringloom.compile.tensor import records
-from ringloom.compile.tensor.approximation.budget import Choice, choose_fits, is_flagging
+from ringloom.compile.tensor.approximation.budget import choose_fits
 from ringloom.compile.tensor.approximation.expand_normalizations import expand_normalizations
 from ringloom.compile.tensor.approximation.fits import Fit
-from ringloom.compile.tensor.approximation.gaps import compares_floats
+from ringloom.compile.tensor.approximation.gaps import compares_floats, is_flagging
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.cleanup import used_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, formula_of
@@ -40,12 +40,13 @@ class ApproximateFunctionsPass(RewritePass):
         program, materials = compilation.program, compilation.material_bindings
         signature = records.read(compilation, Signature)
         functions = [op for op in program.walk() if isinstance(op, FunctionOp)]
-        choice, doubts = Choice({}, [0.0] * len(signature.results)), []
+        fits: dict[Operation, Fit] = {}
+        shares, doubts, watches = [0.0] * len(signature.results), [], {}
         if functions:
             ranges = Ranges(compilation)
-            choice = choose_fits(ranges, functions)
+            fits, shares = choose_fits(ranges, functions)
             records.write(compilation, ranges.runs.calibration)
-            intervals = {op.operands[0]: (fit.low, fit.high) for op, fit in choice.fits.items() if fit.depth}
+            intervals = {op.operands[0]: (fit.low, fit.high) for op, fit in fits.items() if fit.depth}
             signature = replace(signature, arguments=tightened(ranges.runs, intervals))
             if not ranges.runs.request.proven and (count := ranges.runs.calibration.count) < _THIN:
                 note = (
@@ -54,34 +55,25 @@ class ApproximateFunctionsPass(RewritePass):
                 )
                 warnings.warn(note, stacklevel=1)
                 signature = replace(signature, notes=(*signature.notes, note))
-        fits = tuple(choice.fits[op] for op in functions)
         text = records.without_records(program).to_text(locations=True)
-        records.attach(compilation, Reference(text, used_materials(program, materials), fits))
+        records.attach(compilation, Reference(text, used_materials(program, materials), tuple(fits.values())))
 
-        for op, fit in zip(functions, fits, strict=True):
-            source, formula = source_of(op), formula_of(op)
+        for op, fit in fits.items():
+            source, formula, trimmed = source_of(op), formula_of(op), ranges.domain(op).trimmed
             if compares_floats(op) and (gaps := [2 * each.gap for each in fit.breaks if each.jump]):
                 doubts.append(f"{source}: the comparison is undecided within {max(gaps):.3g} of equality.")
-            if ranges.domain(op).trimmed:
+            if trimmed:
                 doubts.append(f"{source}: {formula} meets the tolerance only on [{fit.low:.4g}, {fit.high:.4g}].")
             rewriter.decisions.append(DecisionRecord(f"{formula} at {source}", f"{fit}, depth {fit.depth}"))
-        watches = [_watches(op, fit, ranges) for op, fit in zip(functions, fits, strict=True)]
-        for op, fit, own in zip(functions, fits, watches, strict=True):
-            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]), **own)
+            proven = ranges.proven[op.operands[0]].extent
+            watched = ranges.runs.request.is_guarded and fit.hides_overruns(formula, *proven)
+            watches[op] = {"watched": watched, "flags": is_flagging(op, ranges.runs), "trimmed": trimmed}
+        for op, fit in fits.items():
+            value = fit.emit(Traced(Emitter.before(op, materials), op.operands[0]), **watches[op])
             rewriter.replace(op, value.value)
         results = tuple(
             replace(result, approximation=share * result.allowed)
-            for result, share in zip(signature.results, choice.shares, strict=True)
+            for result, share in zip(signature.results, shares, strict=True)
         )
         notes, doubts = (*signature.notes, *doubts), [*signature.doubts, *doubts]
         records.write(compilation, replace(signature, results=results, notes=notes, doubts=tuple(doubts)))
-
-
-def _watches(op: Operation, fit: Fit, ranges: Ranges) -> dict[str, bool]:
-    """What the guard has to see of a function, as the options of `Fit.emit`."""
-    request, proven = ranges.runs.request, ranges.proven[op.operands[0]]
-    return {
-        "watched": request.is_guarded and fit.hides_overruns(formula_of(op), *proven.extent),
-        "flags": is_flagging(op, ranges.runs),
-        "trimmed": ranges.domain(op).trimmed,
-    }

@@ -10,26 +10,25 @@ near the bound join the search. So do unusual inputs on which the fits fail, and
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from xdsl.ir import Operation
 
-from ringloom.compile.analysis.bounds import Domain, Ranges
-from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
+from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.analysis.sensitivity import Leeway, group_of, probe
 from ringloom.compile.analysis.tolerance import WHOLE_ERROR
 from ringloom.compile.analysis.unusual import unusual_samples
 from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
-from ringloom.compile.tensor.approximation.doubts import Doubts, jumps_of
+from ringloom.compile.tensor.approximation.doubts import Doubts
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes
-from ringloom.compile.tensor.approximation.gaps import compares_floats, is_of_order
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.request import Calibration
 from ringloom.ir import get_attribute
@@ -48,6 +47,10 @@ _UNSEEN = 1.5
 # The search runs on at most this many samples, and on fewer if they pass `_WORK` elements. Both bound the build's time.
 _SAMPLES = 1024
 _WORK = 2**26
+# The expected errors only estimate the measured excess, and no fit is ever made shallower again. So a round of the
+# search aims to lower them by this power of the excess, and at most by this factor.
+_DAMPING = 0.8
+_LARGEST_STEP = 8
 # When a run on all samples fails, the search takes in this many of the worst.
 _ADDED = 3
 # If the fits fail on unusual inputs, a second search takes in this many of the worst.
@@ -58,15 +61,11 @@ _NEGLIGIBLE_PER_FUNCTION = 4
 _NEGLIGIBLE_BASE = 60
 
 
-@dataclass(frozen=True, eq=False)
-class Choice:
-    """A fit for each function operation, and the error that they give each result, as a share of what it allows."""
-
-    fits: dict[Operation, Fit]
-    shares: list[float]
+Chosen = tuple[dict[Operation, Fit], list[float]]
+"""A fit for each function operation, and the error that they give each result, as a share of what it allows."""
 
 
-def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
+def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Chosen:
     """Fits that meet the tolerance on all the typical samples, and on the extreme ones too if any can.
 
     The results that depend on an element in a comparison's gap leave the calibration of `ranges`.
@@ -74,58 +73,42 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Choice:
     runs = ranges.runs
     domains = {op: ranges.domain(op) for op in functions}
     doubts = Doubts.of(ranges, domains)
-    lines, extremes = doubts.lines, [doubts.leave_out(each.samples) for each in runs.with_extremes()[1:]]
+    extremes = [doubts.leave_out(each.samples) for each in runs.with_extremes()[1:]]
     runs.calibration = Calibration(doubts.typical, runs.calibration.count, *extremes)
     for samples in extremes:
         whole = ~torch.cat([y[:, 0].reshape(len(y), -1) for y in samples.results], 1).isnan().any(1)
         with nullcontext() if runs.signature.is_exact else suppress(PlanningError):
             if whole.any():
-                return _choose(ranges, [runs, runs.on(samples.take(whole))], domains, lines)
-    choice = _choose(ranges, [runs], domains, lines)
+                return _choose(ranges, [runs, runs.on(samples.take(whole))], doubts)
+    choice = _choose(ranges, [runs], doubts)
     if runs.request.proven or (unusual := unusual_samples(ranges, domains)) is None:
         return choice
-    shares = _Judge([runs.on(unusual)], _guarded(lines)).shares(choice.fits)
+    shares = _Judge([runs.on(unusual)], doubts.margins).shares(choice[0])
     if shares.max() <= SHARE:
         return choice
     worst = unusual.take(shares.argsort(descending=True)[:_UNUSUAL])
     runs.calibration = replace(runs.calibration, extremes=doubts.leave_out(worst))
-    return _choose(ranges, [runs, runs.on(worst)], domains, lines)
+    return _choose(ranges, [runs, runs.on(worst)], doubts)
 
 
-def is_flagging(op: Operation, runs: CalibrationRuns) -> bool:
-    """Whether the guard flags a row for which this function's step ends between its two sides."""
-    return runs.request.guard and compares_floats(op) and not is_of_order(op)
-
-
-def _guarded(lines: Mapping[Operation, Fit | None]) -> dict[Operation, float]:
-    """For each function with jumps, the error that its operand may have."""
-    return {op: min(gaps) / 4 for op, line in lines.items() if (gaps := jumps_of(line))}
-
-
-def _choose(
-    ranges: Ranges,
-    sets: Sequence[CalibrationRuns],
-    domains: Mapping[Operation, Domain],
-    lines: Mapping[Operation, Fit | None],
-) -> Choice:
+def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> Chosen:
     """Starts from the cheapest fits that could do, and improves the worst until a run on the samples meets the bound.
 
     Each next candidate costs a level and divides the error by about the same factor, so the least depth for a given
     sum of squares has the errors about equal.
     """
-    runs, functions = ranges.runs, list(domains)
-    guarded = _guarded(lines)
-    candidates = _candidates(ranges, sets, domains, lines, guarded)
+    runs, functions = ranges.runs, list(doubts.domains)
+    candidates = _candidates(ranges, sets, doubts)
     steps = {op: _first_close(op, candidates[op], ranges) for op in functions}
     allowed = SHARE if len(functions) < _MANY_FUNCTIONS else _DEEP_SHARE
-    judge = _Judge(sets, guarded)
+    judge = _Judge(sets, doubts.margins)
 
     def current() -> dict[Operation, Candidate]:
         return {op: candidate for op in functions if (candidate := candidates[op].candidate(steps[op])) is not None}
 
-    def improve(measure: str, goal: float) -> bool:
+    def improve(measure: Callable[[Candidate], float], goal: float) -> bool:
         """Takes closer fits until the root of the sum of squares of that measure is down to `goal`, or none is left."""
-        sizes = {op: _size(candidate, measure) for op, candidate in current().items()}
+        sizes = {op: measure(candidate) for op, candidate in current().items()}
         open_ = [op for op in functions if sizes[op] > 0]
         improved = False
         while open_ and math.hypot(*sizes.values()) > goal:
@@ -135,19 +118,19 @@ def _choose(
                 open_.remove(op)
             else:
                 steps[op] += 1
-                sizes[op] = _size(candidate, measure)
+                sizes[op] = measure(candidate)
                 improved = True
         return improved
 
-    improve("worst", allowed)
-    improve("error", 2 * allowed)
+    improve(lambda candidate: candidate.worst.max().item(), allowed)
+    improve(attrgetter("error"), 2 * allowed)
     while True:
         chosen = current()
         fits = {op: candidate.fit for op, candidate in chosen.items()}
         measured, overrun = judge(fits)
         parts = torch.stack([candidate.worst for candidate in chosen.values()])
         worst = parts.square().sum(0).sqrt()
-        if _is_undersampled(runs):
+        if runs.is_undersampled:
             # Nothing shows that these errors do not add up, or that new inputs do not weigh them more.
             worst = parts.sum(0).minimum(_UNSEEN * worst) * (1.0 if runs.request.proven else _UNSEEN)
         shares = [
@@ -157,7 +140,7 @@ def _choose(
         if excess <= 1 and overrun is None:
             if judge.add_worst_samples(fits, allowed):
                 continue
-            return Choice(fits, shares)
+            return fits, shares
         total = math.hypot(*(candidate.error for candidate in chosen.values()))
         if overrun is not None:
             # The errors before it push an operand out of its interval, where a polynomial explodes.
@@ -169,7 +152,7 @@ def _choose(
             steps |= {op: steps[op] + 1 for op in improvable}
             if improvable:
                 continue
-        elif improve("error", total / min(excess**0.8, 8)):
+        elif improve(attrgetter("error"), total / min(excess**_DAMPING, _LARGEST_STEP)):
             continue
         raise PlanningError(_unreachable(runs, chosen, excess, overrun))
 
@@ -189,48 +172,18 @@ def _first_close(op: Operation, candidates: CandidateFits, ranges: Ranges) -> in
     return index
 
 
-def _is_undersampled(runs: CalibrationRuns) -> bool:
-    """Whether the samples say little about where in its interval an operand will lie."""
-    return runs.request.proven or len(runs.samples) < ENOUGH_SAMPLES
-
-
-def _size(candidate: Candidate, measure: str) -> float:
-    return candidate.error if measure == "error" else candidate.worst.max().item()
-
-
-def _candidates(
-    ranges: Ranges,
-    sets: Sequence[CalibrationRuns],
-    domains: Mapping[Operation, Domain],
-    lines: Mapping[Operation, Fit | None],
-    guarded: Mapping[Operation, float],
-) -> dict[Operation, CandidateFits]:
-    runs, functions = ranges.runs, list(domains)
+def _candidates(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> dict[Operation, CandidateFits]:
+    runs, domains, functions = ranges.runs, doubts.domains, list(doubts.domains)
     allowed = [result.allowed for result in runs.signature.results]
     guards = {op.operands[0]: Leeway(math.inf, *domains[op][:2]) for op in functions[1:]}
-    guards |= {op.operands[0]: Leeway(margin, *domains[op][:2]) for op, margin in guarded.items()}
+    guards |= {op.operands[0]: Leeway(margin, *domains[op][:2]) for op, margin in doubts.margins.items()}
     probes = [probe(each, allowed, guards, functions).influences for each in sets]
     exactness = torch.zeros(max(map(group_of, range(len(allowed)))) + 2, dtype=torch.float64)
     for position, result in enumerate(runs.signature.results):
         if result.is_whole:
             exactness[group_of(position)] = result.allowed.max() / WHOLE_ERROR
-    candidates = {}
-    for op in functions:
-        # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
-        gain = 10 / (runs.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
-        known = [each for influences in probes for each in influences[op] if each.gradients.any()]
-        candidates[op] = CandidateFits(
-            formula_of(op),
-            *domains[op][:2],
-            lines[op],
-            known,
-            exactness,
-            _is_undersampled(runs),
-            gain,
-            "relative" in op.attributes or "share" in op.attributes,
-            is_flagging(op, runs),
-        )
-    return candidates
+    known = {op: [each for found in probes for each in found[op] if each.gradients.any()] for op in functions}
+    return {op: CandidateFits(op, ranges, doubts, known[op], exactness) for op in functions}
 
 
 class _Piece(NamedTuple):

@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from xdsl.ir import Operation
 
+from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.sensitivity import Influence
 from ringloom.compile.tensor import chebyshev
+from ringloom.compile.tensor.approximation.doubts import Doubts
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_depths, series_fit, step_fits
-from ringloom.compile.tensor.formula import Formula
+from ringloom.compile.tensor.approximation.gaps import is_flagging
+from ringloom.compile.tensor.emitter import formula_of
 
 # The points at which a fit's error is found: sixteen for each turn of the longest series.
 _GRID = 2**15
@@ -41,28 +45,20 @@ class Candidate(NamedTuple):
 
 
 class CandidateFits:
-    """Makes candidates as they are asked for. `line` is the formula as a broken line, if it is one.
+    """Makes candidates as they are asked for.
 
-    One that is no better for the results than the one before is skipped, unless it `keeps_all`. With `flags`, the guard
-    can tell whether a jump is decided. `exactness` has, for each group of results, the weight of the error that they
-    get if all elements err the same way: 0, but for whole numbers, which may never be off by one.
+    One that is no better for the results than the one before is skipped, unless the operation asks for an error of its
+    own. `exactness` has, for each group of results, the weight of the error that they get if all elements err the same
+    way: 0, but for whole numbers, which may never be off by one.
     """
 
     def __init__(
-        self,
-        formula: Formula,
-        low: float,
-        high: float,
-        line: Fit | None,
-        influences: Sequence[Influence],
-        exactness: Tensor,
-        undersampled: bool,
-        unseen_gain: float,
-        keeps_all: bool = False,
-        flags: bool = False,
+        self, op: Operation, ranges: Ranges, doubts: Doubts, influences: Sequence[Influence], exactness: Tensor
     ) -> None:
-        self._keeps_all, self._flags = keeps_all, flags
-        self._formula, self._low, self._high, self._line, self._undersampled = formula, low, high, line, undersampled
+        formula, (low, high, _), line = formula_of(op), doubts.domains[op], doubts.lines[op]
+        self._formula, self._low, self._high, self._line = formula, low, high, line
+        self._keeps_all = "relative" in op.attributes or "share" in op.attributes
+        self._flags, self._undersampled = is_flagging(op, ranges.runs), ranges.runs.is_undersampled
         self._influences = [(each.operands, formula(each.operands), each.gradients) for each in influences]
         self._grid = on_nodes(low, high, _GRID)
         if line is not None:
@@ -70,6 +66,8 @@ class CandidateFits:
             self._grid = torch.cat([self._grid, self._grid.new_tensor(edges).clamp(low, high)])
         self._values = formula(self._grid)
         self._exponent = self._relative_exponent()
+        # Where no sample shows how much a function matters, it is fitted to a tenth of the tolerance on its own.
+        unseen_gain = 10 / (ranges.runs.request.tolerance * (ranges.peak(op.results[0]) or 1.0))
         self._peaks = torch.full_like(exactness, 0.0 if influences else unseen_gain)
         self._norms = self._peaks.clone()
         self._density = torch.zeros(_BINS, dtype=torch.float64)

@@ -63,12 +63,17 @@ class Doubts:
         }
 
     @cached_property
+    def margins(self) -> dict[Operation, float]:
+        """For each function with jumps, the error that its operand may have."""
+        return {op: min(gaps) / 4 for op, line in self.lines.items() if (gaps := _jumps_of(line))}
+
+    @cached_property
     def typical(self) -> Samples:
         return self.leave_out(self.runs.samples)
 
     @property
     def _unsure(self) -> list[Operation]:
-        return [op for op, domain in self.domains.items() if domain.trimmed or jumps_of(self.lines[op])]
+        return [op for op, domain in self.domains.items() if domain.trimmed or op in self.margins]
 
     def leave_out(self, samples: Samples) -> Samples:
         """The samples without the results that are in doubt."""
@@ -85,13 +90,13 @@ class Doubts:
         return outside if line is None else outside | line.is_undecided(x)
 
 
-def jumps_of(line: Fit | None) -> list[float]:
+def _jumps_of(line: Fit | None) -> list[float]:
     """Half of the gap of each jump."""
     return [each.gap for each in line.breaks if each.jump] if line else []
 
 
 def _require_decidable(op: Operation, domain: Domain, line: Fit | None) -> None:
-    if (gap := min(jumps_of(line), default=math.inf)) < SMALLEST_GAP * (domain.high - domain.low):
+    if (gap := min(_jumps_of(line), default=math.inf)) < SMALLEST_GAP * (domain.high - domain.low):
         raise PlanningError(
             f"{source_of(op)}: this comparison has to tell apart values {2 * gap:.3g} from each other, whose "
             f"difference spans [{domain.low:.4g}, {domain.high:.4g}], and no polynomial is that steep. Compare the "

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from ringloom.compile.analysis.intervals import prove
 from ringloom.compile.analysis.runs import CalibrationRuns, survey
@@ -44,22 +43,13 @@ class EqualizeColumnsPass(RewritePass):
         if not ops:
             return
         runs = CalibrationRuns(compilation)
-        squares: dict[SSAValue, list[Tensor]] = {op.operands[0]: [] for op in ops}
-
-        def watch(value: SSAValue, tensor: Tensor) -> Tensor:
-            if value in squares:
-                squares[value].append(tensor.square().flatten(0, -2))
-            return tensor
-
-        for numbers in runs.pieces(_WORK):
-            runs.run(numbers, watch)
+        squares = runs.observe(runs.pieces(_WORK), {op.operands[0] for op in ops}, lambda x: x.square().flatten(0, -2))
         proven = None
         scales = {}
         for op in ops:
             value, shape = op.operands[0], shape_of(op.operands[0])
-            if not squares[value]:
+            if (table := squares.get(value)) is None:
                 continue
-            table = torch.cat(squares[value])
             sizes = table.mean(0).sqrt()
             if not self._uneven(sizes):
                 rewriter.kept()

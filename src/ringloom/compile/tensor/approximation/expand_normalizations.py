@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
+import torch
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
@@ -27,28 +27,23 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
     Where v spans a wide range, a rough root r comes first, and the root of v · r², which is near 1, corrects it.
     """
     ops = [op for op in compilation.program.walk() if isinstance(op, NormalizeOp)]
-    wide = _with_wide_variances(compilation, ops) if ops else set()
+    wide = _wide_factors(compilation, ops) if ops else set()
     for op in ops:
         x = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0])
         axes = op.get("axes")
         x = x - x.mean(axes, keepdim=True) if op.get("centre") else x
         variance = (x * x).mean(axes, keepdim=True) + op.get("epsilon")
-        scale = variance.apply("power", -0.5, relative=ROUGH_FIT) if op in wide else variance**-0.5
-        if op in wide:
+        if op.results[1] not in wide:
+            scale = variance**-0.5
+        else:
+            scale = variance.apply("power", -0.5, relative=ROUGH_FIT)
             scale = scale * (variance * scale * scale).roughly(ROUGH) ** -0.5
         bound = math.sqrt(math.prod(x.shape[axis] for axis in axes))
         rewriter.replace(op, (x * scale).within(-bound, bound).value, scale.value)
 
 
-def _with_wide_variances(compilation: Compilation, ops: Sequence[Operation]) -> set[Operation]:
+def _wide_factors(compilation: Compilation, ops: Sequence[Operation]) -> set[SSAValue]:
     runs = CalibrationRuns(compilation)
-    ends: dict[SSAValue, tuple[float, float]] = {op.results[1]: (math.inf, 0.0) for op in ops}
-
-    def watch(value: SSAValue, x: Tensor) -> Tensor:
-        if value in ends:
-            ends[value] = min(ends[value][0], x.min().item()), max(ends[value][1], x.max().item())
-        return x
-
-    for numbers in () if runs.request.proven else runs.pieces(SURVEY_WORK, fewest=_FEWEST):
-        runs.run(numbers, watch)
-    return {op for op in ops if ends[op.results[1]][1] > math.sqrt(_WIDE_RATIO) * ends[op.results[1]][0]}
+    pieces = () if runs.request.proven else runs.pieces(SURVEY_WORK, fewest=_FEWEST)
+    factors = runs.observe(pieces, {op.results[1] for op in ops}, lambda x: torch.stack(x.aminmax()))
+    return {factor for factor, ends in factors.items() if ends.max() > math.sqrt(_WIDE_RATIO) * ends.min()}

@@ -12,7 +12,6 @@ from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.analysis.bounds import Ranges
-from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
 from ringloom.compile.analysis.rows import row_axes
 from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.ops.operation import aligned
@@ -21,6 +20,7 @@ from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.values import MASKED, shape_of
+from ringloom.ir import get_attribute
 from ringloom.ir.dialects import core
 from ringloom.ir.dialects.tensor import SoftmaxOp
 from ringloom.ir.locations import source_of
@@ -90,12 +90,12 @@ class ExpandSoftmaxPass(RewritePass):
         """For each softmax of a matrix of scores, the fewest squarings that the samples allow."""
         runs = CalibrationRuns(compilation)
         ops = [op for op in ops if _has_many_rows(op)]
-        if not ops or runs.request.proven or len(runs.samples) < ENOUGH_SAMPLES:
+        if not ops or runs.is_undersampled:
             return {}
         logs: dict[Operation, list[Tensor]] = defaultdict(list)
 
         def record(op: Operation, x: Tensor, mask: Tensor) -> list[Tensor]:
-            axis, kept = 1 + _axis(op), aligned(mask, x.dim() - 1).expand_as(x) > 0.5
+            axis, kept = 1 + get_attribute(op, "axis"), aligned(mask, x.dim() - 1).expand_as(x) > 0.5
             mean = _mean_in_the_clear(op, x, kept).float()
             scores = x.float().where(kept, -torch.inf)
             halvings = [2.0**-k for k in range(1 + _MOST_SQUARINGS)]
@@ -105,7 +105,7 @@ class ExpandSoftmaxPass(RewritePass):
 
         for numbers in runs.pieces(SURVEY_WORK, fewest=_FEWEST):
             runs.run(numbers, functions={op: partial(record, op) for op in ops})
-        rows = runs.signature.results[0].shape[0] if runs.signature.rows else 1
+        rows = runs.signature.row_count
         axes = row_axes(compilation.program.function(), runs.materials, runs.signature.rows) if rows > 1 else {}
         found = {op: self._fewest(op, torch.cat(parts, 2).double(), axes, rows) for op, parts in logs.items()}
         return {op: shift for op, shift in found.items() if shift is not None}
@@ -127,18 +127,13 @@ class ExpandSoftmaxPass(RewritePass):
         return None
 
 
-def _axis(op: Operation) -> int:
-    assert isinstance(op, SoftmaxOp)
-    return int(op.get("axis"))
-
-
 def _has_many_rows(op: Operation) -> bool:
     """A classifier's one row for each input is best centred by its mean, which also proves its denominator's floor."""
     return len(shape_of(op.operands[0])) > 2 or not isinstance(op.operands[1].owner, core.MaterialRef)
 
 
 def _mean_in_the_clear(op: Operation, x: Tensor, kept: Tensor) -> Tensor:
-    axis = 1 + _axis(op)
+    axis = 1 + get_attribute(op, "axis")
     is_constant = isinstance(op.operands[1].owner, core.MaterialRef)
     return (x * kept).sum(axis, True) / kept.sum(axis, True) if is_constant else x.mean(axis, True)
 
@@ -150,7 +145,7 @@ def _counts(mask: Tensor, x: Traced, axis: int) -> tuple[Tensor, Tensor]:
 
 def _mean(op: Operation, x: Traced) -> Traced:
     """Over the scores that a constant mask keeps, or else over all."""
-    axis, mask = _axis(op), x.emitter.wrap(op.operands[1])
+    axis, mask = get_attribute(op, "axis"), x.emitter.wrap(op.operands[1])
     if isinstance(mask, Traced):
         return x.mean([axis], keepdim=True)
     mask, counts = _counts(mask, x, axis)
@@ -159,7 +154,7 @@ def _mean(op: Operation, x: Traced) -> Traced:
 
 def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced]:
     """The softmax of scores that are centred already, and the logarithm of its denominator."""
-    axis = _axis(op)
+    axis = get_attribute(op, "axis")
     mask = x.emitter.wrap(op.operands[1])
     squarings, _, offset = shift
     powers = ((x if offset is None else x - offset) / 2**squarings).apply("exp") * mask

@@ -1,5 +1,6 @@
 """Joins a chain of operations on one variable into one function, which one polynomial then approximates."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -132,14 +133,19 @@ def _shortened(chain: Composite, materials: Materials) -> Composite:
     return chain
 
 
+def _depth(chain: Composite, materials: Materials, functions: Mapping[Operation, float]) -> float:
+    """The levels of a chain as it stands, given those of its `functions`."""
+    depths: dict[Operation | None, float] = {}
+    for op in chain.ops:
+        own = functions.get(op, isinstance(op, semantic.Multiply) and _joins(op, materials))
+        depths[op] = own + max(depths.get(producer(operand), 0) for operand in op.operands)
+    return depths[chain.ops[-1]]
+
+
 def _is_deep_polynomial(chain: Composite, materials: Materials) -> bool:
     """Whether a series, with its scaling, takes fewer levels than the products, as for Horner's rule."""
-    depths: dict[Operation | None, int] = {}
-    for op in chain.ops:
-        product = isinstance(op, semantic.Multiply) and _joins(op, materials)
-        depths[op] = product + max(depths.get(producer(operand), 0) for operand in op.operands)
     degree = chain.formula.degree
-    return degree <= _HIGHEST_DEGREE and degree.bit_length() + 1 < depths[chain.ops[-1]]
+    return degree <= _HIGHEST_DEGREE and degree.bit_length() + 1 < _depth(chain, materials, {})
 
 
 def _pays(chain: Composite, ranges: Ranges, materials: Materials) -> bool:
@@ -151,10 +157,7 @@ def _pays(chain: Composite, ranges: Ranges, materials: Materials) -> bool:
         except PlanningError:
             return float("inf")
 
-    depths: dict[Operation | None, float] = {}
-    for op in chain.ops:
-        product = isinstance(op, semantic.Multiply) and _joins(op, materials)
-        own = depth(formula_of(op), op.operands[0], op) if isinstance(op, FunctionOp) else product
-        depths[op] = own + max(depths.get(producer(operand), 0) for operand in op.operands)
+    functions: list[Operation] = [op for op in chain.ops if isinstance(op, FunctionOp)]
+    parts = {op: depth(formula_of(op), op.operands[0], op) for op in functions}
     whole = depth(chain.formula, chain.root, chain.ops[-1])
-    return whole <= depths[chain.ops[-1]] and whole < float("inf")
+    return whole <= _depth(chain, materials, parts) and whole < float("inf")

@@ -6,15 +6,13 @@ A row is flagged if any of its comparisons ends in the gap, so many comparisons 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from ringloom.compile.analysis.bounds import Domain, Ranges
-from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
+from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns, by_rows
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.ir import get_attribute
 
@@ -36,6 +34,11 @@ def compares_floats(op: Operation) -> bool:
 def is_of_order(op: Operation) -> bool:
     """Whether a step compares the pairs of an order operation, which takes an undecided pair for a tie."""
     return "gap" in op.attributes
+
+
+def is_flagging(op: Operation, runs: CalibrationRuns) -> bool:
+    """Whether the guard flags a row for which this function's step ends between its two sides."""
+    return runs.request.guard and compares_floats(op) and not is_of_order(op)
 
 
 def gaps_of(ranges: Ranges, domains: Mapping[Operation, Domain]) -> dict[Operation, float]:
@@ -65,19 +68,10 @@ def narrowed(gap: float, factor: float, domain: Domain) -> float:
 def _operands(runs: CalibrationRuns, steps: list[Operation]) -> tuple[dict[Operation, Tensor], int]:
     """Each step's operand on the samples, as [observations, elements], and the number of rows that gave those."""
     rows = runs.signature.row_count
-    wanted = {op.operands[0] for op in steps}
-    found: dict[SSAValue, list[Tensor]] = defaultdict(list)
-
-    def watch(value: SSAValue, x: Tensor) -> Tensor:
-        if value in wanted:
-            found[value].append(x.reshape(len(x) * (rows if x.shape[1:2] == (rows,) else 1), -1))
-        return x
-
     # A copy, as the samples that a survey has picked out are not typical.
     pieces = list(runs.on(runs.samples).pieces(SURVEY_WORK)) if steps else []
-    for numbers in pieces:
-        runs.run(numbers, watch)
-    operands = {op: torch.cat(found[op.operands[0]]) for op in steps if op.operands[0] in found}
+    found = runs.observe(pieces, {op.operands[0] for op in steps}, lambda x: by_rows(x, rows))
+    operands = {op: found[op.operands[0]] for op in steps if op.operands[0] in found}
     return operands, max(rows * sum(map(len, pieces)), 1)
 
 

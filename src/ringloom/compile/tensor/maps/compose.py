@@ -13,7 +13,7 @@ from ringloom.compile.tensor.maps.constructors import compact, diagonal_map, mak
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape, Stride
 
 
-class Group(NamedTuple):
+class FactorGroup(NamedTuple):
     """The factors of two maps that share axes of the tensor between them, directly or through each other."""
 
     first: list[Factor]
@@ -49,13 +49,13 @@ def _rename(axes: Shape, runs: dict[Shape, Shape]) -> Shape | None:
     return renamed
 
 
-def groups(first: LinearMap, second: LinearMap) -> list[Group]:
-    found = [Group([factor], []) for factor in first.factors]
+def groups(first: LinearMap, second: LinearMap) -> list[FactorGroup]:
+    found = [FactorGroup([factor], []) for factor in first.factors]
     for factor in second.factors:
         shares = [any(set(factor.inputs) & set(other.outputs) for other in group.first) for group in found]
         met = [group for group, shared in zip(found, shares, strict=True) if shared]
         found = [group for group, shared in zip(found, shares, strict=True) if not shared]
-        found.append(Group([f for g in met for f in g.first], [f for g in met for f in g.second] + [factor]))
+        found.append(FactorGroup([f for g in met for f in g.first], [f for g in met for f in g.second] + [factor]))
     return found
 
 
@@ -79,7 +79,7 @@ def _walks(linear: LinearMap) -> list[Stride]:
     return [*linear.strides, *(Stride(factor.outputs[0], factor.inputs[0], 1) for factor in kept)]
 
 
-def _product(group: Group, middle: Shape) -> Factor:
+def _product(group: FactorGroup, middle: Shape) -> Factor:
     from scipy.sparse import csr_array
 
     def matrix(factors: Sequence[Factor]) -> csr_array:

@@ -53,13 +53,13 @@ class LinearMap:
     @property
     def is_gather(self) -> bool:
         """Whether each output is, up to `gain`, a copy of one input or zero."""
-        return all(_is_gather(factor.block) for factor in self.factors)
+        return all(is_gather(factor.block) for factor in self.factors)
 
     @property
     def is_broadcast(self) -> bool:
         """Whether the map only makes copies of every input, so that an elementwise function commutes with it."""
         blocks = [factor.block for factor in self.factors]
-        copies = all(isinstance(block, Identity | Ones) and _is_gather(block) for block in blocks)
+        copies = all(isinstance(block, Identity | Ones) and is_gather(block) for block in blocks)
         return self.gain == 1 and copies and any(isinstance(block, Ones) for block in blocks)
 
     @property
@@ -104,14 +104,15 @@ class LinearMap:
         An axis that the map leaves alone, such as the rows of a table, is not written out unless `x` varies along it.
         """
         sizes = (1,) * (len(self.input_shape) - x.dim()) + tuple(x.shape)
-        before, after, factors = list(self.input_shape), list(self.output_shape), []
-        for factor in self.factors:
-            if isinstance(factor.block, Identity) and all(sizes[axis] == 1 for axis in factor.inputs):
-                before = [1 if axis in factor.inputs else size for axis, size in enumerate(before)]
-                after = [1 if axis in factor.outputs else size for axis, size in enumerate(after)]
-            else:
-                factors.append(factor)
-        return LinearMap(tuple(before), tuple(after), tuple(factors), self.gain).apply(x.expand(before))
+        kept = (f for f in self.factors if not isinstance(f.block, Identity) or any(sizes[a] > 1 for a in f.inputs))
+        part = self.restricted(tuple(kept))
+        return part.apply(x.expand(part.input_shape))
+
+    def restricted(self, factors: tuple[Factor, ...]) -> "LinearMap":
+        """The map of only some of its factors. The axes of the others have length 1."""
+        before = tuple(size if any(a in f.inputs for f in factors) else 1 for a, size in enumerate(self.input_shape))
+        after = tuple(size if any(a in f.outputs for f in factors) else 1 for a, size in enumerate(self.output_shape))
+        return LinearMap(before, after, factors, self.gain)
 
     def entries(self) -> Entries:
         """All entries, with rows and columns as row-major positions in the whole output and input."""
@@ -126,14 +127,8 @@ class LinearMap:
 
     def equals(self, other: "LinearMap") -> bool:
         """Whether two maps are the same, factor by factor."""
-
-        def parts(linear: LinearMap) -> list[object]:
-            blocks = [getattr(f.block, field.name) for f in linear.factors for field in fields(f.block)]
-            axes = [(f.inputs, f.outputs, type(f.block)) for f in linear.factors]
-            return [(linear.input_shape, linear.output_shape, linear.gain, axes), *blocks]
-
-        pairs = zip(parts(self), parts(other), strict=False)
-        return all(torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b for a, b in pairs)
+        own, others = self.to_tensors(), other.to_tensors()
+        return own.keys() == others.keys() and all(torch.equal(own[name], others[name]) for name in own)
 
     def map_values(self, function: Callable[[Tensor], Tensor]) -> "LinearMap":
         """Applies a multiplicative function, such as `abs` or `square`, to every entry."""
@@ -204,7 +199,7 @@ def _to_tensor(part: object) -> Tensor:
     return part.contiguous() if isinstance(part, Tensor) else torch.tensor(part, dtype=torch.int64)
 
 
-def _is_gather(block: Block) -> bool:
+def is_gather(block: Block) -> bool:
     if isinstance(block, Sparse):
         return bool((block.values == 1).all()) and len(block.rows.unique()) == block.count
     return isinstance(block, Identity) or (isinstance(block, Ones) and block.columns == 1)

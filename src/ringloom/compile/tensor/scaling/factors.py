@@ -1,6 +1,7 @@
 """How the factor of a storage scale passes through a linear map or a contraction."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,12 +32,10 @@ def spread_over(linear: LinearMap, factor: Tensor) -> tuple[Tensor, bool]:
     """For each output, the mean of `factor` over the inputs that it reads; and whether those agree for every output."""
     shape = (1,) * (len(linear.input_shape) - factor.dim()) + tuple(factor.shape)
     # The factors along which the scale is constant play no part, so a million rows cost nothing here.
-    active = [f for f in linear.factors if any(shape[axis] > 1 for axis in f.inputs)]
-    before = tuple(size if any(a in f.inputs for f in active) else 1 for a, size in enumerate(linear.input_shape))
-    after = tuple(size if any(a in f.outputs for f in active) else 1 for a, size in enumerate(linear.output_shape))
-    part = LinearMap(before, after, tuple(active)).map_values(torch.abs)
-    values = factor.reshape(shape).expand(before)
-    weight = part.apply(factor.new_ones(before))
+    active = tuple(f for f in linear.factors if any(shape[axis] > 1 for axis in f.inputs))
+    part = replace(linear.restricted(active), gain=1.0).map_values(torch.abs)
+    values = factor.reshape(shape).expand(part.input_shape)
+    weight = part.apply(factor.new_ones(part.input_shape))
     mean = (part.apply(values) / weight).where(weight > 0, factor.abs().max())
     return compact(mean), is_one((part.apply(values**2) / weight / mean**2)[weight > 0])
 

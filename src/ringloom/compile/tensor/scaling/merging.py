@@ -1,6 +1,8 @@
 """Rewrites runs of affine operations as one map and one addition, and computes equal values once."""
 
 import math
+from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 from xdsl.dialects import func
@@ -13,11 +15,12 @@ from ringloom.compile.tensor.maps.blocks import Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
 from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.compile.tensor.scaling.pieces import join_pieces
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
-from ringloom.ir.rewriting import producer, replace
-from ringloom.pipeline import Compilation
+from ringloom.ir.rewriting import erase, producer, replace
+from ringloom.pipeline import Compilation, RewritePass, Rewriter
 
 # A sum or broadcast longer than this stays whole, as it takes only a logarithmic number of rotations.
 _LONG = 16
@@ -25,6 +28,22 @@ _LONG = 16
 _TERMS = 2**26
 # A map is split over at most so many pieces of a tensor, as each part has rotations of its own.
 _PIECES = 4
+
+
+@dataclass(frozen=True)
+class MergeLinearMapsPass(RewritePass):
+    """Merges consecutive linear maps, such as a convolution and a batch norm, into one.
+
+    A merge saves a level. It is made unless it multiplies the number of entries by more than `growth`.
+    """
+
+    name: ClassVar[str] = "merge-linear-maps"
+    growth: float = 1.5
+
+    def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        rewriter.changed(merge_linear_maps(compilation, self.growth, final=False))
+        if joined := join_pieces(compilation.program.function().body.block, compilation.material_bindings):
+            rewriter.changed(joined + merge_linear_maps(compilation, self.growth, final=False))
 
 
 def merge_linear_maps(compilation: Compilation, growth: float = 1.5, final: bool = True) -> int:
@@ -59,8 +78,7 @@ def _erase_unused(ops: list[Operation | None]) -> None:
         op = ops.pop()
         if op is not None and op.parent is not None and not op.regions and not any(r.uses for r in op.results):
             ops += [producer(operand) for operand in op.operands]
-            op.detach()
-            op.erase()
+            erase(op)
 
 
 def _is_relabelling(linear: LinearMap) -> bool:
@@ -207,7 +225,7 @@ class _Merger:
                 continue
             blocks = [factor.block for factor in group.first + group.second]
             dense = any(isinstance(block, Dense) for block in blocks)
-            if any(isinstance(block, Ones) and block.count > _LONG for block in blocks) and len(blocks) > 1:
+            if any(isinstance(block, Ones) and block.count > _LONG for block in blocks):
                 return False
             # A reshape is free as it is, and would only hide the axes of its neighbour.
             if (

@@ -18,19 +18,19 @@ from torch import Tensor
 from ringloom.compile.tensor.maps.constructors import compact
 
 
-class Kind(NamedTuple):
+class VariableKind(NamedTuple):
     """A kind of variable: those of a lower `rank` are eliminated first, and move their values by at most `freedom`."""
 
     rank: int
     freedom: float
 
 
-FREE = Kind(0, 2.0**10)
-INPUT = Kind(1, 2.0**6)
+FREE = VariableKind(0, 2.0**10)
+INPUT = VariableKind(1, 2.0**6)
 """The unit of an input, which has to be a power of two."""
-INVARIANT = Kind(2, 2.0**4)
+INVARIANT = VariableKind(2, 2.0**4)
 """A factor on a value before a loop. It costs a level, and so serves only to save one in every round."""
-GAIN = Kind(3, 2.0**40)
+GAIN = VariableKind(3, 2.0**40)
 """A factor on a sum or a padding. It costs a level only if that needs no mask, and so beats a multiplication."""
 
 
@@ -46,7 +46,7 @@ class Variable:
     """
 
     number: int
-    kind: Kind = FREE
+    kind: VariableKind = FREE
     accepts: Callable[[Tensor], bool] | None = None
     exponent: int = 1
     """The highest power to which any scale raises it."""

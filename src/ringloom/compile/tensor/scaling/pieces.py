@@ -25,7 +25,7 @@ _SPAN = 2**40
 """More than the elements of any tensor. Element i of source s has the origin s · _SPAN + i."""
 
 
-class _Patchwork(NamedTuple):
+class _Pieces(NamedTuple):
     """Each element is `weight` · (the element `origin` of the sources) + `shift`.
 
     The operations that it stands for have `joins` sums of disjoint parts, and `masks` maps or factors in a row.
@@ -55,18 +55,18 @@ class _Joiner:
         self._materials, self._count = materials, 0
         self._numbers: dict[SSAValue, int] = {}
         self._sources: list[SSAValue] = []
-        self._known: dict[SSAValue, _Patchwork] = {}
-        self._last_join: dict[SSAValue, tuple[SSAValue, _Patchwork]] = {}
+        self._known: dict[SSAValue, _Pieces] = {}
+        self._last_join: dict[SSAValue, tuple[SSAValue, _Pieces]] = {}
 
     def run(self, block: Block) -> int:
         last_users = {value: op for op in block.ops for value in inputs_of(op)}
         for op in list(block.ops):
             given = inputs_of(op)
-            if (patchwork := self._follow(op)) is not None:
+            if (pieces := self._follow(op)) is not None:
                 result = op.results[0]
-                self._known[result] = patchwork
+                self._known[result] = pieces
                 if len(given) == 2 and is_encrypted(given[1]):
-                    self._last_join[result] = result, patchwork
+                    self._last_join[result] = result, pieces
                 elif given[0] in self._last_join:
                     self._last_join[result] = self._last_join[given[0]]
             elif not self._add_up_pieces(op):
@@ -78,16 +78,16 @@ class _Joiner:
                     self._last_join.pop(value, None)
         return self._count
 
-    def _get(self, value: SSAValue) -> _Patchwork:
+    def _get(self, value: SSAValue) -> _Pieces:
         if value in self._known:
             return self._known[value]
         if (number := self._numbers.setdefault(value, len(self._sources))) == len(self._sources):
             self._sources.append(value)
         shape, one = shape_of(value), torch.ones((), dtype=torch.float64)
         origin = torch.arange(math.prod(shape)).reshape(shape) + number * _SPAN
-        return _Patchwork(origin, one.expand(shape), (one - 1).expand(shape))
+        return _Pieces(origin, one.expand(shape), (one - 1).expand(shape))
 
-    def _follow(self, op: Operation) -> _Patchwork | None:
+    def _follow(self, op: Operation) -> _Pieces | None:
         if not isinstance(op, LinearOp | semantic.Add | semantic.Multiply) or within(op.result):
             return None
         if isinstance(op, LinearOp):
@@ -104,21 +104,21 @@ class _Joiner:
         if ((x.weight != 0) & (y.weight != 0)).any():
             return None
         origin = x.origin.where(x.weight != 0, y.origin)
-        return _Patchwork(origin, x.weight + y.weight, x.shift + y.shift, x.joins + y.joins + 1, max(x.masks, y.masks))
+        return _Pieces(origin, x.weight + y.weight, x.shift + y.shift, x.joins + y.joins + 1, max(x.masks, y.masks))
 
     def _write(self, value: SSAValue) -> None:
         """Writes a value that some operation needs as it is. From then on it is a source itself."""
-        patchwork = self._known.pop(value, None)
-        if patchwork is None or value not in self._last_join:
+        pieces = self._known.pop(value, None)
+        if pieces is None or value not in self._last_join:
             return
         join = self._last_join.pop(value)
-        if len(patchwork.sources) != 1:
+        if len(pieces.sources) != 1:
             # What moves or scales the whole would have to be done once for each source.
-            value, patchwork = join
-        sources = patchwork.sources
-        if sources and value.uses and (patchwork.masks > 1 or patchwork.joins >= len(sources)):
+            value, pieces = join
+        sources = pieces.sources
+        if sources and value.uses and (pieces.masks > 1 or pieces.joins >= len(sources)):
             self._known.pop(value, None)
-            self._replace(value, [patchwork])
+            self._replace(value, [pieces])
 
     def _add_up_pieces(self, op: Operation) -> bool:
         """Rewrites a map that adds whole pieces, as the mean of a stack does, as a sum of those pieces."""
@@ -138,11 +138,11 @@ class _Joiner:
             return part.new_zeros(math.prod(shape)).index_put((rows[own],), part[own]).reshape(shape)
 
         shift = linear.apply(x.shift)
-        pieces = (owners == owner for owner in owners.unique())
-        self._replace(op.result, [_Patchwork(placed(origin, own), placed(weight, own), shift) for own in pieces])
+        masks = (owners == owner for owner in owners.unique())
+        self._replace(op.result, [_Pieces(placed(origin, own), placed(weight, own), shift) for own in masks])
         return True
 
-    def _replace(self, value: SSAValue, parts: list[_Patchwork]) -> None:
+    def _replace(self, value: SSAValue, parts: list[_Pieces]) -> None:
         """Replaces a value by the sum of the parts. They have the same shift, which is added once."""
         assert isinstance(value.owner, Operation)
         emitter = Emitter.before(value.owner, self._materials)
@@ -151,19 +151,19 @@ class _Joiner:
         value.replace_all_uses_with((total.within(*bounds) if (bounds := within(value)) else total).value)
         self._count += 1
 
-    def _terms(self, patchwork: _Patchwork, emitter: Emitter) -> Iterator[Traced]:
-        owners = (patchwork.origin // _SPAN).where(patchwork.weight != 0, -1)
-        places = patchwork.origin % _SPAN
-        for number in patchwork.sources:
+    def _terms(self, pieces: _Pieces, emitter: Emitter) -> Iterator[Traced]:
+        owners = (pieces.origin // _SPAN).where(pieces.weight != 0, -1)
+        places = pieces.origin % _SPAN
+        for number in pieces.sources:
             x, own = Traced(emitter, self._sources[number]), owners == number
-            weight, used = patchwork.weight * own, patchwork.weight[own]
+            weight, used = pieces.weight * own, pieces.weight[own]
             if x.shape == own.shape and torch.equal(places[own], own.flatten().nonzero().flatten()):
                 yield x * weight
             else:
                 yield x.gather(places.where(own, -1)) * (used[0] if compact(used).numel() == 1 else weight)
 
 
-def _moved(x: _Patchwork, gather: LinearMap) -> _Patchwork:
+def _moved(x: _Pieces, gather: LinearMap) -> _Pieces:
     rows, columns, _ = gather.entries()
 
     def move(part: Tensor) -> Tensor:
@@ -171,4 +171,4 @@ def _moved(x: _Patchwork, gather: LinearMap) -> _Patchwork:
         return moved.reshape(gather.output_shape)
 
     weight, shift = move(x.weight) * gather.gain, move(x.shift) * gather.gain
-    return _Patchwork(move(x.origin), weight, shift, x.joins, x.masks + 1)
+    return _Pieces(move(x.origin), weight, shift, x.joins, x.masks + 1)
