@@ -1,12 +1,14 @@
 """A formula of one variable, element by element. It has no recipe, as polynomials replace it before packing."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ringloom.compile.ops.operation import Elementwise
 from ringloom.compile.tensor.emitter import formula_of
+from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.interval import ANYTHING, Interval
 
 # A formula that turns more often than this gets one pair of bounds for all its elements.
@@ -14,12 +16,16 @@ _TURNING_POINTS = 32
 
 
 class Function(Elementwise):
+    @cached_property
+    def _formula(self) -> Formula:
+        return formula_of(self.op)
+
     def evaluate(self, x: Tensor) -> Tensor:
-        return formula_of(self.op)(x)
+        return self._formula(x)
 
     def bounds(self, x: Interval) -> list[Interval]:
         """A formula takes its extremes at the ends of an interval, or where it turns inside. NaN does not count."""
-        formula = formula_of(self.op)
+        formula = self._formula
         start, end = x.extent
         even = torch.linspace(start, end, 2049, dtype=torch.float64)
         graded = torch.linspace(math.asinh(start), math.asinh(end), 2049, dtype=torch.float64).sinh()

@@ -1,5 +1,6 @@
 """Public work: constants, and the calls of PyTorch that run in the clear."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,12 @@ _CONVERSIONS = ("double", "aten._to_copy.default", "aten.view.dtype")
 
 
 class Material(TensorOperation):
-    def evaluate(self) -> Tensor:
+    @cached_property
+    def _constant(self) -> Tensor:
         return self.materials[get_attribute(self.op, "symbol")][None]
+
+    def evaluate(self) -> Tensor:
+        return self._constant
 
 
 class Number(TensorOperation):
