@@ -11,7 +11,7 @@ The kinds of file:
   `length`. Tensors: `data`; `data.seeds` if seeded.
 - `encrypted tensor`. Fields: `config`, `key_id`, `interface`, `role`, `position`, `steps`, `shape`; `chunks`, rows of
   states; for a guarded result `evidence`, with a `layout` and `chunks`. Tensors: `ROW.COLUMN`; `ROW.COLUMN.seeds` if
-  seeded; `evidence.ROW.COLUMN`.
+  seeded; `evidence.ROW.COLUMN`. From version 5 on, the copies of a row's evidence may differ, and their mean counts.
 - `encrypted tensors`. Fields: `structure`; `tensors`, a list of the above. Tensors: as above, after `INDEX.`.
 - `interface`. Fields: `config`, `keys`, `inputs`, `outputs`, `structure`, `row_inputs`, `steps`, `columns`, `guarded`.
   Tensors: ranges and units, named by the fields.

@@ -251,3 +251,33 @@ def test_the_command_names_the_rows_and_can_write_the_others(logistic, tmp_path,
     assert "--invalid nan" in capsys.readouterr().err
     assert "Row 6" in written.stderr
     assert [line == "nan" for line in written.stdout.split()] == [row == 6 for row in range(10)]
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (2, 1), (4, 1), (16, 1), (1, 6), (1, 128), (2, 64), (4, 128), (4, 5, 7)], ids=str
+)
+def test_evidence_that_wraps_back_to_a_sound_number_is_flagged(shape):
+    """The second result has no polynomial behind it, so only the evidence can tell of the overrun."""
+    samples = torch.rand(200, *shape[1:], dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    options = {"calibration": samples, "ranges": WIDE, "config": rl.CkksConfig(8, 9, 50, None)}
+    circuit = rl.build(lambda x: (x.tanh(), x / 1e3 + 1), samples[: shape[0]], **options)
+    (client, run), ones = encrypted_run(circuit), torch.ones(shape, dtype=torch.float64)
+
+    def opened(size):
+        """The result, and the constant coefficient of its evidence: the mean of all slots."""
+        result = run(size * ones)[1]
+        x = result.evidence.chunks[0][0]
+        return result, client.secret.slots_of(x).real.mean(), x.config.modulus(x.depth) / x.scale
+
+    # Equal elements are the worst case, as all their powers are equal too. The evidence grows as a power of their size.
+    low = next(size for size in 1.03 ** torch.arange(99.0).double() if opened(size)[1] > 10)
+    sizes, means = [low, 1.01 * low], [opened(low)[1], opened(1.01 * low)[1]]
+    room = opened(low)[2]
+    for _ in range(8):
+        power = math.log(means[-1] / means[0]) / math.log(sizes[-1] / sizes[0])
+        sizes.append(sizes[-1] * ((room + 0.4) / means[-1]) ** (1 / power))
+        result, mean, _ = opened(sizes[-1])
+        means.append(mean + room)
+    assert 0.2 < mean < 0.6
+    assert client.decrypt(result, invalid="nan").isnan().all()
+    assert not client.decrypt(run(0.9 * ones)[1]).isnan().any()

@@ -11,6 +11,7 @@ from torch import nn
 import ringloom as rl
 from ringloom.ckks import noise
 from ringloom.ckks.keys import blurring
+from ringloom.client.validity import partial_sums
 from tests.circuit.running import assert_within
 
 
@@ -113,6 +114,14 @@ def test_the_evidence_reads_only_roughly_and_never_too_low():
     for row in found.T:
         assert_spread(row, 0, 1 / 16)
     assert abs(np.corrcoef(found.T)[0, 1]) < 0.7
+
+
+def test_the_partial_sums_of_the_evidence_have_a_blur_that_cancels_in_their_mean():
+    client, server = serve(guarded())
+    hidden, sums = client.encrypt(torch.zeros(2, 5)), partial_sums(guarded().guard, guarded().config.slots)
+    found = np.array([sums.unpack(slots_of(client, server(hidden).evidence).real[None]) for _ in range(60)])
+    assert found.shape == (60, 2, 8) and found.std(0).min() > 0.07 and np.abs(found).max() < 0.5
+    assert found.mean(-1).min() > 0 and found.mean(-1).max() < 1 / 15
 
 
 def test_the_blur_of_all_the_steps_together_is_that_of_one_call():

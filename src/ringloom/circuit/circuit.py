@@ -189,8 +189,10 @@ class Circuit(Saveable):
             ]
         inputs, outputs = [x.layout for x in self.interface.inputs], [y.layout for y in self.interface.outputs]
         evaluator = ClearEvaluator(self.config, noisy=noisy)
-        simulator = SlotSimulator(self.compilation, evaluator, inputs, [*outputs, self.guard])
-        return [np.concatenate(each) for each in zip(*map(simulator, track(calls, "Simulating")), strict=True)]
+        sums = self.guard and validity.partial_sums(self.guard, self.config.slots)
+        simulator = SlotSimulator(self.compilation, evaluator, inputs, [*outputs, sums])
+        found = [np.concatenate(each) for each in zip(*map(simulator, track(calls, "Simulating")), strict=True)]
+        return [*found[:-1], found[-1].mean(-1)] if sums else found
 
     def __repr__(self) -> str:
         return f"Circuit({self.interface!r})"

@@ -135,9 +135,8 @@ class Server:
         ]
         if evidence is None:
             return results, None
-        # The blur is never negative, so that it cannot clear a row.
         half = validity.evidence_blur(self._interface) / 2
-        chunks = masked(evidence.chunks, key, seeds("evidence"), evidence.layout, half, centre=half)
+        chunks = masked(evidence.chunks, key, seeds("evidence"), evidence.layout, half, evidence=True)
         return results, replace(evidence, chunks=chunks)
 
     def _fresh_seed(self) -> bytes:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.ckks.layout import Floats, Layout
+from ringloom.ckks.layout import Floats, IndexBit, Layout, width
 from ringloom.support.errors import DecryptionError, InputError
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ _NOISE_OVERRUN = 64
 _WRAPPED_SHARE = 0.5
 # Evidence is never negative but for noise. One that has wrapped around its modulus may be.
 _LEAST_EVIDENCE = -0.25
+# A partial sum is never negative either, but for a blur of up to ±7/16.
+_LEAST_PARTIAL_SUM = -0.75
+_NEGATIVE_SHARE = 0.25
+_PARTIAL_BITS = 3
 EVIDENCE_BLUR = 1 / 16
 """A server adds up to this to the evidence, over all the steps of feedback. A guard's plan leaves room for it."""
 # The shares of all parties together add this deviation to the evidence twice: to each slot, and to each row's copies.
@@ -67,12 +71,28 @@ def evidence_blur(interface: Interface) -> float:
     return EVIDENCE_BLUR / (interface.steps + 1) if interface.guarded and interface.parties == 1 else 0.0
 
 
+def partial_bits(layout: Layout, slots: int) -> list[int]:
+    """The bits of the slot number in which a row's partial sums differ: the lowest that the evidence has copies in."""
+    return [at for at in range(width(slots)) if layout.bits[at : at + 1] in ((), ("copy",))][:_PARTIAL_BITS]
+
+
+def partial_sums(layout: Layout, slots: int) -> Layout:
+    """The layout of the evidence with one more axis, along which its mean is the evidence of a row."""
+    numbers = partial_bits(layout, slots)
+    bits = dict(enumerate(layout.bits))
+    for place, number in enumerate(numbers):
+        bits[number] = IndexBit(len(layout.view), place)
+    return Layout((*layout.shape, 1 << len(numbers)), (*layout.view, 1 << len(numbers)), tuple(bits.values()))
+
+
 def flagged(layout: Layout, slots: NDArray[np.inexact], rows: int, parties: int = 1) -> Flags:
-    """From the slots of the evidence."""
+    """From the slots of the evidence. A wrap may leave them real, but then it leaves about half of them negative."""
     limit = 1 - _FLOODING_MARGIN if parties > 1 else 1
-    below_one = (slots.real >= _LEAST_EVIDENCE) & (slots.real < limit)
+    sums = partial_sums(layout, slots.shape[-1]).unpack(slots.real)
+    is_sound = (sums.mean(-1) >= _LEAST_EVIDENCE) & (sums.mean(-1) < limit) & (sums.min(-1) >= _LEAST_PARTIAL_SUM)
     is_complex = ~(np.abs(slots.imag) < 1)
-    return _by_row(layout, ~below_one | is_complex, _is_wrapped(is_complex), rows)
+    is_wrapped = _is_wrapped(is_complex) | ((slots.real < _LEAST_PARTIAL_SUM).mean(-1) > _NEGATIVE_SHARE)
+    return _by_row(layout, is_complex, is_wrapped, rows) | ~is_sound.reshape(len(slots), rows)
 
 
 def _by_row(layout: Layout, slots: NDArray[np.bool_], ciphertexts: NDArray[np.bool_], rows: int) -> Flags:

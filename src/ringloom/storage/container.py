@@ -33,7 +33,7 @@ from ringloom.storage.packing import pack, packed_bytes, unpack
 from ringloom.support.errors import DeviceError, FormatError
 from ringloom.support.progress import progress
 
-VERSION = 4
+VERSION = 5
 MAX_HEADER_BYTES = 16 << 20
 
 _METADATA = ("format", "version", "kind", "fields")

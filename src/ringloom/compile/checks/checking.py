@@ -10,6 +10,7 @@ import torch
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import hiding_factor, shared_elements
+from ringloom.client.validity import partial_sums
 from ringloom.compile.analysis.agreement import Departure, find_departure, first_departure
 from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.analysis.runs import CalibrationRuns
@@ -105,7 +106,9 @@ class _Slots:
         self._compilation, self.is_own, self._config = compilation, is_own, records.read(compilation, CkksConfig)
         self.runs = CalibrationRuns(compilation, plan.program, plan.materials)
         # What ringloom emits repeats as its layouts do. A bootstrap takes two slots at the least.
-        periods = (layout_of(value).period for value in encrypted_values(self.runs.block))
+        periods = [layout_of(value).period for value in encrypted_values(self.runs.block)]
+        if guard := self.runs.signature.guard:
+            periods.append(partial_sums(guard, self._config.slots).period)
         self._period = max(2, *periods) if is_own else self._config.slots
         operations = sum(map(times_run, compilation.program.function().body.walk()))
         self._affordable = _SLOT_WORK // (operations * (self._period + _CALL_IN_SLOTS))

@@ -2,6 +2,10 @@
 
 It is the sum of the powers of all watched values in that row, through every round of every loop. It stays below 1
 unless one of them has passed its limit. Tensors of one layout are added slot by slot, and only then summed by rows.
+
+One number would be one coefficient, which can wrap its modulus and land below 1. So the sum stops while eight copies of
+a row still differ, and the client takes their mean. A *ripple* on each watched value keeps equal elements from giving
+equal copies: it moves a sound sum by a few hundredths at most, and one that wraps by more than the client accepts.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,8 +16,10 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
+from ringloom.client.validity import partial_bits
 from ringloom.compile.checks.watches import Watch
 from ringloom.compile.packing.candidates import layouts_after
+from ringloom.compile.packing.recipe import PARTIAL, RIPPLE
 from ringloom.compile.tensor.emitter import tensor_type
 from ringloom.compile.tensor.maps.blocks import Block as MapBlock
 from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
@@ -31,6 +37,11 @@ from ringloom.pipeline import Compilation
 
 EVIDENCE = "ringloom.evidence"
 """Marks what belongs to the guard. It is never bootstrapped, as that would fold a large value onto a small one."""
+# The least sum that wraps, and how far apart the ripple puts its copies.
+_WRAP = 2.0**9.5
+_RIPPLE_AT_A_WRAP = 6.0
+# Added to a square with fewer squarings left, a ripple would be as large as the powers of typical values.
+_SQUARINGS_AFTER_A_RIPPLE = 2
 _LOCATION = make_location(layer="guard")
 
 
@@ -58,7 +69,7 @@ def add_guard(
     if rows > 1:
         # Its rows are then shared out among ciphertexts as those of the result are.
         layout = next(layouts_after(_sum_by_rows(shape_of(first), 0, rows), layout_of(first), slots))
-    writer = _Writer(compilation, watches, axes, rows, layout)
+    writer = _Writer(compilation, watches, axes, rows, layout, slots)
     total, end = writer.block(function.body.block, None), function.body.block.last_op
     assert total is not None and end is not None
     # Earlier evidence is looked up only now, since the writer replaces the loops that it may come from.
@@ -92,7 +103,9 @@ class _Writer:
         axes: Mapping[SSAValue, int],
         rows: int,
         layout: Layout,
+        slots: int,
     ) -> None:
+        self._partial = sum(1 << number for number in partial_bits(layout, slots))
         self._compilation, self._axes, self._rows, self._layout = compilation, axes, rows, layout
         self._watches: dict[SSAValue, list[Watch]] = {}
         for watch in watches:
@@ -121,7 +134,8 @@ class _Writer:
         builder = Builder(block, ops[-1], _LOCATION)
         for (layout, axis), x in sums.items():
             symbol = self._compilation.bind("map", _sum_by_rows(layout.shape, axis, self._rows))
-            total = self.plus(builder, total, self._emit(builder, logical.Linear, [x], material=symbol))
+            by_rows = self._emit(builder, logical.Linear, [x], material=symbol, **{PARTIAL: self._partial})
+            total = self.plus(builder, total, by_rows)
         return total if inner is None else self.plus(builder, total, inner)
 
     def _emit(self, builder: Builder, kind: type[Op], operands: list[SSAValue], **attributes: PlainData) -> SSAValue:
@@ -135,12 +149,33 @@ class _Writer:
         return x if total is None else self._emit(builder, logical.Add, [total, x])
 
     def _power(self, builder: Builder, watch: Watch) -> SSAValue:
+        """The ripple rides on a constant that the watch has anyway, or on its first square. That takes no level.
+
+        Only a low power spends one on it, and still ends no deeper than a polynomial of degree 4. The constant is the
+        ripple's top, so a simulation flags all that `decrypt` does.
+        """
+
+        def with_constant(kind: type[Op], x: SSAValue, number: float, ripple: float) -> SSAValue:
+            if number + ripple == (1 if kind is logical.Multiply else 0):
+                return x
+            symbol = self._compilation.bind("constant", torch.tensor(number + ripple, dtype=torch.float64))
+            operands = [x, builder.material(symbol, tensor_type((), False))]
+            return self._emit(builder, kind, operands, **({RIPPLE: ripple, PARTIAL: self._partial} if ripple else {}))
+
+        power, factor = 2**watch.squarings, 1 / watch.radius
+        # The share by which v has to grow, and that |v| at which one power wraps.
+        share, size = (_RIPPLE_AT_A_WRAP / _WRAP / power if self._partial else 0.0), _WRAP ** (1 / power)
+        of_centre = of_factor = of_square = 0.0
+        if watch.of_square:
+            of_centre = -share * size * watch.radius
+        elif not factor.is_integer() or watch.squarings <= _SQUARINGS_AFTER_A_RIPPLE:
+            of_factor = share * factor
+        else:
+            of_square = 2 * share * size**2
         x = self._emit(builder, logical.Multiply, [watch.value] * 2) if watch.of_square else watch.value
-        for kind, number, neutral in ((logical.Add, -watch.centre, 0), (logical.Multiply, 1 / watch.radius, 1)):
-            if number != neutral:
-                symbol = self._compilation.bind("constant", torch.tensor(number, dtype=torch.float64))
-                x = self._emit(builder, kind, [x, builder.material(symbol, tensor_type((), False))])
-        for _ in range(watch.squarings):
+        x = with_constant(logical.Multiply, with_constant(logical.Add, x, -watch.centre, of_centre), factor, of_factor)
+        x = with_constant(logical.Add, self._emit(builder, logical.Multiply, [x, x]), 0.0, of_square)
+        for _ in range(watch.squarings - 1):
             x = self._emit(builder, logical.Multiply, [x, x])
         return x
 

@@ -11,7 +11,7 @@ from xdsl.ir import Operation
 from ringloom.ckks.layout import Layout
 from ringloom.compile.ops.one_hot import Indices, apply_map, digits_of, table_of
 from ringloom.compile.ops.operation import Rows, TensorOperation
-from ringloom.compile.packing.recipe import Part, Recipe
+from ringloom.compile.packing.recipe import PARTIAL, Part, Recipe
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.tensor.emitter import material_of
 from ringloom.compile.tensor.interval import Interval
@@ -67,7 +67,7 @@ def lower_map(
     """The steps of a map from `source` to the recipe's layout, by the route that the attributes of `op` choose."""
     route = router.route(linear, source, recipe.layout, get_attribute(op, "spread", True))
     recipe.energy = route.reduction.core.energy / 2 ** len(route.reduction.folds)
-    outputs = route.follow(xs, recipe)
+    outputs = route.follow(xs, recipe, get_attribute(op, PARTIAL, 0))
     masks = route.reduction.overflows and not get_attribute(op, "overflow")
     scaled: dict[tuple[Part, bytes], Part] = {}
     for number, x in enumerate(outputs):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.ops.table import meaning_of, tensor_operation
-from ringloom.compile.packing.recipe import Part, Public, Recipe, Spread
+from ringloom.compile.packing.recipe import PARTIAL, RIPPLE, Part, Public, Recipe, Spread
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.emitter import Materials, constant_of
@@ -51,6 +52,12 @@ class Recipes(dict[Operation, Recipe]):
     def _public(self, value: SSAValue, op: Operation, recipe: Recipe) -> Sequence[Public]:
         constant, count = constant_of(value, self.materials), recipe.layout.count
         is_factor = meaning_of(op) is semantic.Multiply and not get_attribute(op, MASK)
+        if constant is not None and (ripple := get_attribute(op, RIPPLE)):
+            bits = get_attribute(op, PARTIAL)
+            numbers = np.arange(max(recipe.layout.period, 1 << bits.bit_length()))
+            rank = np.unique(numbers & bits, return_inverse=True)[1]
+            slots = float(constant) - ripple * rank / rank.max()
+            return [slots if is_factor else slots * np.resize(recipe.used(at), len(slots)) for at in range(count)]
         if constant is not None and constant.numel() == 1 and (is_factor or recipe.layout.is_full):
             return [float(constant)] * count
         return [Spread(value, number) for number in range(count)]

@@ -18,6 +18,10 @@ from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.layout import Floats, Layout
 from ringloom.ir.dialects import logical
 
+PARTIAL = "ringloom.partial"
+"""An attribute with a mask of the slot bits across which a linear map leaves partial sums, whose mean is its result."""
+RIPPLE = "ringloom.ripple"
+"""An attribute that says by how much an operation's constant falls across its `PARTIAL` bits."""
 # A whole number multiplies exactly and needs no rescale. A larger one would take up too much of the modulus.
 _LARGEST_FREE_FACTOR = 2**20
 

@@ -55,13 +55,16 @@ class Route:
         """The factor that is still to be applied to the result."""
         return 1.0 if self.matrices else self.reduction.core.gain
 
-    def follow(self, inputs: Sequence[Part], recipe: Recipe) -> list[Part]:
-        """The ciphertexts of the result, less `gain`. Unused slots must be zero in `inputs`."""
+    def follow(self, inputs: Sequence[Part], recipe: Recipe, partial: int = 0) -> list[Part]:
+        """The ciphertexts of the result, less `gain`. Unused slots must be zero in `inputs`.
+
+        `partial` is a mask of slot bits in which the result has copies. They may then differ, and their mean is right.
+        """
         reduction = self.reduction
 
-        def rotate_and_add(x: Part, shifts: Sequence[int]) -> Part:
+        def rotate_and_add(x: Part, shifts: Sequence[int], left_out: int) -> Part:
             for shift in shifts:
-                x = recipe.add(x, recipe.rotate(x, shift))
+                x = recipe.add(x, x if abs(shift) & left_out else recipe.rotate(x, shift))
             return x
 
         def run_core(sources: list[list[int]]) -> dict[int, Part]:
@@ -69,7 +72,9 @@ class Route:
             def source(number: int, shift: int) -> Part:
                 if shift:
                     return recipe.rotate(source(number, 0), shift)
-                return rotate_and_add(reduce(recipe.add, (inputs[each] for each in sources[number])), reduction.sums)
+                total = reduce(recipe.add, (inputs[each] for each in sources[number]))
+                # Below the source's period, the core reads the whole sum from one slot.
+                return rotate_and_add(total, reduction.sums, partial & -reduction.source.period)
 
             results: dict[int, Part] = {}
             for piece in self.matrices:
@@ -83,7 +88,9 @@ class Route:
         outputs: dict[int, Part] = {}
         for sources, targets in zip(reduction.inputs.tolist(), reduction.outputs.tolist(), strict=True):
             for number, x in run_core(sources).items():
-                outputs |= dict.fromkeys(targets[number], rotate_and_add(x, reduction.folds + reduction.spreads))
+                outputs |= dict.fromkeys(
+                    targets[number], rotate_and_add(x, reduction.folds + reduction.spreads, partial)
+                )
         if missing := set(range(reduction.outputs.size)) - set(outputs):
             outputs |= dict.fromkeys(missing, recipe.zero(inputs[0]))
         return [outputs[number] for number in range(len(outputs))]
