@@ -16,6 +16,13 @@ def test_slots_are_the_polynomial_at_the_powers_of_five(period):
     np.testing.assert_allclose(to_slots(coefficients, 2.0**45), values, atol=1e-11)
 
 
+@pytest.mark.parametrize("period", [2, 16, 64])
+def test_real_values_give_a_polynomial_that_is_exactly_its_own_conjugate(period):
+    """At this scale the last bits of a float count, and one coefficient off by one would spoil a mirrored limb."""
+    coefficients = to_coefficients(np.random.default_rng(0).normal(size=(50, period)), 1.1 * 2.0**70)
+    assert (coefficients[:, 1:] == -coefficients[:, :0:-1]).all()
+
+
 @pytest.mark.parametrize("period", [1, 2, 8, 16, 32])
 def test_repeating_plaintexts_are_narrow_and_fill_the_slots(period):
     rig = make_rig()

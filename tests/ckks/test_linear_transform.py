@@ -5,6 +5,8 @@ import pytest
 
 import ringloom as rl
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.encoding import encode_diagonals, encode_rows
+from ringloom.ckks.evaluators import kernels
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.transform_plan import plan_transform
@@ -93,14 +95,36 @@ def test_block_matrices_on_all_three_evaluators(shape, raised):
     assert counter.rotations == matrix.counts.baby_steps + matrix.counts.giant_steps
 
 
-def test_diagonals_are_encoded_once_and_go_with_their_matrix():
-    matrix = random_matrix(np.random.default_rng(0), 1, 1, [0], [0], 16, False)
-    rig = make_rig(CONFIG, cache_bytes=1 << 20)
-    evaluator, x, counter = rig.engine.evaluator, rig.secret.encrypt(rig.values()), CostCounter(CONFIG)
+@pytest.mark.parametrize("scale_bits", [30, 70])
+@pytest.mark.parametrize("period", [8, 16, 128])
+def test_compact_diagonals_give_the_bits_of_whole_ones(period, scale_bits, monkeypatch):
+    matrix = random_matrix(np.random.default_rng(0), 1, 1, range(-4, 4), [0, 8], period, False)
+    rig = make_rig(rl.CkksConfig(8, 2, scale_bits, security=None), cache_bytes=0, rotations=matrix.shifts)
+    x = rig.secret.encrypt(rig.values())
+    (found,) = rig.engine.evaluator.block_transform([x], matrix)
+
+    def whole(runner, matrix, numbers, scale, basis):
+        return encode_rows(runner, matrix.diagonals(numbers), scale, basis)
+
+    monkeypatch.setattr(kernels, "encode_diagonals", whole)
+    assert (found.data == rig.engine.evaluator.block_transform([x], matrix)[0].data).all()
+
+
+@pytest.mark.parametrize(
+    ("scale_bits", "period", "factor", "nbytes"),
+    [(40, 16, 1j, 8 * 32 * 5), (40, 16, 1, 8 * 16 * 5), (30, 16, 1, (8 + 4 * 4) * 16), (30, 2, 1, (8 + 4 * 4) * 16)],
+)
+def test_diagonals_are_encoded_once_and_go_with_their_matrix(scale_bits, period, factor, nbytes):
+    config = rl.CkksConfig(8, 4, scale_bits, security=None)
+    matrix = BlockMatrix(1, 1, np.zeros((1, 5), np.int64), np.linspace(-1, 1, period)[None] * factor)
+    rig = make_rig(config, cache_bytes=1 << 20)
+    evaluator, x, counter = rig.engine.evaluator, rig.secret.encrypt(rig.values()), CostCounter(config)
     for _ in range(2):
         evaluator.block_transform([x], matrix)
         counter.block_transform([x.state], matrix)
-        assert evaluator.cache.nbytes == counter.encoded_bytes == 8 * 32 * 5
+        assert evaluator.cache.nbytes == counter.encoded_bytes == nbytes
+    pieces = encode_diagonals(evaluator.runner, matrix, [0], 1.0, config.basis(0)).pieces
+    assert sum(piece.data.nbytes for piece in pieces) == nbytes
     del matrix, counter
     gc.collect()
     assert evaluator.cache.nbytes == 0

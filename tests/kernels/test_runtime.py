@@ -80,16 +80,20 @@ def test_no_buffer_loses_its_contents_to_another_or_to_the_system(monkeypatch, l
     assert (memory.pool.bytes_mapped < 64e6) == (limit > 1 << 30)
 
 
-@pytest.mark.parametrize("width", [1, 4, 512, 1 << 13])
-def test_sums_that_share_their_factors_agree_with_integers(width):
+@pytest.mark.parametrize(
+    ("width", "mirrored"), [(1, False), (4, False), (512, False), (1 << 13, False), (512, True), (1 << 12, True)]
+)
+def test_sums_that_share_their_factors_agree_with_integers(width, mirrored):
     """Seven sums, of which one lacks a term, make gangs of every size. Each is too long for one step."""
     ring, draw = Ring(13, RING.moduli[:2]), np.random.default_rng(0)
     runner, basis, moduli = Runner(ring), range(2), np.array(ring.moduli)[:, None]
     babies, weights = draw.integers(moduli, size=(20, 1, 2, ring.n)), draw.integers(moduli, size=(140, 2, width))
     products = Products(tuple(tuple((i, 20 * j + i) for i in range(20 - (j == 2))) for j in range(7)))
     operands = [Residues(torch.from_numpy(x), basis) for x in babies]
-    block = runner.staggered(Residues(torch.from_numpy(weights), basis))
+    block = runner.compact(Residues(torch.from_numpy(weights), basis), mirrored)
     sums = runner.run(inner_sums, operands, [block], products, [()] * 7, basis)
+    if mirrored:
+        weights, width = np.concatenate([weights, weights[..., ::-1]], -1), 2 * width
     places = np.arange(0, ring.n, 37)
     x, w = babies[:, 0][..., places].astype(object), weights[..., places * width // ring.n].astype(object)
     for found, pairs in zip(sums, products.sums, strict=True):
@@ -111,7 +115,7 @@ def test_a_gang_writes_nothing_beyond_its_results(count, monkeypatch):
     babies, weights = (draw.integers(ring.moduli[0], size=(each, 1, ring.n)) for each in (40, 40 * count))
     products = Products(tuple(tuple((i, 40 * j + i) for i in range(40)) for j in range(count)))
     operands = [Residues(torch.from_numpy(x[None]), basis) for x in babies]
-    block = runner.staggered(Residues(torch.from_numpy(weights), basis))
+    block = runner.compact(Residues(torch.from_numpy(weights), basis))
     monkeypatch.setattr(memory, "empty", with_margin)
     sums = runner.run(inner_sums, operands, [block], products, [()] * count, basis)
     expected = (babies.astype(object) * weights.reshape(count, *babies.shape)).sum(1) % ring.moduli[0]

@@ -167,6 +167,35 @@ def test_a_polynomial_in_a_power_of_x_is_stored_narrow(device, run):
     assert (z.exact(x)[0].repeat(run, axis=-1) == z.transform(RING, ALL, coefficients.tolist())).all()
 
 
+@pytest.mark.parametrize("bits", [30, 200])
+def test_half_a_transform_is_the_first_half_of_the_words(device, bits):
+    numbers = np.rint(np.random.default_rng(0).uniform(-1, 1, (2, RING.n)) * 2.0**bits)
+    halves = z.exact(Runner(RING, device).first_halves(numbers, ALL[2:6]))
+    for half, coefficients in zip(halves, numbers, strict=True):
+        assert (half == z.transform(RING, ALL[2:6], list(map(int, coefficients)))[:, : RING.n // 2]).all()
+
+
+def uses_of_weights(ev, x, weights, by):
+    return dot(ev, x, weights)[0], ev.multiply(x[0], weights[1]), ev.automorphism(weights[0], by)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize(("log_n", "run"), [(5, 1), (6, 2), (7, 4), (14, 1), (17, 4096)])
+def test_compact_polynomials_read_as_whole_ones(device, log_n, run, mirrored):
+    """The primes lie on both sides of 2^32, and the longest runs are as long as a tile."""
+    ring, basis = z.ring_of(log_n, 32, 33, 28), range(3)
+    runner, x, weights = Runner(ring, device), *(z.random_residues(ring, basis, 2, seed) for seed in (1, 2))
+    stored = Residues(weights.data[..., : ring.n // run >> mirrored], basis)
+    compact, whole = runner.compact(stored, mirrored), stored.data.cpu().numpy()
+    assert sum(piece.data.nbytes for piece in compact.pieces) == whole.nbytes * 2 // 3
+    whole = (np.concatenate([whole, whole[..., ::-1]], -1) if mirrored else whole).repeat(run, -1)
+    places = np.arange(0, ring.n, 1 if log_n < 8 else 37)
+    a, b = (each[..., places].astype(object) for each in (x.data.cpu().numpy(), whole))
+    expected = np.stack([(a * b).sum(0), a[0] * b[1], whole[0][:, ring.n - 1 - places]]) % z.moduli_of(ring, basis)
+    found = runner.run(uses_of_weights, x, compact, Automorphism(2 * ring.n - 1))
+    assert (found.data.cpu().numpy()[..., places] == expected).all()
+
+
 def random_program(seed):
     """Steps (operation, operand, operand) over a growing list of values that starts with three inputs."""
     rng = random.Random(seed)

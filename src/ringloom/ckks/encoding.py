@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import State
-from ringloom.rns import Residues, Runner
+from ringloom.rns import Compact, Residues, Ring, Runner
 from ringloom.support.arrays import Array, is_tensor, on_host
 from ringloom.support.errors import InputError
 
@@ -58,6 +59,8 @@ def to_coefficients(slots: Slots, scale: float) -> NDArray[np.float64]:
     coefficients = np.empty((*slots.shape[:-1], 2, period))
     coefficients[..., 0, :count], coefficients[..., 1, :count] = packed.real, packed.imag
     if is_real:
+        # The middle term has two parts that are opposite, but that may have been rounded differently.
+        coefficients[..., 1, count - 1] = -coefficients[..., 0, count - 1]
         np.negative(coefficients[..., ::-1, count - 2 : 0 : -1], out=coefficients[..., count:])
     return coefficients.reshape(*slots.shape[:-1], 2 * period)
 
@@ -75,6 +78,26 @@ def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Resi
     if rows.shape[-1] < _SHORTEST_PERIOD:
         rows = np.tile(rows, _SHORTEST_PERIOD // rows.shape[-1])
     return runner.from_integers(to_coefficients(rows, scale), basis)
+
+
+def is_mirrored(matrix: BlockMatrix) -> bool:
+    """Real values equal their conjugates, and conjugation reverses a transform. So half of it says all."""
+    return matrix.values.dtype.kind != "c" and matrix.period > _SHORTEST_PERIOD
+
+
+def encode_diagonals(
+    runner: Runner, matrix: BlockMatrix, numbers: Sequence[int], scale: float, basis: range
+) -> Compact | Residues:
+    """The polynomials that `encode_rows` gives for these diagonals, each in `diagonal_bytes`."""
+    rows = matrix.diagonals(numbers)
+    if is_mirrored(matrix):
+        return runner.compact(runner.first_halves(to_coefficients(rows, scale), basis), mirrored=True)
+    return runner.compact(encode_rows(runner, rows, scale, basis))
+
+
+def diagonal_bytes(ring: Ring, matrix: BlockMatrix, basis: range) -> int:
+    residues = max(matrix.period, _SHORTEST_PERIOD) * (1 if is_mirrored(matrix) else 2)
+    return residues * sum(4 if ring.is_packed(row) else 8 for row in basis)
 
 
 def as_numbers(values: Any, what: str = "The values") -> Slots:

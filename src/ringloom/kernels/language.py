@@ -17,7 +17,9 @@ MIN_LOG_N = 4
 class Buffer:
     """Memory for `parts` polynomials with a limb on each of `rows`. Strides count words.
 
-    A width below N stands for a limb in which each word repeats N / width times in a run.
+    A width below N stands for a limb in which each word repeats N / width times in a run. Inputs may be
+    smaller still: a `mirrored` limb is a palindrome of which the first half is stored, and each word of a `packed` one
+    holds two residues of 32 bits, the earlier in its low bits.
     """
 
     parts: int
@@ -25,6 +27,8 @@ class Buffer:
     width: int
     part_stride: int
     row_stride: int
+    mirrored: bool = False
+    packed: bool = False
 
     @staticmethod
     def dense(parts: int, rows: range, width: int) -> "Buffer":

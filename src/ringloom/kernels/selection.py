@@ -29,12 +29,21 @@ class Form(Enum):
 
 @dataclass(frozen=True)
 class Access:
-    """How a step reads one operand. Each stored word serves 2^`repeat` positions; `bits` is as in `Word`."""
+    """How a step reads one operand. Each stored value serves 2^`repeat` positions.
+
+    `bits` is as in `Word`, and `mirrored` and `packed` are as in `Buffer`.
+    """
 
     form: Form
     repeat: int = 0
     permuted: bool = False
     bits: tuple[int, int] | None = None
+    mirrored: bool = False
+    packed: bool = False
+
+    @property
+    def is_compact(self) -> bool:
+        return self.mirrored or self.packed
 
 
 @dataclass(frozen=True)
@@ -186,8 +195,8 @@ class _Selector:
             case lang.Constant():
                 return StepSource(node, Access(Form.SCALAR))
             case lang.Load(buffer, part):
-                access = Access(Form.SCALAR) if buffer.width == 1 else Access(Form.RESIDUE, self._repeat(buffer))
-                return StepSource(Limb(buffer, part), access)
+                access = Access(Form.RESIDUE, self._repeat(buffer), mirrored=buffer.mirrored, packed=buffer.packed)
+                return StepSource(Limb(buffer, part), Access(Form.SCALAR) if buffer.width == 1 else access)
             case lang.Word(buffer, part, row, bits):
                 return StepSource(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
             case lang.Permute():
@@ -200,12 +209,12 @@ class _Selector:
         return self._dot(terms, self.homes.get(node) or Scratch())
 
     def _repeat(self, buffer: lang.Buffer) -> int:
-        return floor_log2(self.n // buffer.width)
+        return floor_log2(self.n // buffer.width) - buffer.mirrored - buffer.packed
 
     def _permute(self, source: StepSource, by: lang.Permutation) -> StepSource:
         if source.access.form is Form.SCALAR:
             return source
-        if source.access.permuted or source.access.repeat:
+        if source.access.permuted or source.access.repeat or source.access.is_compact:
             source = self._dot([(False, (source,))], Scratch())
         if any(step.destination == source.location for step in self.done[-1]):
             self.done.append([])

@@ -48,6 +48,11 @@ def _bit_reversal(log_n: int) -> Words:
     return np.arange(1 << log_n).reshape((2,) * log_n).transpose().ravel()
 
 
+def inverse_powers(q: int, log_n: int) -> Words:
+    """ψ^−i for i < N."""
+    return twiddles(q, log_n, inverse=True)[_bit_reversal(log_n)]
+
+
 def automorphism_indices(log_n: int, galois: int) -> Words:
     """The transform of x(X^galois) has at position i the word `indices[i]` of the transform of x.
 

@@ -184,15 +184,15 @@ class ExpressionEvaluator:
     def _integer(self, rows: range, value: int) -> lang.Constant:
         return self.constant(rows, lambda q: value)
 
-    def reduce_words(self, words: Sequence[tuple[lang.Buffer, int, int]], rows: range, offset: int = 0) -> Limbs:
-        """offset + Σ 2^shift·word on `rows`, for unsigned 64-bit words given as (buffer, part, shift).
+    def reduce_words(self, buffer: lang.Buffer, weights: Sequence[int], rows: range, offset: int = 0) -> Limbs:
+        """offset + Σ weight·word on `rows`, where each part of the buffer holds unsigned 64-bit words.
 
         A buffer of one row serves every row; any other has a limb for each.
         """
         terms = [
             lang.Word(buffer, part, buffer.rows.start if len(buffer.rows) == 1 else None, (low, 32))
-            * self._integer(rows, 1 << (shift + low))
-            for buffer, part, shift in words
+            * self._integer(rows, weight << low)
+            for part, weight in enumerate(weights)
             for low in (0, 32)
         ]
         return Limbs.of(rows, _total([*terms, self._integer(rows, offset)] if offset else terms))

@@ -33,6 +33,10 @@ class Ring:
     def product(self, basis: Iterable[int]) -> int:
         return math.prod(self.moduli[row] for row in basis)
 
+    def is_packed(self, row: int) -> bool:
+        """Whether `Compact` polynomials have two residues of this prime in a word."""
+        return self.moduli[row] < 1 << 32
+
 
 @dataclass(frozen=True)
 class Automorphism:

@@ -3,28 +3,28 @@
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.kernels import Device, LinkedPlan, Plan, open_device
+from ringloom.kernels import Device, LinkedPlan, Plan, open_device, tables
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.rns.tracing import Function, Residues, TracedPlan, signature, trace
+from ringloom.rns.tracing import Compact, Function, Residues, TracedPlan, signature, trace
 from ringloom.support import threads
-from ringloom.support.arrays import Array, Place, contiguous, is_cpu, on_device, on_host, strided, strides
+from ringloom.support.arrays import Array, Place, contiguous, copy_into, is_cpu, on_device, on_host, strided, strides
 from ringloom.support.bits import floor_log2
 from ringloom.support.errors import InputError
 
 _WORD_BITS = 52  # of each piece of a float64 too large for one int64
-# A core's first cache holds this many lines whose addresses are a multiple of so many words apart.
-_CACHE_WAYS, _CACHE_WAY_WORDS = 8, 512
+# Addresses that are a multiple of so many words apart compete for one set of a core's first cache.
+_CACHE_WAY_WORDS = 512
 # With shorter limbs, threads that draw them would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 15
 
@@ -49,6 +49,13 @@ def _constant(ring: Ring, device: Place, integer: int, basis: range) -> Residues
     return Residues(on_device(words.reshape(1, -1, 1), device), basis)
 
 
+@lru_cache(maxsize=16)
+def _twist(ring: Ring, device: Place, basis: range) -> Residues:
+    """ψ^−k for k < N, where ψ is the root of the ring of degree 2N."""
+    limbs = [tables.inverse_powers(ring.moduli[row], ring.log_n + 1)[: ring.n] for row in basis]
+    return Residues(on_device(np.stack(limbs)[None], device), basis)
+
+
 class Runner:
     """One ring on one device. Runners of equal rings share their plans, and any thread may call one."""
 
@@ -70,9 +77,9 @@ class Runner:
     def run(self, function: Function, *arguments: object) -> Any:
         """The result of `function(evaluator, *arguments)`, which is called once for each signature of arguments.
 
-        A `Residues` reaches it as a tuple of polynomials, an `Automorphism` as a stand-in, lists and tuples item by
-        item, and anything else as it is, being part of the signature. It returns a tuple of polynomials, which comes
-        back as one `Residues`, or a list of such tuples. Batch axes broadcast.
+        A `Residues` or a `Compact` reaches it as a tuple of polynomials, an `Automorphism` as a stand-in, lists and
+        tuples item by item, and anything else as it is, being part of the signature. It returns a tuple of
+        polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
         operands: list[Array | Automorphism] = []
         kernels, log_n = self.kernels, self.ring.log_n
@@ -122,15 +129,35 @@ class Runner:
         result = self.run(_from_words, Residues(words, range(1)), basis, ntt)
         return Residues(result.data.squeeze(-3), basis)
 
-    def staggered(self, x: Residues) -> Residues:
-        """The same polynomials, with gaps between them if they would otherwise compete for one set of a CPU's cache."""
-        count, limbs, width = x.data.shape
-        if not is_cpu(self.device) or count <= _CACHE_WAYS or limbs * width % _CACHE_WAY_WORDS:
-            return x
-        step = limbs * width + STAGGER
-        data = strided(self.empty((count * step,)), (count, limbs, width), (step, width, 1))
-        on_host(data)[:] = on_host(x.data)
-        return Residues(data, x.basis)
+    def first_halves(self, coefficients: NDArray[Any], basis: range) -> Residues:
+        """The first half of each limb of `from_integers`, in half the time, for at least 32 coefficients.
+
+        With 2p coefficients c, those words are the values at the roots of X^p − ψ^p. So they are the transform of
+        length p of (c[k] + ψ^p·c[p + k])·ψ^−k.
+        """
+        *leading, length = coefficients.shape
+        half = Runner(Ring(floor_log2(length // 2), self.ring.moduli), self.kernels)
+        words = _biased_words(coefficients.reshape(*leading, 2, length // 2)).reshape(*leading, -1, 1, length // 2)
+        given = Residues(on_device(words, self.device), range(1)), _twist(half.ring, self.device, basis)
+        return Residues(half.run(_from_halves, *given).data.squeeze(-3), basis)
+
+    def compact(self, x: Residues, mirrored: bool = False) -> Compact | Residues:
+        """The same polynomials, or if `mirrored` the palindromes that begin with them, as an operand to keep.
+
+        They have no batch. A limb that is mirrored or packed needs at least 16 words.
+        """
+        pieces = []
+        for packed, group in groupby(x.basis, self.ring.is_packed):
+            rows = list(group)
+            source = x.data[:, rows[0] - x.basis.start : rows[-1] + 1 - x.basis.start]
+            count, limbs, width = len(source), len(rows), source.shape[-1] >> packed
+            step = limbs * width
+            if is_cpu(self.device) and step % _CACHE_WAY_WORDS == 0:
+                step += STAGGER
+            data = strided(self.empty((count * step,)), (count, limbs, width), (step, width, 1))
+            copy_into(data, source, "int32" if packed else "int64")
+            pieces.append(Residues(data, range(rows[0], rows[-1] + 1)))
+        return Compact(tuple(pieces), mirrored)
 
     def to_floats(self, x: Residues, ntt: bool = True) -> NDArray[np.float64]:
         """The centred coefficients, [*batch, count, N], to float64 precision. Magnitudes stop at 2^900."""
@@ -190,14 +217,27 @@ def _raw_buffer(x: Limbs) -> lang.Buffer:
     return load.buffer
 
 
+def _unbiased(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], basis: range, factors: Sequence[int]) -> Limbs:
+    """Σ factor·number, for as many numbers as factors, whose `_biased_words` follow one another."""
+    weights = [factor << _WORD_BITS * piece for factor in factors for piece in range(len(words) // len(factors))]
+    return evaluator.reduce_words(_raw_buffer(words[0]), weights, basis, -sum(weights) << 63)
+
+
 def _from_words(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], basis: range, ntt: bool) -> tuple[Limbs]:
-    places = [(_raw_buffer(x), part, _WORD_BITS * part) for part, x in enumerate(words)]
-    x = evaluator.reduce_words(places, basis, -sum(1 << (63 + shift) for _, _, shift in places))
+    x = _unbiased(evaluator, words, basis, [1])
     return (evaluator.ntt(x) if ntt else x,)
 
 
+def _from_halves(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], twist: tuple[Limbs]) -> tuple[Limbs]:
+    ring, basis = evaluator.ring, twist[0].basis
+    # One integer that is ψ^p modulo each of the primes. That is a fourth root of unity, the same in every ring.
+    modulus, primes = ring.product(basis), ring.moduli[basis.start : basis.stop]
+    root = sum(tables.root(q, 1) * pow(modulus // q, -1, q) * (modulus // q) for q in primes)
+    return (evaluator.ntt(evaluator.multiply(_unbiased(evaluator, words, basis, [1, root]), twist[0])),)
+
+
 def _reduce_limbs(evaluator: ExpressionEvaluator, words: tuple[Limbs]) -> tuple[Limbs]:
-    return (evaluator.reduce_words([(_raw_buffer(words[0]), 0, 0)], words[0].basis),)
+    return (evaluator.reduce_words(_raw_buffer(words[0]), [1], words[0].basis),)
 
 
 def _to_digits(evaluator: ExpressionEvaluator, polynomials: tuple[Limbs, ...], ntt: bool) -> tuple[Limbs, ...]:

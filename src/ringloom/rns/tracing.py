@@ -1,8 +1,8 @@
 """Runs a function of polynomials on the expression evaluator, and makes a plan of what it did."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ringloom.kernels import Plan, make_plan
 from ringloom.kernels import language as lang
@@ -38,6 +38,22 @@ class Residues:
         return f"Residues(shape={tuple(self.data.shape)}, basis={self.basis})"
 
 
+@dataclass(frozen=True, eq=False)
+class Compact:
+    """Polynomials in as little memory as kernels can read them from. `Runner.compact` makes them.
+
+    `pieces` have consecutive bases, on each of which `Ring.is_packed` holds for all primes or for none. If `mirrored`,
+    each limb is a palindrome, and they hold its first half.
+    """
+
+    pieces: tuple[Residues, ...]
+    mirrored: bool
+
+    @property
+    def basis(self) -> range:
+        return range(self.pieces[0].basis.start, self.pieces[-1].basis.stop)
+
+
 class _Layout(NamedTuple):
     """All that a plan assumes about one `Residues` argument."""
 
@@ -46,6 +62,11 @@ class _Layout(NamedTuple):
     strides: tuple[int, ...]
     dtype: DType
     device: Place
+
+
+class _Pieces(NamedTuple):
+    layouts: tuple[Any, ...]
+    mirrored: bool
 
 
 class _Nested(NamedTuple):
@@ -61,6 +82,8 @@ def signature(argument: object, operands: list[Array | Automorphism]) -> Hashabl
             steps = strides(data := contiguous(data))
         operands.append(data)
         return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], data.dtype, data.device)
+    if isinstance(argument, Compact):
+        return _Pieces(tuple([signature(piece, operands) for piece in argument.pieces]), argument.mirrored)
     kind = type(argument)
     if kind is tuple or kind is list:
         return _Nested(kind, tuple([signature(item, operands) for item in argument]))  # type: ignore[attr-defined]
@@ -88,6 +111,15 @@ def trace(ring: Ring, device: Place, function: Function, arguments: Hashable) ->
         if isinstance(entry, _Layout):
             inputs.append(buffer := _buffer(ring, device, entry))
             return tuple(Limbs.of(entry.basis, lang.Load(buffer, part)) for part in range(buffer.parts))
+        if isinstance(entry, _Pieces):
+            buffers = [
+                replace(_buffer(ring, device, x), mirrored=entry.mirrored, packed=ring.is_packed(x.basis.start))
+                for x in entry.layouts
+            ]
+            inputs.extend(buffers)
+            return tuple(
+                Limbs(tuple((x.rows, lang.Load(x, part)) for x in buffers)) for part in range(buffers[0].parts)
+            )
         if isinstance(entry, _Nested):
             return entry.kind([stand_in(item) for item in entry.items])
         if entry is Automorphism:
@@ -116,4 +148,5 @@ def _buffer(ring: Ring, device: Place, layout: _Layout) -> lang.Buffer:
     inside = basis.step == 1 and 0 <= basis.start < basis.stop <= len(ring.moduli)
     if not inside or len(shape) != 3 or shape[1] != len(basis) or not shape[2] or ring.n % shape[2]:
         raise ValueError(f"Residues of shape {tuple(shape)} do not fit the basis {basis} of a ring with N = {ring.n}.")
-    return lang.Buffer(shape[0], basis, shape[2], *layout.strides)
+    part_stride, row_stride = layout.strides
+    return lang.Buffer(shape[0], basis, shape[2], part_stride, row_stride)

@@ -85,6 +85,14 @@ def contiguous(x: Any) -> Any:
     return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()
 
 
+def copy_into(target: Any, source: Any, dtype: str) -> None:
+    """Fills the target's memory with the source's values as this type. On the CPU, PyTorch's threads stay asleep."""
+    if is_cpu(target.device):
+        on_host(target).view(dtype)[:] = on_host(source)
+    else:
+        target.view(getattr(loaded_torch(), dtype)).copy_(source)
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 

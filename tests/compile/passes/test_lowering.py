@@ -218,6 +218,17 @@ def test_polynomials_and_transforms_are_lowered_on_request():
         assert_decrypts_to(OperationBackend().link(compilation)(x), ring().secret.decrypt(function(x)), 1e-8)
 
 
+@pytest.mark.parametrize("period", [4, 16, 32])
+def test_a_lowered_transform_gives_the_bits_of_the_engine(period):
+    config = rl.CkksConfig(6, 2, 30, security=None)
+    secret = rl.SecretKey.generate(config)
+    engine, x = rl.CkksEngine(config, keys=secret.evaluation_keys(rotations=[1, 2])), secret.encrypt(values())
+    diagonals = {k: values(k + 9)[:period].repeat(32 // period) for k in (0, 1, 2)}
+    source = fc.capture_eager(lambda x: engine.linear_transform(x, diagonals), x)
+    result = OperationBackend().link(request(source, "block_transform", "rns"))(x)
+    assert (result.data == engine.linear_transform(x, diagonals).data).all()
+
+
 def test_a_bootstrap_is_captured_and_fused():
     config = rl.CkksConfig.for_bootstrapping(6, 16, None, max_depth=1)
     secret = rl.SecretKey.generate(config)

@@ -15,9 +15,10 @@ from ringloom.kernels.gpu.fusion import fuse
 from ringloom.kernels.gpu.kernel import Butterflies, RoundedSum, Tiling
 from ringloom.kernels.gpu.linker import link
 from ringloom.kernels.selection import MAX_TERMS
-from ringloom.rns import Automorphism, Runner
+from ringloom.rns import Automorphism, Residues, Runner
 from tests.rns import integers as z
 from tests.rns.rotation import rotate, rotation_arguments
+from tests.rns.test_operations import dot
 
 CAPABILITIES = [80, 90]
 
@@ -45,6 +46,14 @@ def test_a_key_switch_compiles_without_spills(capability, tmp_path):
     ring = z.ring_of(16, 50, 50, 40, 40)
     for kernel in {launch.kernel for launch in launches(ring, rotate, *rotation_arguments(ring, 2))}:
         assert_compiles_cleanly(kernel, capability, tmp_path)
+
+
+def test_products_with_compact_polynomials_compile_without_spills(tmp_path):
+    ring = z.ring_of(16, 50, 30)
+    x = z.random_residues(ring, range(2), MAX_TERMS)
+    weights = Runner(ring).compact(Residues(x.data[..., : ring.n // 8], x.basis), mirrored=True)
+    for kernel in {launch.kernel for launch in launches(ring, dot, x, weights)}:
+        assert_compiles_cleanly(kernel, CAPABILITIES[-1], tmp_path)
 
 
 def longest_sums(ev, a, b, by):

@@ -36,6 +36,8 @@ class TestAgainstIntegers:
     test_basis_conversion = staticmethod(checks.test_basis_conversion)
     test_integers_go_in_and_come_out = staticmethod(checks.test_integers_go_in_and_come_out)
     test_narrow_polynomials = staticmethod(checks.test_a_polynomial_in_a_power_of_x_is_stored_narrow)
+    test_half_a_transform = staticmethod(checks.test_half_a_transform_is_the_first_half_of_the_words)
+    test_compact_polynomials = staticmethod(checks.test_compact_polynomials_read_as_whole_ones)
 
     @pytest.mark.parametrize("log_n", [4, 7, 11, pytest.param(17, marks=pytest.mark.slow)])
     def test_transforms(self, device, log_n):

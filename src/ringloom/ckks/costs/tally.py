@@ -33,7 +33,7 @@ class Tally:
         self.transfers += limbs * transfers * _UNCACHED_SHARE
         self.products += limbs * products
 
-    def count_encoding(self, limbs: int, share: float = 1.0) -> None:
+    def count_encoding(self, limbs: float, share: float = 1.0) -> None:
         """Counts the encoding of plaintexts whose periods add up to a `share` of the slots."""
         self.calls += 2
         self.transforms += (_FOURIER_TRANSFORMS + limbs) * share

@@ -7,7 +7,7 @@ from typing import TypeGuard
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.ckks.costs.tally import Tally
-from ringloom.ckks.encoding import Slots
+from ringloom.ckks.encoding import Slots, diagonal_bytes, is_mirrored
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
 from ringloom.ckks.parameters.config import CkksConfig
@@ -119,25 +119,28 @@ class CostCounter(CkksEvaluator[State], Tally):
         depth, plan = inputs[0].depth, plan_transform(matrix, self.config.slots)
         switching = self.config.switching(depth)
         wide, narrow = len(switching.basis), len(switching.modulus)
-        limbs = wide if plan.stays_raised(switching) else narrow
+        basis = switching.basis if plan.stays_raised(switching) else switching.modulus
+        limbs, nbytes = len(basis), diagonal_bytes(self.config.ring, matrix, basis)
+        stored = nbytes / (8 * self.config.n)  # in whole limbs
+        transformed = limbs / 2 if is_mirrored(matrix) else limbs
         self._switch(sum(plan.babies, ()), depth, limbs, sum(map(bool, plan.babies)))
         tiles, babies, sums, plaintexts = plan.traffic
         self.calls += tiles + matrix.outputs
         self.products += 2 * (plan.products + sums) * limbs
-        self.transfers += (plaintexts * plan.width + 2 * (babies + sums)) * limbs
+        self.transfers += plaintexts * stored + 2 * (babies + sums) * limbs
         if plan.is_encoded_on_use:
-            self.count_encoding(limbs, plan.plaintexts * plan.width)
+            self.count_encoding(transformed, plan.plaintexts * plan.width)
             # Writing a limb reads it first.
-            self.transfers += 2 * plan.plaintexts * plan.width * limbs
+            self.transfers += 2 * plan.plaintexts * stored
         elif (matrix, diagonal_scale) not in self.encoded:
-            self.encoding.count_encoding(limbs, plan.plaintexts * plan.width)
+            self.encoding.count_encoding(transformed, plan.plaintexts * plan.width)
         giants = len(plan.giant_shifts)
         self.count_division(wide if plan.chained else limbs, narrow, giants)
         self._switch(plan.giant_shifts, depth, wide, giants)
         self.transfers += 4 * wide * giants
         self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
-        nbytes = 16 * plan.plaintexts * max(matrix.period, 8) * limbs
-        self.encoded[matrix, diagonal_scale] = max(nbytes, self.encoded.get((matrix, diagonal_scale), 0))
+        known = self.encoded.get((matrix, diagonal_scale), 0)
+        self.encoded[matrix, diagonal_scale] = max(plan.plaintexts * nbytes, known)
         return [result] * matrix.outputs
 
     def raise_modulus(self, x: State, result: State) -> State:

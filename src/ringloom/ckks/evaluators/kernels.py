@@ -12,7 +12,7 @@ from ringloom.ckks import operations
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.cache import Cache, shared_cache
-from ringloom.ckks.encoding import Slots, encode_rows
+from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, UnseededKey, find_key, galois_element
@@ -20,13 +20,15 @@ from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.rns import Automorphism, Residues, Runner
+from ringloom.rns import Automorphism, Compact, Residues, Runner
 from ringloom.support import threads
 from ringloom.support.arrays import on_device
 
 _ROTATIONS_PER_KERNEL = 16
 # With fewer values in a block, threads that encode would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 12
+
+_Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -150,15 +152,13 @@ class KernelEvaluator(CkksEvaluator[Value]):
         )
         return self._result(result, dense, x)
 
-    def _diagonals(
-        self, matrix: BlockMatrix, scale: float, basis: range
-    ) -> Callable[[Sequence[Block]], list[Residues]]:
+    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> _Diagonals:
         """Gives blocks of diagonals: from the cache if they all fit there, and else encoded when asked for."""
         device, plan = self.runner.device, plan_transform(matrix, self.config.slots)
 
-        def encode(blocks: Sequence[Block]) -> dict[Block, Residues]:
-            def one(block: Block) -> Residues:
-                return self.runner.staggered(encode_rows(self.runner, matrix.diagonals(block), scale, basis))
+        def encode(blocks: Sequence[Block]) -> dict[Block, Compact | Residues]:
+            def one(block: Block) -> Compact | Residues:
+                return encode_diagonals(self.runner, matrix, block, scale, basis)
 
             count = (
                 threads.allowed() if device.type == "cpu" and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
@@ -173,13 +173,13 @@ class KernelEvaluator(CkksEvaluator[Value]):
             basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
             if basis != held:
                 self.cache.forget(owner, key)
-        nbytes = 16 * plan.plaintexts * matrix.period * len(basis)
+        nbytes = plan.plaintexts * diagonal_bytes(self.config.ring, matrix, basis)
         kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks), device, is_weight)
         if kept is not None:
             return lambda blocks: [kept[block] for block in blocks]
-        recent: dict[Block, Residues] = {}
+        recent: dict[Block, Compact | Residues] = {}
 
-        def on_use(blocks: Sequence[Block]) -> list[Residues]:
+        def on_use(blocks: Sequence[Block]) -> list[Compact | Residues]:
             for unwanted in recent.keys() - set(blocks):
                 del recent[unwanted]
             if missing := [block for block in blocks if block not in recent]:
@@ -205,7 +205,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         self,
         plan: TransformPlan,
         inputs: Sequence[Value],
-        diagonals: Callable[[Sequence[Block]], list[Residues]],
+        diagonals: _Diagonals,
         basis: range,
     ) -> Iterator[tuple[Residues, tuple[int, int]]]:
         """Each sum with its output and its giant step. Baby steps are made when first read, and dropped when last."""

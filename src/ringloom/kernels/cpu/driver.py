@@ -42,7 +42,7 @@ done:
 }}
 
 define internal ptr @step(ptr %step, i64 %row, ptr %record, ptr %bases,
-                          i64 %scratch, i64 %position, i64 %count) nounwind {{
+                          i64 %scratch, i64 %position, i64 %count, i64 %n) nounwind {{
 start:
   %addresses = alloca i64, i64 {MAX_OPERANDS}
   %function = load ptr, ptr %step
@@ -80,7 +80,7 @@ resolve:
   %unresolved = icmp ult i64 %i.next, %operands
   br i1 %unresolved, label %resolve, label %run
 run:
-  call void %function(ptr %prime, ptr %addresses, i64 %count)
+  call void %function(ptr %prime, ptr %addresses, i64 %count, i64 %position, i64 %n)
   ret ptr %operand.next
 }}
 
@@ -103,7 +103,8 @@ tile:
 each:
   %k = phi i64 [0, %tile], [%k.next, %each]
   %current = phi ptr [%body, %tile], [%following, %each]
-  %following = call ptr @step(ptr %current, i64 %row, ptr %record, ptr %bases, i64 %scratch, i64 %position, i64 %size)
+  %following = call ptr @step(ptr %current, i64 %row, ptr %record, ptr %bases, i64 %scratch,
+                              i64 %position, i64 %size, i64 %n)
   %k.next = add i64 %k, 1
   %more.steps = icmp ult i64 %k.next, %steps
   br i1 %more.steps, label %each, label %tile.end

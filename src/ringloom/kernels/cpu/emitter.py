@@ -87,10 +87,15 @@ class LlvmEmitter:
     def load(self, address: str) -> str:
         return self.value(f"load {self.vector}, ptr {address}, align 8")
 
-    def load_lanes(self, address: str, lanes: Sequence[int]) -> str:
-        """A vector whose lane i is the word `lanes[i]` past an address."""
-        kind = f"<{max(lanes) + 1} x i64>"
-        loaded = self.value(f"load {kind}, ptr {address}, align 8")
+    def load_lanes(self, address: str, lanes: Sequence[int], packed: bool = False) -> str:
+        """A vector whose lane i is the word `lanes[i]` past an address, or if `packed`, that value of 32 bits."""
+        count = max(lanes) + 1
+        kind = f"<{count} x i64>"
+        if packed:
+            values = self.value(f"load <{count} x i32>, ptr {address}, align 4")
+            loaded = self.value(f"zext <{count} x i32> {values} to {kind}")
+        else:
+            loaded = self.value(f"load {kind}, ptr {address}, align 8")
         return self.shuffle(loaded, "poison", lanes, kind)
 
     def broadcast(self, address: str) -> str:

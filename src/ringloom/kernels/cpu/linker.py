@@ -136,7 +136,7 @@ class TaskTables:
 
     def _source(self, source: StepSource, row: int, places: Places) -> list[_Operand]:
         if source.by is None:
-            shift = FIXED if source.access.form is Form.SCALAR else source.access.repeat
+            shift = FIXED if source.access.form is Form.SCALAR or source.access.is_compact else source.access.repeat
             return [self._operand(source.location, shift, row, places)]
         table, lanes = self._bases[source.by], self._target.lanes
         limb = self._operand(source.location, FIXED, row, places)

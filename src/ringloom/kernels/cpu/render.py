@@ -3,10 +3,13 @@
 `record` holds the prime's constants. `operands` holds addresses: the destination's, then each source's. A permuted
 source has three: the whole limb, the source index of each vector, and the patterns of lanes. Each further sum of a
 gang adds its destination, and its sources but for the first factors.
+
+The address of a mirrored or packed source is that of its whole limb. A function that has one takes two more
+arguments: the position of its first word, and N.
 """
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, cached_property, partial, reduce
 
 from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of, to_double, to_word
 from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
@@ -28,7 +31,10 @@ _LONG_SUM = 6  # terms
 def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS, gang: int = 1) -> str:
     """For primes below 2^`bits`. The function computes a `gang` of so many sums."""
     out = LlvmEmitter(target)
-    with out.function(ENTRY, "ptr noalias %record, ptr noalias %operands, i64 %count"):
+    parameters = "ptr noalias %record, ptr noalias %operands, i64 %count"
+    if isinstance(instruction, Dot) and any(x.is_compact for _, factors in instruction.terms for x in factors):
+        parameters += ", i64 %position, i64 %n"
+    with out.function(ENTRY, parameters):
         match instruction:
             case Dot():
                 _dot(_Loop(out, _interleave(target, instruction)), instruction, bits, gang)
@@ -43,10 +49,11 @@ def render_step(target: Target, instruction: Dot | Round | Transform, bits: int 
 def _interleave(target: Target, dot: Dot) -> int:
     """A long sum does little but wait for its running total, so it takes more vectors at once.
 
-    In doubles that pays for a basis conversion, and in integers for products with plaintexts.
+    In doubles that pays for a basis conversion, and in integers for products with plaintexts. Mirrored ones leave too
+    few registers for it.
     """
     form = Form.CANONICAL if target.floating else Form.RESIDUE
-    is_long = sum(factors[0].form is form for _, factors in dot.terms) >= _LONG_SUM
+    is_long = sum(factors[0].form is form and not factors[-1].mirrored for _, factors in dot.terms) >= _LONG_SUM
     return min(target.interleave * (1 + is_long), (1 << MIN_LOG_N) // target.lanes)
 
 
@@ -79,17 +86,44 @@ class _Loop:
 
     def _load(self, access: Access, base: str, *permutation: str) -> str:
         out = self.out
-        if permutation:
-            words = self._gather(base, *permutation)
-        else:
-            address = out.address(base, out.scalar("lshr", self.index, access.repeat))
-            if self.prefetches and _is_stream(access):
-                self._prefetch(address)
-            words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)])
+        words = self._gather(base, *permutation) if permutation else self._read(access, base)
         if access.bits:
             shift, count = access.bits
             words = out.integer("and", out.integer("lshr", words, shift), (1 << count) - 1)
         return words
+
+    def _read(self, access: Access, base: str) -> str:
+        out, kind = self.out, "i32" if access.packed else "i64"
+        index = self._position if access.is_compact else self.index
+        index, direction, is_backward = self._mirror if access.mirrored else (index, 1, None)
+        address = out.value(
+            f"getelementptr inbounds {kind}, ptr {base}, i64 {out.scalar('lshr', index, access.repeat)}"
+        )
+        if self.prefetches and _is_stream(access):
+            self._prefetch(address, out.lanes >> access.packed, direction)
+        words = out.load_lanes(address, [lane >> access.repeat for lane in range(out.lanes)], access.packed)
+        if is_backward:
+            reverse = out.shuffle(words, "poison", range(out.lanes)[::-1])
+            words = out.value(f"select <{out.lanes} x i1> {is_backward}, {out.vector} {reverse}, {out.vector} {words}")
+        return words
+
+    @cached_property
+    def _position(self) -> str:
+        return self.out.scalar("add", "%position", self.index)
+
+    @cached_property
+    def _mirror(self) -> tuple[str, str, str]:
+        """Where this vector lies in the first half of a palindrome, the direction as ±1, and whether that is −1."""
+        out, position = self.out, self._position
+        opposite = out.scalar("sub", out.scalar("sub", "%n", out.lanes), position)
+        index = out.value(f"call i64 @llvm.umin.i64(i64 {position}, i64 {opposite})")
+        sign = out.scalar("ashr", out.scalar("sub", opposite, position), 63)
+        # A condition for each lane, because LLVM would branch on a single one.
+        first = out.value(f"insertelement {out.vector} poison, i64 {sign}, i32 0")
+        is_backward = out.value(
+            f"icmp slt {out.vector} {out.shuffle(first, 'poison', [0] * out.lanes)}, zeroinitializer"
+        )
+        return index, out.scalar("or", sign, 1), is_backward
 
     def _gather(self, base: str, indices: str, patterns: str) -> str:
         out, blocks = self.narrow, []
@@ -104,15 +138,15 @@ class _Loop:
                 out.prefetch(base, out.value(f"load i64, ptr {later}"))
         return out.concatenate(blocks)
 
-    def _prefetch(self, address: str) -> None:
-        for offset in range(0, self.out.lanes, LINE_WORDS):
-            self.out.prefetch(address, self.lookahead + offset)
+    def _prefetch(self, address: str, words: int, direction: int | str = 1) -> None:
+        for offset in range(self.lookahead, self.lookahead + words, LINE_WORDS):
+            self.out.prefetch(address, offset if direction == 1 else self.out.scalar("mul", direction, offset))
 
     def run(self, *bodies: Callable[[], str]) -> None:
         with self.out.loop("%count", self.out.lanes) as self.index:
             for destination, value in zip(self._destinations, [body() for body in bodies], strict=True):
                 address = self.out.address(destination, self.index)
-                self._prefetch(address)
+                self._prefetch(address, self.out.lanes)
                 self.out.store(value, address)
 
 

@@ -83,10 +83,18 @@ class _Renderer:
             case Literal(slot):
                 return Variable(self.out.let(self._word(slot)), 1)
             case StoredLimb(slot, access, permutation):
-                offset = f" + position // {1 << access.repeat}" if access.repeat else " + position"
+                at = (
+                    f"tl.minimum(position, {(1 << self.kernel.log_n) - 1} - position)"
+                    if access.mirrored
+                    else "position"
+                )
+                offset = f" + {at} // {1 << access.repeat}" if access.repeat else f" + {at}"
                 if permutation is not None:
                     offset = " + " + self.out.let(f"tl.load({self._pointer(permutation, 'int32')} + position)")
-                words = self.out.let(f"tl.load({self._pointer(slot)}{'' if access.form is Form.SCALAR else offset})")
+                pointer = self._pointer(slot, "uint32" if access.packed else "uint64")
+                words = self.out.let(f"tl.load({pointer}{'' if access.form is Form.SCALAR else offset})")
+                if access.packed:
+                    words = self.out.let(f"{words}.to(tl.uint64)")
                 if access.bits:
                     words = self.out.let(f"{words} >> {access.bits[0]} & {(1 << access.bits[1]) - 1}")
                 return Variable(words, _BOUNDS[access.form])

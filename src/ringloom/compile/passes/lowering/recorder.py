@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from xdsl.ir import SSAValue
 
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, Plaintext, State
@@ -114,6 +115,10 @@ class _RecordingRunner(Runner):
 
     def constant(self, integer: int, basis: range) -> Residues:
         return _Integer(super().constant(integer, basis).data, basis, integer)
+
+    def compact(self, x: Residues, mirrored: bool = False) -> Residues:
+        """A material is a plaintext, which has whole limbs."""
+        return Residues(torch.cat([x.data, x.data.flip(-1)], -1), x.basis) if mirrored else x
 
     def unpack(self, value: SSAValue, count: int, basis: range, domain: str = NTT) -> tuple[Handle, ...]:
         parts = self.recorder.builder.create(rns.Unpack, [value], [polynomial_type(basis, domain)] * count).results
