@@ -5,8 +5,9 @@ Sums of products become multiply-accumulate steps with one reduction, and an aut
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import Enum
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from ringloom.kernels import language as lang
 from ringloom.support.bits import floor_log2
@@ -15,7 +16,7 @@ from ringloom.support.bits import floor_log2
 MAX_TERMS = 16
 
 
-class Form(Enum):
+class Form(StrEnum):
     """What the words at an address hold."""
 
     RESIDUE = "residue"  # integers in [0, q)
@@ -27,8 +28,8 @@ class Form(Enum):
     TRANSFORMED = "transformed"
 
 
-@dataclass(frozen=True)
-class Access:
+# A long sum makes and hashes thousands of accesses, limbs and sources, which is much faster with tuples.
+class Access(NamedTuple):
     """How a step reads one operand. Each stored value serves 2^`repeat` positions.
 
     `bits` is as in `Word`, and `mirrored` and `packed` are as in `Buffer`.
@@ -74,8 +75,7 @@ class Transform:
     inverse: bool
 
 
-@dataclass(frozen=True)
-class Limb:
+class Limb(NamedTuple):
     """A limb in a buffer: that of a fixed `row`, or of the kernel's own when that is None."""
 
     buffer: lang.Buffer
@@ -98,8 +98,7 @@ class Reciprocal:
 Location = Limb | Scratch | lang.Constant | Reciprocal
 
 
-@dataclass(frozen=True)
-class StepSource:
+class StepSource(NamedTuple):
     location: Location
     access: Access
     by: lang.Permutation | None = None
@@ -218,7 +217,7 @@ class _Selector:
             source = self._dot([(False, (source,))], Scratch())
         if any(step.destination == source.location for step in self.done[-1]):
             self.done.append([])
-        return StepSource(source.location, replace(source.access, permuted=True), by)
+        return StepSource(source.location, source.access._replace(permuted=True), by)
 
     def _dot(
         self, terms: list[tuple[bool, tuple[StepSource, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
@@ -229,7 +228,7 @@ class _Selector:
             size = min(MAX_TERMS if is_narrow else MAX_TERMS // 2, (len(terms) + 1) // 2)
             terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
         # In a fixed order, sums that differ only in the order of their terms share machine code.
-        terms = sorted(terms, key=lambda term: (term[0], [x.access.form.value for x in term[1]]))
+        terms = sorted(terms, key=lambda term: (term[0], [x.access.form for x in term[1]]))
         instruction = Dot(tuple((negative, tuple(x.access for x in factors)) for negative, factors in terms), form)
         self.done[-1].append(KernelStep(instruction, destination, tuple(x for _, factors in terms for x in factors)))
         return StepSource(destination, Access(Form.RESIDUE))

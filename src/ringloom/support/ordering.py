@@ -10,12 +10,17 @@ def postorder(roots: Sequence[Node], needs: Callable[[Node], Iterable[Node]]) ->
     """The roots and all that they need, depth first in the order given, each after what it needs."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((other, False) for other in reversed(list(needs(node))))]
+    path: list[Node] = []
+    waiting = [iter(roots)]
+    while waiting:
+        for node in waiting[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                waiting.append(iter(needs(node)))
+                break
+        else:
+            waiting.pop()
+            if path:
+                order.append(path.pop())
     return order
