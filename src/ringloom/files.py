@@ -6,7 +6,8 @@ The kinds of file:
 - `public key`. Fields: `config`, `key_id`, `depth`, `seed`. Tensors: `public`.
 - `evaluation keys`. Fields: those of the public key; `keys`, a list of [name or shift, depth]. Tensors: `public`;
   `key.NAME` and `key.NAME.seeds`, a row for each digit. The relinearization key of several parties has
-  `key.NAME.second` in place of seeds.
+  `key.NAME.second` in place of seeds. From version 5 on, `from_sparse.SHIFT` names a bootstrap's small key, whose
+  limbs are those of Q and the last special primes: as many as the last level uses, and one more.
 - `ciphertext`. Fields: `config`, `key_id`; its state: `depth`, `scale`, `components`, `ntt`, `batch`, `seeded`, `real`,
   `length`. Tensors: `data`; `data.seeds` if seeded.
 - `encrypted tensor`. Fields: `config`, `key_id`, `interface`, `role`, `position`, `steps`, `shape`; `chunks`, rows of

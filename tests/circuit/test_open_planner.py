@@ -14,7 +14,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import ringloom as rl
-from examples import custom_approximation, custom_placement, planned_operation
+from examples import custom_approximation, custom_bootstrap, custom_placement, planned_operation
 from ringloom import compile as fc
 from ringloom import ir
 from ringloom.ckks.layout import Layout
@@ -108,7 +108,7 @@ def test_a_layout_parses_from_its_text(seed):
         Layout.parse(str(layout), (5, 7))
 
 
-@pytest.mark.parametrize("example", [custom_placement, custom_approximation, planned_operation])
+@pytest.mark.parametrize("example", [custom_placement, custom_bootstrap, custom_approximation, planned_operation])
 def test_an_example_uses_public_names_only(example):
     public = set((Path(__file__).parents[1] / "public_names.txt").read_text().split())
     homes, tree = (

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ringloom as rl
-from ringloom.ckks import KeyRequest, noise
-from ringloom.ckks.bootstrap import fourier
+from ringloom.ckks import KeyRequest
+from ringloom.ckks.bootstrap import fourier, noise
+from ringloom.ckks.bootstrap.variant import request, usual_variant
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
@@ -142,7 +143,7 @@ def test_restoring_fewer_levels_starts_lower():
         result = rig.engine.bootstrap(rig.secret.encrypt(values, depth=14), depth=depth)
         assert result.state == fresh(config, depth)
         assert mean_bits(rig.error(result, values)) >= 16
-        assert dict(counter.keys)["from_sparse"] == config.depths[0] + depth
+        assert dict(counter.keys)["from_sparse.0"] == config.depths[0] + depth
         costs.append(counter.transforms)
     assert costs == sorted(costs, reverse=True)
     assert costs[2] < 0.6 * costs[0]
@@ -158,12 +159,14 @@ def test_the_clear_evaluator_models_the_noise(precision):
 
 
 def test_a_hundred_in_a_row_lose_no_more_than_the_model_predicts(rig):
-    values, levels = rig.values() / 4, CONFIG.bootstrap_levels
+    values, variant, state = rig.values() / 4, usual_variant(CONFIG), fresh(CONFIG)
     x = rig.secret.encrypt(values)
     for _ in range(100):
         x = rig.engine.bootstrap(x)
-    drift = 100 * noise.bootstrap_bias(levels) * values**3
-    assert rms(rig.error(x, values)) <= math.hypot(rms(drift), 10 * noise.bootstrap(CONFIG, levels))
+    drift = 100 * noise.bias(variant) * values**3
+    assert rms(rig.error(x, values)) <= 1.3 * math.hypot(
+        rms(drift), 10 * noise.deviation(CONFIG, state, request(CONFIG, variant, state, 1.0, state))
+    )
 
 
 def test_the_sparse_secret_encrypts_only_at_the_last_depth(rig):

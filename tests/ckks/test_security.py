@@ -194,6 +194,22 @@ def test_the_sparse_secret_is_fresh_and_encrypts_at_the_last_depth_only():
         secret.keys_for(KeyRequest.of({"to_sparse": last - 1}))
 
 
+def test_a_small_key_encrypts_the_rotated_sparse_secret_under_the_dense_one():
+    config = rl.CkksConfig.for_bootstrapping(log_n=10, security=None, max_depth=1)
+    secret, top = rl.SecretKey.generate(config), config.depths[0]
+    keys = secret.keys_for(KeyRequest.of({"from_sparse.0": top, "from_sparse.64": top}))
+    basis, found = range(len(config.special_primes) - 2, len(config.ring.moduli)), []
+    for key in keys.switching.values():
+        uniform = Runner(config.ring).uniform(key.seeds[0], basis)
+        total, moduli = phase(config, basis, key.data[:1], uniform, secret.coefficients.numpy())
+        whole, special = coefficients(config, total % moduli, basis)[0], config.special_primes[-1]
+        found.append((whole + special // 2) // special)
+        assert_gaussian([(whole - found[-1] * special).astype(np.int64)])
+    assert np.abs(found[0]).max() == 1 and np.count_nonzero(found[0]) == 32
+    places = np.arange(config.n) * pow(5, -64, 2 * config.n) % (2 * config.n)
+    assert (found[1][places % config.n] * np.where(places < config.n, 1, -1) == found[0]).all()
+
+
 def test_no_library_seed_repeats_a_key(system_randomness):
     def key():
         torch.manual_seed(0), np.random.seed(0), random.seed(0)

@@ -6,11 +6,12 @@ from ringloom.circuit.reporting import make_report
 from ringloom.ckks import CkksConfig
 from ringloom.client.interface import Input, Interface, Output
 from ringloom.compile.analysis.tolerance import WHOLE_ERROR
-from ringloom.compile.checks.accuracy import Accuracy, Estimates
+from ringloom.compile.checks.accuracy import Accuracy
 from ringloom.compile.checks.checking import check_circuit
 from ringloom.compile.frontends.model.reference import UserFunction
 from ringloom.compile.model import planning_mode
-from ringloom.compile.packing.pack import Layouts
+from ringloom.compile.packing.pack import Packing
+from ringloom.compile.planning.choice import Choice
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.noise import power_of_two_above, result_bounds
 from ringloom.compile.planning.plan import Plan
@@ -41,7 +42,7 @@ def parts_of_circuit(compilation: Compilation) -> tuple[Any, ...]:
 
     # A circuit may be saved or pickled, so it keeps no sample; nor the materials of earlier stages.
     program = records.without_records(compilation.program)
-    private = (UserFunction, Layouts, Estimates)
+    private = (UserFunction, Packing, Choice)
     used = analyze_requirements(program).materials
     materials = {symbol: data for symbol, data in compilation.material_bindings.items() if symbol in used}
     workspace = CompileWorkspace({key: each for key, each in compilation.workspace.items() if key not in private})

@@ -65,6 +65,9 @@ class Report:
     is_measured: bool = field(default=False, metadata={"since": 2})
     """Whether the times are those of a measured machine, and so need no scaling to this one."""
 
+    bootstrap_kinds: tuple[str, ...] = field(default=(), metadata={"since": 5})
+    """A line for each kind of bootstrap: their number, the bits that they keep, and the levels that they leave."""
+
     def __str__(self) -> str:
         return as_text(self._parts())
 
@@ -81,6 +84,7 @@ class Report:
             f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, "
             f"log2(QP) = {config.modulus_bits}, {security}",
             *self._table(),
+            *(f"Bootstraps: {kind}" for kind in self.bootstrap_kinds),
             f"Keys {_size(self.key_bytes)}, inputs {_size(self.input_bytes)}, server memory {_size(self.memory_bytes)}",
             f"Largest error: {', '.join(errors)}"
             + f", against the function on {self.samples:,} inputs" * (self.samples > 0),

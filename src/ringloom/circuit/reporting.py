@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from xdsl.ir import Operation
 
 from ringloom.circuit.report import Layer, Report
-from ringloom.ckks import CkksConfig
+from ringloom.ckks import CkksConfig, State
+from ringloom.ckks.bootstrap import noise
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.client.interface import Interface
@@ -21,13 +22,17 @@ from ringloom.compile.planning.select_parameters import PARAMETERS
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Signature
+from ringloom.ir import state_of
+from ringloom.ir.dialects import ckks
 from ringloom.ir.locations import Source, source_of
+from ringloom.ir.operations import Op
 from ringloom.pipeline import Compilation
 from ringloom.storage import packed_bytes
 
 # About what a saved file spends on its header, and then on the entry and the seed of each ciphertext.
 _HEADER_BYTES = 700
 _CIPHERTEXT_BYTES = 250
+_CORRECTIONS = {"none": "no correction", "cubic": "a cubic", "later": "the arcsine in the next polynomial"}
 
 
 def make_report(compilation: Compilation, interface: Interface, accuracy: Accuracy) -> Report:
@@ -62,7 +67,22 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
         notes=tuple(notes),
         samples=accuracy.compared,
         is_measured=request.costs is not None,
+        bootstrap_kinds=tuple(_bootstrap_kinds([op for op in work if isinstance(op, ckks.Bootstrap)], config)),
     )
+
+
+def _bootstrap_kinds(ops: list[Op], config: CkksConfig) -> Iterator[str]:
+    """The bits are those of the deviation and the bias together, as a share of the bound."""
+    kinds: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    for op in ops:
+        asked, x = ckks.bootstrap_request(op, config)._replace(bound=op.get("bound", 1.0)), state_of(op.operands[0])
+        error = noise.deviation(config, State(x["depth"], x["scale"]), asked) + noise.bias(asked.variant)
+        entry = times_run(op), math.floor(-math.log2(error)), config.max_depth - asked.result.depth
+        kinds[_CORRECTIONS[asked.variant.correction]].append(entry)
+    for kind, entries in kinds.items():
+        counts, *facts = zip(*entries, strict=True)
+        bits, levels = (" to ".join(map(str, sorted({min(each), max(each)}))) for each in facts)
+        yield f"{sum(counts)} with {kind}, which keep {bits} bits and leave {levels} levels"
 
 
 def _notes_on_samples(request: Request, signature: Signature, accuracy: Accuracy) -> Iterator[str]:
@@ -97,9 +117,9 @@ def _layers(
         *counts, seconds = totals[source]
         line = f"{os.path.basename(source.file)}:{source.line}" if source.file else ""
         name = source.layer or ("" if line else "inputs")
-        noise = accuracy.share * math.sqrt(squares) / (profile.share or 1.0)
+        share = accuracy.share * math.sqrt(squares) / (profile.share or 1.0)
         rotations, multiplications, bootstraps = map(int, counts)
-        costs = rotations, multiplications, bootstraps, seconds, noise, peaks.get(source, 0)
+        costs = rotations, multiplications, bootstraps, seconds, share, peaks.get(source, 0)
         layers.append(Layer(name, line, stage.depth, stage.levels_left, *costs))
     return tuple(layers)
 

@@ -82,6 +82,10 @@ class BlockMatrix:
         return self.formula.grain if self.formula else 1
 
     @property
+    def is_real(self) -> bool:
+        return self.values.dtype.kind != "c"
+
+    @property
     def diagonal_count(self) -> int:
         return len(self.values)
 

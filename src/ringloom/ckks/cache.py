@@ -19,7 +19,7 @@ from ringloom.support.errors import InputError
 T = TypeVar("T")
 
 # A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
-_LARGEST_PROCESS = 11 * 10**9
+LARGEST_PROCESS = 11 * 10**9
 # The cache may have this share of the limit, however much else the process holds.
 _ASSURED_SHARE = 1 / 8
 # A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the limit to the keys.
@@ -31,7 +31,7 @@ _MORE_OFTEN = 4
 @cache
 def _host_limit() -> int:
     """Half of the machine's memory, or of the container's, and at most 11 GB."""
-    return min(memory.total() // 2, _LARGEST_PROCESS)
+    return min(memory.total() // 2, LARGEST_PROCESS)
 
 
 def _in_use_and_limit(device: Place) -> tuple[int, int]:

@@ -82,7 +82,7 @@ def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Resi
 
 def is_mirrored(matrix: BlockMatrix) -> bool:
     """Real values equal their conjugates, and conjugation reverses a transform. So half of it says all."""
-    return matrix.values.dtype.kind != "c" and matrix.period > _SHORTEST_PERIOD
+    return matrix.is_real and matrix.period > _SHORTEST_PERIOD
 
 
 def encode_diagonals(

@@ -229,16 +229,27 @@ class CkksEngine:
         scale: float | None = None,
         slots: int | None = None,
         real: bool | None = None,
+        ratio: float | None = None,
+        correction: str | None = None,
     ) -> Ciphertext:
         """x, whose real and imaginary parts lie within ±bound, back at `depth`. The error is a share of the bound.
 
         Real values and short vectors take less time, and the engine sees both from what was encrypted. `real=True`
         discards the imaginary parts of any other x, and `slots` promises that the values repeat with that period.
+        For experts, `ratio` and `correction` choose another variant, whose error is not held to `precision_bits`.
         """
         operand = self._operand(x)
         real = x.content.real if real is None else real
         length = x.content.length
         result = self.evaluator.bootstrap(
-            operand, bound, depth=depth, scale=scale, slots=slots, length=length, real=real
+            operand,
+            bound,
+            depth=depth,
+            scale=scale,
+            slots=slots,
+            length=length,
+            real=real,
+            ratio=ratio,
+            correction=correction,
         )
         return self._result(result, Content(real, length if slots is None else None))

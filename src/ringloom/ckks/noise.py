@@ -11,13 +11,7 @@ multiplication and rotation with SEAL's, and allow one bit more.
 import math
 
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ckks.parameters.released.bootstrap_levels import BootstrapLevels
 from ringloom.rns.sampling import SIGMA
-
-# How much the modular reduction amplifies the rounding noise of one rescale, measured as an error in t.
-_REDUCTION_GAIN = 200
-# The roundings between slots-to-coefficients and coefficients-to-slots, each of which is felt in a coefficient.
-_COEFFICIENT_ROUNDINGS = 8
 
 
 def encoding(period: int) -> float:
@@ -58,17 +52,3 @@ def key_error(config: CkksConfig, depth: int, relinearization: bool = False) -> 
 def key_switch(config: CkksConfig, depth: int, relinearization: bool = False) -> float:
     """Of a rotation, a conjugation or a relinearization."""
     return math.hypot(key_error(config, depth, relinearization), rounding(config))
-
-
-def bootstrap(config: CkksConfig, levels: BootstrapLevels) -> float:
-    """Of a bootstrap, as a share of its bound. The rescale that ends it adds `rounding` at the result's scale."""
-    reduction = _REDUCTION_GAIN * rounding(config) / config.scale_at(-1)
-    coefficient = (
-        rounding(config) * math.sqrt(_COEFFICIENT_ROUNDINGS / config.slots) / config.modulus(config.depths[-1])
-    )
-    return math.hypot(reduction, coefficient) * 2.0**levels.ratio_bits
-
-
-def bootstrap_bias(levels: BootstrapLevels) -> float:
-    """The share of its value that the sine takes from a slot at the bound. It falls with the square of the value."""
-    return (2 * math.pi * 2.0**-levels.ratio_bits) ** 2 / 6

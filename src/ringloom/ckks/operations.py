@@ -188,6 +188,30 @@ def raise_modulus(ev: RnsEvaluator[P], x: Parts[P], basis: range) -> Parts[P]:
     return tuple(ev.extend(part, basis, exact=True) for part in x)
 
 
+def small_stage(
+    ev: RnsEvaluator[P],
+    x: Parts[P],
+    keys: Sequence[Key[P]],
+    automorphisms: Sequence[Automorphism],
+    blocks: Sequence[Parts[P]],
+    numbers: tuple[int, ...],
+    special: int,
+    total: Parts[P],
+) -> Parts[P]:
+    """total + Σ diagonals[number] · (σ(x_1)·key + special·σ(x_0)), for a ciphertext whose modulus was just raised.
+
+    x_1 is below q_0, and so its own digit. The diagonals are the polynomials of all the `blocks`.
+    """
+    basis, diagonals, sums = x[0].basis, [part for block in blocks for part in block], dict[int, Parts[P]]()
+    first = ev.keep(ev.multiply_integer(x[0], special))
+    for key, by, number in zip(keys, automorphisms, numbers, strict=True):
+        term = apply_key(ev, (ev.automorphism(x[1], by),), key, (ev.automorphism(first, by),))
+        sums[number] = add(ev, sums.get(number, ()), term, basis)
+    for number, term in sums.items():
+        total = add(ev, total, multiply(ev, term, (diagonals[number],), basis), basis)
+    return total
+
+
 def mask(ev: RnsEvaluator[P], body: Parts[P], uniform: Parts[P], secret: Parts[P]) -> Parts[P]:
     """(body - a·s, a), for a body in the coefficient domain."""
     basis = uniform[0].basis

@@ -15,13 +15,14 @@ from ringloom.ckks import state
 from ringloom.ckks.keys import encryption
 from ringloom.ckks.keys.evaluation import (
     KEY_ID_BYTES,
-    NAMED_KEYS,
     EvaluationKeys,
     KeyName,
     KeyRequest,
     PublicKey,
     SwitchingKey,
     UnseededKey,
+    is_key,
+    switching_for,
 )
 from ringloom.ckks.keys.secret import SecretKey
 from ringloom.ckks.parameters.chain import MAX_PRIMES, Chain, Level
@@ -50,7 +51,8 @@ def read_config(fields: Fields) -> CkksConfig:
     options: dict[str, Any] = {name: fields[name].integer() for name in ("log_n", "max_depth", "scale_bits")}
     optional = ("first_bits", "digits", "precision_bits", "parties")
     options |= {name: fields[name].integer() for name in optional if fields[name]}
-    options["level_bits"] = fields["level_bits"].integers(most=MAX_DEPTH) if fields["level_bits"] else None
+    widths = ("level_bits", "upper_bits", "lower_bits")
+    options |= {name: fields[name].integers(most=MAX_DEPTH) if fields[name] else None for name in widths}
     options["security"] = None if fields["security"].value == "none" else fields["security"].integer()
     try:
         if not isinstance(fields["chain"].value, str):
@@ -200,9 +202,9 @@ def read_request(fields: Fields, config: CkksConfig) -> KeyRequest:
     depths: dict[KeyName, int] = {}
     for entry in fields.entries(most=MAX_KEYS):
         label, depth = entry.entries(2, 2)
-        name: Any = label.choice(NAMED_KEYS) if isinstance(label.value, str) else label.integer(1, config.slots - 1)
-        if name in depths:
-            label.refuse("a key that is not listed before")
+        name = label.value if isinstance(label.value, str) else label.integer(1, config.slots - 1)
+        if name in depths or not is_key(config, name):
+            label.refuse("the name of a key that is not listed before")
         depths[name] = depth.integer(config.depths[0], config.depths[-1])
     request = KeyRequest.of(depths)
     request.check(config)
@@ -214,7 +216,7 @@ def _write_keys(keys: EvaluationKeys, tensors: Tensors) -> dict[str, object]:
         raise FormatError(f"A file holds at most {MAX_KEYS} switching keys. Compose rotations from fewer.")
     fields = _write_public(keys.public, tensors)
     for name, key in keys.switching.items():
-        basis = keys.config.switching(key.depth).basis
+        basis = switching_for(keys.config, name, key.depth).basis
         tensors[f"key.{name}"] = write_polynomials(keys.config, basis, key.data)
         if isinstance(key, UnseededKey):
             tensors[f"key.{name}.second"] = write_polynomials(keys.config, basis, key.second)
@@ -223,8 +225,8 @@ def _write_keys(keys: EvaluationKeys, tensors: Tensors) -> dict[str, object]:
     return {**fields, "keys": keys.request.depths}
 
 
-def _read_digits(reader: Reader, config: CkksConfig, name: KeyName | str, depth: int) -> Array:
-    switching = config.switching(depth)
+def _read_digits(reader: Reader, config: CkksConfig, name: KeyName, depth: int) -> Array:
+    switching = switching_for(config, name, depth)
     return shown(read_polynomials(reader, f"key.{name}", config, switching.basis, len(switching.digits)))
 
 
@@ -255,11 +257,11 @@ def _read_keys(fields: Fields, reader: Reader, deferred_path: str | None = None)
             data, second = (_read_digits(reader, config, each, depth) for each in (name, f"{name}.second"))
             switching[name] = UnseededKey(depth, data, (), second)
             continue
-        seeds = reader.seeds(f"key.{name}.seeds", len(config.switching(depth).digits), SEED_BYTES)
+        layout = switching_for(config, name, depth)
+        seeds = reader.seeds(f"key.{name}.seeds", len(layout.digits), SEED_BYTES)
         if deferred_path is None:
             switching[name] = SwitchingKey(depth, _read_digits(reader, config, name, depth), seeds)
         else:
-            layout = config.switching(depth)
             # Checks the tensor's size, and reads none of it.
             reader.residues(f"key.{name}", len(layout.digits), config.n, _primes(config, layout.basis))
             read = partial(_reread_digits, deferred_path, reader.checksum, config, name, depth)

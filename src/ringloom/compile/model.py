@@ -11,12 +11,12 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.costs.model import CostModel
 from ringloom.ckks.parameters.security import modulus_limit
 from ringloom.client.interface import Interface
-from ringloom.compile.checks.accuracy import Estimates
 from ringloom.compile.checks.checking import check_pass
 from ringloom.compile.frontends.foreign import capture_any
 from ringloom.compile.frontends.model.options import checked_parties, for_parties
 from ringloom.compile.frontends.model.tracing import one_at_a_time
-from ringloom.compile.packing.pack import Layouts
+from ringloom.compile.packing.pack import Packing
+from ringloom.compile.planning.choice import Choice
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.reuse import check_same_form, keeping_to
 from ringloom.compile.tensor import records
@@ -54,7 +54,7 @@ class ModelCompilation(Compilation, Saveable):
             after = run(replace(self, workspace=workspace, material_bindings=materials))
             if not is_own:
                 # It may have changed the data behind the text by which these caches know a program.
-                for cache in (Layouts, Estimates):
+                for cache in (Packing, Choice):
                     workspace.pop(cache, None)
                 if records.attached(after, Plan) is None:
                     complete_operations(after)

@@ -82,7 +82,7 @@ def test_optimisation_after_lowering(step):
 
 
 def test_every_transforming_pass_of_these_families_is_covered():
-    families = tuple(f"ringloom.compile.passes.{name}." for name in ("program", "ckks", "control", "algebra"))
+    families = tuple(f"ringloom.compile.passes.{name}" for name in ("program", "ckks", "control", "algebra"))
     names = {name for name, cls in built_in_passes().items() if cls.__module__.startswith(families)}
     assert names - {step.name for step in (*LOWERING, *OPTIMISATIONS)} == {
         "validate-cipher-states",

@@ -13,7 +13,8 @@ def random_graph(rng, size, top):
     for number in range(size):
         weight, width = rng.choice([0.1, 1, 5]), rng.choice([1, 1, 2, 4])
         seconds = [weight * (level + 2) ** 1.5 for level in range(top + 1)]
-        bootstrap = [width * (80 + 4 * level) for level in range(top + 1)] if rng.random() < 0.9 else []
+        floors = rng.choice([(0,), (0,), (1,), (0, 1), (0, 2)]) if rng.random() < 0.9 else ()
+        bootstrap = {floor: [width * (80 - 9 * floor + 4 * level) for level in range(top + 1)] for floor in floors}
         if number == 0:
             nodes.append(Node((), 0, seconds, rng.randint(1, top), 0, bootstrap))
         else:
@@ -36,8 +37,9 @@ def exhaustive(nodes):
         node = nodes[len(offered)]
         for level in range(node.floor, min([node.ceiling, *(offered[o] - node.levels for o in node.operands)]) + 1):
             extend([*offered, level], seconds + node.seconds[level])
-            for restored in range(level + 1, len(node.bootstrap)):
-                extend([*offered, restored], seconds + node.seconds[level] + node.bootstrap[restored])
+            for row in (row for floor, row in node.bootstrap.items() if floor <= level):
+                for restored in range(level + 1, len(row)):
+                    extend([*offered, restored], seconds + node.seconds[level] + row[restored])
 
     extend([], 0.0)
     return best
@@ -49,9 +51,9 @@ def checked_seconds(nodes, placement):
         assert node.floor <= level <= node.ceiling
         for operand in node.operands:
             assert placement.restored.get(operand, placement.levels[operand]) >= level + node.levels
-        total += node.seconds[level] + (
-            node.bootstrap[placement.restored[number]] if number in placement.restored else 0
-        )
+        total += node.seconds[level]
+        if number in placement.restored:
+            total += min(row[placement.restored[number]] for floor, row in node.bootstrap.items() if floor <= level)
     return total
 
 
@@ -71,7 +73,7 @@ def test_placement_is_within_five_percent_of_exhaustive_search():
 
 def chain(length, top, bootstrap):
     seconds = [level + 1.0 for level in range(top + 1)]
-    return [Node((n - 1,) if n else (), int(n > 0), seconds, top, 0, bootstrap) for n in range(length + 1)]
+    return [Node((n - 1,) if n else (), int(n > 0), seconds, top, 0, {0: bootstrap}) for n in range(length + 1)]
 
 
 def test_a_long_chain_takes_the_fewest_bootstraps():
@@ -92,6 +94,8 @@ def test_a_graph_too_deep_has_no_placement():
 
 
 def test_a_wide_random_graph_gets_a_valid_placement():
-    nodes = [Node(n.operands, n.levels, n.seconds, 9, 0, [90.0] * 10) for n in random_graph(random.Random(2), 200, 9)]
+    nodes = [
+        Node(n.operands, n.levels, n.seconds, 9, 0, {0: [90.0] * 10}) for n in random_graph(random.Random(2), 200, 9)
+    ]
     placement = place(nodes)
     assert checked_seconds(nodes, placement) == pytest.approx(placement.seconds)

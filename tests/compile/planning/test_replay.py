@@ -7,7 +7,7 @@ from ringloom.ckks import CkksConfig
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
-from ringloom.ckks.evaluators.variance import Tracked, VarianceEvaluator
+from ringloom.ckks.evaluators.variance import Tracked, Variance, VarianceEvaluator
 from ringloom.ckks.layout import Layout
 from ringloom.ckks.state import fresh
 from ringloom.compile.packing.recipe import Part, Recipe
@@ -71,3 +71,11 @@ def test_one_tally_prices_a_recipe_at_any_depth_and_under_any_configuration(lowe
         size, seconds = costs.diagonals(recipe, depth)
         assert size == counter.encoded_bytes
         assert (size > 0) == (seconds > 0) == (lower is mixed)
+
+
+def test_the_noise_of_a_factor_grows_by_the_size_of_the_other():
+    recipe = Recipe(Layout((), (), ()), inputs=[[Part()], [Part()]])
+    recipe.outputs = [recipe.multiply(recipe.rotate(recipe.inputs[0][0], 1), recipe.inputs[1][0])]
+    large, small = (Tracked(fresh(CONFIG), Variance(magnitude=size)) for size in (100.0, 0.5))
+    (y,) = Replay(VarianceEvaluator(CONFIG)).alone(recipe, large, small)
+    assert y.variance.switches == 0.5**2

@@ -151,7 +151,8 @@ class CheckMaterialsPass:
         workspace = compilation.workspace
         materials = _materials(compilation)
         config = config_in(workspace)
-        needs = analyze_requirements(program, entry=self.entry, config=config, materials=materials)
+        held = None if (keys := keys_in(workspace)) is None else keys.request
+        needs = analyze_requirements(program, entry=self.entry, config=config, materials=materials, held=held)
         missing = [("material", symbol) for symbol in sorted(needs.materials - materials.keys())]
         missing += [("resource", symbol) for symbol in sorted(needs.resources - set(workspace.get("resources", ())))]
         key_symbols = {op.get("symbol") for op, _ in key_references(program)}
@@ -171,7 +172,7 @@ class CheckMaterialsPass:
             raise ProgramNotReadyError(ReadinessReport(tuple(found)))
         if config is not None and isinstance(workspace.get("engine"), CkksEngine | None):
             for name, depth in needs.keys:
-                find_key(config, keys_in(workspace), name, depth)
+                find_key(config, keys, name, depth)
         return PassResult.unchanged(program, matched=len(needs.materials) + len(needs.resources))
 
 

@@ -96,12 +96,16 @@ def _block_transform(op: Op, context: ExecutionContext) -> Step:
 
 
 def _bootstrap(op: Op, context: ExecutionContext) -> Step:
-    options = _options(op, "bound", "depth", "scale", "slots")
-    if len(op.operands) == 1:
-        return partial(context.engine.bootstrap, **options, **_options(op, "real"))
+    options, real = _options(op, "bound", "depth", "scale", "slots"), _options(op, "real")
+    if len(op.operands) == 1 and not ckks.stated_variant(op):
+        return partial(context.engine.bootstrap, **options, **real)
     evaluator = _evaluator(context)
     checked = _operands(context)
     finish = _results(context)
+    if ckks.stated_variant(op) and evaluator.config.precision_bits:
+        options["variant"] = ckks.variant_of(op, evaluator.config, evaluator.has_key)
+    if len(op.operands) == 1:
+        return lambda x: finish([evaluator.bootstrap(*checked([x]), **options, **real)])
     return lambda *pair: finish(evaluator.bootstrap_pair(*checked(pair), **options))
 
 

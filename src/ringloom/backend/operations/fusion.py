@@ -14,6 +14,7 @@ from ringloom.backend.running.context import ExecutionContext, evaluator_with
 from ringloom.backend.running.registry import Implementation, Step, as_result
 from ringloom.ckks import Ciphertext, CkksEngine, Plaintext
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
+from ringloom.ckks.keys.evaluation import switching_for
 from ringloom.ckks.values import Content, Value
 from ringloom.ir import state_of, value_role
 from ringloom.ir.ckks_state import known_state
@@ -96,7 +97,7 @@ class FusedStep:
         if value_role(value) is None:
             name = state_of(value).get("key")
             depth = next((depth for depth in config.depths if config.basis(depth).stop == basis.stop), None)
-            if name is None or depth is None or count != 2 * len(config.switching(depth).digits):
+            if name is None or depth is None or count != 2 * len(switching_for(config, name, depth).digits):
                 raise FormatError(
                     f"{describe(widest)} needs a material whose type names a `key`, and all its parts at one depth."
                 )

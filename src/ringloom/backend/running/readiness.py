@@ -34,7 +34,7 @@ from ringloom.backend.running.context import handlers_in, keys_in
 from ringloom.backend.running.interface import result_builder
 from ringloom.backend.running.registry import ImplementationRegistry
 from ringloom.ckks.engine import CkksEngine
-from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyRequest, PublicKey, signed_shift
+from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyRequest, PublicKey, is_sparse, signed_shift
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ir import Program, get_attribute, operation_name
 from ringloom.ir.analysis.control import STRUCTURED, CallGraph, is_sealed
@@ -112,6 +112,7 @@ def check_readiness(
             entry=entry,
             config=config_in(workspace),
             materials=materials if isinstance(materials, Mapping) else None,
+            held=keys.request if isinstance(keys := keys_in(workspace), EvaluationKeys) else None,
         )
         found += (*_binding_diagnostics(needs, workspace), *_engine_diagnostics(needs, workspace))
     return ReadinessReport(tuple(found))
@@ -221,7 +222,7 @@ def _engine_diagnostics(needs: ProgramRequirements, workspace: Mapping[Any, Any]
     if "to_sparse" in dict(lacking):
         yield _error("missing-bootstrap-keys", "The evaluation keys were not made with bootstrap=True.")
     for name, depth in lacking:
-        if "to_sparse" in dict(lacking) and (name in ("to_sparse", "from_sparse") or not 0 <= depth <= limit):
+        if "to_sparse" in dict(lacking) and (is_sparse(name) or not 0 <= depth <= limit):
             continue
         if isinstance(name, int):
             shift = name if config is None else signed_shift(config, name)

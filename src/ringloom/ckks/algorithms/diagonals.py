@@ -56,14 +56,19 @@ def ranked_splits(shifts: tuple[int, ...], slots: int) -> tuple[tuple[Split, fro
     return tuple(sorted(ranked, key=ranked.__getitem__))
 
 
+def terms_of(shifts: NDArray[np.int64], split: Split, slots: int) -> NDArray[np.int64]:
+    """Those of a `BlockMatrix` whose diagonals have these shifts."""
+    babies = split.babies(shifts)
+    giants, zeros = (shifts - babies) % slots, np.zeros_like(shifts)
+    return np.stack([zeros, giants, zeros, babies, np.arange(len(shifts))], axis=1)[np.lexsort((babies, giants))]
+
+
 def arrange(by_shift: Mapping[int, Slots], split: Split, slots: int) -> BlockMatrix:
     """The matrix of diagonals that have one period, each rotated against its giant step."""
     shifts = np.array(list(by_shift), np.int64)
-    babies = split.babies(shifts)
-    giants, zeros = (shifts - babies) % slots, np.zeros_like(shifts)
+    giants = shifts - split.babies(shifts)
     values = np.stack([np.roll(row, -giant) for row, giant in zip(by_shift.values(), giants.tolist(), strict=True)])
-    terms = np.stack([zeros, giants, zeros, babies, np.arange(len(shifts))], axis=1)[np.lexsort((babies, giants))]
-    return BlockMatrix(1, 1, terms, values, chained=split.chained)
+    return BlockMatrix(1, 1, terms_of(shifts, split, slots), values, chained=split.chained)
 
 
 def as_shift(shift: object) -> int:

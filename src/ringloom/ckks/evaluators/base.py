@@ -8,14 +8,15 @@ states alone, to count the work and the keys (`CostCounter`). The algorithms are
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Generic, TypeGuard, TypeVar
+from typing import Any, Generic, TypeGuard, TypeVar
 
 import numpy as np
 
 from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms import diagonals, polynomials
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.bootstrap import steps as bootstrapping
+from ringloom.ckks.bootstrap.steps import refresh
+from ringloom.ckks.bootstrap.variant import Request, Variant, request, usual_variant
 from ringloom.ckks.encoding import Slots, Values, as_slots, check_fits
 from ringloom.ckks.keys.evaluation import KeyName
 from ringloom.ckks.parameters.config import CkksConfig
@@ -62,8 +63,11 @@ class CkksEvaluator(ABC, Generic[V]):
         """The matrix times inputs of one state, divided down to `result.depth`."""
 
     @abstractmethod
-    def raise_modulus(self, x: V, result: State) -> V:
-        """From the last depth to `result.depth`, under the sparse secret. The coefficients gain multiples of q_0."""
+    def raise_modulus(self, x: V, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> V:
+        """From the last depth to `result.depth`, under the sparse secret. The coefficients gain multiples of q_0.
+
+        A matrix of baby steps is applied on the way back to the dense secret, and a special prime rescales it.
+        """
 
     @abstractmethod
     def _sum(self, a: V, b: V, subtract: bool, result: State) -> V:
@@ -246,23 +250,47 @@ class CkksEvaluator(ABC, Generic[V]):
         slots: int | None = None,
         length: int | None = None,
         real: bool = False,
+        variant: Variant | None = None,
+        **changes: Any,
     ) -> V:
         """x, whose real and imaginary parts lie within ±bound, back at `depth`.
 
         It costs less if the values repeat every `slots`, or are zero from `length` on, or if they are `real`.
+        `changes` are fields of the variant, or None.
         """
-        request = bootstrapping.request(self.config, self.state(x), bound, depth, scale, slots, length)
-        first, *second = self._bootstrap_parts(self.to_ntt(x), request, 1 if real else 2)
+        asked = self._request(x, bound, depth, scale, variant, slots, length, **changes)
+        first, *second = self._bootstrap_parts(self.to_ntt(x), asked, 1 if real else 2)
         return first if real else self.add(first, self.multiply_by_i(second[0]))
 
     def bootstrap_pair(
-        self, a: V, b: V, bound: float = 1.0, *, depth: int = 0, scale: float | None = None, slots: int | None = None
+        self,
+        a: V,
+        b: V,
+        bound: float = 1.0,
+        *,
+        depth: int = 0,
+        scale: float | None = None,
+        slots: int | None = None,
+        variant: Variant | None = None,
     ) -> list[V]:
         """Two real ciphertexts as the real and the imaginary part of one bootstrap."""
         a, b = self.align([a, b])
         packed = self.add(a, self.multiply_by_i(b))
-        request = bootstrapping.request(self.config, self.state(packed), bound, depth, scale, slots, None)
-        return self._bootstrap_parts(packed, request, 2)
+        return self._bootstrap_parts(packed, self._request(packed, bound, depth, scale, variant, slots, None), 2)
 
-    def _bootstrap_parts(self, x: V, request: bootstrapping.BootstrapRequest, parts: int) -> list[V]:
-        return bootstrapping.refresh(self, x, request, parts)
+    def _request(
+        self,
+        x: V,
+        bound: float,
+        depth: int,
+        scale: float | None,
+        variant: Variant | None,
+        *extent: int | None,
+        **changes: Any,
+    ) -> Request:
+        result = equations.bootstrap(self.config, self.state(x), depth, scale)
+        variant = (variant or usual_variant(self.config, result.depth, self.has_key)).changed(**changes)
+        return request(self.config, variant, self.state(x), bound, result, *extent)
+
+    def _bootstrap_parts(self, x: V, asked: Request, parts: int) -> list[V]:
+        return refresh(self, x, asked, parts)

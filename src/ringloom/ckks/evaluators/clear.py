@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from ringloom.ckks import noise
 from ringloom.ckks import state as equations
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.bootstrap.steps import BootstrapRequest
+from ringloom.ckks.bootstrap.noise import deviation as bootstrap_deviation
+from ringloom.ckks.bootstrap.variant import Request
 from ringloom.ckks.encoding import Slots, Values, as_slots
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName
@@ -148,21 +149,22 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
             results.append(self._rounded(total, result))
         return results
 
-    def raise_modulus(self, x: ClearValue, result: State) -> ClearValue:
+    def raise_modulus(
+        self, x: ClearValue, matrix: BlockMatrix | None, diagonal_scale: float, result: State
+    ) -> ClearValue:
         raise NotImplementedError("Clear vectors have no modulus: their bootstrap is modelled as a whole.")
 
-    def _bootstrap_parts(self, x: ClearValue, request: BootstrapRequest, parts: int) -> list[ClearValue]:
-        """bound·sin(θ·z / bound) / θ, for the angle θ of a value at the bound, plus the modelled noise."""
-        config, periods = self.config, x.slots.reshape(*x.slots.shape[:-1], -1, request.period)
+    def _bootstrap_parts(self, x: ClearValue, asked: Request, parts: int) -> list[ClearValue]:
+        """The variant's response, plus the modelled noise."""
+        periods = x.slots.reshape(*x.slots.shape[:-1], -1, asked.period)
         kept = np.zeros_like(periods)
-        if request.masked:
+        if asked.masked:
             kept[..., 0, :] = periods[..., 0, :]
         else:
             kept[...] = periods.mean(axis=-2, keepdims=True)
-        angle = 2 * math.pi * 2.0**-request.levels.ratio_bits / request.bound
-        deviation = noise.bootstrap(config, request.levels) * request.bound
-        sines = (np.sin(angle * part.reshape(x.slots.shape)) / angle for part in (kept.real, kept.imag)[:parts])
-        return [self._rounded(self._perturbed(sine, deviation), request.result) for sine in sines]
+        own = asked.bound * bootstrap_deviation(self.config, x.state, asked)
+        zs = (part.reshape(x.slots.shape) / asked.bound for part in (kept.real, kept.imag)[:parts])
+        return [ClearValue(asked.result, self._perturbed(asked.bound * asked.variant.response(z), own)) for z in zs]
 
 
 def _inner_sums(

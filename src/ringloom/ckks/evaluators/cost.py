@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.bootstrap import steps
+from ringloom.ckks.bootstrap.variant import Request, stages_of
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.ckks.costs.tally import Tally
 from ringloom.ckks.encoding import Slots, diagonal_bytes, is_mirrored
 from ringloom.ckks.evaluators.base import CkksEvaluator
-from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
+from ringloom.ckks.keys.evaluation import KeyName, KeyRequest, small_key, switching_for
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import plan_transform
@@ -120,32 +122,58 @@ class CostCounter(CkksEvaluator[State], Tally):
         switching = self.config.switching(depth)
         wide, narrow = len(switching.basis), len(switching.modulus)
         basis = switching.basis if plan.stays_raised(switching) else switching.modulus
-        limbs, nbytes = len(basis), diagonal_bytes(self.config.ring, matrix, basis)
-        stored = nbytes / (8 * self.config.n)  # in whole limbs
-        transformed = limbs / 2 if is_mirrored(matrix) else limbs
+        limbs, stored = len(basis), self._diagonals(matrix, diagonal_scale, basis)
         self._switch(sum(plan.babies, ()), depth, limbs, sum(map(bool, plan.babies)))
         tiles, babies, sums, plaintexts = plan.traffic
         self.calls += tiles + matrix.outputs
         self.products += 2 * (plan.products + sums) * limbs
         self.transfers += plaintexts * stored + 2 * (babies + sums) * limbs
-        if plan.is_encoded_on_use:
-            self.count_encoding(transformed, plan.plaintexts * plan.width)
-            # Writing a limb reads it first.
-            self.transfers += 2 * plan.plaintexts * stored
-        elif (matrix, diagonal_scale) not in self.encoded:
-            self.encoding.count_encoding(transformed, plan.plaintexts * plan.width)
         giants = len(plan.giant_shifts)
         self.count_division(wide if plan.chained else limbs, narrow, giants)
         self._switch(plan.giant_shifts, depth, wide, giants)
         self.transfers += 4 * wide * giants
         self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
-        known = self.encoded.get((matrix, diagonal_scale), 0)
-        self.encoded[matrix, diagonal_scale] = max(plan.plaintexts * nbytes, known)
         return [result] * matrix.outputs
 
-    def raise_modulus(self, x: State, result: State) -> State:
+    def raise_modulus(self, x: State, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> State:
         self.bootstraps += 1
         self._switch(["to_sparse"], x.depth, self._limbs(x.depth))
-        self.transforms += 2 * self._limbs(result.depth)
-        self._switch(["from_sparse"], result.depth, self._limbs(result.depth))
+        if matrix is None:
+            self.transforms += 2 * self._limbs(result.depth)
+            self._switch(["from_sparse"], result.depth, self._limbs(result.depth))
+            return result
+        self._keys.setdefault(result.depth, set()).update(map(small_key, matrix.terms[:, 3].tolist()))
+        basis, keys, count = (
+            switching_for(self.config, small_key(0), result.depth).basis,
+            len(matrix.terms),
+            matrix.diagonal_count,
+        )
+        self.transforms += 2 * (limbs := len(basis))
+        self.count_elementwise(limbs, keys, 3 * keys + 2 * count)
+        self.transfers += 2 * keys * limbs + count * self._diagonals(matrix, diagonal_scale, basis)
+        self.count_division(limbs, self._limbs(result.depth), 2)
         return result
+
+    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> float:
+        """Counts their encoding and their memory, and returns the size of one in whole limbs."""
+        plan, nbytes = plan_transform(matrix, self.config.slots), diagonal_bytes(self.config.ring, matrix, basis)
+        stored, transformed = nbytes / (8 * self.config.n), len(basis) / (2 if is_mirrored(matrix) else 1)
+        if plan.is_encoded_on_use:
+            self.count_encoding(transformed, plan.plaintexts * plan.width)
+            # Writing a limb reads it first.
+            self.transfers += 2 * plan.plaintexts * stored
+        elif (matrix, scale) not in self.encoded:
+            self.encoding.count_encoding(transformed, plan.plaintexts * plan.width)
+        self.encoded[matrix, scale] = max(plan.plaintexts * nbytes, self.encoded.get((matrix, scale), 0))
+        return stored
+
+    def to_coefficients(self, asked: Request) -> None:
+        """Counts the first step of a bootstrap, whose work is the same from any scale and for any bound."""
+        steps.to_coefficients(self, self._operand(asked), asked._replace(bound=1.0))
+
+    def refresh(self, asked: Request, parts: int) -> None:
+        """Counts a whole bootstrap likewise."""
+        steps.refresh(self, self._operand(asked), asked._replace(bound=1.0), parts)
+
+    def _operand(self, asked: Request) -> State:
+        return State(self.config.depths[-1] - len(stages_of(asked.variant.to_coefficients, asked.period)), 1.0)

@@ -15,19 +15,29 @@ from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.concealment import conceal
-from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, UnseededKey, find_key, galois_element
+from ringloom.ckks.keys.evaluation import (
+    EvaluationKeys,
+    KeyName,
+    UnseededKey,
+    find_key,
+    galois_element,
+    small_key,
+    switching_for,
+)
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.rns import Automorphism, Compact, Residues, Runner
 from ringloom.support import threads
-from ringloom.support.arrays import on_device
+from ringloom.support.arrays import is_cpu, on_device
 
 _ROTATIONS_PER_KERNEL = 16
+_SMALL_KEYS_PER_KERNEL = 8
 # With fewer values in a block, threads that encode would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 12
 
+_Key = tuple[Residues, Compact | Residues]
 _Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
 
 
@@ -59,12 +69,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
         key = None if self.keys is None else self.keys.switching.get(name)
         return key is not None and key.depth <= depth
 
-    def key(self, name: KeyName, depth: int) -> tuple[Residues, Residues]:
+    def key(self, name: KeyName, depth: int) -> _Key:
         """Both halves of a key. The uniform one is kept if there is room, and else drawn again for this use."""
         key, runner = find_key(self.config, self.keys, name, depth), self.runner
 
         def halves(at: int) -> tuple[Residues, Residues]:
-            whole, wanted = self.config.switching(key.depth).basis, self.config.switching(at)
+            whole, wanted = switching_for(self.config, name, key.depth).basis, switching_for(self.config, name, at)
             basis, digits = wanted.basis, len(wanted.digits)
             part = slice(digits), slice(basis.start - whole.start, basis.stop - whole.start)
             if isinstance(key, UnseededKey):
@@ -73,8 +83,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
                 second = runner.uniform_rows(key.seeds[:digits], basis)
             return Residues(on_device(key.data[part], runner.device), basis), Residues(second, basis)
 
+        def to_keep() -> _Key:
+            stored, uniform = halves(key.depth)
+            return stored, uniform if isinstance(key, UnseededKey) else runner.compact(uniform)
+
         nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
-        return self.cache.get(key, runner.device, nbytes, lambda: halves(key.depth), runner.device) or halves(depth)
+        return self.cache.get(key, runner.device, nbytes, to_keep, runner.device) or halves(depth)
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
@@ -119,9 +133,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
             results += self.runner.run(operations.rotate, x.residues, *self._steps(part, x.depth), switching, basis)
         return results
 
-    def _steps(
-        self, names: Sequence[KeyName], depth: int
-    ) -> tuple[list[tuple[Residues, Residues]], list[Automorphism]]:
+    def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[_Key], list[Automorphism]]:
         keys = [self.key(name, depth) for name in names]
         return keys, [Automorphism(galois_element(self.config, name)) for name in names]
 
@@ -143,14 +155,28 @@ class KernelEvaluator(CkksEvaluator[Value]):
         )
         return self._result(result, residues, *operands)
 
-    def raise_modulus(self, x: Value, result: State) -> Value:
-        config, run = self.config, self.runner.run
+    def raise_modulus(self, x: Value, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> Value:
+        config, run, depth = self.config, self.runner.run, result.depth
         sparse = run(operations.switch_key, x.residues, self.key("to_sparse", x.depth), config.switching(x.depth))
-        raised = run(operations.raise_modulus, sparse, config.basis(result.depth))
-        dense = run(
-            operations.switch_key, raised, self.key("from_sparse", result.depth), config.switching(result.depth)
+        if matrix is None:
+            raised = run(operations.raise_modulus, sparse, config.basis(depth))
+            dense = run(operations.switch_key, raised, self.key("from_sparse", depth), config.switching(depth))
+            return self._result(result, dense, x)
+        wide, modulus, _, _ = switching_for(config, small_key(0), depth)
+        raised, total = run(operations.raise_modulus, sparse, wide), ()
+        special, diagonals = (
+            config.ring.product(range(wide.start + 1, modulus.start)),
+            self._diagonals(matrix, diagonal_scale, wide),
         )
-        return self._result(result, dense, x)
+        places = {number: block for block in plan_transform(matrix, config.slots).blocks for number in block}
+        for start in range(0, len(matrix.terms), _SMALL_KEYS_PER_KERNEL):
+            shifts, numbers = matrix.terms[start : start + _SMALL_KEYS_PER_KERNEL, 3:].T.tolist()
+            blocks = list(dict.fromkeys(places[number] for number in numbers))
+            keys = [self.key(small_key(shift), depth) for shift in shifts]
+            moves = [Automorphism(galois_element(config, shift)) for shift in shifts]
+            listed = tuple(map(sum(blocks, ()).index, numbers))
+            total = run(operations.small_stage, raised, keys, moves, diagonals(blocks), listed, special, total)
+        return self._result(result, run(operations.divide, total, modulus), x)
 
     def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> _Diagonals:
         """Gives blocks of diagonals: from the cache if they all fit there, and else encoded when asked for."""
@@ -160,9 +186,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
             def one(block: Block) -> Compact | Residues:
                 return encode_diagonals(self.runner, matrix, block, scale, basis)
 
-            count = (
-                threads.allowed() if device.type == "cpu" and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
-            )
+            count = threads.allowed() if is_cpu(device) and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
             return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
 
         # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.

@@ -1,7 +1,7 @@
 """The evaluator on variances: the noise that operations add, in units that hold under every configuration."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeGuard
 
@@ -29,7 +29,7 @@ class Variance(NamedTuple):
     `roundings` and `switches` count the variances of a rescale and of a key switch. An operand's unused slots hold
     noise too: `gathered` counts those that rotations brought to the slot, and `idle` those that an unused slot keeps.
     The rounding of plaintexts adds `of_operand` times the operand's mean square, and `of_result` times the slot's own
-    square. The slot is a sum of `terms` elements.
+    square. The slot is a sum of `terms` elements, and as a factor it is within ±`magnitude`.
     """
 
     roundings: float = 0.0
@@ -39,12 +39,14 @@ class Variance(NamedTuple):
     of_operand: float = 0.0
     of_result: float = 0.0
     terms: float = 1.0
+    magnitude: float = 1.0
 
     def times(self, factor: float) -> "Variance":
-        return Variance(*[each * factor for each in self])._replace(of_result=self.of_result, terms=self.terms)
+        return Variance(*[each * factor for each in self[:5]], *self[5:])
 
     def plus(self, other: "Variance") -> "Variance":
-        return Variance(*map(operator.add, self, other))._replace(of_result=max(self.of_result, other.of_result))
+        larger = {name: max(getattr(self, name), getattr(other, name)) for name in ("of_result", "magnitude")}
+        return Variance(*map(operator.add, self, other))._replace(**larger)
 
 
 class Tracked(NamedTuple):
@@ -60,15 +62,12 @@ def worst(xs: Sequence[Tracked]) -> Variance:
 
 
 class VarianceEvaluator(CkksEvaluator[Tracked]):
-    """`magnitude` bounds the factors of a product, and `energy` the sum of squares of a row of a matrix.
+    """`energy` bounds the sum of squares of a row of a matrix. Unused slots hold `rest` as they enter a polynomial."""
 
-    Unused slots hold `rest` as they enter a polynomial. `sums` has each result of `sum_products`, with its terms.
-    """
-
-    def __init__(self, config: CkksConfig, magnitude: float = 1.0, energy: float = 1.0, rest: float = 0.0) -> None:
+    def __init__(self, config: CkksConfig, energy: float = 1.0, rest: float = 0.0) -> None:
         super().__init__(config)
-        self._magnitude, self._energy, self._rest = magnitude, energy, rest
-        self.sums: list[tuple[Tracked, Sequence[tuple[int, Sequence[Tracked]]]]] = []
+        self._energy, self._rest = energy, rest
+        self._sums: list[tuple[Tracked, Sequence[tuple[int, Sequence[Tracked]]]]] = []
 
     def state(self, x: Tracked) -> State:
         return x.state
@@ -95,7 +94,9 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
 
     def _product(self, a: Tracked, b: Tracked, result: State) -> Tracked:
         if b.state.components > 1:
-            return Tracked(result, a.variance.plus(b.variance).times(self._magnitude**2)._replace(idle=0.0, terms=1.0))
+            first, second = a.variance.magnitude, b.variance.magnitude
+            y = a.variance.times(second**2).plus(b.variance.times(first**2))
+            return Tracked(result, y._replace(idle=0.0, terms=1.0, magnitude=first * second))
         size, rounding = float(np.abs(b.slots).max()), noise.encoding(b.slots.size) ** 2
         if np.isnan(size):
             return Tracked(result, a.variance._replace(of_operand=a.variance.of_operand + rounding, idle=0.0))
@@ -116,7 +117,9 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
         x, weights = worst(inputs), len(matrix.terms) / matrix.outputs * noise.encoding(matrix.period) ** 2
         y = x._replace(switches=x.switches + bool(matrix.counts.baby_steps)).times(self._energy)
         summed = weights / self._energy if x.terms > 1 and self._energy else 0.0
-        y = Variance(y.roundings + 1, y.switches, y.gathered, 0.0, y.of_operand + weights * x.terms, summed)
+        y = Variance(
+            y.roundings + 1, y.switches, y.gathered, 0.0, y.of_operand + weights * x.terms, summed, 1.0, x.magnitude
+        )
         return [Tracked(result, y)] * matrix.outputs
 
     def polynomial(self, x: Tracked, coefficients: Any, *, scale: float | None = None, **_: Any) -> Tracked:
@@ -129,11 +132,21 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
     def sum_products(self, terms: Sequence[tuple[int, Sequence[Tracked]]], result: State) -> Tracked:
         """The powers of a series share their errors, so variances do not add: `polynomial_noise` follows each error."""
         total = sum(reduce(operator.mul, (x.slots for x in factors), integer) for integer, factors in terms)
-        self.sums.append((Tracked(result, slots=total), terms))
-        return self.sums[-1][0]
+        self._sums.append((Tracked(result, slots=total), terms))
+        return self._sums[-1][0]
 
-    def raise_modulus(self, x: Tracked, result: State) -> Tracked:
-        raise NotImplementedError("The noise of a bootstrap is modelled as a whole.")
+    def gains(self, y: Tracked) -> Iterator[tuple[State, Any]]:
+        """For each result of `sum_products`, its state, and how many times an error in it reaches y."""
+        gradients: dict[int, Any] = {id(y): np.ones_like(y.slots)}
+        for value, terms in reversed(self._sums):
+            yield value.state, (gradient := gradients.pop(id(value), 0.0))
+            for integer, factors in terms:
+                for factor, other in zip(factors, factors[::-1], strict=True):
+                    if factor.state.components > 1:
+                        gradients[id(factor)] = gradients.get(id(factor), 0.0) + gradient * integer * other.slots
+
+    def raise_modulus(self, x: Tracked, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> Tracked:
+        raise NotImplementedError("The noise of a bootstrap is in ckks.bootstrap.noise.")
 
 
 @lru_cache(maxsize=256)
@@ -146,13 +159,4 @@ def polynomial_noise(coefficients: tuple[float, ...]) -> Floats:
     ev = VarianceEvaluator(CkksConfig(10, polynomials.levels(coefficients), security=None))
     x = Tracked(fresh(ev.config), slots=np.cos(np.linspace(0, np.pi, points + 1)))
     y = polynomials.evaluate(ev, x, coefficients, "chebyshev", (-1, 1), None)
-    gradients: dict[int, Any] = {id(y): np.ones(points + 1)}
-    variance = np.zeros(points + 1)
-    for value, terms in reversed(ev.sums):
-        gradient = gradients.pop(id(value), 0.0)
-        variance += gradient**2
-        for integer, factors in terms:
-            for factor, other in zip(factors, factors[::-1], strict=True):
-                if factor.state.components > 1:
-                    gradients[id(factor)] = gradients.get(id(factor), 0.0) + gradient * integer * other.slots
-    return np.sqrt(variance)
+    return np.sqrt(sum(gain**2 for _, gain in ev.gains(y)))

@@ -1,13 +1,13 @@
 """The keys that a server may hold, and the description of a set of them."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from ringloom.ckks.encoding import Values
 from ringloom.ckks.keys import encryption
-from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.parameters.config import CkksConfig, Switching
 from ringloom.ckks.values import Ciphertext
 from ringloom.rns.sampling import SEED_BYTES
 from ringloom.storage import Saveable, packed_bytes
@@ -15,9 +15,45 @@ from ringloom.support.arrays import Array, showing_tensors
 from ringloom.support.errors import InputError, MissingKeyError, SecurityError
 
 KEY_ID_BYTES = 16
-# An integer names the rotation by that shift, from 1 to slots - 1. The last two lead into and out of a bootstrap.
-KeyName = int | Literal["relinearization", "conjugation", "to_sparse", "from_sparse"]
+KeyName = int | str
+"""A shift from 1 to slots - 1, for that rotation; one of `NAMED_KEYS`; or the name of a `small_key`."""
 NAMED_KEYS = ("relinearization", "conjugation", "to_sparse", "from_sparse")
+"""The last two lead into and out of a bootstrap's sparse secret."""
+_SMALL = "from_sparse."
+
+
+def small_key(shift: int) -> str:
+    """The key from the sparse secret, rotated by `shift`, for a ciphertext whose coefficients are still below q_0."""
+    return f"{_SMALL}{shift}"
+
+
+def small_shift(name: KeyName) -> int | None:
+    """The shift of a small key, and None for any other."""
+    found = re.fullmatch(re.escape(_SMALL) + "(0|[1-9][0-9]{0,5})", str(name))
+    return None if found is None else int(found[1])
+
+
+def small_keys_fit(config: CkksConfig) -> bool:
+    return len(config.special_primes) > config.chain.levels[-1].specials
+
+
+def is_key(config: CkksConfig, name: KeyName) -> bool:
+    if (shift := small_shift(name)) is not None:
+        return shift < config.slots and small_keys_fit(config)
+    return 0 < name < config.slots if isinstance(name, int) else name in NAMED_KEYS
+
+
+def is_sparse(name: KeyName) -> bool:
+    """Whether the key leads to or from the sparse secret."""
+    return str(name).startswith(("to_sparse", "from_sparse"))
+
+
+def switching_for(config: CkksConfig, name: KeyName, depth: int) -> Switching:
+    """The digits and limbs of a key. A small one has one digit, the special primes that cover q_0, and one more."""
+    if small_shift(name) is None:
+        return config.switching(depth)
+    modulus = config.basis(depth)
+    return Switching(range(modulus.start - config.chain.levels[-1].specials - 1, modulus.stop), modulus, (modulus,), 1)
 
 
 def _order(entry: tuple[KeyName, int]) -> tuple[bool, str, int]:
@@ -48,6 +84,9 @@ class KeyRequest:
     def rotations(self) -> tuple[int, ...]:
         return tuple(name for name, _ in self if isinstance(name, int))
 
+    def has(self, name: KeyName, depth: int) -> bool:
+        return dict(self.depths).get(name, math.inf) <= depth
+
     def lacks(self, needed: "KeyRequest") -> "KeyRequest":
         """The keys of `needed` that are absent here, or do not reach up to their depth."""
         depths = dict(self.depths)
@@ -59,36 +98,34 @@ class KeyRequest:
     def check(self, config: CkksConfig) -> None:
         """A request may come from a server. One for `to_sparse` above the last depth would expose the sparse secret."""
         for name, depth in self:
-            known = 0 < name < config.slots if isinstance(name, int) else name in NAMED_KEYS
-            if not known or depth not in config.depths:
+            if not is_key(config, name) or depth not in config.depths:
                 raise InputError(f"{config} has no key {name!r} at depth {depth}.")
-            if name in ("to_sparse", "from_sparse") and config.bootstrap_levels is None:
+            if is_sparse(name) and config.bootstrap_levels is None:
                 raise SecurityError(f"{config} does not bootstrap, so it has no key {name!r}.")
             if name == "to_sparse" and depth != config.depths[-1]:
                 raise SecurityError("The key to the sparse secret is secure only at the last depth.")
 
     def saved_bytes(self, config: CkksConfig, public_depth: int = 0) -> int:
         """The size of the evaluation keys' file, but for its header."""
-        parts = [(config.switching(depth).basis, len(config.switching(depth).digits)) for depth in self._halves(config)]
+        parts = [(switching.basis, len(switching.digits)) for switching in self._halves(config)]
         parts.append((encryption.public_basis(config, public_depth), 1))
         moduli = config.ring.moduli
         return sum(count * (packed_bytes(config.n, moduli[b.start : b.stop]) + SEED_BYTES) for b, count in parts)
 
     def memory_bytes(self, config: CkksConfig) -> int:
         """Of the stored halves. The uniform halves take as much again while an evaluator keeps them."""
-        switchings = map(config.switching, self._halves(config))
-        return sum(8 * config.n * len(switching.digits) * len(switching.basis) for switching in switchings)
+        return sum(8 * config.n * len(switching.digits) * len(switching.basis) for switching in self._halves(config))
 
-    def _halves(self, config: CkksConfig) -> list[int]:
-        """The depth of each stored half."""
-        unseeded = [depth for name, depth in self if name == "relinearization" and config.parties]
-        return [depth for _, depth in self] + unseeded
+    def _halves(self, config: CkksConfig) -> list[Switching]:
+        """The shape of each stored half."""
+        unseeded = [(name, depth) for name, depth in self if name == "relinearization" and config.parties]
+        return [switching_for(config, name, depth) for name, depth in (*self, *unseeded)]
 
 
 @showing_tensors
 @dataclass(frozen=True, eq=False, repr=False)
 class SwitchingKey:
-    """`data` is the stored half, [digits, limbs, N] as `config.switching(depth)` has them; `seeds` give the other."""
+    """`data` is the stored half, [digits, limbs, N] as `switching_for` has them; `seeds` give the other."""
 
     depth: int
     data: Array
@@ -178,7 +215,7 @@ def find_key(config: CkksConfig, keys: EvaluationKeys | None, name: KeyName, dep
     key = None if keys is None else keys.switching.get(name)
     if key is not None and key.depth <= depth:
         return key
-    if name in ("to_sparse", "from_sparse") or not 0 <= depth <= config.max_depth:
+    if is_sparse(name) or not 0 <= depth <= config.max_depth:
         what, option = "bootstrapping", "bootstrap=True"
     elif isinstance(name, int):
         what, option = f"a rotation by {signed_shift(config, name)}", f"rotations=[{signed_shift(config, name)}]"

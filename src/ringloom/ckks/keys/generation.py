@@ -4,7 +4,16 @@ import math
 
 from ringloom.ckks import operations
 from ringloom.ckks.keys.encryption import public_basis
-from ringloom.ckks.keys.evaluation import EvaluationKeys, KeyName, KeyRequest, PublicKey, SwitchingKey, galois_element
+from ringloom.ckks.keys.evaluation import (
+    EvaluationKeys,
+    KeyName,
+    KeyRequest,
+    PublicKey,
+    SwitchingKey,
+    galois_element,
+    small_shift,
+    switching_for,
+)
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.parameters.security import SPARSE_KEY_BITS, SPARSE_WEIGHT
 from ringloom.kernels.cpu.memory import pool
@@ -18,7 +27,7 @@ PUBLIC = "public"
 """Names the public key among the switching keys."""
 
 
-def digit_seeds(seeds: Seeds, name: KeyName | str, count: int) -> tuple[bytes, ...]:
+def digit_seeds(seeds: Seeds, name: KeyName, count: int) -> tuple[bytes, ...]:
     """One for each digit of the key of that name."""
     return tuple(seeds(f"key {name}, digit {digit}") for digit in range(count))
 
@@ -58,7 +67,8 @@ class KeyMaker:
                 return runner.run(operations.multiply, secret, secret, secret.basis), secret
             if name in ("to_sparse", "from_sparse"):
                 return (secret, sparse) if name == "to_sparse" else (sparse, secret)
-            return runner.run(operations.automorphism, secret, Automorphism(galois_element(config, name))), secret
+            source, rotation = (secret, name) if (shift := small_shift(name)) is None else (sparse, shift)
+            return runner.run(operations.automorphism, source, Automorphism(galois_element(config, rotation))), secret
 
         keys = {}
         with progress("Generating keys", request.memory_bytes(config)) as advance:
@@ -74,15 +84,21 @@ class KeyMaker:
         return PublicKey(self._config, key_id, depth, data, seed)
 
     def switching_key(self, name: KeyName, source: Residues, target: Residues, depth: int) -> SwitchingKey:
-        """Digit j encrypts P·source under `target` on its own limbs, and zero on all others."""
-        config, runner, switching = self._config, self._runner, self._config.switching(depth)
+        """Digit j encrypts P·source under `target` on its own limbs, and zero on all others.
+
+        In a small key, P leaves out the first special prime, and so the digit has that one too.
+        """
+        config, runner, switching = self._config, self._runner, switching_for(self._config, name, depth)
         basis, count = switching.basis, len(switching.digits)
         seeds, errors = digit_seeds(self._uniform, name, count), digit_seeds(self._errors, name, count)
         data = runner.empty((count, len(basis), config.n))
         for row, seed, error, digit in zip(data, seeds, errors, switching.digits, strict=True):
             own = config.ring.product(digit)
             others = config.ring.product(basis) // own
-            weight = runner.constant(math.prod(config.special_primes) * others * pow(others, -1, own), basis)
+            whole = math.prod(config.special_primes) * others * pow(others, -1, own)
+            weight = runner.constant(
+                whole if small_shift(name) is None else others // config.ring.moduli[basis[0]], basis
+            )
             on_host(row)[:] = on_host(self.digit(error, runner.uniform(seed, basis), target, source, weight))[0]
         return SwitchingKey(depth, data, seeds)
 

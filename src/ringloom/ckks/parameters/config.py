@@ -53,7 +53,8 @@ class CkksConfig:
     For experts: `first_bits` is the width of the modulus that is left at the last depth (10 more than the scale unless
     given), `level_bits` the width of each level's group, and `digits` the largest number of digits in a key.
     `precision_bits` adds the levels of a bootstrap, which `max_depth` does not count: see `for_bootstrapping`.
-    `build` sets `parties` where the secret is a sum of so many ternary ones, which makes all noise larger.
+    `build` sets `parties` where the secret is a sum of so many ternary ones, which makes all noise larger. It sets
+    `upper_bits` and `lower_bits` to give a bootstrap's own levels other widths, above and below the rest, from the top.
     """
 
     log_n: int
@@ -66,6 +67,8 @@ class CkksConfig:
     digits: int | None = None
     precision_bits: int | None = None
     parties: int | None = None
+    upper_bits: tuple[int, ...] | None = None
+    lower_bits: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         self._check_arguments()
@@ -76,11 +79,14 @@ class CkksConfig:
             value = getattr(self, name)
             if value is not None or name in ("log_n", "max_depth", "scale_bits"):
                 object.__setattr__(self, name, _integer(name, value, low, high))
-        if self.level_bits is not None:
-            if not isinstance(self.level_bits, tuple | list) or len(self.level_bits) != self.max_depth:
-                raise InputError(f"level_bits needs a width for each of the {self.max_depth} levels.")
-            widths = tuple(_integer("each of level_bits", bits, 16, 150) for bits in self.level_bits)
-            object.__setattr__(self, "level_bits", widths)
+        for name, counts in (("level_bits", (self.max_depth,) * 2), ("upper_bits", (9, 16)), ("lower_bits", (2, 4))):
+            if (given := getattr(self, name)) is not None:
+                if not isinstance(given, tuple | list) or not counts[0] <= len(given) <= counts[1]:
+                    levels = " to ".join(map(str, dict.fromkeys(counts)))
+                    raise InputError(f"{name} needs a width for each of the {levels} levels.")
+                object.__setattr__(self, name, tuple(_integer(f"each of {name}", bits, 16, 150) for bits in given))
+        if (self.upper_bits or self.lower_bits) and not (self.upper_bits and self.lower_bits and self.precision_bits):
+            raise InputError("upper_bits and lower_bits go together, and with precision_bits.")
         if self.first_bits is not None and self.precision_bits is not None:
             raise InputError("A configuration that bootstraps chooses its own first modulus. Leave first_bits out.")
         if self.parties is not None and self.precision_bits is not None:
@@ -183,12 +189,14 @@ class CkksConfig:
         own = self.level_bits or (self.scale_bits,) * self.max_depth
         if (levels := self.bootstrap_levels) is None:
             return *own, self.first_bits or self.scale_bits + _SPARE_BITS
-        return *[levels.reduction_bits] * levels.upper_levels, *own, *levels.to_coefficients_bits, levels.first_bits
+        upper = self.upper_bits or (levels.reduction_bits,) * levels.upper_levels
+        lower: tuple[float, ...] = self.lower_bits or (*levels.to_coefficients_bits, levels.first_bits)
+        return *upper, *own, *lower
 
     @cached_property
     def depths(self) -> range:
         """0 to `max_depth`, and with a bootstrap its own depths as well, both before and after those."""
-        top = -self.bootstrap_levels.upper_levels if self.bootstrap_levels else 0
+        top = -(len(self.upper_bits or ()) or self.bootstrap_levels.upper_levels) if self.bootstrap_levels else 0
         return range(top, top + len(self.widths))
 
     def _index(self, depth: int) -> int:

@@ -68,16 +68,17 @@ def probe(
     allowed: Sequence[Tensor],
     guarded: Mapping[SSAValue, Leeway],
     recorded: Collection[Operation] = (),
+    samples: Sequence[int] = (),
 ) -> Sensitivities:
     """Gradients of the targets: the results in units of `allowed`, and the `guarded` values in units of their room.
 
     All of a Jacobian would take one pass for each target element. So each group of targets gets two: the gradient of
     the element that random errors everywhere move most, and of a random sum that gives the mean over its elements.
-    With `recorded` operations, gradients are taken at their results alone.
+    With `recorded` operations, gradients are taken at their results alone. With `samples`, on those alone.
     """
     found = Sensitivities()
     generator = torch.Generator().manual_seed(0)
-    for numbers in runs.pieces(_WORK, _SAMPLES, _REPEATS, _FEWEST):
+    for numbers in torch.tensor(samples).split(1) if samples else runs.pieces(_WORK, _SAMPLES, _REPEATS, _FEWEST):
         _probe_piece(runs, numbers, allowed, guarded, recorded, generator, found)
     return found
 

@@ -16,7 +16,6 @@ The finished plan also runs slot by slot on up to 4.
 The tests hold the simulated noise to between 0.7 and 3 times that of real encryption.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +29,7 @@ from ringloom.ckks.keys.flooding import hiding_factor, joint_deviation, shared_e
 from ringloom.compile.analysis.agreement import Departure, find_departure
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.checks.guard import is_evidence
+from ringloom.compile.ops.bootstrap import planned_variant
 from ringloom.compile.planning import noise
 from ringloom.compile.planning.plan import Noisy, Plan
 from ringloom.compile.tensor import records
@@ -38,7 +38,6 @@ from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
 from ringloom.compile.tensor.values import layout_of, returned
 from ringloom.ir import get_attribute
-from ringloom.ir.dialects import logical
 from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import producer
 from ringloom.ir.types import is_encrypted
@@ -93,10 +92,6 @@ class Accuracy:
         """That of the typical samples while they miss the tolerance, as noise at the extremes may then explode."""
         return self.share if self.share > 1 else self.extreme_share
 
-    @property
-    def blames_a_bootstrap(self) -> bool:
-        return self.culprit.startswith(logical.Bootstrap.name)
-
 
 @dataclass
 class _Measured:
@@ -111,24 +106,17 @@ class _Measured:
     departure: Departure | None = None
 
 
-class Estimates(dict[bytes, Accuracy]):
-    """A cache in the workspace, so that the plan that the search chose is not measured again."""
-
-
 def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, blame: str) -> Accuracy:
     """Raises `PlanningError`, naming the pass `blame`, if the plan departs from the function even without noise."""
-    known = compilation.workspace.setdefault(Estimates, Estimates())
-    if (digest := hashlib.sha256(f"{config!r} {plan.text}".encode()).digest()) not in known:
-        runs = CalibrationRuns(compilation, plan.program, plan.materials)
-        sets = [_measure(each, plan, config) for each in runs.with_extremes()]
-        if sets[0].departure is not None:
-            raise sets[0].departure.blame(blame)
-        accuracy = _sum_up(runs, sets, _hiding(plan, config, runs.signature.results))
-        culprit = (
-            "" if accuracy.share <= 1 else _culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy)
-        )
-        known[digest] = replace(accuracy, culprit=culprit)
-    return known[digest]
+    runs = CalibrationRuns(compilation, plan.program, plan.materials)
+    sets = [_measure(each, plan, config) for each in runs.with_extremes()]
+    # The bias of a bootstrap falls as its ratio grows, so with one the plan has only missed the tolerance.
+    if sets[0].departure is not None and not any(map(planned_variant, plan.program.walk())):
+        raise sets[0].departure.blame(blame)
+    accuracy = _sum_up(runs, sets, _hiding(plan, config, runs.signature.results))
+    if accuracy.share <= 1:
+        return accuracy
+    return replace(accuracy, culprit=_culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy))
 
 
 def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured:

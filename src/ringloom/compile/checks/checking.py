@@ -15,7 +15,8 @@ from ringloom.compile.analysis.agreement import Departure, find_departure, first
 from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.checks.accuracy import Accuracy, estimate_accuracy, gain_of, missed_tolerance
-from ringloom.compile.checks.simulation import ExactEvaluator, MagnifyingEvaluator, SlotSimulator
+from ringloom.compile.checks.simulation import MagnifyingEvaluator, SlotSimulator
+from ringloom.compile.planning.choice import Choice
 from ringloom.compile.planning.noise import flooding_factor
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.tensor import records
@@ -65,7 +66,9 @@ def check_circuit(compilation: Compilation) -> Accuracy:
     if (known := records.find(compilation, Accuracy)) is not None and known.checked == digest:
         return known
     config = records.read(compilation, CkksConfig)
-    accuracy = estimate_accuracy(compilation, plan, config, "pack")
+    choice = compilation.workspace.get(Choice)
+    is_measured = choice is not None and choice.config == config and choice.solution.plan.program is plan.program
+    accuracy = choice.accuracy if choice and is_measured else estimate_accuracy(compilation, plan, config, "pack")
     slots = _Slots(compilation, plan, is_own=digest == plan.expanded)
     request, signature = slots.runs.request, slots.runs.signature
     if (found := slots.departure(accuracy.noisiest)) is not None:
@@ -132,7 +135,7 @@ class _Slots:
         count = min(max(self._affordable, 1), total, _SLOT_SAMPLES * (1 if self.is_own else _SLOT_SAMPLES))
         for numbers in ((first + torch.arange(count) * total // count) % total).split(1):
             got, planned = (
-                self._run(ExactEvaluator(self._config, self._period), int(numbers)),
+                self._run(ClearEvaluator(self._config, noisy=False, period=self._period), int(numbers)),
                 runs.run(numbers, calls=1),
             )
             apart = ((a - b)[:, 0].abs().nan_to_num(torch.inf) for a, b in zip(got, planned, strict=True))
@@ -160,7 +163,7 @@ class _Slots:
     def _hidden_share(self, accuracy: Accuracy) -> float:
         """The largest noise that a run shows in a returned value, over that which one key holder's flooding hides."""
         results, gain = self.runs.signature.results, gain_of(self.runs)
-        clean = self._run(ExactEvaluator(self._config, self._period), accuracy.noisiest)
+        clean = self._run(ClearEvaluator(self._config, noisy=False, period=self._period), accuracy.noisiest)
         noisy = self._run(MagnifyingEvaluator(self._config, gain, self._period), accuracy.noisiest, _SLOT_DRAWS)
         parts = zip(noisy, clean, results, accuracy.flooding, strict=True)
         largest = max(((a - b) / result.unit).abs().max().item() / flooding for a, b, result, flooding in parts)
@@ -171,7 +174,9 @@ class _Slots:
         config, signature, gain = self._config, self.runs.signature, gain_of(self.runs)
         layouts = [x.layout for x in signature.arguments], [y.layout for y in signature.results]
         inputs = self._inputs(accuracy.noisiest)
-        clean = SlotSimulator(self._compilation, ExactEvaluator(config, self._period), *layouts).slots(inputs)
+        clean = SlotSimulator(
+            self._compilation, ClearEvaluator(config, noisy=False, period=self._period), *layouts
+        ).slots(inputs)
         noisy = SlotSimulator(self._compilation, MagnifyingEvaluator(config, gain, self._period), *layouts)
         draws = _SLOT_DRAWS if self._affordable else 1
         pairs = zip(noisy.slots(inputs, draws), clean, strict=True)

@@ -8,7 +8,7 @@ a row still differ, and the client takes their mean. A *ripple* on each watched 
 equal copies: it moves a sound sum by a few hundredths at most, and one that wraps by more than the client accepts.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -64,12 +64,7 @@ def add_guard(
 ) -> None:
     """`axes` has the axis of each value that holds `rows` rows. Evidence beyond the first `results` is added to."""
     function = compilation.program.function()
-    first, *_ = returned(function)
-    layout = Layout((), (), ())
-    if rows > 1:
-        # Its rows are then shared out among ciphertexts as those of the result are.
-        layout = next(layouts_after(_sum_by_rows(shape_of(first), 0, rows), layout_of(first), slots))
-    writer = _Writer(compilation, watches, axes, rows, layout, slots)
+    writer = _Writer(compilation, watches, axes, rows, slots)
     total, end = writer.block(function.body.block, None), function.body.block.last_op
     assert total is not None and end is not None
     # Earlier evidence is looked up only now, since the writer replaces the loops that it may come from.
@@ -77,6 +72,19 @@ def add_guard(
         total = writer.plus(Builder(function.body.block, end, _LOCATION), earlier, total)
     end.operands = [*end.operands[:results], total]
     function.update_function_type()
+
+
+def sums_by_rows(
+    compilation: Compilation, values: Sequence[SSAValue], axes: Mapping[SSAValue, int], rows: int, slots: int
+) -> dict[SSAValue, Operation]:
+    """The operation that would sum the powers of each value, outside the program. It binds their materials."""
+    writer, sums = _Writer(compilation, (), axes, rows, slots), dict[object, Operation]()
+    for value in values:
+        if (key := (layout_of(value), axes.get(value))) not in sums:
+            block = Block(arg_types=[value.type])
+            writer.by_rows(Builder(block), block.args[0], key[1])
+            (sums[key],) = block.ops
+    return {value: sums[layout_of(value), axes.get(value)] for value in values}
 
 
 def _sum_by_rows(shape: tuple[int, ...], axis: int | None, rows: int) -> LinearMap:
@@ -102,9 +110,13 @@ class _Writer:
         watches: Iterable[Watch],
         axes: Mapping[SSAValue, int],
         rows: int,
-        layout: Layout,
         slots: int,
     ) -> None:
+        first, *_ = returned(compilation.program.function())
+        layout = Layout((), (), ())
+        if rows > 1:
+            # Its rows are then shared out among ciphertexts as those of the result are.
+            layout = next(layouts_after(_sum_by_rows(shape_of(first), 0, rows), layout_of(first), slots))
         self._partial = sum(1 << number for number in partial_bits(layout, slots))
         self._compilation, self._axes, self._rows, self._layout = compilation, axes, rows, layout
         self._watches: dict[SSAValue, list[Watch]] = {}
@@ -132,11 +144,13 @@ class _Writer:
                     op, inner or self._emit(Builder(block, op, _LOCATION), logical.Zeros, [self._anchor])
                 )
         builder = Builder(block, ops[-1], _LOCATION)
-        for (layout, axis), x in sums.items():
-            symbol = self._compilation.bind("map", _sum_by_rows(layout.shape, axis, self._rows))
-            by_rows = self._emit(builder, logical.Linear, [x], material=symbol, **{PARTIAL: self._partial})
-            total = self.plus(builder, total, by_rows)
+        for (_, axis), x in sums.items():
+            total = self.plus(builder, total, self.by_rows(builder, x, axis))
         return total if inner is None else self.plus(builder, total, inner)
+
+    def by_rows(self, builder: Builder, x: SSAValue, axis: int | None) -> SSAValue:
+        symbol = self._compilation.bind("map", _sum_by_rows(shape_of(x), axis, self._rows))
+        return self._emit(builder, logical.Linear, [x], material=symbol, **{PARTIAL: self._partial})
 
     def _emit(self, builder: Builder, kind: type[Op], operands: list[SSAValue], **attributes: PlainData) -> SSAValue:
         layout = self._layout if kind in (logical.Linear, logical.Zeros) else layout_of(operands[0])

@@ -10,24 +10,10 @@ from torch import Tensor
 from ringloom.backend.running.context import ExecutionContext
 from ringloom.ckks import CkksConfig
 from ringloom.ckks.encoding import Slots
-from ringloom.ckks.evaluators.clear import ClearEvaluator, ClearValue
+from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.layout import Floats, Layout
-from ringloom.ckks.state import fresh
 from ringloom.ir import state_of
 from ringloom.pipeline import Compilation
-
-
-class ExactEvaluator(ClearEvaluator):
-    """Without noise, and with bootstraps that change nothing, so that their whole error shows against it."""
-
-    def __init__(self, config: CkksConfig, period: int | None = None) -> None:
-        super().__init__(config, noisy=False, period=period)
-
-    def bootstrap(self, x: ClearValue, bound: float = 1.0, *, depth: int = 0, **_: Any) -> ClearValue:
-        return ClearValue(fresh(self.config, depth), x.slots)
-
-    def bootstrap_pair(self, a: ClearValue, b: ClearValue, bound: float = 1.0, **options: Any) -> list[ClearValue]:
-        return [self.bootstrap(x, **options) for x in (a, b)]
 
 
 class MagnifyingEvaluator(ClearEvaluator):

@@ -4,8 +4,9 @@ Even powers are never negative, so a sum of them below 1 proves that every singl
 level and overflows sooner, so each takes the least at which the many typical elements do not add up to 1.
 
 Watched are the operand of each polynomial, unless earlier limits prove that it stays inside, and each bootstrapped
-value that could pass 1.25 times its bound. So is the operand u of a comparison's last stage, which is near ±1 unless
-the comparison is undecided: there v = 2·(u² − centre), which passes −1 as u nears 0, and stays above −2.
+value that could pass 1.25 times its bound. If that could go so far that the sine folds it back, it is watched before
+the bootstrap too. So is the operand u of a comparison's last stage, which is near ±1 unless the comparison is
+undecided: there v = 2·(u² − centre), which passes −1 as u nears 0, and stays above −2.
 
 The powers are leaves of the program, so they run at the lowest levels. They are never bootstrapped, as that could fold
 a large value onto a small one.
@@ -13,7 +14,7 @@ a large value onto a small one.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from numpy.polynomial.chebyshev import chebval
 from torch import Tensor
 from xdsl.ir import Block, Operation, SSAValue
 
+from ringloom.ckks.bootstrap.noise import REACH
 from ringloom.client.validity import EVIDENCE_BLUR
 from ringloom.compile.analysis.depths import times_run
 from ringloom.compile.analysis.runs import CalibrationRuns
@@ -31,7 +33,7 @@ from ringloom.compile.tensor.emitter import Materials
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.values import extent_of, facts_of, shape_of
 from ringloom.ir import get_attribute
-from ringloom.ir.dialects import logical, tensor
+from ringloom.ir.dialects import tensor
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import users
 from ringloom.support.errors import PlanningError
@@ -40,8 +42,8 @@ from ringloom.support.errors import PlanningError
 _MOST_SQUARINGS = 14
 # A row may use up this share of the room between the samples and a limit, and still not be flagged.
 _USABLE_MARGIN = 2 / 3
-# A bootstrap's bias grows with the cube of its value, so at this multiple of the bound it is twice the planned one.
-_BOOTSTRAP_REACH = 1.25
+# The limit of the watch on a bootstrap's operand lies far out, so a low power will do.
+_MOST_FOLD_SQUARINGS = 3
 # How many elements typically come near a limit is measured on as many samples as fit in this work.
 _WORK = 2**23
 _GRID = 2048
@@ -151,21 +153,87 @@ def _watches_of_end(op: Operation, end: float, materials: Materials) -> list[Wat
     return watches
 
 
-def bootstrap_risks(block: Block) -> list[Choices]:
-    """One for each bootstrap of a value that may pass its bound, unless a polynomial's watch covers that."""
-    risks: list[Choices] = []
-    for op in (op for op in block.walk() if isinstance(op, logical.Bootstrap)):
-        extent, reach = extent_of(op.result), _BOOTSTRAP_REACH * (facts_of(op.result).magnitude or 1.0)
-        users = (use.operation for value in (op.operands[0], op.result) for use in value.uses)
-        if max(-extent.proven_low, extent.proven_high) > reach and tensor.PolynomialOp not in map(meaning_of, users):
-            risks.append([(Watch(op.result, 0.0, reach),)])
-    return risks
+class Exposure(NamedTuple):
+    """What the guard needs to know of a value to watch a bootstrap of it.
+
+    The value is planned to stay within ±`bound`, comes to `largest` on the samples, and is proven to stay within
+    ±`reach`. The watch of a polynomial may `cover` it. `crowds` are as `_crowds`, times all that share the evidence.
+    Beside its squarings a watch takes `overhead` levels: one to scale the value, and perhaps one to sum it by rows.
+    """
+
+    bound: float
+    reach: float = 0.0
+    largest: float = 0.0
+    is_covered: bool = False
+    crowds: tuple[float, ...] = ()
+    overhead: int = 0
+
+    def after(self, levels: int) -> tuple[float, int]:
+        """The size from which so many levels flag the result, and the squarings for that: 0 if it needs no watch."""
+        if self.is_covered or self.reach <= REACH * self.bound:
+            return self.bound, 0
+        squarings, excess = _sharpened(
+            self.largest / (REACH * self.bound), self.crowds[: max(levels - self.overhead, 1)]
+        )
+        return REACH * self.bound * max(excess, 1), squarings
+
+    def fold_squarings(self, levels: int) -> int:
+        return min(max(levels - self.overhead, 0), _MOST_FOLD_SQUARINGS) if self.crowds else 0
+
+    def before(self, levels: int) -> float:
+        """The least radius at which so many levels of powers of the operand flag nothing that the result's pass."""
+        if not (squarings := self.fold_squarings(levels)):
+            return self.reach
+        return min(self.reach, REACH * self.bound * self.crowds[squarings - 1] ** 0.5**squarings)
+
+
+def fold_radius(bound: float, ratio: Any, limit: float) -> Any:
+    """Up to this size of its operand, a bootstrap folds nothing back within ±`limit`. It is 0 if the sine is too flat.
+
+    The sine gives at least `limit` from π/2 times that, up to as far before it has gone half round.
+    """
+    fold = bound * 2.0 ** (ratio - 1)
+    return np.where(math.pi * limit < fold, fold - math.pi / 2 * limit, 0.0)
+
+
+def exposures_of(
+    values: Sequence[SSAValue], runs: CalibrationRuns, axes: Mapping[SSAValue, int], rows: int, sites: int
+) -> dict[SSAValue, Exposure]:
+    """So many `sites` share the evidence, with two watches each."""
+    found, request = {}, runs.request
+    for value in values:
+        extent, bound = extent_of(value), facts_of(value).magnitude or 1.0
+        reach = max(-extent.proven_low, extent.proven_high)
+        # Under proven ranges, only a value that was trimmed has an extent.
+        is_watched = request.guard and not (request.proven and math.isinf(reach))
+        is_covered = tensor.PolynomialOp in map(meaning_of, users(value))
+        found[value] = Exposure(bound, reach if is_watched else 0.0, Watch(value).largest, is_covered)
+    risky = [Watch(value) for value, each in found.items() if each.reach > REACH * each.bound]
+    for watch, crowds in _crowds(risky, runs, axes, rows).items():
+        crowds = crowds * 2 * sites * _times(watch.value, request)
+        found[watch.value] = found[watch.value]._replace(crowds=tuple(crowds.tolist()), overhead=1)
+    return found
+
+
+def _times(value: SSAValue, request: Request) -> float:
+    """How often a watch adds to the evidence, over the room that this has."""
+    owner = value.owner if isinstance(value.owner, Operation) else value.owner.first_op
+    assert owner is not None
+    return times_run(owner) * request.calls / _ROOM
+
+
+def _sharpened(largest: float, crowds: Sequence[float]) -> tuple[int, float]:
+    """The fewest squarings that leave the usable margin unflagged, or all; and how far the limit then has to move."""
+    usable = largest + _USABLE_MARGIN * (1 - largest)
+    excesses = [usable * crowd**0.5**squarings for squarings, crowd in enumerate(crowds, 1)]
+    squarings = next((number for number, excess in enumerate(excesses, 1) if excess <= 1), len(crowds))
+    return squarings, excesses[squarings - 1]
 
 
 def choose_watches(
-    risks: Sequence[Choices], runs: CalibrationRuns, axes: Mapping[SSAValue, int], rows: int, most: int | None = None
+    risks: Sequence[Choices], runs: CalibrationRuns, axes: Mapping[SSAValue, int], rows: int
 ) -> list[Watch]:
-    """The cheapest cover of each risk. With at `most` so many squarings, a limit moves out as far as it has to."""
+    """The cheapest cover of each risk."""
     if not risks:
         return []
     options = {watch for choices in risks for watches in choices for watch in watches}
@@ -173,14 +241,8 @@ def choose_watches(
 
     def sharpened(watch: Watch, together: int) -> Watch:
         """Each risk has an equal share of the evidence, which so many watches use `together`."""
-        owner = watch.value.owner if isinstance(watch.value.owner, Operation) else watch.value.owner.first_op
-        assert owner is not None
-        times = len(risks) * together * times_run(owner) * runs.request.calls / _ROOM
-        usable = watch.largest + _USABLE_MARGIN * (1 - watch.largest)
-        for squarings, crowd in enumerate(crowds[watch][:most].tolist(), 1):
-            if (excess := usable * (times * crowd) ** 0.5**squarings) <= 1:
-                break
-        return watch._replace(squarings=squarings, radius=watch.radius * (max(excess, 1) if most else 1))
+        times = len(risks) * together * _times(watch.value, runs.request)
+        return watch._replace(squarings=_sharpened(watch.largest, (times * crowds[watch]).tolist())[0])
 
     def price(watches: Sequence[Watch]) -> tuple[bool, int]:
         return any(watch.largest >= 1 for watch in watches), max(watch.levels for watch in watches) + len(watches)
@@ -214,7 +276,7 @@ def _crowds(
             logs[watch] = logs[watch].maximum(torch.stack(found))
         return x
 
-    for numbers in runs.pieces(_WORK):
+    for numbers in runs.pieces(_WORK) if logs else ():
         runs.run(numbers, note)
     powers = 2.0 ** torch.arange(1, 1 + _MOST_SQUARINGS)
     return {watch: (each[1:] - powers * each[0]).nan_to_num(0, 0, 0).clamp_min(0).exp() for watch, each in logs.items()}

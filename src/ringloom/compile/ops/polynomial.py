@@ -10,6 +10,8 @@ from xdsl.ir import Operation
 
 from ringloom.ckks.layout import Floats
 from ringloom.ckks.state import polynomial_levels
+from ringloom.compile.ops.arcsine import composed
+from ringloom.compile.ops.bootstrap import planned_variant
 from ringloom.compile.ops.operation import Elementwise
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.routes import Router
@@ -25,7 +27,11 @@ _NEGLIGIBLE = 2.0**-45
 class Polynomial(Elementwise):
     @cached_property
     def _series(self) -> Series:
-        return Series(coefficients_of(self.op, self.materials))
+        """After a bootstrap that leaves its correction to it, that of the bootstrap's sine."""
+        coefficients, variant = coefficients_of(self.op, self.materials), planned_variant(self.op.operands[0].owner)
+        if variant is not None and variant.correction == "later":
+            coefficients = composed(tuple(coefficients.tolist()), variant.angle)
+        return Series(coefficients)
 
     def evaluate(self, x: Tensor) -> Tensor:
         # A step function is flat wherever it is defined; its margins say how much noise it bears.

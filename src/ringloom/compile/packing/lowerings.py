@@ -22,11 +22,11 @@ MASK = "mask"
 
 
 class Recipes(dict[Operation, Recipe]):
-    """The recipes of a packed program, for a ring of which `keys` has the slots."""
+    """The recipes of a packed program, for a ring of which `keys` has the slots. Others are made on demand."""
 
-    def __init__(self, program: Program, materials: Materials, keys: Keys) -> None:
+    def __init__(self, program: Program | None, materials: Materials, keys: Keys) -> None:
         self.materials, self._router = materials, Router(keys)
-        for op in filter(has_recipe, program.walk()):
+        for op in filter(has_recipe, program.walk() if program else ()):
             self.levels(op)
 
     def levels(self, op: Operation) -> int:

@@ -1,7 +1,7 @@
 """The pass that lays out each encrypted tensor in the slots of its ciphertexts."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -36,8 +36,13 @@ LEVELS = "ringloom.levels"
 _DEFAULT_SLOTS = 4096
 
 
-class Layouts(dict[tuple[str, Keys], tuple[list[Layout], list[Scheme], Router]]):
-    """A cache in the workspace, so that the program that the search has packed is not laid out again."""
+class Packing(NamedTuple):
+    """The layouts and the schemes for the program of this `text`. The search leaves its own in the workspace."""
+
+    text: str
+    layouts: list[Layout]
+    schemes: list[Scheme]
+    router: Router
 
 
 def is_packed(program: Program) -> bool:
@@ -63,6 +68,10 @@ class PackPass(RewritePass):
             raise PlanningError(f"The number of slots is a power of two, not {slots}.")
         if is_packed(compilation.program):
             return
+        if any("shape" not in state_of(x) for x in encrypted_values(compilation.program.function().body.block)):
+            raise PlanningError(
+                f"The pass {self.name!r} needs whole tensors with shapes, as capture_model gives, and not slots."
+            )
         request = records.find(compilation, Request) or Request()
         if (signature := records.find(compilation, Signature)) is not None:
             measure_new_values(compilation)
@@ -81,15 +90,13 @@ class PackPass(RewritePass):
 def pack(compilation: Compilation, request: PackingRequest, keys: Keys, rewriter: Rewriter) -> None:
     program, materials = compilation.program, compilation.material_bindings
     function = program.function()
-    known = compilation.workspace.setdefault(Layouts, Layouts())
     encoded = {x: hot for x in function.args if (hot := as_packed(x)) is not x}
     values = [value for value in encrypted_values(function.body.block) if value not in encoded]
-    key = records.without_records(program).to_text(), keys
-    if key not in known:
-        router = Router(keys)
-        chosen, schemes = assign_layouts(function, materials, request, router)
-        known[key] = [chosen[value] for value in values], schemes, router
-    layouts, schemes, router = known[key]
+    text, packing = records.without_records(program).to_text(), compilation.workspace.get(Packing)
+    if packing is None or (packing.text, packing.router.keys) != (text, keys):
+        chosen, schemes = assign_layouts(function, materials, request, router := Router(keys))
+        packing = compilation.workspace[Packing] = Packing(text, [chosen[value] for value in values], schemes, router)
+    _, layouts, schemes, router = packing
     for value, layout in zip(values, layouts, strict=True):
         set_layout(value, layout)
     for each, scheme in zip([op for op in function.walk() if isinstance(op, tensor.ContractOp)], schemes, strict=True):

@@ -6,10 +6,11 @@ from typing import ClassVar
 from ringloom.ckks import CkksConfig
 from ringloom.compile.checks.checking import digest_of
 from ringloom.compile.packing.pack import PackPass
-from ringloom.compile.planning.assignment import depth_of, profile_of
+from ringloom.compile.planning.assignment import depth_of
+from ringloom.compile.planning.choice import Choice
 from ringloom.compile.planning.expansion import expand
 from ringloom.compile.planning.plan import Plan
-from ringloom.compile.planning.problem import Problem
+from ringloom.compile.planning.problem import Aim, Problem, fork
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.cleanup import forget_unused_materials
 from ringloom.compile.tensor.signature import Signature
@@ -35,14 +36,19 @@ class AssignLevelsPass(RewritePass):
             raise PassError(f"The program has its levels already. Run {self.name!r} once.")
         config = records.read(compilation, CkksConfig)
         PackPass().apply(compilation, rewriter)
-        problem = Problem(compilation, config.slots)
-        problem.unroll_for(config)
-        if (levels := problem.solve_with_guard(config)) is None:
-            raise PlanningError(problem.too_shallow(config))
-        records.write(compilation, profile_of(problem.graph, levels, config))
-        plan = problem.settle(levels, config)
+        choice = compilation.workspace.get(Choice)
+        if choice is not None and choice.is_for(compilation):
+            solution = choice.solution
+        else:
+            problem, aim = Problem(fork(compilation), config.slots), records.find(compilation, Aim) or Aim()
+            solution = problem.heeding(aim.samples).unrolled_for(config).solve(config, aim)
+            if solution is None:
+                raise PlanningError(problem.too_shallow(config))
+        problem, solved = solution.problem, solution.problem.compilation
+        compilation.material_bindings.update(solved.material_bindings)
+        records.write(compilation, solution.profile)
 
-        function, signature = compilation.program.function(), records.read(compilation, Signature)
+        function, signature = solved.program.function(), records.read(solved, Signature)
         arguments = tuple(
             each if each.public else replace(each, layout=layout_of(value), depth=depth_of(value))
             for each, value in zip(signature.arguments, function.args, strict=True)
@@ -52,9 +58,11 @@ class AssignLevelsPass(RewritePass):
         records.write(compilation, replace(signature, arguments=arguments, results=results, guard=problem.guard))
 
         rewriter.changed(len(problem.recipes))
-        expand(compilation, problem.recipes, problem.costs(config))
+        expand(compilation, function, problem.recipes, config)
         forget_unused_materials(compilation)
-        records.attach(compilation, plan.expanded_to(digest_of(compilation)))
+        records.attach(compilation, solution.plan.expanded_to(digest_of(compilation)))
         for op in compilation.program.walk():
             if isinstance(op, ckks.Bootstrap):
-                rewriter.decisions.append(DecisionRecord(describe(op), f"back to depth {op.get('depth')}"))
+                rewriter.decisions.append(
+                    DecisionRecord(describe(op), f"back to depth {op.get('depth')}, with {ckks.stated_variant(op)}")
+                )

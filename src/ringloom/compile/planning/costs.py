@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,8 +12,8 @@ from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.block_matrix import BlockMatrix
+from ringloom.ckks.bootstrap.variant import Request, usual_variant
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
-from ringloom.ckks.costs.tally import REFERENCE_LOG_N
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
 from ringloom.ckks.transform_plan import plan_transform
@@ -28,8 +28,6 @@ from ringloom.ir.dialects import ckks, core
 from ringloom.ir.operations import Op
 from ringloom.ir.types import is_encrypted
 
-# No bootstrap takes fewer transforms of one limb.
-_LEAST_BOOTSTRAP_TRANSFORMS = 4000
 # The raised ciphertexts that a key switch holds at once: its digits, its sum and its result.
 _HELD_BY_A_SWITCH = 3
 # Those of a bootstrap, where the plaintexts, the inner sums and the keys of a Fourier stage are the most.
@@ -87,7 +85,7 @@ _TALLIES: WeakKeyDictionary[Recipe, _Calls] = WeakKeyDictionary()
 
 class Costs:
     def __init__(self, config: CkksConfig, materials: Materials, model: CostModel = DEFAULT_COSTS) -> None:
-        self.config, self._materials, self._model = config, materials, model
+        self.config, self._materials, self.model = config, materials, model
         self._seconds: dict[tuple[_Call, int], float] = {}
         self._counted: dict[tuple[_Call, int], CostCounter] = {}
 
@@ -118,49 +116,51 @@ class Costs:
         """
         counters = [self._call(call, depth + level) for call, level in self._tally(recipe).calls]
         kept = [counter for counter in counters if counter.encoding.calls]
-        return sum(each.encoded_bytes for each in kept), sum(self._model.seconds(each.encoding) for each in kept)
-
-    def bootstrap_keys(self, period: int, depth: int) -> KeyRequest:
-        return _bootstrap_work(self.config, self._model, period, 1, depth)[1]
+        return sum(each.encoded_bytes for each in kept), sum(self.model.seconds(each.encoding) for each in kept)
 
     def _tally(self, recipe: Recipe) -> _Calls:
         return _TALLIES.get(recipe) or _TALLIES.setdefault(recipe, _Calls(self.config, recipe))
 
     def _call(self, call: _Call, depth: int) -> CostCounter:
         if (counter := self._counted.get((call, depth))) is None:
-            counter, scale = CostCounter(self.config, self._model), self.config.scale_at(depth)
+            counter, scale = CostCounter(self.config, self.model), self.config.scale_at(depth)
             operands = [State(depth, scale ** x[0], x[1]) if isinstance(x, tuple) else x for x in call.operands]
             attributes = {"shift": 1, "depth": depth + call.levels, "coefficients": list(call.nonzero_terms)}
             _COUNTS[call.kind](counter, attributes, *operands)
             self._counted[call, depth] = counter
         return counter
 
-    def bootstraps(self, count: int, period: int | None, depth: int) -> float:
-        """The seconds to bring so many real ciphertexts back to a depth."""
-        pairs = count // 2 if count > 1 and self.pairs(period, depth) else 0
-        singles = (count - 2 * pairs) * self._bootstrap(period, 1, depth)
-        return singles + (pairs and pairs * self._bootstrap(period, 2, depth))
+    def product(self, depth: int) -> float:
+        """The seconds to multiply two ciphertexts."""
+        return self._call(_Call(ckks.Relinearize, ((2, 3),), 0, b""), depth).seconds
 
-    def pairs(self, period: int | None, depth: int) -> bool:
-        """Whether two ciphertexts are restored sooner together than apart."""
-        return self._bootstrap(period, 2, depth) < 2 * self._bootstrap(period, 1, depth)
+    def site(self, asked: Request, count: int) -> float:
+        """The seconds to restore so many real ciphertexts, two at a time."""
+        alone, pair = (_counted(self.config, self.model, asked, parts).seconds for parts in (1, 2))
+        return count // 2 * pair + count % 2 * alone
 
-    def _bootstrap(self, period: int | None, count: int, depth: int) -> float:
-        """Counting a bootstrap is slow, so the depths between the two ends are interpolated."""
-        ends = (0, self.config.max_depth)
-        return float(
-            np.interp(
-                depth, ends, [_bootstrap_work(self.config, self._model, period, count, end)[0].seconds for end in ends]
-            )
-        )
+    def counted(self, requests: Iterable[Request]) -> CostCounter:
+        """One of each bootstrap, for the keys and the diagonals that they have between them."""
+        counter = CostCounter(self.config, self.model)
+        for asked in dict.fromkeys(requests):
+            counter.refresh(asked, 1)
+        return counter
+
+    @property
+    def typical_bootstrap(self) -> float:
+        """The seconds of the usual one, to the top."""
+        return self.site(Request(usual_variant(self.config), 1.0, self.config.slots, False, fresh(self.config)), 1)
 
     def ckks(self, op: Operation) -> Work:
         """The work of one operation of a lowered program. That of a bootstrap shows as seconds alone."""
         if isinstance(op, ckks.Bootstrap):
-            return self._bootstrap_of(op)[0]
+            asked = ckks.bootstrap_request(op, self.config)
+            counter = _counted(self.config, self.model, asked, len(op.operands))
+            held = _HELD_BY_A_BOOTSTRAP * _ciphertext_bytes(self.config, asked.raised_depth)
+            return Work(counter.seconds, 0, 0, 1, counter.encoded_bytes, held)
         if not isinstance(op, Op) or (count := _COUNTS.get(type(op))) is None:
             return Work()
-        counter = CostCounter(self.config, self._model)
+        counter = CostCounter(self.config, self.model)
         operands = [self._operand(value) for value in op.operands]
         count(counter, op, *operands)
         if isinstance(op, ckks.Encode) and isinstance(op.operands[0].owner, core.MaterialRef):
@@ -176,33 +176,16 @@ class Costs:
             return State(facts["depth"], facts["scale"], facts["components"] if is_encrypted(value) else 1)
         return constant_of(value, self._materials)
 
-    def _bootstrap_of(self, op: Op) -> tuple[Work, KeyRequest]:
-        return _bootstrap_work(self.config, self._model, op.get("slots"), len(op.operands), op.get("depth"))
-
     def keys(self, program: Program) -> KeyRequest:
         """Every key that a lowered program uses, each from the shallowest depth of its use."""
-        keys = analyze_requirements(program, config=self.config, materials=self._materials).keys
-        for op in program.walk():
-            if isinstance(op, ckks.Bootstrap):
-                keys |= self._bootstrap_of(op)[1]
-        return keys
-
-
-def least_bootstrap_seconds(log_n: int, model: CostModel) -> float:
-    return _LEAST_BOOTSTRAP_TRANSFORMS * model.transform * 2.0 ** (log_n - REFERENCE_LOG_N)
+        return analyze_requirements(program, config=self.config, materials=self._materials).keys
 
 
 @lru_cache(maxsize=1024)
-def _bootstrap_work(
-    config: CkksConfig, model: CostModel, period: int | None, count: int, depth: int
-) -> tuple[Work, KeyRequest]:
-    counter, x = CostCounter(config, model), fresh(config, config.max_depth)
-    if count == 2:
-        counter.bootstrap_pair(x, x, depth=depth, slots=period)
-    else:
-        counter.bootstrap(x, depth=depth, slots=period, real=True)
-    held = _HELD_BY_A_BOOTSTRAP * _ciphertext_bytes(config, config.depths[0])
-    return Work(counter.seconds, 0, 0, 1, counter.encoded_bytes, held), counter.keys
+def _counted(config: CkksConfig, model: CostModel, asked: Request, parts: int) -> CostCounter:
+    counter = CostCounter(config, model)
+    counter.refresh(asked, parts)
+    return counter
 
 
 def _ciphertext_bytes(config: CkksConfig, depth: int) -> int:

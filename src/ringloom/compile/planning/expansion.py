@@ -3,32 +3,31 @@
 from collections.abc import Sequence
 
 import numpy as np
+from xdsl.dialects import func
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from ringloom.ckks import State
+from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.layout import Floats
 from ringloom.compile.analysis.depths import encrypted_operands
 from ringloom.compile.checks.guard import EVIDENCE
 from ringloom.compile.packing.lowerings import Recipes, has_recipe
 from ringloom.compile.packing.recipe import Spread, shortest
 from ringloom.compile.planning.assignment import depth_of
-from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.emit import ProgramWriter, type_of
 from ringloom.compile.planning.replay import Lazy, Replay
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import constant_of
-from ringloom.compile.tensor.values import EXTENT, MAGNITUDE, SENSITIVITY, facts_of, layout_of
-from ringloom.ir import Builder
+from ringloom.compile.tensor.values import EXTENT, MAGNITUDE, SENSITIVITY, layout_of
+from ringloom.ir import Builder, get_attribute
 from ringloom.ir.dialects import ckks, logical, packed
 from ringloom.ir.types import MESSAGE, is_encrypted
 from ringloom.pipeline import Compilation
 
 
-def expand(compilation: Compilation, recipes: Recipes, costs: Costs) -> None:
-    """Gives the entry function a new body."""
+def expand(compilation: Compilation, solved: func.FuncOp, recipes: Recipes, config: CkksConfig) -> None:
+    """Gives the entry function a new body, from that of its `solved` copy."""
     function = compilation.program.function()
-    old = function.body.block
-    new = _Expansion(compilation, recipes, costs).block(old)
+    old, new = function.body.block, _Expansion(compilation, recipes, config).block(solved.body.block)
     function.body.erase_block(old, safe_erase=False)
     function.body.add_block(new)
     function.arg_attrs, function.attributes = None, _without_facts(function)
@@ -48,10 +47,12 @@ _Ciphertext = Lazy[SSAValue]
 
 
 class _Expansion(Replay[SSAValue]):
-    def __init__(self, compilation: Compilation, recipes: Recipes, costs: Costs) -> None:
-        self._writer = ProgramWriter(costs.config, compilation)
+    def __init__(self, compilation: Compilation, recipes: Recipes, config: CkksConfig) -> None:
+        self._writer = ProgramWriter(config, compilation)
         super().__init__(self._writer)
-        self._recipes, self._costs = recipes, costs
+        self._recipes = recipes
+        self._shared = [op for op in recipes if isinstance(op, logical.Bootstrap) and "site" in op.attributes]
+        self._restored: dict[_Ciphertext, _Ciphertext] = {}
         self._ciphertexts: dict[SSAValue, list[_Ciphertext]] = {}
         self._public: dict[SSAValue, SSAValue] = {}
         self._spread: dict[SSAValue, Sequence[SSAValue] | Floats] = {}
@@ -117,19 +118,23 @@ class _Expansion(Replay[SSAValue]):
         return self.follow(recipe, operands, depth_of(op.results[0]) - recipe.levels)
 
     def _bootstrap(self, op: Operation) -> list[_Ciphertext]:
-        """Two ciphertexts go together where that is cheaper."""
-        depth, period, given = depth_of(op.results[0]), self._layout.period, self._ciphertexts[op.operands[0]]
-        attributes = {"bound": facts_of(op.results[0]).magnitude or 1.0, "depth": depth, "slots": period, "real": True}
-        distinct, size = list(dict.fromkeys(given)), 2 if self._costs.pairs(period, depth) else 1
-        restored: dict[_Ciphertext, _Ciphertext] = {}
-        for start in range(0, len(distinct), size):
-            xs = distinct[start : start + size]
-            operands = [self._settled(x) for x in xs]
-            if len({operand.type for operand in operands}) > 1:
-                operands = [self._at(x, max(map(depth_of, operands))) for x in xs]
-            results = self._builder.create(ckks.Bootstrap, operands, [self._type(depth)] * len(xs), attributes).results
-            restored.update(zip(xs, map(_Ciphertext, results), strict=True))
-        return [restored[x] for x in given]
+        """Ciphertexts go in pairs. The first operation of a site restores those of the second as well."""
+        site, depth = get_attribute(op, "site"), depth_of(op.results[0])
+        both = [op] if site is None else [each for each in self._shared if get_attribute(each, "site") == site]
+        if op is both[0]:
+            distinct = list(dict.fromkeys(x for each in both for x in self._ciphertexts[each.operands[0]]))
+            attributes = {name: get_attribute(op, name) for name in ("bound", "slots")} | ckks.stated_variant(op)
+            for start in range(0, len(distinct), 2):
+                xs = distinct[start : start + 2]
+                operands = [self._settled(x) for x in xs]
+                if len({operand.type for operand in operands}) > 1:
+                    operands = [self._at(x, max(map(depth_of, operands))) for x in xs]
+                types = [self._type(depth)] * len(xs)
+                new = self._builder.create(
+                    ckks.Bootstrap, operands, types, {**attributes, "depth": depth, "real": True}
+                )
+                self._restored.update(zip(xs, map(Lazy, new.results), strict=True))
+        return [self._restored[x] for x in self._ciphertexts[op.operands[0]]]
 
     def _slots_of(self, public: Spread) -> SSAValue | Floats | float:
         value, layout = public.value, self._layout

@@ -6,7 +6,7 @@ that element. A plan meets its tolerance when its share is at most 1. Shares of 
 
 import math
 
-from ringloom.ckks import CkksConfig, noise
+from ringloom.ckks import CkksConfig
 from ringloom.ckks.keys.flooding import hiding_factor
 from ringloom.compile.tensor.request import Request
 from ringloom.compile.tensor.signature import Result, Signature
@@ -18,27 +18,11 @@ SPARE_BITS = 10
 FLOODING_SHARE = 0.75
 # Magnified noise stays at this share of the tolerance, where a program still responds to it in proportion.
 _MAGNIFIED_SHARE = 2.0**-12
-# A value is not bootstrapped where that alone would take more than this share of the tolerance.
-_LARGEST_BOOTSTRAP_SHARE = 0.5
 
 
 def rounding_deviation(log_n: int) -> float:
     """In the real part of a slot at scale 1, from one rescale or key switch: √(N/2 · 1/12 · 2N/3)."""
     return 2.0**log_n / 6
-
-
-def bootstrap_share(config: CkksConfig, magnitude: float, sensitivity: float) -> float:
-    """The sine's bias is no random error, but it reaches its full size only at the bound, and so counts once."""
-    levels = config.bootstrap_levels
-    assert levels is not None
-    return sensitivity * magnitude * (TAIL * noise.bootstrap(config, levels) + noise.bootstrap_bias(levels))
-
-
-def can_bootstrap(config: CkksConfig, magnitude: float, sensitivity: float) -> bool:
-    """Whether one bootstrap of such a value would leave enough of the tolerance for all the rest."""
-    return config.precision_bits is not None and (
-        bootstrap_share(config, magnitude, sensitivity) <= _LARGEST_BOOTSTRAP_SHARE
-    )
 
 
 def headroom_bits(bound: float) -> int:

@@ -12,13 +12,12 @@ The beam has up to 128 states, and the tests hold it to 5% of exhaustive search 
 - A bootstrap restores only the levels that are used before the next (less time).
 - Two ciphertexts of one tensor share a bootstrap, as its real and imaginary part (they share its transforms).
 - A tensor that repeats in the slots gets a sparse bootstrap (shorter transforms).
-- A value is not bootstrapped if that alone would take half of the noise budget (a bootstrap's error is a share of the
-  value's bound).
+- A bootstrap's price includes its noise, so a delicate value gets a precise one or none (`sites` has the prices).
 - Nothing is bootstrapped inside a polynomial or a linear map (partial sums have no tight bound).
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ class Node:
     """An operation, or several that share their levels. `operands` number earlier nodes.
 
     It uses up `levels`, and takes `seconds[l]` to leave a result at level l, where floor <= l <= ceiling.
-    `bootstrap[l]` is the time to restore that result to level l; it is empty where that is not allowed.
+    `bootstrap[f][l]` is the price of restoring that result to level l, if it has level f or more.
     """
 
     operands: tuple[int, ...]
@@ -43,7 +42,11 @@ class Node:
     seconds: Sequence[float]
     ceiling: int
     floor: int = 0
-    bootstrap: Sequence[float] = ()
+    bootstrap: Mapping[int, Sequence[float]] = field(default_factory=dict)
+
+    def restoring(self, level: int) -> Sequence[float]:
+        """The prices for a result at that level."""
+        return self.bootstrap.get(max((floor for floor in self.bootstrap if floor <= level), default=-1), ())
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ def place(nodes: Sequence[Node]) -> Placement | None:
     if any(level < node.floor for level, node in zip(reach, nodes, strict=True)):
         return None
     width = min(max(_SEARCH_STEPS // max(len(nodes), 1), _WIDTHS.start), _WIDTHS[-1])
-    price = [node.bootstrap[-1] / len(node.bootstrap) if node.bootstrap else 0.0 for node in nodes]
+    rows = (node.restoring(level) for node, level in zip(nodes, reach, strict=True))
+    price = [min((each / (level + 1) for level, each in enumerate(row)), default=0.0) for row in rows]
     for number, node in enumerate(nodes):
         price[number] = price[number] or max((price[operand] for operand in node.operands), default=0.0)
     # A fresh input meets any demand for free, so the search need not tell its demands apart.
@@ -94,7 +98,7 @@ def place(nodes: Sequence[Node]) -> Placement | None:
         added = [operand for operand in operands if operand not in live]
         live += added
         columns = [(live.index(operand), price[operand]) for operand in operands]
-        step = _Step(nodes[number], reach[number], price[number], own, len(added), columns)
+        step = _Step(nodes[number], reach[number], price[number], own, len(added), columns, {})
         paths = _prune([extended for path in paths for extended in step.extend(path)], width)
 
     levels, restored = _unwind(paths[0])
@@ -113,17 +117,19 @@ class _Step(NamedTuple):
     own: int | None
     new_columns: int
     columns: list[tuple[int, float]]
+    known: dict[int, list[tuple[int, int | None, float]]]
 
     def extend(self, path: _Path) -> Iterator[_Path]:
         node, others = self.node, path.demands + [0] * self.new_columns
         demands = 0 if self.own is None else others.pop(self.own)
-        for level, restored in _options(node, demands, self.reach):
-            seconds = path.seconds + node.seconds[level] + (0.0 if restored is None else node.bootstrap[restored])
+        if demands not in self.known:
+            self.known[demands] = _options(node, demands, self.reach)
+        for level, restored, seconds in self.known[demands]:
             masks, owed, needed = others.copy(), path.owed - self.price * _highest(demands), level + node.levels
             for column, price in self.columns:
                 owed += price * max(needed - _highest(masks[column]), 0)
                 masks[column] |= 1 << needed
-            yield _Path(masks, seconds, owed, _Choice(level, restored, path.choices))
+            yield _Path(masks, path.seconds + seconds, owed, _Choice(level, restored, path.choices))
 
 
 def _highest_levels(nodes: Sequence[Node]) -> list[int]:
@@ -132,7 +138,7 @@ def _highest_levels(nodes: Sequence[Node]) -> list[int]:
     offered: list[int] = []
     for node in nodes:
         reach.append(min([node.ceiling, *(offered[operand] - node.levels for operand in node.operands)]))
-        offered.append(max(reach[-1], len(node.bootstrap) - 1))
+        offered.append(max(reach[-1], len(node.restoring(reach[-1])) - 1))
     return reach
 
 
@@ -146,13 +152,15 @@ def _extremes(demands: int) -> int:
     return 1 << demands.bit_length() | lowest_bit(demands)
 
 
-def _options(node: Node, demands: int, reach: int) -> list[tuple[int, int | None]]:
-    """(level, restored level): the users that demand more than `level` take the bootstrapped copy."""
+def _options(node: Node, demands: int, reach: int) -> list[tuple[int, int | None, float]]:
+    """(level, restored level, seconds): the users that demand more than `level` take the bootstrapped copy."""
     top = max(_highest(demands), node.floor)
-    options: list[tuple[int, int | None]] = [(top, None)] if top <= reach else []
-    if top < len(node.bootstrap):
-        lower = range(node.floor, min(top, reach + 1))
-        options += [(level, top) for level in lower if level == node.floor or demands >> level & 1]
+    options: list[tuple[int, int | None, float]] = [(top, None, node.seconds[top])] if top <= reach else []
+    for level in range(node.floor, min(top, reach + 1)) if node.bootstrap else ():
+        if (level == node.floor or level in node.bootstrap or demands >> level & 1) and top < len(
+            row := node.restoring(level)
+        ):
+            options.append((level, top, node.seconds[level] + row[top]))
     return options
 
 

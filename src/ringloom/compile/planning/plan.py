@@ -20,7 +20,6 @@ from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.packing.lowerings import has_recipe
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.values import facts_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.dialects import logical, semantic, tensor
 from ringloom.ir.types import is_encrypted
@@ -149,11 +148,10 @@ class Noisy:
         start = int(torch.randint(len(self._drawn) - size, (), generator=self._generator))
         return self._drawn[start : start + size].view(like.shape)
 
-    def _perturbed(self, x: Tensor, deviation: Tensor | float, bias: Tensor | None = None) -> Tensor:
+    def _perturbed(self, x: Tensor, deviation: Tensor | float) -> Tensor:
         deviation = deviation if self.gain == 1 else deviation * self.gain
         normal = self._normal(x)
         moved = x.addcmul(normal, deviation) if isinstance(deviation, Tensor) else x.add(normal, alpha=deviation)
-        moved = moved if bias is None else moved.add_(bias, alpha=self.gain)
         if self._copies > 1:
             moved[:: self._copies] = x[:: self._copies]
         return moved
@@ -175,8 +173,6 @@ class Noisy:
         if shape is not None:
             place = x.nan_to_num().clamp(-1, 1).acos_().mul_((len(shape) - 1) / math.pi).round_().long()
             return self._perturbed(y, shape.take(place).mul_(own.result))
-        if isinstance(op, logical.Bootstrap):
-            return self._perturbed(y, own.result, _sine_bias(self._config, y, facts_of(op.results[0]).magnitude))
         deviation: Tensor | float = own.result
         if own.of_operand or own.of_result:
             rms = (torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1) / math.sqrt(x[0].numel())).view(
@@ -185,10 +181,3 @@ class Noisy:
             size = x if meaning_of(op) is semantic.Multiply else rms
             deviation = ((size * own.of_operand).square() + (y * own.of_result).square() + own.result**2).sqrt_()
         return self._perturbed(y, deviation) if any(own[1:]) else y
-
-
-def _sine_bias(config: CkksConfig, x: Tensor, bound: float) -> Tensor:
-    """A bootstrap gives sin(θ·x) / θ, where θ·bound is its angle at the bound."""
-    assert config.bootstrap_levels is not None
-    angle = 2 * math.pi * 2.0**-config.bootstrap_levels.ratio_bits / (bound or 1.0)
-    return (x * angle).sin_().div_(angle).sub_(x)

@@ -8,7 +8,7 @@ at S[d]² and perhaps with three components, through the sums that alone use it:
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any, Generic
 
 import numpy as np
@@ -46,10 +46,10 @@ class Replay(Generic[V]):
                 known[part], x.shared = x, users[part] > 1
         return [known[part] for part in recipe.outputs]
 
-    def alone(self, recipe: Recipe, x: V) -> list[V]:
-        """The result at rest, where each ciphertext of the operands is x."""
-        operands = [[Lazy(x) for _ in parts] for parts in recipe.inputs]
-        return list(map(self._settled, self.follow(recipe, operands, self._ev.state(x).depth)))
+    def alone(self, recipe: Recipe, *xs: V) -> list[V]:
+        """The result at rest. All ciphertexts of an operand are its one of `xs`, or the only one."""
+        operands = [[Lazy(x) for _ in parts] for parts, x in zip(recipe.inputs, cycle(xs))]
+        return list(map(self._settled, self.follow(recipe, operands, self._ev.state(xs[0]).depth)))
 
     def _settled(self, x: Lazy[V]) -> V:
         if x.pending:

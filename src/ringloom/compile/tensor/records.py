@@ -9,6 +9,7 @@ The records are:
 - `ringloom.request`: the options of `build`.
 - `ringloom.calibration`: the samples, and the function's results on them.
 - `ringloom.parameters`: the ring, its primes and its scale.
+- `ringloom.aim`: the share of the tolerance that bootstraps may take.
 - `ringloom.profile`, `ringloom.accuracy`: what the report shows of depth and noise.
 
 A circuit's program has none of them.

@@ -17,6 +17,8 @@ from ringloom.support.errors import PlanningError
 
 MAGNITUDE = "ringloom.magnitude"
 SENSITIVITY = "ringloom.sensitivity"
+WATCHED_SENSITIVITY = SENSITIVITY + ".operand"
+"""Of a polynomial whose operand the guard watches at both ends: that operand's sensitivity to noise which it sees."""
 WITHIN = "ringloom.within"
 EXTENT = "ringloom.extent"
 ROUGHNESS = "ringloom.roughness"

@@ -12,7 +12,6 @@ from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ckks.state import fresh
 from ringloom.ir.analysis.control import CallGraph
 from ringloom.ir.analysis.state import CkksStates
 from ringloom.ir.attributes import get_attribute
@@ -65,8 +64,12 @@ def analyze_requirements(
     entry: str = "main",
     config: CkksConfig | None = None,
     materials: Mapping[str, Any] | None = None,
+    held: KeyRequest | None = None,
 ) -> ProgramRequirements:
-    """Reads a program's needs. With a `config`, shifts are reduced to its slots; a matrix's come from `materials`."""
+    """Reads a program's needs. With a `config`, shifts are reduced to its slots; a matrix's come from `materials`.
+
+    A bootstrap that does not name its variant takes the one for the keys that are `held`.
+    """
     operations = entry_operations(program, program.function(entry))
     sound = [op for op in operations if (spec := spec_of(op)) is not None and not spec.problems(op)]
     states = CkksStates(config).solve(program)
@@ -89,24 +92,22 @@ def analyze_requirements(
         resources=frozenset(strings(core.ResourceRef, "symbol")),
         torch_targets=frozenset(strings(torch.Call, torch.TARGET)),
         needs_engine=any(name.startswith(_NEEDS_ENGINE) for name in names),
-        keys=KeyRequest.of(depths) | _bootstrap_keys(sound, config),
+        keys=KeyRequest.of(depths) | _bootstrap_keys(sound, config, held),
     )
 
 
-def _bootstrap_keys(operations: list[Operation], config: CkksConfig | None) -> KeyRequest:
+def _bootstrap_keys(operations: list[Operation], config: CkksConfig | None, held: KeyRequest | None) -> KeyRequest:
     """The keys that the bootstraps use. Without a configuration for them, only the one that all do."""
-    names = ("depth", "slots", "real")
-    forms = {(len(op.operands), *map(op.get, names)) for op in operations if isinstance(op, ckks.Bootstrap)}
-    if not forms or config is None or config.bootstrap_levels is None:
-        return KeyRequest.of({"to_sparse": 0} if forms else {})
-    counter, x = CostCounter(config), fresh(config, config.max_depth)
-    for count, depth, slots, real in forms:
+    ops = [op for op in operations if isinstance(op, ckks.Bootstrap)]
+    if not ops or config is None or config.bootstrap_levels is None:
+        return KeyRequest.of({"to_sparse": 0} if ops else {})
+    counter, requests = CostCounter(config), set()
+    for op in ops:
         # A bootstrap that cannot be done is for the state analysis to report.
         with suppress(RingloomError):
-            if count == 1:
-                counter.bootstrap(x, depth=depth or 0, slots=slots, real=bool(real))
-            else:
-                counter.bootstrap_pair(x, x, depth=depth or 0, slots=slots)
+            if (asked := ckks.bootstrap_request(op, config, None if held is None else held.has)) not in requests:
+                counter.refresh(asked, 1)
+                requests.add(asked)
     return counter.keys
 
 

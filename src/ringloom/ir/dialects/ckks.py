@@ -1,9 +1,14 @@
 """The operations of the CKKS engine, one for one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from xdsl.ir import Operation
 
+from ringloom.ckks.bootstrap.variant import CORRECTION_LEVELS, Request, Variant, request, usual_variant
+from ringloom.ckks.keys.evaluation import KeyName
+from ringloom.ckks.parameters.config import CkksConfig
+from ringloom.ckks.state import fresh
 from ringloom.ir import ckks_state as equations
 from ringloom.ir.attributes import get_attribute
 from ringloom.ir.operations import Op, define_operation, specs_among
@@ -59,6 +64,32 @@ def _check_rotate_many(op: Operation) -> Iterator[str]:
 def _check_bootstrap(op: Operation) -> Iterator[str]:
     if len(op.operands) != len(op.results) or len(op.operands) > 2:
         yield "it takes one operand or two, and has as many results"
+
+
+VARIANT: dict[str, Any] = {
+    "ratio?": float,
+    "correction?": tuple(CORRECTION_LEVELS),
+    "to_coefficients?": tuple,
+    "to_slots?": tuple,
+    "doublings?": int,
+    "surplus?": int,
+}
+"""The attributes with which a bootstrap names the fields of its `Variant`."""
+
+
+def stated_variant(op: Operation) -> dict[str, Any]:
+    return {name[:-1]: get_attribute(op, name[:-1]) for name in VARIANT if name[:-1] in op.attributes}
+
+
+def variant_of(op: Op, config: CkksConfig, has_key: Callable[[KeyName, int], bool] | None = None) -> Variant:
+    """What a bootstrap leaves unsaid is as in the usual variant for those keys."""
+    return usual_variant(config, op.get("depth", 0), has_key).changed(**stated_variant(op))
+
+
+def bootstrap_request(op: Op, config: CkksConfig, has_key: Callable[[KeyName, int], bool] | None = None) -> Request:
+    """All that decides the work and the keys of a bootstrap."""
+    x = fresh(config)
+    return request(config, variant_of(op, config, has_key), x, 1.0, fresh(config, op.get("depth", 0)), op.get("slots"))
 
 
 def _check_polynomial(op: Operation) -> Iterator[str]:
@@ -157,8 +188,9 @@ Polynomial = define_operation(
 Bootstrap = define_operation(
     "ringloom.ckks.bootstrap",
     "encrypted+ -> encrypted+",
-    "x, within ±`bound` and repeating every `slots`, back at `depth`; two `real` operands share the work",
-    attributes={"bound?": float, "depth?": int, "slots?": int, "scale?": float, "real?": bool},
+    "x, within ±`bound` and repeating every `slots`, back at `depth`; two `real` operands share the work. "
+    "The other attributes name its [variant](bootstrapping.md#variants)",
+    attributes={"bound?": float, "depth?": int, "slots?": int, "scale?": float, "real?": bool, **VARIANT},
     state=equations.bootstrap,
     check=_check_bootstrap,
 )

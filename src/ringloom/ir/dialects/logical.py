@@ -3,6 +3,7 @@
 A value is one ciphertext, or with a `layout` in its type all the ciphertexts of one packed tensor.
 """
 
+from ringloom.ir.dialects.ckks import VARIANT
 from ringloom.ir.operations import define_operation, specs_among
 
 _VALUE = "encrypted|message|plaintext"
@@ -49,7 +50,13 @@ OneHot = define_operation(
     "The one-hot tensor of an input, from the digits that its layout has",
     attributes={"radix": int, "low?": int, "bits?": int, "units?": tuple},
 )
-Bootstrap = define_operation("ringloom.logical.bootstrap", "encrypted -> encrypted", "x, with its levels restored")
+Bootstrap = define_operation(
+    "ringloom.logical.bootstrap",
+    "encrypted -> encrypted",
+    "x, with its levels restored. `assign-levels` chooses what the attributes leave open of its "
+    "[variant](bootstrapping.md#variants), and sets `bound` and `slots`. Two with one `site` share the work",
+    attributes={**VARIANT, "bound?": float, "slots?": int, "site?": int},
+)
 Zeros = define_operation(
     "ringloom.logical.zeros", "encrypted -> encrypted", "Zeros of its own type, under the key of x"
 )

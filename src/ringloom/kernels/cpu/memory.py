@@ -68,6 +68,8 @@ class Pool:
                 self._idle.append(self._map(size))
                 index = len(self._idle) - 1
             block = self._idle[index]
+            # A rest that no buffer fits would only lengthen the search.
+            size = size if block.size - size >= _SMALL else block.size
             self._idle[index : index + 1] = [block.part(block.address + size, block.stop)] * (block.size > size)
             self._idle_bytes -= size
             self.bytes_lent += size

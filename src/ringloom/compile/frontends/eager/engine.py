@@ -229,6 +229,7 @@ class EngineAdapter:
 
     def bootstrap(self, x: Ciphertext, bound: float = 1.0, *, scale: float | None = None, **options: object) -> Any:
         inspect.signature(self._engine.bootstrap).bind(x, **options)
+        options["ratio"] = _float(options.get("ratio"))
         return self._apply(ckks.Bootstrap, x, keys=(), bound=_float(bound), scale=_float(scale), **options)
 
 

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys, Plaintext, State
 from ringloom.ckks.cache import Cache
 from ringloom.ckks.evaluators.kernels import KernelEvaluator
-from ringloom.ckks.keys.evaluation import KeyName
+from ringloom.ckks.keys.evaluation import KeyName, switching_for
 from ringloom.ckks.values import Value
 from ringloom.ir import Builder, PlaintextType
 from ringloom.ir.ckks_state import COEFFICIENT, NTT
@@ -172,7 +172,7 @@ class LoweringEvaluator(KernelEvaluator):
     def key(self, name: KeyName, depth: int) -> tuple[Residues, Residues]:
         if name not in self._references:
             self._references[name] = emit_key(self._builder, name).result
-        switching = self.config.switching(depth)
+        switching = switching_for(self.config, name, depth)
         digits = len(switching.digits)
         parts = self.runner.unpack(self._references[name], 2 * digits, switching.basis)
         return SymbolicResidues(parts[:digits]), SymbolicResidues(parts[digits:])
