@@ -1,4 +1,4 @@
-"""This tree beside the first release, on the same machine in the same run. A ratio above 1 means that it is faster."""
+"""This tree beside the last release, on the same machine in the same run. A ratio above 1 means that it is faster."""
 
 import argparse
 import io
@@ -13,9 +13,9 @@ from benchmarks.compare import cell, measure
 from benchmarks.contenders.released import DATA
 from benchmarks.peer_environment import ROOT
 
-RELEASE = "e8ae3e0"
+RELEASE = "932da81"
 # Each part, with its number of threads. Those on two are ResNet-20, with SiLU, with ReLU, and on eight images.
-PARTS = {"M": 1, "L": 1, "hoisting": 1, "bootstrap": 1, "batch": 1, "silu": 2, "relu": 2, "eight": 2}
+PARTS = {"M": 1, "L": 1, "hoisting": 1, "bootstrap": 1, "precise": 1, "batch": 1, "silu": 2, "relu": 2, "eight": 2}
 
 
 def main(arguments: list[str]) -> None:

@@ -1,8 +1,10 @@
-"""Workloads that use only what the first release offers, so that it and this tree can run the same code."""
+"""Workloads that use only what the last release offers, so that it and this tree can run the same code."""
 
 import argparse
+import inspect
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,15 +44,36 @@ def bootstrap() -> Figures:
     return {"real": {"seconds": figure["seconds"]}, "complex": {"seconds": figure["s_if_complex"]}}
 
 
+def precise() -> Figures:
+    """A bootstrap that leaves 11 levels of 50 bits, and 21 bits on average. Each tree takes its own best primes."""
+    if "upper_bits" in inspect.signature(rl.CkksConfig).parameters:
+        from ringloom.compile.planning.chains import Shape
+
+        config = Shape(16, 13, 50, 51, own_levels=3).config(128)
+        options = {"depth": 2, "ratio": 6.5, "correction": "cubic"}
+    else:
+        config, options = rl.CkksConfig.for_bootstrapping(precision_bits=19, scale_bits=50, max_depth=11), {}
+    secret, values = rl.SecretKey.generate(config), np.random.default_rng(0).uniform(-1, 1, config.slots)
+    keys = secret.evaluation_keys(bootstrap=True)
+    action = partial(
+        rl.CkksEngine(config, keys=keys).bootstrap, secret.encrypt(values, depth=config.max_depth), **options
+    )
+    result = action()
+    error = np.abs(secret.decrypt(result).numpy() - values).mean()
+    workloads.require(error, 2.0**-21, "A bootstrap")
+    kept = {"mean_bits": -np.log2(error), "levels": result.levels_left}
+    return {"real": {"seconds": best_seconds(action), **kept, "GB_of_keys": keys.request.saved_bytes(config) / 1e9}}
+
+
 def _calls(circuit: rl.Circuit, x: torch.Tensor, expected: torch.Tensor, built: float) -> Figures:
     client, times = circuit.new_client(), []
     server, request = circuit.server(client.evaluation_keys), client.encrypt(x)
-    for _ in range(2):
+    for _ in range(4):
         started = time.perf_counter()
         result = server(request)
         times.append(time.perf_counter() - started)
     workloads.require((client.decrypt(result) - expected).abs().max(), circuit.report().allowed[0], "The result")
-    warm = {"seconds": times[1], "GB": peak_bytes() / 1e9}
+    warm = {"seconds": min(times[1:]), "GB": peak_bytes() / 1e9, "GB_of_keys": circuit.report().key_bytes / 1e9}
     return {"build": {"seconds": built}, "first call": {"seconds": times[0]}, "warm call": warm}
 
 
