@@ -53,6 +53,7 @@ nav:
       - guard.md
       - packing.md
       - placement.md
+      - bootstrapping.md
       - compiler.md
       - architecture.md
       - SECURITY.md
