@@ -71,7 +71,8 @@ class Variant:
     def changed(self, **fields: Any) -> "Variant":
         """With the fields that are not None. A cubic takes its levels from the surplus, unless that is given too."""
         surplus = self.surplus - min(CORRECTION_LEVELS.get(str(fields.get("correction")), 0), max(self.surplus, 0))
-        return replace(self, **{"surplus": surplus} | {name: x for name, x in fields.items() if x is not None})
+        given = {name: x for name, x in fields.items() if x is not None}
+        return replace(replace(self, surplus=surplus), **given)
 
     def check(self, config: CkksConfig) -> None:
         layers, stages = config.log_n - 1, (*self.to_coefficients, *self.to_slots)

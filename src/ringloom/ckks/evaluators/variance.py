@@ -42,7 +42,7 @@ class Variance(NamedTuple):
     magnitude: float = 1.0
 
     def times(self, factor: float) -> "Variance":
-        return Variance(*[each * factor for each in self[:5]], *self[5:])
+        return Variance._make([*(each * factor for each in self[:5]), *self[5:]])
 
     def plus(self, other: "Variance") -> "Variance":
         larger = {name: max(getattr(self, name), getattr(other, name)) for name in ("of_result", "magnitude")}
