@@ -110,6 +110,20 @@ def test_the_planners_chains_keep_their_stated_precision_under_the_engine():
         rig.engine.bootstrap(rig.secret.encrypt(values, depth=GRADED.max_depth))
 
 
+@pytest.mark.parametrize("log_n", [16, 17])
+@pytest.mark.parametrize("precision", [16, 20, 24, 26])
+@pytest.mark.parametrize("period", [None, 1024, 16])
+def test_the_stage_on_small_keys_costs_no_precision(log_n, precision, period):
+    config = rl.CkksConfig.for_bootstrapping(log_n, precision)
+    usual, state = usual_variant(config), fresh(config)
+    small, full = (
+        noise.upward_deviation(config, request(config, variant, state, 1.0, state, period))
+        for variant in (usual, replace(usual, to_slots=usual.to_coefficients))
+    )
+    assert sum(usual.to_slots) < log_n - 1
+    assert small < max(1.2 * full, 2.0 ** -(precision + 2))
+
+
 def test_keys_without_small_ones_get_three_full_stages():
     secret, counter = rl.SecretKey.generate(DERIVED), CostCounter(DERIVED)
     counter.bootstrap(fresh(DERIVED), variant=replace(usual_variant(DERIVED), to_slots=(3, 3, 2)))

@@ -142,8 +142,12 @@ def upward(config: CkksConfig, asked: Request) -> tuple[Stage, list[int], list[S
         # Its diagonals are the largest by far, so they have one scale wherever the bootstrap starts. The trace adds up
         # the roundings of its copies, and the scale is that much larger until then.
         scale = sine_scale(config, config.depths[0] + len(asked.variant.to_slots)) if matrices else wanted
-        x, wide = State(asked.raised_depth, scale * 2 ** (len(trace) / 2)), switching_for(config, small_key(0), 0).basis
-        raising = Stage(matrix, x.scale / raising.result.scale * config.ring.moduli[wide.start], x)
+        gain = raising.result.scale / config.ring.moduli[switching_for(config, small_key(0), 0).basis.start]
+        own = scale * 2 ** (len(trace) / 2) / gain
+        # One special prime may be far narrower than a level. The later stages then give up bits until all are even.
+        pooled = scale / gain * config.group(config.depths[0]) ** len(matrices)
+        own = max(own, _rounded(pooled ** (1 / (len(matrices) + 1))))
+        raising = Stage(matrix, own, State(asked.raised_depth, own * gain))
     x, stages = raising.result, []
     for matrix in reversed(matrices):
         share = (wanted / raising.result.scale) ** (1 / len(matrices))

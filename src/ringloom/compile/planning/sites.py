@@ -20,7 +20,15 @@ import numpy as np
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.bootstrap import noise, steps
-from ringloom.ckks.bootstrap.variant import MOST_LAYERS, Request, Variant, even_layers, stages_of, usual_variant
+from ringloom.ckks.bootstrap.variant import (
+    LEAST_RATIO,
+    MOST_LAYERS,
+    Request,
+    Variant,
+    even_layers,
+    stages_of,
+    usual_variant,
+)
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.layout import Floats
 from ringloom.ckks.state import fresh
@@ -179,14 +187,14 @@ class Menu:
         if (found := self._stages(base, need.period, floor, "to_coefficients" in fixed)) is None:
             return
         (down, base), pairs = found, -(-need.ciphertexts // 2)
-        bucket = 4.0 ** math.ceil(math.log(need.bound, 4))
+        bucket, least = 4.0 ** math.ceil(math.log(need.bound, 4)), min(16.0 ** math.floor(math.log(need.bound, 16)), 1)
         before = np.exp2(np.interp(ratios, _NOISE_RATIOS, self._downward(base, need.period, floor, bucket)))
         watching = need.times * need.ciphertexts * levels * self._costs.product(config.max_depth - floor)
         for correction in (
             [fixed["correction"]] if "correction" in fixed else ["none", "cubic", "later"][: 2 + bool(need.series)]
         ):
             variant = replace(base, correction=correction)
-            first, up, each, after = self._upward(replace(variant, to_coefficients=()), need.period)
+            first, up, each, after = self._upward(replace(variant, to_coefficients=()), need.period, least)
             errors = TAIL * np.sqrt(after[:, :1] + after[:, 1:] * 4.0**ratios + before**2) + _biases(
                 correction, tuple(ratios)
             )
@@ -230,9 +238,13 @@ class Menu:
                 logs.append(_HOPELESS_BITS)
         return logs
 
-    def _ends(self, variant: Variant, period: int) -> tuple[int, Floats, Floats, Floats]:
+    def _ends(self, variant: Variant, period: int, bound: float) -> tuple[int, Floats, Floats, Floats]:
         """The first depth at which a variant can end. From there on: the seconds that two ciphertexts share, those
-        that each takes, and the variance as a constant and a multiple of 4^ratio."""
+        that each takes, and the variance as a constant and a multiple of 4^ratio.
+
+        The sine ends at a scale that falls with the ratio and the bound. So an end counts only if its primes serve the
+        least ratio at this `bound`.
+        """
         config, rows = self._config, []
         first = config.depths[0] - Request(variant, 1.0, period, False, State(0, 1.0)).raised_depth
         for end in range(first, config.max_depth + 1):
@@ -242,7 +254,8 @@ class Menu:
             )
             try:
                 x, _ = steps.to_slots(shared, State(config.depths[-1], 1.0), asked)
-                steps.reduce(own := self._counter(), x, asked)
+                hardest = asked._replace(variant=replace(variant, ratio=LEAST_RATIO), bound=bound)
+                steps.reduce(own := self._counter(), x, hardest)
                 requests = (asked._replace(variant=replace(variant, ratio=ratio)) for ratio in _TWO_RATIOS)
                 low, high = (noise.upward_deviation(config, each) ** 2 for each in requests)
                 rows.append((self._seconds(shared), self._seconds(own), low, high))
