@@ -20,15 +20,7 @@ import numpy as np
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
 from ringloom.ckks.bootstrap import noise, steps
-from ringloom.ckks.bootstrap.variant import (
-    LEAST_RATIO,
-    MOST_LAYERS,
-    Request,
-    Variant,
-    even_layers,
-    stages_of,
-    usual_variant,
-)
+from ringloom.ckks.bootstrap.variant import MOST_LAYERS, Request, Variant, even_layers, stages_of, usual_variant
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.layout import Floats
 from ringloom.ckks.state import fresh
@@ -47,6 +39,8 @@ _SERIES_RATIOS = (3, 4, 5, 7, 9)
 _MOST_FLOOR = 4
 # log2 of a noise that rules a variant out, and can still be interpolated and squared.
 _HOPELESS_BITS = 400.0
+# Primes that do not serve a gain of so many bits serve none.
+_MOST_GAIN_BITS = 4
 # More levels under a bootstrap are offered only if they lower its price by this factor.
 _WORTH_A_LEVEL = 0.99
 
@@ -156,6 +150,7 @@ class Menu:
         self.watch_levels = costs.config.max_depth - self._lowest
         """The most that a watch can have."""
         self._upward, self._downward, self._stages = cache(self._ends), cache(self._noise), cache(self._fastest)
+        self._gains = cache(self._least_gains)
 
     def offer(self, need: Need) -> Offer:
         config, fixed = self._config, need.fixed
@@ -187,14 +182,17 @@ class Menu:
         if (found := self._stages(base, need.period, floor, "to_coefficients" in fixed)) is None:
             return
         (down, base), pairs = found, -(-need.ciphertexts // 2)
-        bucket, least = 4.0 ** math.ceil(math.log(need.bound, 4)), min(16.0 ** math.floor(math.log(need.bound, 16)), 1)
+        bucket = 4.0 ** math.ceil(math.log(need.bound, 4))
         before = np.exp2(np.interp(ratios, _NOISE_RATIOS, self._downward(base, need.period, floor, bucket)))
         watching = need.times * need.ciphertexts * levels * self._costs.product(config.max_depth - floor)
+        gains = np.log2(need.bound / (2 * math.pi)) + ratios
         for correction in (
             [fixed["correction"]] if "correction" in fixed else ["none", "cubic", "later"][: 2 + bool(need.series)]
         ):
             variant = replace(base, correction=correction)
-            first, up, each, after = self._upward(replace(variant, to_coefficients=()), need.period, least)
+            raising = replace(variant, to_coefficients=())
+            first, up, each, after = self._upward(raising, need.period)
+            least = self._gains(raising, need.period, min(4 * math.floor(gains[0] / 4), 0))
             errors = TAIL * np.sqrt(after[:, :1] + after[:, 1:] * 4.0**ratios + before**2) + _biases(
                 correction, tuple(ratios)
             )
@@ -203,7 +201,7 @@ class Menu:
                 shares += sensitivity * np.exp2(np.interp(ratios, (*_SERIES_RATIOS, 32), _departures(series)))
             if len(up):
                 seconds = need.times * (pairs * (down + up) + need.ciphertexts * each) + watching
-                shares = np.where(before < 1, shares, np.inf)
+                shares = np.where((before < 1) & (gains >= least[:, None]), shares, np.inf)
                 yield _Course(variant, floor, levels, watching, first, seconds, shares.min(1), ratios[shares.argmin(1)])
 
     def _counter(self) -> CostCounter:
@@ -238,24 +236,41 @@ class Menu:
                 logs.append(_HOPELESS_BITS)
         return logs
 
-    def _ends(self, variant: Variant, period: int, bound: float) -> tuple[int, Floats, Floats, Floats]:
-        """The first depth at which a variant can end. From there on: the seconds that two ciphertexts share, those
-        that each takes, and the variance as a constant and a multiple of 4^ratio.
-
-        The sine ends at a scale that falls with the ratio and the bound. So an end counts only if its primes serve the
-        least ratio at this `bound`.
-        """
-        config, rows = self._config, []
+    def _requests(self, variant: Variant, period: int) -> tuple[int, list[Request]]:
+        """The first depth at which a variant can end, and a request for each depth from there on."""
+        config = self._config
         first = config.depths[0] - Request(variant, 1.0, period, False, State(0, 1.0)).raised_depth
-        for end in range(first, config.max_depth + 1):
-            asked, shared = (
-                Request(variant, 1.0, period, False, State(end, config.scale_at(max(end, 0)))),
-                self._counter(),
-            )
+        ends = (State(end, config.scale_at(max(end, 0))) for end in range(first, config.max_depth + 1))
+        return first, [Request(variant, 1.0, period, False, end) for end in ends]
+
+    def _least_gains(self, variant: Variant, period: int, lowest: int) -> Floats:
+        """For each end, log2 of the least gain that its primes serve, from `lowest` on.
+
+        The gain is the bound over the variant's angle. The sine ends at the result's scale times the gain.
+        """
+
+        def runs(asked: Request, bits: int) -> bool:
+            raising, _, stages = steps.upward(self._config, asked)
+            try:
+                steps.reduce(
+                    self._counter(), (raising, *stages)[-1].result, asked._replace(bound=2**bits * variant.angle)
+                )
+            except StateError:
+                return False
+            return True
+
+        bits, (_, requests) = range(lowest, _MOST_GAIN_BITS + 1), self._requests(variant, period)
+        return np.array([next((each for each in bits if runs(asked, each)), math.inf) for asked in requests])
+
+    def _ends(self, variant: Variant, period: int) -> tuple[int, Floats, Floats, Floats]:
+        """The first depth at which a variant can end. From there on: the seconds that two ciphertexts share, those
+        that each takes, and the variance as a constant and a multiple of 4^ratio."""
+        config, rows, (first, ends) = self._config, [], self._requests(variant, period)
+        for asked in ends:
+            shared = self._counter()
             try:
                 x, _ = steps.to_slots(shared, State(config.depths[-1], 1.0), asked)
-                hardest = asked._replace(variant=replace(variant, ratio=LEAST_RATIO), bound=bound)
-                steps.reduce(own := self._counter(), x, hardest)
+                steps.reduce(own := self._counter(), x, asked)
                 requests = (asked._replace(variant=replace(variant, ratio=ratio)) for ratio in _TWO_RATIOS)
                 low, high = (noise.upward_deviation(config, each) ** 2 for each in requests)
                 rows.append((self._seconds(shared), self._seconds(own), low, high))
