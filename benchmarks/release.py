@@ -38,4 +38,4 @@ def main(arguments: list[str]) -> None:
             for row, figure in new.items():
                 before = old[row] if old else None
                 cells = cell(before) or "failed", cell(figure, before and before["seconds"])
-                print(f"{part:10}{row:34}{cells[0]:24}{cells[1]}".replace("\n", ", "), flush=True)
+                print(f"{part:10}{row:34}{cells[0]:22}  {cells[1]}".replace("\n", ", "), flush=True)
