@@ -46,8 +46,8 @@ def test_two_columns_are_compared_exactly_whatever_the_outliers():
     ("first", "second", "public"),
     [
         (torch.float32, torch.float32, ()),
-        (torch.float64, torch.float32, ()),
-        (torch.float16, torch.float16, ()),
+        pytest.param(torch.float64, torch.float32, (), marks=pytest.mark.slow),
+        pytest.param(torch.float16, torch.float16, (), marks=pytest.mark.slow),
         (torch.float32, torch.float32, (1,)),
         (torch.float64, torch.float64, (0,)),
     ],

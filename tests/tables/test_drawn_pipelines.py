@@ -120,7 +120,7 @@ def test_a_drawn_pipeline_is_read_right(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(100, 106), *(pytest.param(n, marks=pytest.mark.slow) for n in range(106, 160))]
+    "seed", [*range(100, 103), *(pytest.param(n, marks=pytest.mark.slow) for n in range(103, 160))]
 )
 def test_a_drawn_pipeline_has_no_wrong_row_and_shows_no_calibration_value(seed):
     method, calibration, new = case(seed)
