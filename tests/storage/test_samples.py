@@ -125,7 +125,7 @@ def use(value, samples, server, run_circuits):
     ("folder", "count"),
     [
         # A file of format 3 or 4 is one of format 5 without some fields.
-        *((folder, 150) for folder in FOLDERS if not folder.name.startswith(("samples_3", "samples_4"))),
+        *((folder, 300) for folder in FOLDERS if not folder.name.startswith(("samples_3", "samples_4"))),
         *(pytest.param(folder, 3000, marks=pytest.mark.slow) for folder in FOLDERS),
     ],
     indirect=["folder"],
