@@ -60,6 +60,7 @@ class BlockMatrix:
 
     `values` has a row for each diagonal. That is the diagonal itself; or with `formula`, the integers from which that
     makes it; or with `codes`, as earlier files have them, a few values: diagonal(n) = values[n, codes[n]].
+    With `formula`, a complex diagonal a − i·b has two such rows, for a and for b.
 
     If `chained`, no giant step is negative, and they follow one another as `chain_steps` says.
     """
@@ -83,17 +84,21 @@ class BlockMatrix:
 
     @property
     def is_real(self) -> bool:
-        return self.values.dtype.kind != "c"
+        return self.values.dtype.kind != "c" and self.values.ndim == 2
 
     @property
     def diagonal_count(self) -> int:
         return len(self.values)
 
-    def runs(self, numbers: Sequence[int]) -> Floats:
+    def runs(self, numbers: Sequence[int]) -> NDArray[Any]:
         """[len(numbers), period / grain]: the diagonals, with one value for each run."""
         rows = self.values.take(numbers, 0)
         if self.codes is not None:
             return np.stack([row[self.codes[number]] for row, number in zip(rows, numbers, strict=True)])
+        if self.formula and rows.ndim == 3:
+            runs = np.empty((len(rows), self.period // self.grain), complex)
+            runs.real, runs.imag = self.formula.diagonals(rows[:, 0]), -self.formula.diagonals(rows[:, 1])
+            return runs
         return self.formula.diagonals(rows) if self.formula else rows
 
     def diagonals(self, numbers: Sequence[int]) -> Floats:
@@ -119,7 +124,7 @@ class BlockMatrix:
 
     def apply(self, x: Floats) -> Floats:
         """In the clear: [*leading, inputs, slots] to [*leading, outputs, slots]."""
-        y = np.zeros((*x.shape[:-2], self.outputs, x.shape[-1]))
+        y = np.zeros((*x.shape[:-2], self.outputs, x.shape[-1]), np.result_type(x, self.diagonal(0)))
         for output, giant, source, baby, number in self.terms.tolist():
             diagonal = np.tile(np.roll(self.diagonal(number), giant), x.shape[-1] // self.period)
             y[..., output, :] += diagonal * np.roll(x[..., source, :], baby + giant, -1)

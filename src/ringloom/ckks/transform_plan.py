@@ -209,7 +209,8 @@ def plan_transform(matrix: BlockMatrix, slots: int) -> TransformPlan:
             shifts[source].append(shift)
         blocks = tuple(dict.fromkeys(block for band in bands for tile in band.tiles for block in tile.blocks))
         giants = tuple(shift for _, shift in steps if shift)
-        on_use = not isinstance(matrix, FourierStage) and distinct * matrix.period >= _TOO_MANY_TO_KEEP
+        values = distinct * matrix.period * (1 if matrix.is_real else 2)
+        on_use = not isinstance(matrix, FourierStage) and values >= _TOO_MANY_TO_KEEP
         plans[slots] = TransformPlan(
             tuple(map(tuple, shifts)), bands, matrix.chained, giants, blocks, len(matrix.terms), width, on_use
         )

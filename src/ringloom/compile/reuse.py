@@ -38,6 +38,7 @@ def keeping_to(interface: Interface, request: Request) -> Request:
         config=interface.config,
         earlier=Signature(tuple(arguments), tuple(results), interface.structure),
         rotations=tuple(sorted(interface.keys.rotations)),
+        conjugates="conjugation" in dict(interface.keys),
     )
 
 

@@ -58,8 +58,13 @@ def _read_matrix(parts: Parts, formula: MapFormula | None) -> BlockMatrix:
     matrix = BlockMatrix.from_tensors(parts, formula)
     terms, values, codes = matrix.terms, matrix.values, matrix.codes
     sound = (
-        (terms.dtype, terms.shape[1:], values.ndim) == (np.int64, (5,), 2)
-        and (codes is None and formula.takes(values) if formula else values.dtype == np.float64)
+        (terms.dtype, terms.shape[1:]) == (np.int64, (5,))
+        and (values.ndim == 2 or (formula and values.shape[1:-1] == (2,)))
+        and (
+            codes is None and formula.takes(values.reshape(-1, values.shape[-1]))
+            if formula
+            else values.dtype == np.float64
+        )
         and (codes is None or (codes.dtype, codes.shape[:-1]) == (np.uint8, values.shape[:1]))
         and (codes is None or codes.max() < values.shape[1])
         and matrix.period.bit_count() == 1

@@ -32,6 +32,14 @@ class Clear:
     def zero(self, like):
         return 0 * like
 
+    def join(self, x, y):
+        self.rotations += 1
+        return 2 * (x.real + 1j * y.real)
+
+    def split(self, x, count):
+        self.rotations += 1
+        return [2 * x.real, 2 * x.imag][:count]
+
     def transform(self, xs, matrix):
         self.rotations += matrix.counts.baby_steps + matrix.counts.giant_steps
         self.baby_steps += matrix.counts.baby_steps

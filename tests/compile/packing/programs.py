@@ -13,7 +13,7 @@ from ringloom.compile.analysis.rows import independent_rows
 from ringloom.compile.packing.graph import PackingRequest
 from ringloom.compile.packing.lowerings import Recipes
 from ringloom.compile.packing.pack import pack
-from ringloom.compile.packing.recipe import Spread
+from ringloom.compile.packing.recipe import Join, Split, Spread
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.emitter import Emitter, Traced, tensor_type
 from ringloom.compile.tensor.values import Facts, layout_of, set_facts
@@ -109,7 +109,8 @@ class _Machine:
         known = dict(zip(chain(*recipe.inputs), chain(*operands), strict=True))
         for step in recipe.steps:
             xs, depths = zip(*(known[part] for part in step.operands), strict=True)
-            vectors, levels = self.evaluate(step.kind, step.argument, recipe.layout, *xs)
+            argument = len(step.results) if step.kind is Split else step.argument
+            vectors, levels = self.evaluate(step.kind, argument, recipe.layout, *xs)
             assert levels == step.levels
             known.update((part, (x, levels + max(depths))) for part, x in zip(step.results, vectors, strict=True))
         return [known[part] for part in recipe.outputs]
@@ -117,6 +118,10 @@ class _Machine:
     def evaluate(self, kind, argument, layout, *xs):
         if kind is logical.Rotate:
             return [self.clear.rotate(xs[0], argument)], 0
+        if kind is Join:
+            return [self.clear.join(*xs)], 0
+        if kind is Split:
+            return self.clear.split(xs[0], argument), 0
         if kind is logical.BlockTransform:
             return self.clear.transform(xs, argument), 1
         if kind is logical.Polynomial:

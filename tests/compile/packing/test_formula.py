@@ -58,13 +58,14 @@ def test_a_large_sparse_block_is_searched():
 
 
 def test_the_inner_tiles_of_an_image_share_their_diagonals(no_listing):
-    def distinct(size):
+    def distinct(size, conjugates):
         linear = convolution(2, 2, size, 3, padding=1)
         layout = Layout.parse(f"2x{size}x{size}[a0 b1:0 c1:0]", linear.input_shape)
-        (part,) = check_route(Router(Keys(32)), linear, layout, layout)[0].matrices
+        (part,) = check_route(Router(Keys(32, conjugates=conjugates)), linear, layout, layout)[0].matrices
         return part.matrix.diagonal_count
 
-    assert distinct(24) == distinct(12)
+    assert distinct(24, False) == distinct(12, False)
+    assert distinct(48, True) == distinct(24, True)
 
 
 def test_a_batch_in_the_low_bits_needs_one_value_for_each_run(no_listing):

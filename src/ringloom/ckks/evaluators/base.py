@@ -200,6 +200,16 @@ class CkksEvaluator(ABC, Generic[V]):
         equations.rotate(self.state(x))
         return self._automorphisms(self.to_ntt(x), ["conjugation"])[0]
 
+    def join(self, a: V, b: V) -> V:
+        """2·(Re a + i·Re b), exactly but for one key switch. So the noise in an imaginary part reaches nothing."""
+        b = self.multiply_by_i(b)
+        return self.add(self.add(a, b), self.conjugate(self.subtract(a, b)))
+
+    def split(self, x: V, count: int) -> list[V]:
+        """2·Re x, and for a `count` of two, 2·Im x."""
+        mirror = self.conjugate(x)
+        return [self.add(x, mirror), *(self.multiply_by_i(self.subtract(mirror, x)) for _ in range(1, count))]
+
     def block_transform(
         self, inputs: Sequence[V], matrix: BlockMatrix, scale: float | None = None, *, rescale: bool = True
     ) -> list[V]:

@@ -113,6 +113,15 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
             names
         )
 
+    def join(self, a: Tracked, b: Tracked) -> Tracked:
+        y = worst([a, b]).times(4)
+        return Tracked(a.state, y._replace(switches=y.switches + 1))
+
+    def split(self, x: Tracked, count: int) -> list[Tracked]:
+        """It follows a matrix, whose rounding has met operands that `join` had doubled."""
+        y = x.variance.times(4)
+        return [Tracked(x.state, y._replace(switches=y.switches + 1, of_operand=4 * y.of_operand))] * count
+
     def transform(self, inputs: Sequence[Tracked], matrix: BlockMatrix, scale: float, result: State) -> list[Tracked]:
         x, weights = worst(inputs), len(matrix.terms) / matrix.outputs * noise.encoding(matrix.period) ** 2
         y = x._replace(switches=x.switches + bool(matrix.counts.baby_steps)).times(self._energy)

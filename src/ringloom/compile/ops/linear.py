@@ -66,7 +66,7 @@ def lower_map(
 ) -> list[Part]:
     """The steps of a map from `source` to the recipe's layout, by the route that the attributes of `op` choose."""
     route = router.route(linear, source, recipe.layout, get_attribute(op, "spread", True))
-    recipe.energy = route.reduction.core.energy / 2 ** len(route.reduction.folds)
+    recipe.energy = route.energy
     outputs = route.follow(xs, recipe, get_attribute(op, PARTIAL, 0))
     masks = route.reduction.overflows and not get_attribute(op, "overflow")
     scaled: dict[tuple[Part, bytes], Part] = {}

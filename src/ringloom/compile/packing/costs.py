@@ -12,6 +12,8 @@ LEVEL_PER_CIPHERTEXT = 2.0
 KEEPING_A_DIAGONAL = 0.125
 # A key is made and sent once, for many calls.
 KEY = 0.3
+# Using the imaginary parts takes a key, and doubles the noise of a map's rescale.
+PAIRING = 3.0
 # An input is encrypted and sent with all its primes, and a result with the few that remain.
 INPUT = 1.5
 RESULT = 0.5

@@ -18,7 +18,7 @@ from ringloom.ckks.layout import Integers
 from ringloom.compile.packing.entries import Pattern, Places, count_entries, has_only_ones, patterns
 from ringloom.compile.packing.formula import MAX_SLOTS, MapFormula, number_rows
 from ringloom.compile.packing.reduction import Reduction
-from ringloom.compile.packing.steps import Keys, split_shifts
+from ringloom.compile.packing.steps import Keys, commonest_step, split_shifts
 from ringloom.support.errors import PlanningError
 
 # A map with fewer entries than this chains its giant steps: see `is_chained`.
@@ -40,6 +40,16 @@ class Terms(NamedTuple):
     giants: Integers
     inputs: Integers
     babies: Integers
+
+
+class Partner(NamedTuple):
+    """The imaginary part of each input: the one so many `inputs` on, rotated by `shift`.
+
+    With x' in that place, one product with the diagonal a − i·a' has x·a + x'·a' as its real part.
+    """
+
+    inputs: int
+    shift: int
 
 
 class Submatrix(NamedTuple):
@@ -144,31 +154,42 @@ class Diagonals:
         """Chained giant steps save keys. A very large matrix does without, so that ranks can share out its steps."""
         return count_entries(self._reduction.core) < _CHAINED_BELOW
 
-    def terms(self, labels: Integers, keys: Keys) -> Terms:
+    def partners(self, labels: Integers) -> list[tuple[Partner, Integers]]:
+        """Ways to take the diagonals in pairs, each with the label of every diagonal's pair: that of its first."""
+        modulus, count = self._modulus, self._source.count
+        shifts, found = labels & (modulus - 1), []
+        if count > 1:
+            found.append((Partner(1, 0), labels - labels // modulus % count % 2 * modulus))
+        if len(distinct := np.flatnonzero(np.bincount(shifts))) > 1:
+            step = commonest_step(distinct, modulus)
+            low = step & -step
+            is_second = (shifts * pow(step // low, -1, modulus)) & low != 0
+            found.append((Partner(0, step), labels - shifts + (shifts - step * is_second) % modulus))
+        return found
+
+    def terms(self, labels: Integers, keys: Keys, groups: int) -> Terms:
+        """For a core that runs on so many `groups` of ciphertexts."""
         pairs, shifts = np.divmod(labels, self._modulus)
         outputs, inputs = np.divmod(pairs, self._source.count)
         is_used = np.bincount(shifts, minlength=self._modulus) > 0
         distinct, which = np.flatnonzero(is_used), is_used.cumsum()[shifts] - 1
-        groups, chained = len(self._reduction.inputs), self.is_chained
-        counts = groups * self._source.count, groups * self._target.count
+        chained, counts = self.is_chained, (groups * np.count_nonzero(np.bincount(inputs)), groups * self._target.count)
         babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)
         return Terms(outputs, giants[which], inputs, babies[which])
 
-    def whole_shifts(self, terms: Terms) -> Integers:
-        half = self._modulus // 2
-        return (terms.babies + terms.giants + half) % self._modulus - half
-
-    def moves_whole_ciphertexts(self, terms: Terms) -> bool:
-        """Whether each diagonal is the gain in all the used slots, so that no product and no level is needed."""
+    def moves(self, labels: Integers) -> tuple[Integers, Integers, Integers] | None:
+        """Outputs, inputs and shifts, if each diagonal is the gain in all the used slots and so needs no product."""
         core = self._reduction.core
         if self._reduction.needs_mask or not has_only_ones(core):
-            return False
-        source = self._source
+            return None
+        source, half = self._source, self._modulus // 2
+        outputs, inputs = np.divmod(labels // self._modulus, source.count)
         along = (np.bincount(offset // source.period) for offset in source.offsets)
         sizes = reduce(np.multiply.outer, (counts[counts > 0] for counts in along), np.ones(1, np.int64)).ravel()
-        return int(sizes[terms.inputs].sum()) == count_entries(core)
+        shifts = (labels + half) % self._modulus - half
+        return (outputs, inputs, shifts) if int(sizes[inputs].sum()) == count_entries(core) else None
 
-    def matrices(self, terms: Terms) -> Iterator[Submatrix]:
+    def matrices(self, terms: Terms, gain: float, partner: Partner | None) -> Iterator[Submatrix]:
         """The matrices for the terms of all `labels`, one for each set of ciphertexts that depend on each other."""
         # A server loads this module, and starts sooner without SciPy.
         from scipy.sparse import coo_array
@@ -176,7 +197,11 @@ class Diagonals:
 
         if not len(terms.outputs):
             return
-        formula, arguments = self._formula(), np.stack(terms, 1)
+        formula, arguments = self._formula(gain), np.stack(terms, 1)
+        if partner:
+            seconds = np.minimum(terms.inputs + partner.inputs, self._source.count - 1)
+            second = terms._replace(inputs=seconds, babies=terms.babies + partner.shift)
+            arguments = np.concatenate([arguments, np.stack(second, 1)])
         size = len(arguments) * formula.period // formula.grain
         self._limit(size <= _MAX_VALUES)
         if size > _COMPARED_BELOW or formula.core.weighted:
@@ -186,6 +211,9 @@ class Diagonals:
             while (half := values.shape[1] // 2) and np.array_equal(values[:, :half], values[:, half:]):
                 values = values[:, :half]
             formula, kinds = replace(formula, period=values.shape[1] * formula.grain), number_rows(values)
+        if partner:
+            arguments = np.stack(np.split(arguments, 2), 1)
+            kinds = np.ravel_multi_index(np.split(kinds, 2), (kinds.max() + 1,) * 2)
         size = self._source.count + self._target.count
         links = (np.ones(len(arguments)), (terms.inputs, self._source.count + terms.outputs))
         _, component = connected_components(coo_array(links, (size, size)), directed=False)
@@ -199,11 +227,13 @@ class Diagonals:
             matrix = BlockMatrix(len(inputs), len(outputs), table, own, None, self.is_chained, formula)
             yield Submatrix(inputs.tolist(), outputs.tolist(), matrix)
 
-    def _formula(self) -> MapFormula:
+    def _formula(self, gain: float) -> MapFormula:
         period, repeats = self._reduction.diagonal_period, self._reduction.repeats
         # The lowest bit across which the diagonals do not repeat: runs of so many slots hold one value.
         grain = min(period, ~repeats & (repeats + 1))
-        return MapFormula(self._reduction.core, self._source, self._target, period, grain)
+        core = self._reduction.core
+        core = core if gain == 1 else replace(core, gain=core.gain * gain)
+        return MapFormula(core, self._source, self._target, period, grain)
 
 
 def _by_pattern(codes: Integers, shape: tuple[int, ...], groups: Sequence[tuple[int, ...]]) -> Integers:

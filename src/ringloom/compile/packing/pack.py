@@ -83,7 +83,7 @@ class PackPass(RewritePass):
         earlier = request.earlier or Signature((), (), Structure())
         inputs = {at: x.layout for at, x in enumerate(earlier.arguments) if x.layout}
         results = {at: y.layout for at, y in enumerate(earlier.results) if y.layout}
-        keys = Keys.of(slots, request.rotations, request.cost_model(compilation.workspace))
+        keys = Keys.of(slots, request.rotations, request.cost_model(compilation.workspace), request.conjugates)
         pack(compilation, PackingRequest(inputs, results, request.feedback), keys, rewriter)
 
 

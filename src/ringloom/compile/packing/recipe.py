@@ -44,8 +44,19 @@ class Spread(NamedTuple):
 Public = float | Floats | Spread
 
 
+class Join:
+    """The kind of step that makes one complex ciphertext of two real ones."""
+
+
+class Split:
+    """The kind of step that takes the real and the imaginary part."""
+
+
 class Step(NamedTuple):
-    """A `logical` operation on `operands`. `argument` is its public operand, shift, coefficients or matrix."""
+    """A `Join`, a `Split` or a `logical` operation, on `operands`.
+
+    `argument` is its public operand, shift, coefficients or matrix.
+    """
 
     kind: type
     operands: tuple[Part, ...]
@@ -117,6 +128,14 @@ class Recipe:
     def rotate(self, x: Part, shift: int) -> Part:
         """As `torch.roll`."""
         return self._step(logical.Rotate, [x], int(shift)).results[0]
+
+    def join(self, x: Part, y: Part) -> Part:
+        """2·(x + i·y). Only a transform may take it, after sums and rotations, and `split` has to follow."""
+        return self._step(Join, [x, y], None).results[0]
+
+    def split(self, x: Part, count: int) -> Sequence[Part]:
+        """2·Re x, and for a `count` of two, 2·Im x."""
+        return self._step(Split, [x], None, count=count).results
 
     def polynomial(self, x: Part, coefficients: ArrayLike) -> Part:
         """A Chebyshev series on [−1, 1]."""

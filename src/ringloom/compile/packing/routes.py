@@ -1,11 +1,4 @@
-"""Any linear map between any two layouts: what it would cost, and the steps that do it.
-
-A route has up to four steps:
-
-1. If the map sums along an axis: add ciphertexts, then rotate and add once for each of the axis's slot bits.
-2. If weights or masks are needed: multiply by diagonals, for one level. Otherwise move whole ciphertexts, for none.
-3. If the result has a shorter period than the input: fold, with one rotation for each halving.
-4. If the map broadcasts along an axis: rotate and add once for each slot bit where the input is not copied already.
+"""Any linear map between any two layouts: what it would cost, and its cheapest `Route`.
 
 Baby and giant steps are the low and the high bits of a shift, so layers of like size share their keys. Evenly spaced
 giant steps run by Horner's rule and need one key between them, except in a matrix of 2^22 entries or more, whose steps
@@ -14,8 +7,8 @@ ranks can then share out.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, reduce
+from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -25,12 +18,12 @@ from ringloom.ckks.block_matrix import count_rotations
 from ringloom.ckks.layout import IndexBit, Integers, Layout, width
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.axes import split_view, trimmed
-from ringloom.compile.packing.diagonals import Diagonals, Submatrix
+from ringloom.compile.packing.diagonals import Diagonals, Partner, Terms
 from ringloom.compile.packing.entries import SAMPLE_SIZE, count_entries, has_only_ones, sample_entries, structure
 from ringloom.compile.packing.gathers import after_gather
 from ringloom.compile.packing.products import identity_map
-from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.reduction import Reduction, reduce_map
+from ringloom.compile.packing.route import PAIRED_GAIN, Pairing, Route
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.maps.blocks import Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
@@ -40,60 +33,8 @@ from ringloom.support.errors import PlanningError
 _MANY_DOUBLINGS = 24
 # Past so many ciphertexts from each one, a second level costs less than it saves.
 _MANY_PIECES = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Route:
-    """A reduction whose core is `matrices`, for one level, or `moves` of whole ciphertexts: (output, input, shift)."""
-
-    reduction: Reduction
-    matrices: tuple[Submatrix, ...]
-    moves: tuple[tuple[int, int, int], ...]
-
-    @property
-    def gain(self) -> float:
-        """The factor that is still to be applied to the result."""
-        return 1.0 if self.matrices else self.reduction.core.gain
-
-    def follow(self, inputs: Sequence[Part], recipe: Recipe, partial: int = 0) -> list[Part]:
-        """The ciphertexts of the result, less `gain`. Unused slots must be zero in `inputs`.
-
-        `partial` is a mask of slot bits in which the result has copies. They may then differ, and their mean is right.
-        """
-        reduction = self.reduction
-
-        def rotate_and_add(x: Part, shifts: Sequence[int], left_out: int) -> Part:
-            for shift in shifts:
-                x = recipe.add(x, x if abs(shift) & left_out else recipe.rotate(x, shift))
-            return x
-
-        def run_core(sources: list[list[int]]) -> dict[int, Part]:
-            @cache
-            def source(number: int, shift: int) -> Part:
-                if shift:
-                    return recipe.rotate(source(number, 0), shift)
-                total = reduce(recipe.add, (inputs[each] for each in sources[number]))
-                # Below the source's period, the core reads the whole sum from one slot.
-                return rotate_and_add(total, reduction.sums, partial & -reduction.source.period)
-
-            results: dict[int, Part] = {}
-            for piece in self.matrices:
-                transformed = recipe.transform([source(number, 0) for number in piece.inputs], piece.matrix)
-                results.update(zip(piece.outputs, transformed, strict=True))
-            for output, number, shift in self.moves:
-                moved = source(number, shift)
-                results[output] = recipe.add(results[output], moved) if output in results else moved
-            return results
-
-        outputs: dict[int, Part] = {}
-        for sources, targets in zip(reduction.inputs.tolist(), reduction.outputs.tolist(), strict=True):
-            for number, x in run_core(sources).items():
-                outputs |= dict.fromkeys(
-                    targets[number], rotate_and_add(x, reduction.folds + reduction.spreads, partial)
-                )
-        if missing := set(range(reduction.outputs.size)) - set(outputs):
-            outputs |= dict.fromkeys(missing, recipe.zero(inputs[0]))
-        return [outputs[number] for number in range(len(outputs))]
+# A core of fewer rotations than this cannot make up for joining and splitting its ciphertexts.
+_WORTH_PAIRING = 16
 
 
 # Planning packs one model for several rings, and most of its layouts come out the same.
@@ -162,11 +103,12 @@ class Router:
 
     def _assemble(self, reduction: Reduction) -> Route:
         diagonals = Diagonals(reduction)
-        terms = diagonals.terms(diagonals.labels(), self.keys)
-        if not diagonals.moves_whole_ciphertexts(terms):
-            return Route(reduction, tuple(diagonals.matrices(terms)), ())
-        columns = (terms.outputs.tolist(), terms.inputs.tolist(), diagonals.whole_shifts(terms).tolist())
-        return Route(reduction, (), tuple(zip(*columns, strict=True)))
+        if moves := diagonals.moves(labels := diagonals.labels()):
+            return Route(reduction, (), tuple(zip(*(column.tolist() for column in moves), strict=True)))
+        _, terms, pairing = self._cheapest(reduction, diagonals, labels, np.ones(len(labels), np.int64), len(labels))
+        partner = pairing if isinstance(pairing, Partner) else None
+        matrices = diagonals.matrices(terms, PAIRED_GAIN if pairing else 1.0, partner)
+        return Route(reduction, tuple(matrices), (), pairing)
 
     def _choose(self, linear: LinearMap, source: Layout, target: Layout, may_overflow: bool) -> tuple[float, bool]:
         """The cost, and whether to broadcast by rotate-and-add."""
@@ -186,36 +128,63 @@ class Router:
 
     def _estimate(self, reduction: Reduction, needs_mask: bool, copies: float) -> float:
         """A gather makes `copies` of each element. They cost as inputs, but no earlier work grows with their level."""
-        core = reduction.core
-        diagonals = Diagonals(reduction)
-        ratios = self.keys.ratios
+        core, diagonals, ratios = reduction.core, Diagonals(reduction), self.keys.ratios
         groups, inputs, merged = reduction.inputs.shape
-        outputs = reduction.outputs.shape[1]
+        outputs, entries = reduction.outputs.shape[1], count_entries(core)
         labels, hits = np.unique(diagonals.locate(sample_entries(core)), return_counts=True)
-        terms, entries = diagonals.terms(labels, self.keys), count_entries(core)
         products = len(labels) if entries <= SAMPLE_SIZE else min(entries, _estimate_distinct(hits))
-
-        work = inputs * ratios.addition * (merged - 1) + reduction.doublings
-        if diagonals.moves_whole_ciphertexts(terms):
-            shifts = diagonals.whole_shifts(terms)
-            work += count_rotations(terms.inputs, shifts) + ratios.addition * (products - outputs)
+        if moves := diagonals.moves(labels):
+            work = reduction.doublings + count_rotations(*moves[1:]) + ratios.addition * (products - outputs)
+            cost = groups * work + self._key_cost(reduction, moves[2])
             levels = int(needs_mask or not float(core.gain).is_integer())
         else:
-            giants = np.unique(terms.giants)
-            shifts = np.concatenate([terms.babies, np.diff(giants, prepend=0) if diagonals.is_chained else giants])
-            work += ratios.baby_step * count_rotations(terms.inputs, terms.babies)
-            work += ratios.decomposition * len(np.unique(terms.inputs[terms.babies != 0]))
-            work += count_rotations(terms.outputs, terms.giants) + ratios.division * outputs
-            diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
             distinct = min(products, 2 * max(inputs, outputs)) if _shares_masks(core) else products
-            work += products * ratios.product + distinct * diagonal * reduction.diagonal_period / self.keys.slots
+            diagonal = ratios.encoding + ratios.reading + costs.KEEPING_A_DIAGONAL
+            cost = self._cheapest(reduction, diagonals, labels, hits, products)[0]
+            cost += groups * distinct * diagonal * reduction.diagonal_period / self.keys.slots
             levels = 1 + needs_mask
-        shifts = np.unique(
-            np.concatenate([shifts, np.array(reduction.sums + reduction.folds + reduction.spreads, int)])
+        work = inputs * ratios.addition * (merged - 1) + costs.LEVEL_PER_CIPHERTEXT * levels * max(
+            inputs / copies, outputs
         )
-        work += costs.LEVEL_PER_CIPHERTEXT * levels * max(inputs / copies, outputs)
-        once = costs.LEVEL * levels + self.keys.cost(shifts[shifts != 0]) + costs.ENTRY * entries
-        return groups * work + once
+        return cost + groups * work + costs.LEVEL * levels + costs.ENTRY * entries
+
+    def _key_cost(self, reduction: Reduction, *shifts: Sequence[int] | Integers) -> float:
+        doublings = reduction.sums + reduction.folds + reduction.spreads
+        distinct = np.unique(np.concatenate([*shifts, doublings]).astype(np.int64))
+        return self.keys.cost(distinct[distinct != 0])
+
+    def _cheapest(
+        self, reduction: Reduction, diagonals: Diagonals, labels: Integers, hits: Integers, products: float
+    ) -> tuple[float, Terms, Pairing]:
+        """The cost of the steps and keys of a core, its terms, and what lies in the imaginary parts.
+
+        A sample has hit each of the `labels` so often, and there are so many `products` in all.
+        """
+        ratios, groups = self.keys.ratios, len(reduction.inputs)
+
+        def priced(pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
+            runs = -(-groups // 2) if pairing == "groups" else groups
+            terms, outputs = diagonals.terms(labels, self.keys, runs), reduction.outputs.shape[1]
+            giants, shift = np.unique(terms.giants), pairing.shift if isinstance(pairing, Partner) else 0
+            work = reduction.doublings + products * ratios.product + ratios.division * outputs
+            work += ratios.baby_step * count_rotations(terms.inputs, terms.babies)
+            work += ratios.decomposition * np.count_nonzero(np.bincount(terms.inputs[terms.babies != 0]))
+            work += count_rotations(terms.outputs, terms.giants)
+            if pairing:
+                work += np.count_nonzero(np.bincount(terms.inputs)) * (2 if shift else 1) + outputs
+            steps = np.diff(giants, prepend=0) if diagonals.is_chained else giants
+            keys = self._key_cost(reduction, terms.babies, steps, [shift]) + costs.PAIRING * bool(pairing)
+            return runs * work + keys, terms, pairing
+
+        found = [priced(None, labels, products)]
+        if self.keys.conjugates and found[0][0] > _WORTH_PAIRING:
+            if groups > 1:
+                found.append(priced("groups", labels, products))
+            for partner, firsts in diagonals.partners(labels) if groups % 2 or self.keys.available else ():
+                firsts, which = np.unique(firsts, return_inverse=True)
+                seen = len(firsts) if products == len(labels) else _estimate_distinct(np.bincount(which, hits))
+                found.append(priced(partner, firsts, min(max(seen, products / 2), products)))
+        return min(found, key=lambda each: each[0])
 
 
 def _shares_masks(core: LinearMap) -> bool:

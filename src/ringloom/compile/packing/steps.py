@@ -19,17 +19,20 @@ _DEFAULT_RATIOS = ratios_of(DEFAULT_COSTS)
 class Keys:
     """The ring's slot count, and the shifts modulo that which have a key. None means that any key can be made.
 
-    `ratios` price the steps that use the keys.
+    `ratios` price the steps that use the keys, and `conjugates` says whether that has one.
     """
 
     slots: int
     available: frozenset[int] | None = None
     ratios: Ratios = _DEFAULT_RATIOS
+    conjugates: bool = True
 
     @classmethod
-    def of(cls, slots: int, rotations: Iterable[int] | None, model: CostModel = DEFAULT_COSTS) -> "Keys":
+    def of(
+        cls, slots: int, rotations: Iterable[int] | None, model: CostModel = DEFAULT_COSTS, conjugates: bool = False
+    ) -> "Keys":
         available = None if rotations is None else frozenset(shift % slots for shift in rotations)
-        return cls(slots, available, ratios_of(model))
+        return cls(slots, available, ratios_of(model), conjugates or rotations is None)
 
     def cost(self, shifts: Integers) -> float:
         """The cost of the keys for distinct, nonzero `shifts`."""
@@ -82,7 +85,24 @@ def _units(shifts: Integers, period: int) -> list[int]:
     """Odd numbers that the shifts may be small multiples of, as those of a transpose are of the width less one."""
     sizes = np.abs(_centre(shifts[shifts != 0], period))
     least = int(sizes.min()) if len(sizes) else 1
-    return sorted({1, least // (least & -least)})
+    return sorted({1, *(step // (step & -step) for step in (least, commonest_step(shifts, period)))})
+
+
+def commonest_step(shifts: Integers, period: int) -> int:
+    """The least of the differences that most pairs of the distinct `shifts` have, modulo `period`."""
+    return _commonest_step(shifts.astype(np.int32).tobytes(), period)
+
+
+@lru_cache(maxsize=256)
+def _commonest_step(data: bytes, period: int) -> int:
+    shifts = np.frombuffer(data, np.int32)
+    if len(shifts) < 2:
+        return 1
+    if len(shifts) ** 2 < 4 * period:
+        counts = np.bincount(((shifts[:, None] - shifts) % period).ravel())
+    else:
+        counts = np.fft.irfft(np.abs(np.fft.rfft(np.bincount(shifts % period, minlength=period))) ** 2).round()
+    return 1 + int(counts[1:].argmax())
 
 
 def _centre(values: Integers, modulus: Integers | int) -> Integers:

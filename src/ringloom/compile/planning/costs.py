@@ -105,7 +105,7 @@ class Costs:
         tally = self._tally(recipe)
         keys = KeyRequest.of({shift: depth + level for shift, level in tally.shifts.items()})
         for call, level in tally.calls:
-            if call.kind in (ckks.Relinearize, ckks.Polynomial, ckks.BlockTransform):
+            if call.kind in (ckks.Relinearize, ckks.Conjugate, ckks.Polynomial, ckks.BlockTransform):
                 keys |= self._call(call, depth + level).keys
         return keys
 
@@ -216,6 +216,7 @@ _COUNTS: dict[type, Callable[..., object]] = {
     ckks.Relinearize: lambda counter, op, x: counter.relinearize(x),
     ckks.Rescale: lambda counter, op, x: counter.rescale(x),
     ckks.Rotate: lambda counter, op, x: counter.rotate(x, op.get("shift")),
+    ckks.Conjugate: lambda counter, op, x: counter.conjugate(x),
     ckks.DropTo: lambda counter, op, x: counter.drop_to(x, op.get("depth"), op.get("scale")),
     ckks.Polynomial: lambda counter, op, x: counter.polynomial(x, op.get("coefficients")),
     ckks.BlockTransform: lambda counter, op, *xs: counter.block_transform(xs[:-1], xs[-1], op.get("scale")),

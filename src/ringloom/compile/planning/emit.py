@@ -62,6 +62,9 @@ class EmittingEvaluator(CkksEvaluator[V]):
     def rotate(self, x: V, shift: int) -> V:
         return self._one(ckks.Rotate, [x], self.state(x), shift=shift)
 
+    def conjugate(self, x: V) -> V:
+        return self._one(ckks.Conjugate, [x], self.state(x))
+
     def block_transform(
         self, inputs: Sequence[V], matrix: BlockMatrix, scale: float | None = None, **_: Any
     ) -> list[V]:

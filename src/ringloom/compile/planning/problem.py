@@ -97,7 +97,7 @@ class Problem:
         measure_new_values(compilation)
         self.compilation, self.slots, self.request = compilation, slots, records.read(compilation, Request)
         self._model = self.request.cost_model(compilation.workspace)
-        self._keys = Keys.of(slots, self.request.rotations, self._model)
+        self._keys = Keys.of(slots, self.request.rotations, self._model, self.request.conjugates)
         self._heeding: dict[tuple[int, ...], Problem] = {}
         self._signature = records.read(compilation, Signature)
         self._bounds = noise.result_bounds(self._signature, self.request)

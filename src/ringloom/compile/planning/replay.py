@@ -15,7 +15,7 @@ import numpy as np
 
 from ringloom.ckks import State
 from ringloom.ckks.evaluators.base import CkksEvaluator, V
-from ringloom.compile.packing.recipe import Public, Recipe, Spread, Step
+from ringloom.compile.packing.recipe import Join, Public, Recipe, Split, Spread, Step
 from ringloom.ir.dialects import logical
 
 
@@ -70,6 +70,11 @@ class Replay(Generic[V]):
         pending = all(x.pending and not x.shared and self._ev.state(x.value).depth + 1 == depth for x in xs)
         return [x.value if pending else self._at(x, depth) for x in xs], pending
 
+    def _alike(self, xs: Sequence[Lazy[V]], depth: int) -> list[V]:
+        """The values at a depth, at any one scale."""
+        are_alike = len({self._ev.state(self._settled(x)) for x in xs}) == 1
+        return [self._at(x, depth, any_scale=are_alike) for x in xs]
+
     def _slots_of(self, public: Spread) -> Any:
         """Cost and noise do without the values of a public tensor."""
         return np.full(self._layout.period, np.nan)
@@ -102,9 +107,14 @@ class Replay(Generic[V]):
     def _rotate(self, step: Step, xs: list[Lazy[V]], depth: int) -> list[Lazy[V]]:
         return [Lazy(self._ev.rotate(self._at(xs[0], depth), step.argument))]
 
+    def _join(self, step: Step, xs: list[Lazy[V]], depth: int) -> list[Lazy[V]]:
+        return [Lazy(self._ev.join(*self._alike(xs, depth)))]
+
+    def _split(self, step: Step, xs: list[Lazy[V]], depth: int) -> list[Lazy[V]]:
+        return list(map(Lazy, self._ev.split(self._at(xs[0], depth), len(step.results))))
+
     def _transform(self, step: Step, xs: list[Lazy[V]], depth: int) -> list[Lazy[V]]:
-        alike = len({self._ev.state(self._settled(x)) for x in xs}) == 1
-        operands = [self._at(x, depth, any_scale=alike) for x in xs]
+        operands = self._alike(xs, depth)
         return list(map(Lazy, self._ev.block_transform(operands, step.argument, self._config.scale_at(depth + 1))))
 
     def _polynomial(self, step: Step, xs: list[Lazy[V]], depth: int) -> list[Lazy[V]]:
@@ -116,6 +126,8 @@ _RULES: dict[type, Callable[..., list[Lazy[Any]]]] = {
     **dict.fromkeys((logical.Add, logical.Subtract, logical.Negate), Replay._sum),
     logical.Multiply: Replay._multiply,
     logical.Rotate: Replay._rotate,
+    Join: Replay._join,
+    Split: Replay._split,
     logical.BlockTransform: Replay._transform,
     logical.Polynomial: Replay._polynomial,
 }

@@ -15,8 +15,9 @@ class Request:
     """A record of the program. `proven` says that only ranges were given, and `atol` has an entry for each result.
 
     `config` is the caller's own choice of parameters, or that of an interface to keep. Such an interface also gives
-    the `earlier` signature, and the `rotations` that its clients have keys for. `calibrated` are the inputs whose
-    accepted ranges come from the samples. With several `parties`, results are always `shareable`.
+    the `earlier` signature, the `rotations` that its clients have keys for, and whether a key of theirs `conjugates`.
+    `calibrated` are the inputs whose accepted ranges come from the samples. With several `parties`, results are always
+    `shareable`.
     """
 
     proven: bool = False
@@ -33,6 +34,7 @@ class Request:
     rotations: tuple[int, ...] | None = None
     calibrated: tuple[int, ...] = ()
     parties: int | None = None
+    conjugates: bool = False
 
     @property
     def is_guarded(self) -> bool:
