@@ -197,10 +197,14 @@ class Diagonals:
 
         if not len(terms.outputs):
             return
-        formula, arguments = self._formula(gain), np.stack(terms, 1)
+        formula, named = self._formula(gain), terms
+        if (sliding := self._reduction.sliding).bits:
+            giants = sliding.inside + terms.giants % formula.period
+            named = terms._replace(giants=giants, babies=(terms.babies + terms.giants - giants) % self._modulus)
+        arguments = np.stack(named, 1)
         if partner:
             seconds = np.minimum(terms.inputs + partner.inputs, self._source.count - 1)
-            second = terms._replace(inputs=seconds, babies=terms.babies + partner.shift)
+            second = named._replace(inputs=seconds, babies=named.babies + partner.shift)
             arguments = np.concatenate([arguments, np.stack(second, 1)])
         size = len(arguments) * formula.period // formula.grain
         self._limit(size <= _MAX_VALUES)

@@ -14,6 +14,7 @@ import numpy as np
 
 from ringloom.ckks.layout import Bit, IndexBit, Integers, Layout
 from ringloom.compile.packing.axes import Axes, split_view, trimmed
+from ringloom.compile.packing.sliding import Sliding, find_sliding
 from ringloom.compile.tensor.maps.blocks import Identity, Ones
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 
@@ -37,7 +38,8 @@ class Reduction:
     has_partial_sums: bool
     """The gaps of `source` hold partial sums, which the core has to mask."""
     overflows: bool
-    """A broadcast also fills slots that the result's layout leaves unused."""
+    """A broadcast or a convolution also fills slots that the result's layout leaves unused."""
+    sliding: Sliding
 
     @property
     def period(self) -> int:
@@ -52,7 +54,7 @@ class Reduction:
     @property
     def repeats(self) -> int:
         """The bits of the slot number, as a mask, across which the core's diagonals repeat."""
-        return self.target.copies | (self.source.copies & -self.target.period)
+        return self.target.copies | (self.source.copies & -self.target.period) | self.sliding.bits
 
     @property
     def diagonal_period(self) -> int:
@@ -74,6 +76,7 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
     """Neither layout may have a gather.
 
     Without `broadcast`, the core itself makes all copies, which then never overflow; or if there are none, the sums.
+    Nor does a convolution then slide.
     """
     if not broadcast:
         linear, target = _with_copies(linear, source, target)
@@ -113,8 +116,10 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
 
     source = _collapse(before, carried_before + summed, source_bits)
     target = _collapse(after, carried_after + spread, target_bits)
+    core = replace(linear, input_shape=source.shape, output_shape=target.shape, factors=tuple(factors), strides=())
+    sliding = find_sliding(core, source, target) if broadcast and not (sums or filled) else Sliding()
     return Reduction(
-        replace(linear, input_shape=source.shape, output_shape=target.shape, factors=tuple(factors), strides=()),
+        core,
         source,
         target,
         _group_ciphertexts(before.layout, carried_before, summed),
@@ -122,7 +127,8 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
         tuple(-(1 << number) for number in sorted(sums)),
         tuple(filled),
         has_partial_sums,
-        any(after.is_padded(view_axis) for view_axis in spread),
+        sliding.overflows or any(after.is_padded(view_axis) for view_axis in spread),
+        sliding,
     )
 
 

@@ -89,7 +89,7 @@ class Router:
                 "The interface's encrypted inputs leave out elements that this model reads. Build without `interface=`."
             )
         known = _ROUTES.setdefault(linear, {})
-        key = (source, target, broadcast, self.keys.ratios if self.keys.available is None else self.keys)
+        key = (source, target, broadcast, replace(self.keys, slots=0) if self.keys.available is None else self.keys)
         if key not in known:
             known[key] = self._assemble(reduce_map(*plain, target, broadcast))
         return known[key]

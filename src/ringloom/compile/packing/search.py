@@ -24,6 +24,7 @@ from ringloom.compile.packing.candidates import layouts_after, layouts_before, p
 from ringloom.compile.packing.gathers import useful_gather
 from ringloom.compile.packing.products import Scheme, Schemes
 from ringloom.compile.packing.routes import Router
+from ringloom.compile.packing.sliding import sliding_layouts
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 
 # The partial choices that the beam search keeps after each node.
@@ -220,6 +221,8 @@ class _Search:
         for edge in self._edges[node]:
             if edge.source == edge.target:
                 continue
+            if edge.target == node:
+                yield from sliding_layouts(edge.linear, self._slots)
             if edge.target == node and edge.source in layouts:
                 if ungathered := self._router.without_gather(*edge.at(layouts[edge.source])):
                     yield from layouts_after(*ungathered, self._slots)
