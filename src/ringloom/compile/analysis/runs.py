@@ -137,7 +137,11 @@ class CalibrationRuns:
         return [torch.stack(values, 1) for values in zip(*done, strict=True)]
 
     def observe(
-        self, pieces: Iterable[Tensor], values: Set[SSAValue], keep: Callable[[Tensor], Tensor]
+        self,
+        pieces: Iterable[Tensor],
+        values: Set[SSAValue],
+        keep: Callable[[Tensor], Tensor],
+        functions: Functions | None = None,
     ) -> dict[SSAValue, Tensor]:
         """The rows that `keep` makes of each of the `values`, each time that a run on the `pieces` computes it."""
         found: dict[SSAValue, list[Tensor]] = {}
@@ -148,7 +152,7 @@ class CalibrationRuns:
             return x
 
         for numbers in pieces:
-            self.run(numbers, watch)
+            self.run(numbers, watch, functions)
         return {value: torch.cat(parts) for value, parts in found.items()}
 
     def errors(self, numbers: Tensor, results: list[Tensor]) -> list[Tensor]:

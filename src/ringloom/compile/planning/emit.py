@@ -120,7 +120,8 @@ class ProgramWriter(EmittingEvaluator[SSAValue]):
             if data not in self._symbols:
                 self._symbols[data] = self._compilation.bind("diagonals", data)
             return self.builder.material(self._symbols[data])
-        array = np.asarray(data)
+        # The one complex constant is i, which single precision holds exactly. Files have no wider complex type.
+        array = np.asarray(data, np.complex64 if np.iscomplexobj(data) else None)
         if (digest := hashlib.sha256(array.tobytes()).digest()) not in self._symbols:
             self._symbols[digest] = self._compilation.bind("slots", torch.tensor(array))
         return self.builder.material(self._symbols[digest], MESSAGE)

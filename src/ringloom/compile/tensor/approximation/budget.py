@@ -31,6 +31,7 @@ from ringloom.compile.tensor.approximation.doubts import Doubts
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes
 from ringloom.compile.tensor.emitter import formula_of
 from ringloom.compile.tensor.request import Calibration
+from ringloom.compile.tensor.values import shape_of
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
 from ringloom.support.errors import PlanningError
@@ -40,6 +41,8 @@ SHARE = 0.85
 # A program of many functions needs bootstraps, whose precision costs far more, so it leaves the noise more.
 _MANY_FUNCTIONS = 24
 _DEEP_SHARE = 0.6
+# The real numbers that one bootstrap restores.
+_IN_A_BOOTSTRAP = 2**16
 # A relative error is bounded on the samples' range, widened by this factor at both ends.
 _NEAR = 2.0
 # New inputs meet larger errors than the samples did, by up to this factor.
@@ -94,14 +97,15 @@ def choose_fits(ranges: Ranges, functions: Sequence[Operation]) -> Chosen:
 def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> Chosen:
     """Starts from the cheapest fits that could do, and improves the worst until a run on the samples meets the bound.
 
-    Each next candidate costs a level and divides the error by about the same factor, so the least depth for a given
-    sum of squares has the errors about equal.
+    Each next candidate divides the error by about the same factor, so the cheapest way to a given sum of squares has
+    each square in proportion to the price of its next levels. A level of a large tensor costs more bootstraps.
     """
     runs, functions = ranges.runs, list(doubts.domains)
     candidates = _candidates(ranges, sets, doubts)
     steps = {op: _first_close(op, candidates[op], ranges) for op in functions}
     allowed = SHARE if len(functions) < _MANY_FUNCTIONS else _DEEP_SHARE
     judge = _Judge(sets, doubts.margins)
+    prices = {op: max(math.prod(shape_of(op.operands[0])) / _IN_A_BOOTSTRAP, 1) for op in functions}
 
     def current() -> dict[Operation, Candidate]:
         return {op: candidate for op in functions if (candidate := candidates[op].candidate(steps[op])) is not None}
@@ -109,16 +113,18 @@ def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> 
     def improve(measure: Callable[[Candidate], float], goal: float) -> bool:
         """Takes closer fits until the root of the sum of squares of that measure is down to `goal`, or none is left."""
         sizes = {op: measure(candidate) for op, candidate in current().items()}
-        open_ = [op for op in functions if sizes[op] > 0]
+        open_, levels = [op for op in functions if sizes[op] > 0], dict.fromkeys(functions, 1)
         improved = False
         while open_ and math.hypot(*sizes.values()) > goal:
-            op = max(open_, key=sizes.__getitem__)
+            op = max(open_, key=lambda each: sizes[each] ** 2 / (prices[each] * levels[each]))
             negligible = goal / (_NEGLIGIBLE_PER_FUNCTION * len(sizes) + _NEGLIGIBLE_BASE)
             if (candidate := candidates[op].candidate(steps[op] + 1)) is None or sizes[op] < negligible:
                 open_.remove(op)
+            elif (more := candidate.fit.depth - current()[op].fit.depth) > levels[op]:
+                levels[op] = more
             else:
                 steps[op] += 1
-                sizes[op] = measure(candidate)
+                sizes[op], levels[op] = measure(candidate), 1
                 improved = True
         return improved
 

@@ -2,19 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.rows import row_axes
 from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.ops.operation import aligned
+from ringloom.compile.tensor.approximation.attention import divide_later, scores_of
 from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, ROUGH_FIT, expand_normalizations
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
@@ -38,11 +39,15 @@ _FEWEST = 32
 
 
 class _Shift(NamedTuple):
-    """What to subtract from the scores: their mean if `centred`, and an `offset` for each row of them."""
+    """What to subtract from the scores: their mean if `centred`, and an `offset` for each row of them.
+
+    `keys` is what to subtract from the keys whose products they are.
+    """
 
     squarings: int
     centred: bool
     offset: Tensor | None = None
+    keys: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ class ExpandSoftmaxPass(RewritePass):
         if not ops:
             return
         materials = compilation.material_bindings
+        for op, (*_, keys) in shifts.items():
+            if keys is not None and (product := scores_of(op, materials)):
+                product.shift_keys(keys, materials)
         scores = {op: Traced(Emitter.before(op, materials), op.operands[0]) for op in ops}
         means = {op: _mean(op, x) for op, x in scores.items() if op not in shifts or shifts[op].centred}
         centred = {op: x - means[op] if op in means else x for op, x in scores.items()}
@@ -73,7 +81,8 @@ class ExpandSoftmaxPass(RewritePass):
                 assert ranges is not None
                 shift = self._from_bounds(op, x, ranges.bounds(x.value)[1])
             rewriter.decisions.append(DecisionRecord(f"softmax at {source_of(op)}", f"{shift.squarings} squarings"))
-            shares, logarithm = _expanded(op, x, shift)
+            powers, total, logarithm = _expanded(op, x, shift)
+            shares = powers if op in shifts and divide_later(op, total**-1) else (powers / total).within(0, 1)
             rewriter.replace(op, shares.value, (logarithm + means.get(op, 0.0)).value)
         remove_dead_operations(compilation.program.function().body.block)
 
@@ -93,6 +102,7 @@ class ExpandSoftmaxPass(RewritePass):
         if not ops or runs.is_undersampled:
             return {}
         logs: dict[Operation, list[Tensor]] = defaultdict(list)
+        products = {op: product for op in ops if (product := scores_of(op, runs.materials))}
 
         def record(op: Operation, x: Tensor, mask: Tensor) -> list[Tensor]:
             axis, kept = 1 + get_attribute(op, "axis"), aligned(mask, x.dim() - 1).expand_as(x) > 0.5
@@ -103,27 +113,37 @@ class ExpandSoftmaxPass(RewritePass):
             logs[op].append(torch.stack([plain, plain - torch.stack([mean * each for each in halvings])]))
             return runs.evaluator.function_of(op)(x, mask)
 
-        for numbers in runs.pieces(SURVEY_WORK, fewest=_FEWEST):
-            runs.run(numbers, functions={op: partial(record, op) for op in ops})
+        pieces, functions = runs.pieces(SURVEY_WORK, fewest=_FEWEST), {op: partial(record, op) for op in ops}
+        queries = runs.observe(pieces, {each.queries for each in products.values()}, Tensor.float, functions)
         rows = runs.signature.row_count
         axes = row_axes(compilation.program.function(), runs.materials, runs.signature.rows) if rows > 1 else {}
-        found = {op: self._fewest(op, torch.cat(parts, 2).double(), axes, rows) for op, parts in logs.items()}
+        found = {}
+        for op, parts in logs.items():
+            if not (own := torch.cat(parts, 2).double()).isfinite().all():
+                place = source_of(op)
+                raise PlanningError(f"{place}: a calibration input masks a whole row of this softmax; leave it out")
+            product = products.get(op)
+            fit = product and product.fit(queries[product.queries], own[0], axes.get(product.queries))
+            found[op] = self._fewest(own, fit, axes.get(op.operands[0]), rows)
         return {op: shift for op, shift in found.items() if shift is not None}
 
-    def _fewest(self, op: Operation, logs: Tensor, axes: Mapping[SSAValue, int], rows: int) -> _Shift | None:
-        """`logs` is [centred or not, squarings, samples, ...]. Independent rows share their offsets."""
-        if not logs.isfinite().all():
-            raise PlanningError(f"{source_of(op)}: a calibration input masks a whole row of this softmax; leave it out")
+    def _fewest(self, logs: Tensor, fit: tuple[Tensor, ...] | None, axis: int | None, rows: int) -> _Shift | None:
+        """`logs` is [centred or not, squarings, samples, ...]. Independent rows, along `axis`, share their offsets."""
+        keys, *left = fit or (None,)
+        # Offsets come from what the whole fit leaves, and spreads from what it leaves of samples that it has not seen.
+        logs = torch.cat([logs, *(each[None] for each in left)])
         offsets = logs.mean(2)
-        if (axis := axes.get(op.operands[0])) is not None:
+        if axis is not None:
             by_row = offsets.unflatten(2 + axis, (rows, -1))
             offsets = by_row.mean(2 + axis, keepdim=True).expand_as(by_row).reshape(offsets.shape)
         low, high = (logs - offsets[:, :, None]).flatten(2).aminmax(dim=2)
         for squarings, spreads in enumerate((high - low).T):
-            fits = spreads <= self.reach * (1.0 if squarings else _PRECISE_SHARE)
-            if fits.any():
-                centred = not fits[0]
-                return _Shift(squarings, centred, compact(offsets[int(centred), squarings] * 2**squarings))
+            limit, factor = self.reach * (1.0 if squarings else _PRECISE_SHARE), 2**squarings
+            if keys is not None and spreads[3] <= min(limit, spreads[0].item()):
+                return _Shift(squarings, False, compact(offsets[2, squarings] * factor), keys[squarings] * factor)
+            for centred in (False, True):
+                if spreads[int(centred)] <= limit:
+                    return _Shift(squarings, centred, compact(offsets[int(centred), squarings] * factor))
         return None
 
 
@@ -152,11 +172,11 @@ def _mean(op: Operation, x: Traced) -> Traced:
     return (x * (mask / counts)).sum([axis], keepdim=True)
 
 
-def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced]:
-    """The softmax of scores that are centred already, and the logarithm of its denominator."""
+def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced, Traced]:
+    """For scores that are centred already: the softmax's numerator and denominator, and its logarithmic sum."""
     axis = get_attribute(op, "axis")
     mask = x.emitter.wrap(op.operands[1])
-    squarings, _, offset = shift
+    squarings, _, offset, _ = shift
     powers = ((x if offset is None else x - offset) / 2**squarings).apply("exp") * mask
     total = powers.sum([axis], keepdim=True)
     if offset is None and isinstance(mask, Tensor):
@@ -172,4 +192,4 @@ def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced]:
             powers = (powers * total.apply("power", -1, relative=ROUGH_FIT)) ** 2
             total = powers.sum([axis], keepdim=True).roughly(ROUGH)
         logarithm = logarithm + total.apply("log") * 2**left
-    return (powers / total).within(0, 1), logarithm
+    return powers, total, logarithm

@@ -19,8 +19,6 @@ from ringloom.support.bits import ceil_log2
 
 # A deeper series takes too many products: this depth is degree 2047.
 MAX_DEPTH = 11
-# A series converges slowly at a kink, so past this depth a kink goes through a step function.
-_MAX_DEPTH_OF_KINK = 10
 SMALLEST_GAP = 2.0**-32
 """As a share of the interval's radius. Below it, float64 no longer finds the stages of a step."""
 # Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
@@ -189,9 +187,7 @@ def has_jumps(formula: Formula, low: float, high: float) -> bool:
 
 def series_depths(line: Fit | None) -> range:
     """The depths at which a single series is worth trying."""
-    if line is None or not line.breaks:
-        return range(1, MAX_DEPTH + 1)
-    return range(0) if any(each.jump for each in line.breaks) else range(1, _MAX_DEPTH_OF_KINK + 1)
+    return range(0) if line is not None and any(each.jump for each in line.breaks) else range(1, MAX_DEPTH + 1)
 
 
 def step_fits(line: Fit, flags: bool = False) -> Iterator[Fit]:

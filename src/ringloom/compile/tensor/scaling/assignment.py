@@ -166,9 +166,17 @@ class ScaleAssignment:
         return scale, 0
 
     def _common(self, value: SSAValue, sources: list[SSAValue]) -> StorageScale:
-        """A free scale for a value that joins others, with the columns of the one whose columns differ most."""
-        profiles = [_profile(self._scales[source].factor) for source in sources]
-        return self._free(value, max(profiles, key=lambda each: (each.max() / each.min()).item()), lambda _: True)
+        """A free scale for a value that joins others, with the columns of the one whose columns differ most.
+
+        Those must suit the value. The gains of a normalisation do not suit the sum that it goes into.
+        """
+        profile = max((_profile(self._scales[source].factor) for source in sources), key=_spread)
+        if profile.numel() > 1 and (seen := self._seen.get(value)) and seen.peaks.any():
+            shape = (1,) * (seen.peaks.dim() - profile.dim()) + tuple(profile.shape)
+            along = [axis for axis, size in enumerate(shape) if size == 1]
+            peaks = seen.peaks.amax(along, keepdim=True) if along else seen.peaks
+            profile = ONE if _spread(peaks / profile) > _spread(peaks) else profile
+        return self._free(value, profile, lambda _: True)
 
     def _scale_of_map(self, op: Operation, linear: LinearMap, given: StorageScale) -> StorageScale:
         result = op.results[0]
@@ -285,6 +293,10 @@ def _profile(factor: Tensor) -> Tensor:
     """A scale's sizes as powers of two, or just 1 if they are all alike."""
     sizes = factor.abs()
     return compact(nearest_power(sizes / sizes.max())) if sizes.max() > _COLUMN_RATIO * sizes.min() else ONE
+
+
+def _spread(sizes: Tensor) -> float:
+    return (sizes.max() / sizes[sizes > 0].min()).item()
 
 
 def _coarse_profile(sizes: Tensor) -> Tensor:

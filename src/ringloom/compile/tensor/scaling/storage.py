@@ -98,8 +98,10 @@ def equate(first: StorageScale, second: StorageScale, in_loop: bool = False) -> 
         others = {v: p for v, p in ratio.powers.items() if v is not variable}
         if variable.kind is INVARIANT and not in_loop:
             continue
-        if variable.kind is GAIN and _is_small_integer(ratio.factor):
-            # Multiplying by an integer costs no level, so the scales had better stay as they are.
+        is_squared = any(other.kind is GAIN and other.exponent > 1 for other in ratio.powers)
+        if variable.kind is GAIN and _is_small_integer(ratio.factor) and not is_squared:
+            # Multiplying by an integer costs no level, so the scales had better stay as they are. But beside the square
+            # of a sum, the sum's terms would be stored that many times too small.
             for other in ratio.powers:
                 other.solution = StorageScale(ratio.factor.new_ones(()))
             return is_one(ratio.factor)
