@@ -16,9 +16,11 @@ The beam has up to 128 states, and the tests hold it to 5% of exhaustive search 
 - Nothing is bootstrapped inside a polynomial or a linear map (partial sums have no tight bound).
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ringloom.support.bits import floor_log2, lowest_bit
@@ -65,7 +67,7 @@ class _Choice(NamedTuple):
 
 
 class _Path(NamedTuple):
-    """`demands` has a bit mask of levels for each live value. `owed` estimates the bootstraps that they will cause, so
+    """`demands` has a bit mask of levels for each live value. `owed` estimates the time that they will still cost, so
     that unlike paths can be ranked."""
 
     demands: list[int]
@@ -80,10 +82,7 @@ def place(nodes: Sequence[Node]) -> Placement | None:
     if any(level < node.floor for level, node in zip(reach, nodes, strict=True)):
         return None
     width = min(max(_SEARCH_STEPS // max(len(nodes), 1), _WIDTHS.start), _WIDTHS[-1])
-    rows = (node.restoring(level) for node, level in zip(nodes, reach, strict=True))
-    price = [min((each / (level + 1) for level, each in enumerate(row)), default=0.0) for row in rows]
-    for number, node in enumerate(nodes):
-        price[number] = price[number] or max((price[operand] for operand in node.operands), default=0.0)
+    outlooks = _outlooks(nodes, reach)
     # A fresh input meets any demand for free, so the search need not tell its demands apart.
     top = max((node.ceiling + node.levels for node in nodes), default=0)
     free = {n for n, node in enumerate(nodes) if reach[n] == top and not (node.operands or any(node.seconds))}
@@ -97,8 +96,8 @@ def place(nodes: Sequence[Node]) -> Placement | None:
         operands = sorted(set(nodes[number].operands) - free)
         added = [operand for operand in operands if operand not in live]
         live += added
-        columns = [(live.index(operand), price[operand]) for operand in operands]
-        step = _Step(nodes[number], reach[number], price[number], own, len(added), columns, {})
+        columns = [(live.index(operand), outlooks[operand]) for operand in operands]
+        step = _Step(nodes[number], reach[number], outlooks[number], own, len(added), columns, {})
         paths = _prune([extended for path in paths for extended in step.extend(path)], width)
 
     levels, restored = _unwind(paths[0])
@@ -109,14 +108,14 @@ def place(nodes: Sequence[Node]) -> Placement | None:
 
 
 class _Step(NamedTuple):
-    """A node's turn: it settles the demands in column `own`, and makes its own in `columns`, each with its price."""
+    """A node's turn: it settles the demands in column `own`, and makes its own in `columns`, each with its outlook."""
 
     node: Node
     reach: int
-    price: float
+    outlook: Sequence[float]
     own: int | None
     new_columns: int
-    columns: list[tuple[int, float]]
+    columns: list[tuple[int, Sequence[float]]]
     known: dict[int, list[tuple[int, int | None, float]]]
 
     def extend(self, path: _Path) -> Iterator[_Path]:
@@ -125,9 +124,9 @@ class _Step(NamedTuple):
         if demands not in self.known:
             self.known[demands] = _options(node, demands, self.reach)
         for level, restored, seconds in self.known[demands]:
-            masks, owed, needed = others.copy(), path.owed - self.price * _highest(demands), level + node.levels
-            for column, price in self.columns:
-                owed += price * max(needed - _highest(masks[column]), 0)
+            masks, owed, needed = others.copy(), path.owed - self.outlook[_highest(demands)], level + node.levels
+            for column, outlook in self.columns:
+                owed += max(outlook[needed] - outlook[_highest(masks[column])], 0)
                 masks[column] |= 1 << needed
             yield _Path(masks, path.seconds + seconds, owed, _Choice(level, restored, path.choices))
 
@@ -140,6 +139,26 @@ def _highest_levels(nodes: Sequence[Node]) -> list[int]:
         reach.append(min([node.ceiling, *(offered[operand] - node.levels for operand in node.operands)]))
         offered.append(max(reach[-1], len(node.restoring(reach[-1])) - 1))
     return reach
+
+
+def _outlooks(nodes: Sequence[Node], reach: Sequence[int]) -> list[list[float]]:
+    """For each node and level, about how much more time it takes to supply that level than the lowest.
+
+    It takes the graph for a tree, in which no two users share a value's work.
+    """
+    outlooks: list[list[float]] = []
+    for node, top in zip(nodes, reach, strict=True):
+        operands = [outlooks[operand] for operand in set(node.operands)]
+        direct = {
+            level: node.seconds[level] + sum(each[level + node.levels] for each in operands)
+            for level in range(node.floor, top + 1)
+        }
+        least = [direct[max(level, node.floor)] for level in range(top + 1)]
+        for floor, row in node.bootstrap.items():
+            if (start := direct.get(max(floor, node.floor))) is not None:
+                least = [min(pair) for pair in zip_longest(least, (start + each for each in row), fillvalue=math.inf)]
+        outlooks.append([each - least[0] for each in least])
+    return outlooks
 
 
 def _highest(demands: int) -> int:
