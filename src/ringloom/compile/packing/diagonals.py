@@ -23,6 +23,8 @@ from ringloom.support.errors import PlanningError
 
 # A map with fewer entries than this chains its giant steps: see `is_chained`.
 _CHAINED_BELOW = 1 << 22
+# Up to so many baby steps take one round.
+_ONE_ROUND = 16
 # Past these, a build takes many minutes: diagonals, the values that they hold, and entries that have to be listed.
 _MAX_DIAGONALS = 1 << 22
 _MAX_VALUES = 1 << 33
@@ -34,12 +36,17 @@ _COMPARED_BELOW = 1 << 24
 
 
 class Terms(NamedTuple):
-    """One entry for each diagonal of each pair of ciphertexts."""
+    """One entry for each diagonal of each pair of ciphertexts.
+
+    Many baby steps go in two rounds, which take far fewer keys. `firsts` is the share of the first, whose rotations
+    follow one another as chained giant steps do.
+    """
 
     outputs: Integers
     giants: Integers
     inputs: Integers
     babies: Integers
+    firsts: Integers
 
 
 class Partner(NamedTuple):
@@ -53,9 +60,9 @@ class Partner(NamedTuple):
 
 
 class Submatrix(NamedTuple):
-    """A matrix from some of the core's input ciphertexts to some of its outputs."""
+    """A matrix from some of the core's input ciphertexts, each after a shift, to some of its outputs."""
 
-    inputs: list[int]
+    inputs: list[list[int]]
     outputs: list[int]
     matrix: BlockMatrix
 
@@ -175,7 +182,16 @@ class Diagonals:
         distinct, which = np.flatnonzero(is_used), is_used.cumsum()[shifts] - 1
         chained, counts = self.is_chained, (groups * np.count_nonzero(np.bincount(inputs)), groups * self._target.count)
         babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)
-        return Terms(outputs, giants[which], inputs, babies[which])
+        firsts = np.zeros_like(babies)
+        own, where = np.unique(babies, return_inverse=True)
+        if len(own) > _ONE_ROUND:
+            seconds, firsts = split_shifts(own, self._modulus, keys, True, 0, counts[0])
+            babies, firsts = (seconds + firsts)[where], firsts[where]
+        return Terms(outputs, giants[which], inputs, babies[which], firsts[which])
+
+    def shifted(self, terms: Terms) -> Integers:
+        """A number for each term's input after the first round of baby steps."""
+        return terms.inputs * self._modulus + terms.firsts
 
     def moves(self, labels: Integers) -> tuple[Integers, Integers, Integers] | None:
         """Outputs, inputs and shifts, if each diagonal is the gain in all the used slots and so needs no product."""
@@ -201,11 +217,11 @@ class Diagonals:
         if (sliding := self._reduction.sliding).bits:
             giants = sliding.inside + terms.giants % formula.period
             named = terms._replace(giants=giants, babies=(terms.babies + terms.giants - giants) % self._modulus)
-        arguments = np.stack(named, 1)
+        arguments = np.stack(named[:4], 1)
         if partner:
             seconds = np.minimum(terms.inputs + partner.inputs, self._source.count - 1)
             second = named._replace(inputs=seconds, babies=named.babies + partner.shift)
-            arguments = np.concatenate([arguments, np.stack(second, 1)])
+            arguments = np.concatenate([arguments, np.stack(second[:4], 1)])
         size = len(arguments) * formula.period // formula.grain
         self._limit(size <= _MAX_VALUES)
         if size > _COMPARED_BELOW or formula.core.weighted:
@@ -223,10 +239,11 @@ class Diagonals:
         _, component = connected_components(coo_array(links, (size, size)), directed=False)
         order = np.argsort(component[terms.inputs], kind="stable")
         for members in np.split(order, np.flatnonzero(np.diff(component[terms.inputs[order]])) + 1):
-            inputs, local_inputs = np.unique(terms.inputs[members], return_inverse=True)
+            shifted, local_inputs = np.unique(self.shifted(terms)[members], return_inverse=True)
+            inputs, babies = np.stack(np.divmod(shifted, self._modulus), 1), (terms.babies - terms.firsts)[members]
             outputs, local_outputs = np.unique(terms.outputs[members], return_inverse=True)
             _, first, numbers = np.unique(kinds[members], return_index=True, return_inverse=True)
-            table = np.stack([local_outputs, terms.giants[members], local_inputs, terms.babies[members], numbers], 1)
+            table = np.stack([local_outputs, terms.giants[members], local_inputs, babies, numbers], 1)
             table, own = table[np.lexsort(table.T[::-1])], arguments[members[first]]
             matrix = BlockMatrix(len(inputs), len(outputs), table, own, None, self.is_chained, formula)
             yield Submatrix(inputs.tolist(), outputs.tolist(), matrix)

@@ -10,9 +10,11 @@ several groups of ciphertexts take the same steps, two groups go as one, which h
 gets a `Partner`, which halves the products and one kind of step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal
 
 from ringloom.compile.packing.diagonals import Partner, Submatrix
@@ -78,7 +80,14 @@ class Route:
             # Below the source's period, the core reads the whole sum from one slot.
             return _rotate_and_add(total, reduction.sums, partial & -reduction.source.period, recipe)
 
-        def operand(number: int) -> Part:
+        def operands(inputs: list[list[int]]) -> Iterator[Part]:
+            for number, own in groupby(inputs, itemgetter(0)):
+                x, done = paired(number), 0
+                for _, shift in own:
+                    x, done = recipe.rotate(x, shift - done) if shift else x, shift
+                    yield x
+
+        def paired(number: int) -> Part:
             if not isinstance(pairing, Partner):
                 return source(number, 0)
             other = number + pairing.inputs
@@ -86,7 +95,7 @@ class Route:
 
         results: dict[int, Part] = {}
         for piece in self.matrices:
-            transformed = recipe.transform(list(map(operand, piece.inputs)), piece.matrix)
+            transformed = recipe.transform(list(operands(piece.inputs)), piece.matrix)
             results.update(zip(piece.outputs, transformed, strict=True))
         for output, number, shift in self.moves:
             moved = source(number, shift)

@@ -167,14 +167,15 @@ class Router:
             terms, outputs = diagonals.terms(labels, self.keys, runs), reduction.outputs.shape[1]
             giants, shift = np.unique(terms.giants), pairing.shift if isinstance(pairing, Partner) else 0
             work = reduction.doublings + products * ratios.product + ratios.division * outputs
-            work += ratios.baby_step * count_rotations(terms.inputs, terms.babies)
-            work += ratios.decomposition * np.count_nonzero(np.bincount(terms.inputs[terms.babies != 0]))
-            work += count_rotations(terms.outputs, terms.giants)
+            shifted, babies = diagonals.shifted(terms), terms.babies - terms.firsts
+            work += ratios.baby_step * count_rotations(shifted, babies)
+            work += ratios.decomposition * len(np.unique(shifted[babies != 0]))
+            work += count_rotations(terms.outputs, terms.giants) + count_rotations(terms.inputs, terms.firsts)
             if pairing:
                 work += np.count_nonzero(np.bincount(terms.inputs)) * (2 if shift else 1) + outputs
             steps = np.diff(giants, prepend=0) if diagonals.is_chained else giants
-            keys = self._key_cost(reduction, terms.babies, steps, [shift]) + costs.PAIRING * bool(pairing)
-            return runs * work + keys, terms, pairing
+            keys = self._key_cost(reduction, babies, np.diff(np.unique(terms.firsts), prepend=0), steps, [shift])
+            return runs * work + keys + costs.PAIRING * bool(pairing), terms, pairing
 
         found = [priced(None, labels, products)]
         if self.keys.conjugates and found[0][0] > _WORTH_PAIRING:

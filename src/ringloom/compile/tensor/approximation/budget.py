@@ -6,6 +6,9 @@ use a chain of minimax polynomials for the sign (Lee, Lee, No and Kim 2021). Gra
 results. The search starts low, improves the fits with the largest effect, and stops when a run of the whole program on
 up to 1,024 samples meets the bound with a factor of 1.5 to spare. All the other samples then run, and any that come
 near the bound join the search. So do unusual inputs on which the fits fail, and which the guard would let through.
+
+A deep network magnifies errors most on the rare inputs that it is undecided about. So there the factor to spare follows
+the tail of the samples' errors, taken as a power law.
 """
 
 import math
@@ -22,11 +25,12 @@ from torch import Tensor
 from xdsl.ir import Operation
 
 from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.margins import far_reach
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.analysis.sensitivity import Leeway, group_of, probe
 from ringloom.compile.analysis.tolerance import WHOLE_ERROR
 from ringloom.compile.analysis.unusual import unusual_samples
-from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits
+from ringloom.compile.tensor.approximation.candidates import Candidate, CandidateFits, near_range
 from ringloom.compile.tensor.approximation.doubts import Doubts
 from ringloom.compile.tensor.approximation.fits import Fit, on_nodes
 from ringloom.compile.tensor.emitter import formula_of
@@ -43,8 +47,6 @@ _MANY_FUNCTIONS = 24
 _DEEP_SHARE = 0.6
 # The real numbers that one bootstrap restores.
 _IN_A_BOOTSTRAP = 2**16
-# A relative error is bounded on the samples' range, widened by this factor at both ends.
-_NEAR = 2.0
 # New inputs meet larger errors than the samples did, by up to this factor.
 _UNSEEN = 1.5
 # The search runs on at most this many samples, and on fewer if they pass `_WORK` elements. Both bound the build's time.
@@ -56,6 +58,8 @@ _DAMPING = 0.8
 _LARGEST_STEP = 8
 # When a run on all samples fails, the search takes in this many of the worst.
 _ADDED = 3
+# So many of the worst stand for all the samples of a deep program, once none of those fails.
+_TAIL = 10
 # If the fits fail on unusual inputs, a second search takes in this many of the worst.
 _UNUSUAL = 32
 # Where other fits cannot reach the goal, a fit that is already far below it gets no deeper. For n functions, that is
@@ -103,7 +107,8 @@ def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> 
     runs, functions = ranges.runs, list(doubts.domains)
     candidates = _candidates(ranges, sets, doubts)
     steps = {op: _first_close(op, candidates[op], ranges) for op in functions}
-    allowed = SHARE if len(functions) < _MANY_FUNCTIONS else _DEEP_SHARE
+    is_deep = len(functions) >= _MANY_FUNCTIONS
+    allowed, unseen = _DEEP_SHARE if is_deep else SHARE, _UNSEEN
     judge = _Judge(sets, doubts.margins)
     prices = {op: max(math.prod(shape_of(op.operands[0])) / _IN_A_BOOTSTRAP, 1) for op in functions}
 
@@ -142,11 +147,16 @@ def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> 
         shares = [
             max(_UNSEEN * error, worst[group_of(position)].item()) for position, error in enumerate(measured[:-1])
         ]
-        excess = max(*shares, _UNSEEN * measured[-1], worst[-1].item()) / allowed
+        excess = max(*shares, unseen * max(measured), worst[-1].item()) / allowed
         if excess <= 1 and overrun is None:
-            if judge.add_worst_samples(fits, allowed):
-                continue
-            return fits, shares
+            if judge.has_the_tail:
+                return fits, shares
+            scores = judge.other_samples(fits)
+            if is_deep and not runs.is_undersampled and max(scores.values(), default=math.inf) <= allowed:
+                unseen = max(unseen, judge.add_tail(fits, scores) * allowed / SHARE)
+            elif not judge.add_worst_samples(scores, max(measured), allowed):
+                return fits, shares
+            continue
         total = math.hypot(*(candidate.error for candidate in chosen.values()))
         if overrun is not None:
             # The errors before it push an operand out of its interval, where a polynomial explodes.
@@ -165,8 +175,7 @@ def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> 
 
 def _first_close(op: Operation, candidates: CandidateFits, ranges: Ranges) -> int:
     """The first candidate within the relative error that a function of a positive operand asks for."""
-    bound, seen = get_attribute(op, "relative"), ranges.seen.get(op.operands[0])
-    low, high = (seen.low / _NEAR, seen.high * _NEAR) if seen else (-math.inf, math.inf)
+    bound, (low, high) = get_attribute(op, "relative"), near_range(op, ranges)
     if share := get_attribute(op, "share"):
         bound, low, high = share * ranges.runs.request.tolerance, -math.inf, math.inf
     index = 0
@@ -192,6 +201,10 @@ def _candidates(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts)
     return {op: CandidateFits(op, ranges, doubts, known[op], exactness) for op in functions}
 
 
+_Scores = dict[tuple[int, int], float]
+"""Errors by the number of a sample, and the calls that it goes through."""
+
+
 class _Piece(NamedTuple):
     """Some samples, with the results and the jumps' operands that the exact functions give on them."""
 
@@ -207,7 +220,7 @@ class _Judge:
     """
 
     def __init__(self, sets: Sequence[CalibrationRuns], guarded: Mapping[Operation, float]) -> None:
-        self._runs, self._guarded = sets[0], guarded
+        self._runs, self._guarded, self.has_the_tail = sets[0], guarded, False
         self._exact: dict[tuple[tuple[int, ...], int], _Piece] = {}
         self._pieces = [self._exactly(each, numbers) for each in sets for numbers in each.pieces(_WORK, _SAMPLES)]
 
@@ -231,11 +244,11 @@ class _Judge:
         measured = (self._measure(piece, fits) for piece in self._pieces)
         return torch.cat([errors.amax(1).where(~outside, 0.0) for errors, outside, _ in measured])
 
-    def add_worst_samples(self, fits: Mapping[Operation, Fit], allowed: float) -> bool:
-        """Runs all the other samples, and keeps for the search any that are worse than its own. Says if there were."""
-        runs, worst = self._runs, self(fits)[0]
+    def other_samples(self, fits: Mapping[Operation, Fit]) -> _Scores:
+        """The largest error on each typical sample that the search does not have. An overrun counts as infinite."""
+        runs = self._runs
         known = torch.cat([piece.numbers for piece in self._pieces if piece.runs is runs])
-        scores: dict[tuple[int, int], float] = {}
+        scores: _Scores = {}
         for numbers, calls in runs.every():
             if len(numbers := numbers[~torch.isin(numbers, known)]):
                 piece = self._exact.get(key := (tuple(numbers.tolist()), calls)) or self._exactly(runs, numbers, calls)
@@ -244,11 +257,26 @@ class _Judge:
                 errors, outside, _ = self._measure(piece, fits)
                 shares = errors.amax(1).where(~outside, math.inf)
                 scores |= {(n, calls): share for n, share in zip(numbers.tolist(), shares.tolist(), strict=True)}
+        return scores
+
+    def add_worst_samples(self, scores: _Scores, worst: float, allowed: float) -> bool:
+        """Keeps for the search some samples that are worse than its own `worst`. Says if there were any."""
         # The factor for unseen inputs is there for errors like these, so only a sample that uses it up counts.
-        failed = [key for key, share in scores.items() if share > max(worst) and share * math.sqrt(_UNSEEN) > allowed]
-        for number, calls in sorted(failed, key=scores.__getitem__, reverse=True)[:_ADDED]:
-            self._pieces.append(self._exactly(runs, torch.tensor([number]), calls))
+        failed = {key: share for key, share in scores.items() if share > worst and share * math.sqrt(_UNSEEN) > allowed}
+        self._add(failed, _ADDED)
         return bool(failed)
+
+    def add_tail(self, fits: Mapping[Operation, Fit], scores: _Scores) -> float:
+        """Keeps the worst samples for the search, and says how many times worse than any a rare new input may be."""
+        own = [self._measure(piece, fits)[0].amax(1) for piece in self._pieces if piece.runs is self._runs]
+        errors = torch.cat([*own, torch.tensor(list(scores.values()), dtype=torch.float64)])
+        self._add(scores, _TAIL)
+        self.has_the_tail = True
+        return far_reach(errors) / errors.max().item() if errors.any() else 1.0
+
+    def _add(self, scores: _Scores, count: int) -> None:
+        for number, calls in sorted(scores, key=scores.__getitem__, reverse=True)[:count]:
+            self._pieces.append(self._exactly(self._runs, torch.tensor([number]), calls))
 
     def _measure(self, piece: _Piece, fits: Mapping[Operation, Fit]) -> tuple[Tensor, Tensor, Operation | None]:
         """A row of errors for each sample, which samples overrun a fit, and the first function that one overruns."""

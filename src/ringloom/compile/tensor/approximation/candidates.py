@@ -26,6 +26,15 @@ _FLOOR = 0.003
 _DEVIATIONS = 3.0
 # No deeper fit is tried after one that errs by less than this.
 _NEGLIGIBLE = 1e-6
+# A relative error is bounded on the samples' range, widened by this factor at both ends. Beyond, it counts this much.
+_NEAR = 2.0
+_OUTSIDE = 0.3
+
+
+def near_range(op: Operation, ranges: Ranges) -> tuple[float, float]:
+    """Where the relative error that a function of a positive operand asks for has to hold."""
+    seen = ranges.seen.get(op.operands[0])
+    return (seen.low / _NEAR, seen.high * _NEAR) if seen else (-math.inf, math.inf)
 
 
 class Candidate(NamedTuple):
@@ -80,7 +89,7 @@ class CandidateFits:
             mass = relative.square().sum((0, 1)).double().flatten()
             self._density += torch.bincount(bins.long().clamp_max(_BINS - 1).flatten(), mass, _BINS)
         self._known: list[Candidate] = []
-        self._more = self._by_depth()
+        self._more = self._rough(*near_range(op, ranges)) if "relative" in op.attributes else self._by_depth()
 
     def candidate(self, index: int) -> Candidate | None:
         """Candidate number `index`, or None past the last. Each is closer than the one before."""
@@ -114,6 +123,14 @@ class CandidateFits:
         # A function that falls to nothing, like exp, is no better for being followed all the way down.
         limit = math.log(1e3) / (sizes.max() / sizes.min()).log().item()
         return min(max((slope - doubt).item(), 0.0), 1.0, limit)
+
+    def _rough(self, low: float, high: float) -> Iterator[Candidate]:
+        """The least relative error on [low, high]. A later step undoes it, so the gradients say nothing about it."""
+        for depth in series_depths(None):
+            x = on_nodes(self._low, self._high, max(2048, 16 << depth))
+            importance = torch.where((low <= x) & (x <= high), 1.0, _OUTSIDE) / self._formula(x).abs()
+            series = chebyshev.minimax(self._formula(x), importance, 2**depth - 1)
+            yield self._assess(series_fit(self._low, self._high, series))
 
     def _by_depth(self) -> Iterator[Candidate]:
         for depth in series_depths(self._line):

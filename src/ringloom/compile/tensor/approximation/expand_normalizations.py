@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,18 @@ _WIDE_RATIO = 128
 _SMALL_MEAN = 2.5
 # Both are taken from no fewer samples, whatever they cost.
 _FEWEST = 16
+# A position stands out if its variance is this many times the median on every sample.
+_OUTLYING = 4.0
+# Scaling such positions takes two levels, which a range that is this many times narrower makes up for.
+_WORTH_TWO_LEVELS = 16.0
+
+
+class _Seen(NamedTuple):
+    """What the samples say of a normalisation. `sizes` divide the variances of the positions that always stand out."""
+
+    is_wide: bool = False
+    is_near_zero: bool = False
+    sizes: Tensor | float = 1.0
 
 
 def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
@@ -35,41 +48,52 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
     A single vector gains nothing from that, as its sums take no level.
     """
     ops = [op for op in compilation.program.walk() if isinstance(op, NormalizeOp)]
-    wide, near_zero = _survey(compilation, ops) if ops else ((), ())
+    seen = _survey(compilation, ops) if ops else {}
     for op in ops:
         x = Traced(Emitter.before(op, compilation.material_bindings), op.operands[0])
-        axes = op.get("axes")
+        axes, (is_wide, is_near_zero, sizes) = op.get("axes"), seen.get(op, _Seen())
         length = math.prod(x.shape[axis] for axis in axes)
-        if op.get("centre") and op in near_zero and math.prod(x.shape) > length:
+        if op.get("centre") and is_near_zero and math.prod(x.shape) > length:
             mean = x.mean(axes, keepdim=True)
             variance = ((x * x).mean(axes, keepdim=True) - mean * mean).within(0, torch.finfo(torch.float32).max)
             x = x - mean
         else:
             x = x - x.mean(axes, keepdim=True) if op.get("centre") else x
             variance = (x * x).mean(axes, keepdim=True)
-        variance = variance + op.get("epsilon")
-        if op not in wide:
+        variance = (variance + op.get("epsilon")) / sizes
+        if not is_wide:
             scale = variance**-0.5
         else:
             scale = variance.apply("power", -0.5, relative=ROUGH_FIT)
             scale = scale * (variance * scale * scale).roughly(ROUGH) ** -0.5
-        bound = math.sqrt(length)
+        scale, bound = scale * sizes**-0.5, math.sqrt(length)
         rewriter.replace(op, (x * scale).within(-bound, bound).value, scale.value)
 
 
-def _survey(compilation: Compilation, ops: Sequence[Operation]) -> tuple[set[Operation], set[Operation]]:
-    """Those whose variances span a wide range, and those whose means are small beside their deviations."""
+def _survey(compilation: Compilation, ops: Sequence[Operation]) -> dict[Operation, _Seen]:
     runs = CalibrationRuns(compilation)
-    seen: dict[Operation, list[Tensor]] = defaultdict(list)
+    seen: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def record(op: Operation, x: Tensor) -> list[Tensor]:
         _, factor = results = runs.evaluator.function_of(op)(x)
         mean = x.mean([1 + axis for axis in get_attribute(op, "axes")], keepdim=True)
-        seen[op].append(torch.stack([-factor.min(), factor.max(), (mean * factor).abs().max()]))
+        seen[op].append((factor**-2, (mean * factor).abs().max()))
         return results
 
     for numbers in () if runs.request.proven else runs.pieces(SURVEY_WORK, fewest=_FEWEST):
         runs.run(numbers, functions={op: partial(record, op) for op in ops})
-    ends = {op: torch.stack(parts).amax(0) for op, parts in seen.items()}
-    wide = {op for op, (least, most, _) in ends.items() if most > math.sqrt(_WIDE_RATIO) * -least}
-    return wide, {op for op, (*_, mean) in ends.items() if mean <= _SMALL_MEAN and not runs.is_undersampled}
+    found = {}
+    for op, parts in seen.items():
+        variances, means = torch.cat([each for each, _ in parts]), torch.stack([each for _, each in parts])
+        # The first axis may hold independent rows, which have to be treated alike.
+        least = variances.flatten(0, 1).amin(0)[None] / variances.median()
+        sizes = least.where(least > _OUTLYING, 1.0)
+        is_narrower = len(variances) >= _FEWEST and _ratio(variances) > _WORTH_TWO_LEVELS * _ratio(variances / sizes)
+        is_wide = _ratio(variances / sizes if is_narrower else variances) > _WIDE_RATIO
+        is_near_zero = bool(means.max() <= _SMALL_MEAN) and not runs.is_undersampled
+        found[op] = _Seen(is_wide, is_near_zero, sizes if is_narrower else 1.0)
+    return found
+
+
+def _ratio(values: Tensor) -> float:
+    return (values.max() / values.min()).item()

@@ -23,6 +23,7 @@ from ringloom.compile.tensor.scaling.storage import (
     GAIN,
     INPUT,
     INVARIANT,
+    TOO_SMALL,
     StorageScale,
     Variable,
     balance,
@@ -72,6 +73,7 @@ class ScaleAssignment:
         self._scales: dict[SSAValue, StorageScale] = {}
         self._depths: dict[SSAValue, int] = {}
         self._terms: dict[SSAValue, int] = {}
+        self._of_polynomials: set[Variable] = set()
         self._demands: list[_Demand] = []
         self._holds_weights = False  # whether a scale's elements may differ by the model's own factors
         request, signature = self._runs.request, self._runs.signature
@@ -131,7 +133,8 @@ class ScaleAssignment:
         result, given = op.results[0], self._scales[op.operands[0]]
         if isinstance(op, PolynomialOp):
             self._demand(op, 0, StorageScale(ONE), urgent=True)
-            return self._free(result), (len(material_of(op, self._materials)) - 1).bit_length()
+            self._of_polynomials.update((scale := self._free(result)).powers)
+            return scale, (len(material_of(op, self._materials)) - 1).bit_length()
         if isinstance(op, LinearOp):
             return self._scale_of_map(op, material_of(op, self._materials), given), 1
         if isinstance(op, semantic.Negate):
@@ -143,7 +146,7 @@ class ScaleAssignment:
             constant = constant_of(other, self._materials)
             self._holds_weights |= constant is not None and compact(constant).numel() > 1
             if is_encrypted(other):
-                scale, cost = given * self._scales[other], 1
+                scale, cost = self._raised(result, given * self._scales[other]), 1
             elif constant is not None and is_one(constant):
                 scale = given * StorageScale(ONE, {Variable(next(self._numbers), INVARIANT): 1})
             elif constant is not None and constant.all():
@@ -164,6 +167,19 @@ class ScaleAssignment:
         for index in order:
             self._demand(op, index, scale)
         return scale, 0
+
+    def _raised(self, product: SSAValue, scale: StorageScale) -> StorageScale:
+        """A product that would be stored too small, as that of a value and its reciprocal is, with a larger factor.
+
+        The polynomial that gives that factor can scale it for free.
+        """
+        stored = self._stored(product, (scale := scale.solved()).factor)
+        for variable, power in sorted(scale.powers.items(), key=lambda item: -item[0].number):
+            if stored < TOO_SMALL and power == 1 and variable in self._of_polynomials:
+                step = nearest_power(torch.tensor(max(stored, 1 / _LARGEST), dtype=torch.float64))
+                variable.solution = StorageScale(step, {Variable(variable.number, exponent=variable.exponent): 1})
+                return scale.solved()
+        return scale
 
     def _common(self, value: SSAValue, sources: list[SSAValue]) -> StorageScale:
         """A free scale for a value that joins others, with the columns of the one whose columns differ most.
