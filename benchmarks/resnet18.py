@@ -14,6 +14,7 @@ from benchmarks.judging import TOLERANCE, add_options, judge
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 TESTED = 64
+PHOTOS = "a folder with imagenet_160.zip, of 160 photos cropped to 224×224"
 
 
 class Block(nn.Module):
@@ -47,22 +48,28 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
 
 
+def read_photos(data: Path) -> Tensor:
+    """[photos, 3, 224, 224], from 0 to 1."""
+    from PIL import Image
+
+    with zipfile.ZipFile(data / "imagenet_160.zip") as archive:
+        pixels = [np.array(Image.open(archive.open(name)).convert("RGB")) for name in sorted(archive.namelist())]
+    return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous() / 255
+
+
 def load(data: Path, calibration: int) -> tuple[nn.Module, Tensor, Tensor]:
     """The model, photos to calibrate on, and others."""
     from huggingface_hub import hf_hub_download
-    from PIL import Image
 
     model = ResNet18().eval().requires_grad_(False)
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    with zipfile.ZipFile(data / "imagenet_160.zip") as archive:
-        pixels = [np.array(Image.open(archive.open(name)).convert("RGB")) for name in sorted(archive.namelist())]
-    photos = (torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous() / 255 - MEAN) / DEVIATION
+    photos = (read_photos(data) - MEAN) / DEVIATION
     return model, photos[:-TESTED][:calibration], photos[-TESTED:]
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks resnet18", description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with imagenet_160.zip, of 160 photos cropped to 224×224")
+    parser.add_argument("--data", type=Path, help=PHOTOS)
     add_options(parser, calibration=96)
     options = parser.parse_args(arguments)
     if options.data is None:

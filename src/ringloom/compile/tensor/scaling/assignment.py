@@ -23,7 +23,6 @@ from ringloom.compile.tensor.scaling.storage import (
     GAIN,
     INPUT,
     INVARIANT,
-    TOO_SMALL,
     StorageScale,
     Variable,
     balance,
@@ -43,6 +42,8 @@ _WORK = 2**24
 # A product or sum that is stored outside these sizes is scaled back, at the cost of a level.
 _SMALLEST = 2.0**-10
 _LARGEST = 2.0**12
+# A product that a polynomial can raise for free is raised from below this size.
+_SMALL_PRODUCT = 0.25
 # The columns of a map's result get scales of their own if they are this far apart, in at least so many values.
 _FAR_APART = 256
 _ENOUGH_VALUES = 16
@@ -175,7 +176,7 @@ class ScaleAssignment:
         """
         stored = self._stored(product, (scale := scale.solved()).factor)
         for variable, power in sorted(scale.powers.items(), key=lambda item: -item[0].number):
-            if stored < TOO_SMALL and power == 1 and variable in self._of_polynomials:
+            if stored < _SMALL_PRODUCT and power == 1 and variable in self._of_polynomials:
                 step = nearest_power(torch.tensor(max(stored, 1 / _LARGEST), dtype=torch.float64))
                 variable.solution = StorageScale(step, {Variable(variable.number, exponent=variable.exponent): 1})
                 return scale.solved()

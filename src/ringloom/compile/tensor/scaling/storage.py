@@ -35,7 +35,7 @@ GAIN = VariableKind(3, 2.0**40)
 
 
 # A value that is stored smaller than this wastes bits of every level.
-TOO_SMALL = 2.0**-6
+_TOO_SMALL = 2.0**-6
 
 
 @dataclass(eq=False)
@@ -139,7 +139,7 @@ def balance(values: Sequence[tuple[StorageScale, float]]) -> None:
             powers[variable][at] = power
     most = round(math.log2(FREE.freedom))
     for variable, own in sorted(powers.items(), key=lambda item: item[0].number):
-        if variable.kind is FREE and min(logs[at] for at in own) < math.log2(TOO_SMALL):
+        if variable.kind is FREE and min(logs[at] for at in own) < math.log2(_TOO_SMALL):
             moved = {step: [logs[at] + step * power for at, power in own.items()] for step in range(most + 1)}
             # A value that is too large is as bad, since some constant has to shrink it again, and is then too small.
             best = min(moved, key=lambda step: sum(4 ** min(abs(size), 100) for size in moved[step]))
