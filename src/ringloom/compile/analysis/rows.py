@@ -1,8 +1,9 @@
 """Proves that a function treats the rows of its inputs one by one, and all alike.
 
 `encrypt` takes another number of rows than the example has only when rows are proved independent. The proof follows the
-first axis through the program. It holds if every linear map leaves that axis alone, and every constant or other input
-that meets it is the same along it. A mean over the rows, or a weight for each row, ends it.
+first axis through the program. It holds if every linear map does the same to each row, and every constant or other
+input that meets the rows is the same for all. A reshape may merge them with other axes, as attention does with its heads
+and tokens. A mean over the rows, or a weight for each row, ends it.
 
 A program shows nothing of an axis of length 1, so for an example with one row the proof runs on a second capture with
 three. `build` also runs the function on calibration rows together and apart, which exposes a factor such as `len(x)`,
@@ -10,16 +11,22 @@ and a Python branch on the number of rows.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.compile.analysis.walker import Walker
 from ringloom.compile.ops.operation import Rows, meeting_rows
 from ringloom.compile.ops.table import tensor_operation
-from ringloom.compile.tensor.emitter import Materials
+from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
+from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import carried_values, returned, shape_of
+from ringloom.ir.dialects import logical, tensor
 
 # The most sets of inputs that are tried as the ones with rows, largest first.
 _MAX_TRIES = 64
@@ -44,12 +51,23 @@ def independent_rows(function: func.FuncOp, materials: Materials) -> tuple[int, 
 
 
 def row_axes(function: func.FuncOp, materials: Materials, positions: Sequence[int]) -> dict[SSAValue, int]:
-    """The axis that holds the rows in each value that has them, where the inputs at `positions` do."""
+    """The axis that holds the rows, each in one stretch, in every value that has such an axis."""
     facts = _RowFinder(function, materials, positions).facts
-    return {value: rows.axis for value, rows in facts.items() if rows.axis is not None}
+    return {value: place.axis for value, place in facts.items() if place.axis is not None}
 
 
-class _RowFinder(Walker[Rows]):
+class _Place(NamedTuple):
+    """The axis of `rows` runs through all of them so many `times`, as tokens × rows does once for each token."""
+
+    rows: Rows = Rows()
+    times: int = 1
+
+    @property
+    def axis(self) -> int | None:
+        return self.rows.axis if self.times == 1 else None
+
+
+class _RowFinder(Walker[_Place]):
     """Follows the first axis of the inputs at `positions`. A variable of a loop or a branch has rows if any value that
     reaches it has, and is never taken to be uniform.
     """
@@ -58,21 +76,80 @@ class _RowFinder(Walker[Rows]):
         super().__init__()
         self._function, self._materials, self._count = function, materials, shape_of(function.args[positions[0]])[0]
         self._apart: dict[Operation, bool] = {}
-        self.walk(function.body.block, [Rows(0 if at in positions else None) for at in range(len(function.args))])
+        places = [_Place(Rows(0 if at in positions else None)) for at in range(len(function.args))]
+        self.walk(function.body.block, places)
 
-    def initial(self, value: SSAValue) -> Rows:
-        return Rows()
+    def initial(self, value: SSAValue) -> _Place:
+        return _Place()
 
-    def transfer(self, op: Operation, facts: Sequence[Rows]) -> list[Rows]:
+    def transfer(self, op: Operation, facts: Sequence[_Place]) -> list[_Place]:
         if not op.results:
             return []
-        rows, self._apart[op] = tensor_operation(op, self._materials).rows(facts, self._count)
-        return [rows] * len(op.results)
+        operation, operands, times = tensor_operation(op, self._materials), [x.rows for x in facts], _times(facts)
+        if operation.is_elementwise() and operands and operands[0].axis is not None:
+            back = operands[0].axis - len(shape_of(op.operands[0]))
+            operands = [
+                self._as_met(x, rows, back, facts[0].times) for x, rows in zip(op.operands, operands, strict=True)
+            ]
+        rows, apart = operation.rows(operands, self._count)
+        place = _Place(rows, max(times, default=1))
+        if isinstance(op, tensor.LinearOp | logical.Linear) and operands[0].axis is not None:
+            found = _through(material_of(op, self._materials), operands[0].axis, facts[0].times, self._count)
+            axis, again = found or (None, 1)
+            place, apart = _Place(rows._replace(axis=axis), again), found is not None
+        self._apart[op] = apart and len(times) < 2
+        return [place] * len(op.results)
 
-    def join(self, a: Rows, b: Rows) -> Rows:
-        return Rows(b.axis if a.axis is None else a.axis)
+    def _as_met(self, value: SSAValue, rows: Rows, back: int, times: int) -> Rows:
+        """A constant that repeats with each row counts as uniform along their axis, which is `back` from the end."""
+        constant = constant_of(value, self._materials)
+        if not isinstance(constant, torch.Tensor) or constant.dim() < -back or constant.shape[back] == 1:
+            return rows
+        by_row = constant.movedim(back, 0).reshape(times, self._count, -1)
+        repeats = bool((by_row == by_row[:, :1]).all())
+        return rows._replace(uniform=rows.uniform | {constant.dim() + back}) if repeats else rows
+
+    def join(self, a: _Place, b: _Place) -> _Place:
+        rows, times = b if a.rows.axis is None else a
+        return _Place(Rows(rows.axis), times)
 
     def keeps_rows_apart(self) -> bool:
+        def agrees(group: Sequence[SSAValue]) -> bool:
+            places = list(map(self.fact_of, group))
+            return len(_times(places)) < 2 and meeting_rows(group, [x.rows for x in places], len(shape_of(group[0])))[1]
+
         groups = (group for op in self._function.walk() for group in carried_values(op))
-        agree = (meeting_rows(group, list(map(self.fact_of, group)), len(shape_of(group[0])))[1] for group in groups)
-        return all(self._apart.values()) and all(agree)
+        return all(self._apart.values()) and all(map(agrees, groups))
+
+
+def _times(places: Sequence[_Place]) -> set[int]:
+    return {place.times for place in places if place.rows.axis is not None}
+
+
+def _through(linear: LinearMap, axis: int, times: int, count: int) -> tuple[int, int] | None:
+    """The output's axis and `times`, if the map does the same to each of the `count` rows and mixes none."""
+    inputs, outputs, block = next(factor for factor in linear.factors if axis in factor.inputs)
+    step = math.prod(linear.input_shape[a] for a in inputs[inputs.index(axis) :]) // (times * count)
+    if not isinstance(block, Identity):
+        step = _step_after(block, step, count) if isinstance(block, Sparse) else 0
+    for at, output in enumerate(outputs if step else ()):
+        inner = math.prod(linear.output_shape[a] for a in outputs[at + 1 :])
+        again, rest = divmod(linear.output_shape[output] * inner, step * count)
+        if not rest and not step % inner:
+            return output, again
+    return None
+
+
+def _step_after(block: Sparse, step: int, count: int) -> int:
+    """How far apart the rows lie after a block if they are `step` apart before, or 0 unless it treats them alike."""
+    outputs, inputs, values = block.entries()
+    owners = inputs // step % count
+    if not block.count or (owners.bincount(minlength=count) * count != block.count).any():
+        return 0
+    after = int(outputs[owners == 1].min() - outputs[owners == 0].min())
+    if after <= 0 or not torch.equal(outputs // after % count, owners):
+        return 0
+    # Moved onto the first row, the entries of all rows have to coincide.
+    keys, order = ((outputs - owners * after) * block.shape[1] + inputs - owners * step).sort()
+    keys, values = keys.view(-1, count), values[order].view(-1, count)
+    return after if (keys == keys[:, :1]).all() and (values == values[:, :1]).all() else 0

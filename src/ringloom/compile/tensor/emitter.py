@@ -54,8 +54,14 @@ class Emitter:
     """The dtypes of the public values for which they are known."""
     binary: set[SSAValue] = field(default_factory=set)
     """Values that are known to hold only zeros and ones."""
-    filled: dict[SSAValue, tuple[Any, Any]] = field(default_factory=dict)
-    """For a value that a mask has filled with a very low number: what it was before, and 1 where it still is."""
+    flags: dict[SSAValue, bool] = field(default_factory=dict)
+    """The inputs that seem to hold only zeros and ones, each with whether the program has come to rely on that."""
+    filled: dict[SSAValue, tuple[Any, Any, Any]] = field(default_factory=dict)
+    """For a value that a mask has filled with a very low number: what it was, 1 where it still is, and that number."""
+    infinite: set[SSAValue] = field(default_factory=set)
+    """The results of public calls in which the largest number stands for infinity."""
+    empty_rows: dict[Operation, Any] = field(default_factory=dict)
+    """For a softmax whose mask depends on the inputs, what it has to make of a row that keeps nothing."""
     comparisons: dict[SSAValue, Any] = field(default_factory=dict)
     """The results of comparisons among inputs and constants, which digits may yet make exact."""
     choices: dict[SSAValue, Any] = field(default_factory=dict)

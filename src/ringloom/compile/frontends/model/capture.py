@@ -77,18 +77,20 @@ def capture_circuit(
     samples, count, notes = (None, 0, ()) if calibration is None else calibration_samples(calibration, examples, form)
 
     announce("Building: capture")
-    if earlier is None:
-        masks = additive_masks(examples, samples or ())
-    else:
-        masks = {at: (-math.inf, x.dtype) for at, x in enumerate(examples) if at < len(earlier.arguments)}
-        masks = {at: mask for at, mask in masks.items() if earlier.arguments[at].is_mask}
+    masks, kept = additive_masks(examples, samples or ()), list(earlier.arguments[: len(examples)] if earlier else ())
+    if earlier is not None:
+        masks = {at: masks.get(at, (-math.inf, examples[at].dtype)) for at, x in enumerate(kept) if x.is_mask}
     traced, examples, form = _trace_with_masks(function, examples, replace(form, masks=masks))
     if samples is not None:
         samples = tuple((x == 0).float() if at in form.masks else x for at, x in enumerate(samples))
     bounds = accepted_ranges(ranges, examples, samples, earlier)
     one = torch.ones((), dtype=torch.float64)
+    # An interface takes a mask of floats as Booleans.
+    dtypes = [x.dtype for x in examples]
+    for at, x in enumerate(kept):
+        dtypes[at] = x.dtype if x.dtype == torch.bool and dtypes[at].is_floating_point and not x.public else dtypes[at]
     arguments = tuple(
-        Argument(tuple(x.shape), x.dtype, at in clear, *bounds[at], one, name=name, is_mask=at in form.masks)
+        Argument(tuple(x.shape), dtypes[at], at in clear, *bounds[at], one, name=name, is_mask=at in form.masks)
         for at, (x, name) in enumerate(zip(examples, form.names, strict=True))
     )
     results = tuple(Result(shape, dtype, one, one, 0 * one, one, 0 * one) for shape, dtype in traced.results)
@@ -96,7 +98,7 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
 
     given = None if earlier else given_ranges(ranges, examples)
-    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier)
+    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, samples)
     marked = zip(results, returned(compilation.program.function()), choices, strict=True)
     results = tuple(replace(y, shape=shape_of(value), choice=choice) for y, value, choice in marked)
     headers = headers or Headers()

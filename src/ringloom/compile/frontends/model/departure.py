@@ -52,7 +52,9 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
         return tensor
 
     Evaluator(compilation.program, compilation.material_bindings).run([x.double()[None] for x in inputs], keep)
-    given = (x.to(a.dtype, copy=True) for x, a in zip(inputs, arguments, strict=True))
+    places = zip(trace.module.graph.find_nodes(op="placeholder"), trace.constants, strict=True)
+    dtypes = [node.meta["val"].dtype for node, constant in places if constant is None]
+    given = (x.to(dtype, copy=True) for x, dtype in zip(inputs, dtypes, strict=True))
     theirs = _Recording(trace.module)
     theirs.values = {}
     # The markers of a loop have no meaning on real tensors, so the comparison ends at the first.

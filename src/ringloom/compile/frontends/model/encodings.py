@@ -1,7 +1,7 @@
 """Makes use of inputs that are whole numbers: a client can send them one-hot, and two values need no polynomial."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -36,23 +36,64 @@ def encode_inputs(
     Afterwards a one-hot operation is the only user of an argument. The inputs at the positions `plain` get none. Those
     at `fed` take results back, so they may hold any value, and stay as they are.
     """
-    ends = {
-        block.args[position]: (int(each.ends[0].min()), int(each.ends[1].max()))
-        for position, each in enumerate(arguments)
-        if not (each.dtype.is_floating_point or each.public or position in fed)
-    }
     uses: dict[int, dict[Operation, Origin]] = {}
-    for op in [op for op in block.walk() if isinstance(op, OneHotOp) and not op.get("bits")]:
-        x = Traced(Emitter.before(op, materials), op.operands[0])
-        origin, radix = indices.origin(x), get_attribute(op, "radix")
-        low, high = ends.get(block.args[origin.position], (0, math.inf)) if origin else (0, math.inf)
-        if origin is None or origin.position in plain or high - low >= _WIDEST * radix:
-            replace(op, [is_zero(x.reshape((*x.shape, 1)) - torch.arange(radix)).value])
+    for op, origin in _one_hots(block, materials, indices, _ends(block, arguments, [*fed, *plain])).items():
+        if origin is None:
+            x = Traced(Emitter.before(op, materials), op.operands[0])
+            replace(op, [is_zero(x.reshape((*x.shape, 1)) - torch.arange(get_attribute(op, "radix"))).value])
         else:
             uses.setdefault(origin.position, {})[op] = origin
+    ends = _ends(block, arguments, fed)
     _straighten_functions(block, materials, {x: low for x, (low, high) in ends.items() if high - low <= 1})
     for position, own in uses.items():
         _send_one_hot(block.args[position], *ends[block.args[position]], own, materials)
+
+
+def tabulate_functions(
+    block: Block, emitter: Emitter, indices: Indices, arguments: Sequence[Argument], plain: Collection[int]
+) -> None:
+    """A function of an input that goes one-hot anyway is one more look-up, as in `ids != padding`."""
+    ends, materials = _ends(block, arguments, plain), emitter.materials
+    sent = {origin.position for origin in _one_hots(block, materials, indices, ends).values() if origin}
+    for op in [op for op in block.walk() if sent and isinstance(op, FunctionOp)]:
+        here, x, slope, shift = Emitter.before(op, materials), op.operands[0], 1.0, 0.0
+        while isinstance(step := x.owner, semantic.Add | semantic.Multiply):
+            if (constant := constant_of(step.operands[1], materials)) is None or constant.numel() > 1:
+                break
+            x, term = step.operands[0], slope * constant.item()
+            slope, shift = (slope, shift + term) if isinstance(step, semantic.Add) else (term, shift)
+        origin, comparison = indices.origin(Traced(here, x)), emitter.comparisons.get(op.results[0])
+        if not origin or origin.position not in sent or origin.offset.any() or (comparison and not comparison.is_whole):
+            continue
+        low, high = ends[source := block.args[origin.position]]
+        table = formula_of(op)(torch.arange(low, high + 1, dtype=torch.float64) * slope + shift)
+        if high - low > 1 and table.isfinite().all():
+            # Each entry that is not zero adds noise.
+            table = table.where((table - table.round()).abs() > 1e-12, table.round())
+            hot, usual = (Traced(here, source) - low).one_hot(len(table)), table.median()
+            found = hot.along({hot.ndim - 1: Dense((table - usual)[None])})
+            replace(op, [(found.gather(origin.places) + usual).value])
+
+
+def _ends(block: Block, arguments: Sequence[Argument], without: Collection[int]) -> dict[SSAValue, tuple[int, int]]:
+    """The least and the greatest value of each encrypted input of whole numbers."""
+    return {
+        block.args[position]: (int(each.ends[0].min()), int(each.ends[1].max()))
+        for position, each in enumerate(arguments)
+        if not (each.dtype.is_floating_point or each.public or position in without)
+    }
+
+
+def _one_hots(
+    block: Block, materials: Materials, indices: Indices, ends: Mapping[SSAValue, tuple[int, int]]
+) -> dict[Operation, Origin | None]:
+    """The one-hot operations, each with its origin if that input is among `ends`, and narrow enough to go one-hot."""
+    found: dict[Operation, Origin | None] = {}
+    for op in [op for op in block.walk() if isinstance(op, OneHotOp) and not op.get("bits")]:
+        origin = indices.origin(Traced(Emitter.before(op, materials), op.operands[0]))
+        low, high = ends.get(block.args[origin.position], (0, math.inf)) if origin else (0, math.inf)
+        found[op] = origin if high - low < _WIDEST * get_attribute(op, "radix") else None
+    return found
 
 
 def _send_one_hot(x: SSAValue, low: int, high: int, uses: dict[Operation, Origin], materials: Materials) -> None:

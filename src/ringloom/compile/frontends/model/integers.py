@@ -1,7 +1,7 @@
-"""The ranges of integers: what an input that serves as an index accepts, and whether an integer could wrap."""
+"""The ranges of integers: what an input that serves as an index or a mask accepts, and whether one could wrap."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ringloom.compile.analysis.intervals import bounds_from_ranges
 from ringloom.compile.frontends.model.pieces import Pieces, numbered, pieces_of
+from ringloom.compile.ops.table import tensor_operation
 from ringloom.compile.tensor.emitter import Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.interval import UNBOUNDED, Interval
+from ringloom.compile.tensor.interval import UNBOUNDED, Interval, between
+from ringloom.compile.tensor.maps.blocks import Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.compile.tensor.signature import Argument
 from ringloom.ir.dialects import semantic
@@ -36,18 +38,21 @@ class Origin(NamedTuple):
 
 
 class Indices:
-    """Collects the bounds within which PyTorch accepts the elements of inputs that serve as indices or labels."""
+    """Collects the bounds within which PyTorch accepts the elements of inputs that serve as indices or labels.
 
-    def __init__(self, inputs: Sequence[Traced], arguments: Sequence[Argument]) -> None:
+    `seen` has the samples of the inputs whose ranges are only guessed from those.
+    """
+
+    def __init__(self, inputs: Sequence[Traced], arguments: Sequence[Argument], seen: Mapping[int, Tensor]) -> None:
         self._positions = {value.value: position for position, value in enumerate(inputs)}
-        self._arguments = arguments
+        self._arguments, self._seen = arguments, seen
         self._valid: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def note(self, indices: object, count: int, ignored: int | None = None) -> None:
-        """Records that `indices` lie below `count`, unless they are `ignored`."""
+    def note(self, indices: object, count: int, ignored: int | None = None, least: int = 0) -> None:
+        """Records that `indices` lie from `least` to below `count`, unless they are `ignored`."""
         if not isinstance(indices, Traced) or (origin := self.origin(indices)) is None:
             return
-        ends = [0, count - 1, *([ignored] if ignored is not None and self.may_equal(indices, ignored) else [])]
+        ends = [least, count - 1, *([ignored] if ignored is not None and self.may_equal(indices, ignored) else [])]
         size = math.prod(self._arguments[origin.position].shape)
         everything = torch.full((size,), math.inf, dtype=torch.float64)
         low, high = self._valid.get(origin.position, (-everything, everything))
@@ -64,13 +69,32 @@ class Indices:
         argument = self._arguments[origin.position]
         return bool((argument.low.expand(argument.shape).flatten()[origin.places] + origin.offset <= ignored).any())
 
-    def accepted(self, given: Collection[int]) -> tuple[Argument, ...]:
-        """The arguments, accepting every valid index and no other. A range that was `given` only narrows."""
+    def span(self, indices: Traced, count: int, signed: bool) -> range:
+        """The values that indices into `count` entries may take. `signed` ones count from the end if negative."""
+        least = -count if signed else 0
+        if (origin := self.origin(indices)) is None:
+            low, high = whole_range(indices) or (least, count - 1)
+            return range(max(low, least), min(high + 1, count)) or range(count)
+        argument, seen = self._arguments[origin.position], self._seen.get(origin.position)
+        lows = argument.ends[0].expand(argument.shape) if seen is None else seen.amin(0)
+        least = least if (lows.flatten()[origin.places] + origin.offset < 0).any() else 0
+        self.note(indices, count, least=least)
+        return range(least, count)
+
+    def accepted(self, given: Collection[int], flags: Collection[int]) -> tuple[Argument, ...]:
+        """The arguments, accepting every valid index and no other. A range that was `given` only narrows.
+
+        The inputs at `flags` accept only zeros and ones, so floats among them become Booleans.
+        """
         arguments = list(self._arguments)
+        for position in flags:
+            if arguments[position].dtype.is_floating_point:
+                low, high = between(0, 1)
+                arguments[position] = replace(arguments[position], dtype=torch.bool, low=low, high=high)
         for position, valid in self._valid.items():
             argument = arguments[position]
             low, high = (bound.reshape(argument.shape) for bound in valid)
-            kept = low.isinf() | (position in given)
+            kept = low.isinf() | (position in given or position in flags)
             low, high = low.where(~kept, low.maximum(argument.low)), high.where(~kept, high.minimum(argument.high))
             if (low > high).any():
                 raise InputError(f"input {position} serves as an index, and its range holds no valid one")
@@ -104,6 +128,44 @@ class Indices:
             constant = constant_of(op.operands[1], materials)
             return None if constant is None else origin._replace(offset=origin.offset + constant)
         return origin if _is_conversion(op) else None
+
+
+def whole_range(x: Traced) -> tuple[int, int] | None:
+    """Bounds on x, if it follows from zeros and ones by sums and products with whole numbers.
+
+    The program then relies on the `flags` among those.
+    """
+    emitter, waiting = x.emitter, [x.value]
+    known: dict[SSAValue, Interval] = {}
+    while waiting:
+        value, op = waiting[-1], waiting[-1].owner
+        if value in emitter.binary or value in emitter.flags:
+            known[waiting.pop()] = between(0, 1)
+        elif (constant := constant_of(value, emitter.materials)) is not None and _is_whole(constant):
+            known[waiting.pop()] = Interval(constant.double(), constant.double())
+        elif not isinstance(op, Operation) or not _keeps_whole(op, emitter.materials):
+            return None
+        elif unknown := [each for each in op.operands if each not in known]:
+            waiting.append(unknown[0])
+        else:
+            (known[waiting.pop()],) = tensor_operation(op, emitter.materials).bounds(*map(known.get, op.operands))
+    low, high = known[x.value].extent
+    if not -UNBOUNDED < low <= high < UNBOUNDED:
+        return None
+    emitter.flags.update(dict.fromkeys(emitter.flags.keys() & known.keys(), True))
+    return round(low), round(high)
+
+
+def _is_whole(constant: Tensor) -> bool:
+    return bool((constant.double() % 1 == 0).all())
+
+
+def _keeps_whole(op: Operation, materials: Materials) -> bool:
+    if not isinstance(op, LinearOp):
+        return isinstance(op, semantic.Add | semantic.Subtract | semantic.Multiply)
+    linear = material_of(op, materials)
+    weighted = [factor.block for factor in linear.factors if not isinstance(factor.block, Identity | Ones)]
+    return linear.gain % 1 == 0 and all(_is_whole(b.values if isinstance(b, Sparse) else b.scaled()) for b in weighted)
 
 
 def _is_conversion(op: Operation) -> bool:

@@ -41,11 +41,12 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 class Lowering:
     """Lowers one trace. A value is a `Traced`, a constant tensor, a Python literal, or a list of those."""
 
-    def __init__(self, emitter: Emitter, inputs: Sequence[Traced], arguments: Sequence[Argument]) -> None:
+    def __init__(
+        self, emitter: Emitter, inputs: Sequence[Traced], arguments: Sequence[Argument], indices: Indices
+    ) -> None:
         self.emitter = emitter
-        self.indices = Indices(inputs, arguments)
+        self.indices = indices
         self.wrapping: Wrapping = {}
-        emitter.binary.update(x.value for x, each in zip(inputs, arguments, strict=True) if each.is_binary)
         self._inputs = [value.to(argument.dtype) for value, argument in zip(inputs, arguments, strict=True)]
         self._source = Source()
         self._faults: dict[str, None] = {}
@@ -187,6 +188,8 @@ class Lowering:
                 # A 16-bit result may be the work of autocast, which does not apply at run time.
                 if call.result.element_size() != 2:
                     self.emitter.dtypes[result.value] = call.result.dtype
+                if any(isinstance(x, float) and math.isinf(x) for x in call.named.values()):
+                    self.emitter.infinite.add(result.value)
                 return result
             whole = self.emitter.call(str(call.op), (), *own.args, **own.kwargs)
             parts = enumerate(call.result)

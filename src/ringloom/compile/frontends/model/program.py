@@ -3,13 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from xdsl.ir import Block
 
 from ringloom.client.choices import Choice
 from ringloom.compile.frontends.model.comparisons import compare_exactly
-from ringloom.compile.frontends.model.encodings import encode_inputs
-from ringloom.compile.frontends.model.integers import refuse_wrapping
+from ringloom.compile.frontends.model.empty_rows import allow_empty_rows
+from ringloom.compile.frontends.model.encodings import encode_inputs, tabulate_functions
+from ringloom.compile.frontends.model.integers import Indices, refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
 from ringloom.compile.frontends.model.rules.order import as_marks, bound_means, refuse_blends
 from ringloom.compile.frontends.model.tracing import Trace
@@ -36,6 +38,7 @@ def lower_trace(
     given: Collection[int] | None = None,
     fed: Mapping[int, int] | None = None,
     earlier: Signature | None = None,
+    samples: Sequence[Tensor] | None = None,
     kind: type[Lowering] = Lowering,
 ) -> Lowered:
     """Lowers a trace to a program, and chooses how each input is encoded.
@@ -44,25 +47,36 @@ def lower_trace(
     ranges the user gave, it accepts only those within the range. Without `given`, no range changes.
 
     `fed` maps results to the inputs that take them. An `earlier` signature's inputs keep their encodings.
+
+    The calibration's `samples` show which floats are masks, which indices are negative, and which masks hide whole rows.
     """
     fed = fed or {}
     block = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments])
     emitter = Emitter({}, Builder(block))
-    lowering = kind(emitter, [Traced(emitter, value) for value in block.args], arguments)
+    inputs = [Traced(emitter, value) for value in block.args]
+    seen = {at: x for at, x in enumerate(samples or ()) if given is not None and at not in given}
+    for at, (x, argument) in enumerate(zip(block.args, arguments, strict=True)):
+        is_flag = at in seen and argument.dtype.is_floating_point and ((seen[at] == 0) | (seen[at] == 1)).all()
+        if argument.dtype == torch.bool or ((argument.is_binary or is_flag) and at not in fed.values()):
+            emitter.flags[x] = False
+    lowering = kind(emitter, inputs, arguments, Indices(inputs, arguments, seen))
     results = [(y, None) if at in fed else as_marks(y) for at, y in enumerate(lowering.run(trace))]
     emitter.builder.finish(*(result.value for result, _ in results))
-    arguments = tuple(arguments) if given is None else lowering.indices.accepted(given)
+    flags = [x.index for x in block.args if emitter.flags.get(x)]
+    arguments = tuple(arguments) if given is None else lowering.indices.accepted(given, flags)
     refuse_wrapping(lowering.wrapping, block, emitter.materials, arguments)
     remove_dead_operations(block)
     refuse_blends(emitter)
     bound_means(block, emitter, arguments, fed.values())
     kept = {at: x.layout.digits if x.layout else None for at, x in enumerate(earlier.arguments if earlier else ())}
     plain = [at for at, digits in kept.items() if not digits or digits.bits]
+    tabulate_functions(block, emitter, lowering.indices, arguments, [*fed.values(), *plain])
     compare_exactly(block, emitter, arguments, kept | dict.fromkeys(fed.values()))
     encode_inputs(block, emitter.materials, lowering.indices, arguments, fed.values(), plain)
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
     compilation = Compilation(Program.from_function(block), material_bindings=emitter.materials)
+    allow_empty_rows(compilation, emitter.empty_rows, samples)
     share_equal_materials(compilation)
     return Lowered(compilation, arguments, tuple(choice for _, choice in results))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.frontends.model.digit_comparison import Comparison, PairComparison
+from ringloom.compile.frontends.model.integers import whole_range
 from ringloom.compile.frontends.model.pieces import Pieces
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
@@ -37,7 +38,7 @@ def _equal(call: Call, x: Value, y: Value) -> Value:
     widths = [(each.ends[1].max() - each.ends[0].min()).item() for each in inputs]
     if inputs and not (call.on_integers and sum(widths) <= _WIDEST_SERIES):
         equal = 1 - exceeds(call, x, y) - exceeds(call, y, x)
-    elif call.on_integers:
+    elif call.on_integers or whole_range(number(x) - number(y)):
         equal = is_zero(number(x) - number(y))
     else:
         raise Unsupported(f"{call.name} on computed floats can never be exact; compare abs(x - y) with a bound")

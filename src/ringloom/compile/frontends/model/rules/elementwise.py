@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ringloom.compile.frontends.model.integers import whole_range
 from ringloom.compile.frontends.model.rules.comparing import is_zero, number
 from ringloom.compile.frontends.model.rules.masks import is_masking
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, explain_missing, rule
@@ -61,7 +62,7 @@ def select(condition: Value, x: Value, y: Value) -> Value:
     if isinstance(condition, Traced):
         result = condition * (x - y) + y
         if is_masking(x) != is_masking(y):
-            condition.emitter.filled[result.value] = (x, condition) if is_masking(y) else (y, 1 - condition)
+            condition.emitter.filled[result.value] = (x, condition, y) if is_masking(y) else (y, 1 - condition, x)
         return result
     # Constants are selected, not multiplied, so that the −∞ of a mask stays where it is.
     sides = (x, condition > 0), (y, condition <= 0)
@@ -192,6 +193,8 @@ def _logic(call: Call, *operands: Value) -> Value:
 @rule("to _to_copy type_as convert_element_type copy", public=True)
 def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     x, before = (args[0], call.dtypes[1]) if call.name == "copy" else (x, call.dtypes[0])
+    if is_secret(x) and before.is_floating_point and not call.result.is_floating_point() and whole_range(x):
+        before = torch.int64
     if is_secret(x) and call.result.dtype == torch.bool and before != torch.bool and not before.is_floating_point:
         return 1 - is_zero(x)
     if is_secret(x):
@@ -201,7 +204,10 @@ def _convert(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 def refuse_rounding(before: torch.dtype, after: torch.dtype) -> None:
     if not after.is_floating_point and (before.is_floating_point or (after == torch.bool and before != torch.bool)):
-        raise Unsupported(f"a conversion to {after} rounds, which encrypted data cannot; convert after decrypt")
+        raise Unsupported(
+            f"a conversion to {after} rounds, which encrypted data cannot; convert after decrypt, or give an input "
+            "that is a mask or an index as Booleans or integers"
+        )
 
 
 @rule("fill", public=True)

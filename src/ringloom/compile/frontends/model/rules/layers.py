@@ -82,7 +82,7 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *args: Any, *
         scores = (
             select(mask, scores, -math.inf) if named["is_causal"] or call.dtypes[3] == torch.bool else scores + mask
         )
-    return matmul(softmax(scores, -1)[0], value)
+    return matmul(softmax(scores, -1, call.dtypes[0])[0], value)
 
 
 def reduced(loss: Value, reduction: int) -> Value:

@@ -9,13 +9,17 @@ from torch import Tensor
 from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.frontends.model.rules.probing import probe_linear
-from ringloom.compile.frontends.model.rules.products import matmul
+from ringloom.compile.frontends.model.rules.products import contract
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.support.torch_private import pytree
 
 # The parameters whose elements move. Any other tensor is an index, and has to be a constant.
 _MOVED = ("self", "input", "tensors", "src", "source", "values", "weight", "grad_output", "grad", "a")
+# The calls that may take indices from the inputs, each with whether a negative one counts from the end.
+_LOOK_UPS = dict.fromkeys(("embedding", "index_select", "gather"), False)
+_LOOK_UPS |= dict.fromkeys(("index", "_unsafe_index", "take", "take_along_dim"), True)
 # The dtypes whose kernels compute in float32.
 _SINGLE = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 # float32 holds every whole number below this.
@@ -56,8 +60,8 @@ def _permute(call: Call, x: Traced, *args: Any) -> Value:
 )
 def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
     named = call.named
-    if call.name == "embedding" and is_secret(named["indices"]):
-        return matmul(one_hot(named["indices"], named["weight"].shape[0]), named["weight"])
+    if call.name in _LOOK_UPS and any(isinstance(x, Traced) for x in call.tensors[1:]):
+        return _look_up(call)
     if call.name == "index_put" and _assigns_under_mask(call):
         (mask,), x = named["indices"], named["self"]
         return select(mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), named["values"].reshape(()), x)
@@ -91,6 +95,55 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
                 if (present := found != blank[index]).any():
                     results[index] = leaf.gather(torch.where(present, found - 1, -1).long()) + results[index]
     return results[0] if isinstance(call.result, Tensor) else results
+
+
+def _look_up(call: Call) -> Value:
+    """Sums, over the values that an index may take, its one-hot entry times the element that this value would pick."""
+    table, dim = call.tensors[0], call.named.get("dim", 0)
+    source, name = ("weight", "indices") if call.name == "embedding" else ("self", "index")
+    if call.name == "take" or dim is None or not table.ndim:
+        table, dim = table.reshape((math.prod(table.shape),)), 0
+    if call.name.endswith("index"):
+        name, indices, varying, axis = "indices", list(call.named["indices"]), {}, 0
+        for at, index in enumerate(indices):
+            varying |= {axis: at} if isinstance(index, Traced) else {}
+            axis += index.ndim if isinstance(index, Tensor) and index.dtype == torch.bool else 1
+    else:
+        name = "indices" if call.name == "take_along_dim" else name
+        indices, varying = [call.tensors[1]], {dim % table.ndim: 0}
+
+    def picked(numbers: Tensor, own: int | None = None) -> Tensor:
+        """The call on `numbers`. The index along the axis `own` counts up, and the others that vary are 0."""
+        given = list(indices)
+        for axis, at in varying.items():
+            given[at] = numbered(indices[at]) * (axis == own)
+        shape = [numbers.shape[axis] if axis in varying else size for axis, size in enumerate(table.shape)]
+        found = call.changed({source: numbers.expand(shape), name: given if call.name.endswith("index") else given[0]})
+        places = compact(found.run().double()).long()
+        return places.reshape((1,) * (len(call.shape) - places.dim()) + places.shape)
+
+    fixed = [axis for axis in range(table.ndim) if axis not in varying]
+    rest = [1 if axis in varying else size for axis, size in enumerate(table.shape)]
+    places = picked(torch.arange(math.prod(rest)).reshape(rest))
+    # The entries that each element of the result chooses among, along the last axes.
+    entries = (table if isinstance(table, Tensor) else numbered(table)).permute([*fixed, *varying])
+    entries = entries.reshape(-1, *entries.shape[len(fixed) :])
+    in_order = torch.equal(places.flatten(), torch.arange(len(entries)))
+    entries = entries.reshape(places.shape + entries.shape[1:]) if in_order else entries[places]
+    spans = [call.indices.span(indices[at], table.shape[axis], _LOOK_UPS[call.name]) for axis, at in varying.items()]
+    for axis, span in enumerate(spans, places.dim()):
+        if span != range(size := entries.shape[axis]):
+            entries = entries.index_select(axis, torch.tensor(span) % size)
+    result = entries if isinstance(table, Tensor) else table.gather(entries)
+    for (axis, at), span in reversed(list(zip(varying.items(), spans, strict=True))):
+        index = indices[at]
+        counting = numbered(index).reshape([-1 if other == axis else 1 for other in range(table.ndim)])
+        own = picked(counting, axis)
+        index = index.reshape(own.shape) if torch.equal(own.flatten(), counting.flatten()) else index.gather(own)
+        labels = list(range(result.ndim))
+        hot = one_hot(index - span.start, len(span))
+        result = contract(hot, [*labels[: own.dim()], labels[-1]], result, labels, labels[:-1])
+    return result
 
 
 def _assigns_under_mask(call: Call) -> bool:

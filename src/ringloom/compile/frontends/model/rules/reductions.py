@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from ringloom.compile.frontends.model.digit_comparison import ones_at
+from ringloom.compile.frontends.model.empty_rows import EmptyRow, softmax_with_empty_rows
 from ringloom.compile.frontends.model.pieces import numbered
 from ringloom.compile.frontends.model.rules.elementwise import absolute, maximum, minimum
 from ringloom.compile.frontends.model.rules.masks import without_mask
 from ringloom.compile.frontends.model.rules.order import extreme_index
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
 from ringloom.compile.tensor.emitter import Traced, is_secret
+from ringloom.compile.tensor.maps.constructors import compact
+from ringloom.ir.rewriting import definer
 
 # Up to this length a running sum is one matrix; past it, one within blocks and one across them.
 _CUMSUM_BLOCK = 256
@@ -157,20 +160,31 @@ def running_sum(x: Traced, axis: int) -> Traced:
     return within + totals.along({axis: ones_at((length, blocks), index[width:], index[width:] // width - 1)})
 
 
-def softmax(x: Traced, axis: int) -> tuple[Traced, Traced]:
-    """The softmax along an axis, and the logarithm of its denominator."""
-    scores, mask = without_mask(x)
-    if isinstance(mask, torch.Tensor) and not mask.expand(x.shape).any(axis).all():
-        raise Unsupported("softmax has a row that is masked entirely, and so undefined")
+def softmax(x: Traced, axis: int, dtype: torch.dtype | None = None) -> tuple[Traced, Traced]:
+    """The softmax along an axis, and the logarithm of its denominator.
+
+    Given the `dtype` of the scores, a row that is masked entirely has PyTorch's shares, and no meaningful logarithm.
+    """
+    scores, mask, _ = found = without_mask(x)
+    kind = None if mask is None or dtype is None else found.empty_row(dtype)
     if not is_secret(scores):
         scores = mask * 0.0 + scores
-    mask = torch.ones(()) if mask is None else mask
-    return scores.expand(x.shape).softmax(axis % x.ndim, mask)
+    scores, axis = scores.expand(x.shape), axis % x.ndim
+    if isinstance(mask, torch.Tensor) and (empty := 1 - compact(mask.expand(x.shape).amax(axis, True))).any():
+        if kind is None or kind is EmptyRow.UNKNOWN:
+            raise Unsupported("softmax has a row that is masked entirely, and so undefined")
+        return softmax_with_empty_rows(scores, axis, mask, empty, kind)
+    shares, logarithm = scores.softmax(axis, torch.ones(()) if mask is None else mask)
+    if isinstance(mask, Traced) and kind is not None:
+        x.emitter.empty_rows[definer(shares.value)] = kind
+    return shares, logarithm
 
 
 @rule("softmax _softmax _safe_softmax")
 def _softmax(call: Call, x: Traced, dim: int, *args: Any, **kwargs: Any) -> Value:
-    return softmax(x, dim)[0] if x.ndim and x.shape[dim] > 1 else torch.ones((), dtype=torch.float64)
+    if x.ndim and (x.shape[dim] > 1 or call.name == "_safe_softmax"):
+        return softmax(x, dim, call.dtypes[0])[0]
+    return torch.ones((), dtype=torch.float64)
 
 
 @rule("log_softmax _log_softmax")
