@@ -2,7 +2,7 @@
 
 `encrypt` takes another number of rows than the example has only when rows are proved independent. The proof follows the
 first axis through the program. It holds if every linear map does the same to each row, and every constant or other
-input that meets the rows is the same for all. A reshape may merge them with other axes, as attention does with its heads
+input that meets the rows is the same for all. A reshape may merge them with other axes, as attention does with heads
 and tokens. A mean over the rows, or a weight for each row, ends it.
 
 A program shows nothing of an axis of length 1, so for an example with one row the proof runs on a second capture with
@@ -24,12 +24,19 @@ from ringloom.compile.ops.operation import Rows, meeting_rows
 from ringloom.compile.ops.table import tensor_operation
 from ringloom.compile.tensor.emitter import Materials, constant_of, material_of
 from ringloom.compile.tensor.maps.blocks import Identity, Sparse
+from ringloom.compile.tensor.maps.constructors import compact, gather_map, sum_map
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 from ringloom.compile.tensor.values import carried_values, returned, shape_of
+from ringloom.ir import get_attribute
 from ringloom.ir.dialects import logical, tensor
+from ringloom.ir.dialects import torch as calls
 
 # The most sets of inputs that are tried as the ones with rows, largest first.
 _MAX_TRIES = 64
+_MOVES = """
+    alias clone contiguous detach expand flatten flip index narrow permute repeat reshape roll select slice squeeze
+    transpose unflatten unsqueeze view _unsafe_view
+"""
 
 
 def independent_rows(function: func.FuncOp, materials: Materials) -> tuple[int, ...]:
@@ -86,15 +93,17 @@ class _RowFinder(Walker[_Place]):
         if not op.results:
             return []
         operation, operands, times = tensor_operation(op, self._materials), [x.rows for x in facts], _times(facts)
-        if operation.is_elementwise() and operands and operands[0].axis is not None:
-            back = operands[0].axis - len(shape_of(op.operands[0]))
-            operands = [
-                self._as_met(x, rows, back, facts[0].times) for x, rows in zip(op.operands, operands, strict=True)
-            ]
+        having = [(x, place) for x, place in zip(op.operands, facts, strict=True) if place.rows.axis is not None]
+        if isinstance(constant := constant_of(op.results[0], self._materials), torch.Tensor):
+            sizes = (1,) * constant.dim() + compact(constant).shape
+            return [_Place(Rows(None, frozenset(a for a in range(constant.dim()) if sizes[a - constant.dim()] == 1)))]
+        if having and operation.is_elementwise():
+            back = (having[0][1].rows.axis or 0) - len(shape_of(having[0][0]))
+            operands = [self._as_met(x, rows, back, max(times)) for x, rows in zip(op.operands, operands, strict=True)]
         rows, apart = operation.rows(operands, self._count)
         place = _Place(rows, max(times, default=1))
-        if isinstance(op, tensor.LinearOp | logical.Linear) and operands[0].axis is not None:
-            found = _through(material_of(op, self._materials), operands[0].axis, facts[0].times, self._count)
+        if having and operands[0].axis is not None and (linear := _map_of(op, self._materials)):
+            found = _through(linear, operands[0].axis, facts[0].times, self._count)
             axis, again = found or (None, 1)
             place, apart = _Place(rows._replace(axis=axis), again), found is not None
         self._apart[op] = apart and len(times) < 2
@@ -124,6 +133,22 @@ class _RowFinder(Walker[_Place]):
 
 def _times(places: Sequence[_Place]) -> set[int]:
     return {place.times for place in places if place.rows.axis is not None}
+
+
+def _map_of(op: Operation, materials: Materials) -> LinearMap | None:
+    """That of a linear operation, or of a public call that only moves or sums the elements of its first operand."""
+    if not isinstance(op, calls.Call):
+        return material_of(op, materials) if isinstance(op, tensor.LinearOp | logical.Linear) else None
+    name, shape = get_attribute(op, calls.TARGET).split(".")[1:2], shape_of(op.operands[0])
+    others = [constant_of(x, materials) for x in op.operands[1:]]
+    if any(x is None for x in others) or not (target := calls.audited_callable(op)):
+        return None
+    numbers = torch.arange(math.prod(shape)).reshape(shape)
+    args, kwargs = calls.call_arguments(op, [numbers, *others])
+    if name == ["sum"] and len(args) > 1 and args[1]:
+        return sum_map(shape, args[1], len(shape_of(op.results[0])) == len(shape))
+    moves = name and name[0] in _MOVES.split() and args[0] is numbers
+    return gather_map(shape, target(*args, **kwargs)) if moves else None
 
 
 def _through(linear: LinearMap, axis: int, times: int, count: int) -> tuple[int, int] | None:

@@ -11,7 +11,16 @@ from ringloom.compile.tensor.values import shape_of
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects import torch as calls
 
-_CONVERSIONS = ("double", "aten._to_copy.default", "aten.view.dtype")
+_CONVERSIONS = (
+    "double",
+    "aten._to_copy.default",
+    "aten.to.dtype",
+    "aten.to.dtype_layout",
+    "aten.to.device",
+    "aten.view.dtype",
+)
+# Those that the compiler writes itself, and that have no tags.
+_POINTWISE = {f"torch.{name}" for name in ("add", "sub", "mul", "pow", "log", "maximum", "clamp", "eq", "gt", "lt")}
 
 
 class Material(TensorOperation):
@@ -43,4 +52,5 @@ class Call(TensorOperation):
         converts = get_attribute(op, calls.TARGET) in _CONVERSIONS and shape_of(op.results[0]) == shape_of(
             op.operands[0]
         )
-        return converts or torch.Tag.pointwise in getattr(calls.audited_callable(op), "tags", ())
+        is_pointwise = torch.Tag.pointwise in getattr(calls.audited_callable(op), "tags", ())
+        return converts or is_pointwise or get_attribute(op, calls.TARGET) in _POINTWISE

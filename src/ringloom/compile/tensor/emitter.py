@@ -12,8 +12,8 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from ringloom.ckks.digits import Digits
 from ringloom.compile.tensor.formula import Formula
 from ringloom.compile.tensor.maps import constructors as maps
-from ringloom.compile.tensor.maps.blocks import Block, Identity, Ones
-from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap, Shape
+from ringloom.compile.tensor.maps.blocks import Block, Identity
+from ringloom.compile.tensor.maps.linear_map import LinearMap, Shape
 from ringloom.compile.tensor.values import ROUGHNESS, WITHIN, shape_of
 from ringloom.ir import Builder, EncryptedType, MessageType, get_attribute, set_attribute
 from ringloom.ir.dialects import core, semantic
@@ -278,15 +278,10 @@ class Traced:
         axes = [axis % self.ndim for axis in axes] if self.ndim else []
         if not axes:
             return self
-        kept = [axis for axis in range(self.ndim) if keepdim or axis not in axes]
-        shape = [1 if axis in axes else self.shape[axis] for axis in kept]
+        linear = maps.sum_map(self.shape, axes, keepdim)
         if not self.encrypted:
-            return self.emitter.call("torch.sum", shape, self, axes, keepdim)
-        factors = [
-            Factor((axis,), (), Ones(1, size)) if axis in axes else Factor((axis,), (kept.index(axis),), Identity(size))
-            for axis, size in enumerate(self.shape)
-        ]
-        return self.linear(maps.make_map(self.shape, shape, factors))
+            return self.emitter.call("torch.sum", linear.output_shape, self, axes, keepdim)
+        return self.linear(linear)
 
     def mean(self, axes: Sequence[int], keepdim: bool = False) -> "Traced":
         return self.sum(axes, keepdim) / math.prod(self.shape[axis] for axis in axes)

@@ -1,11 +1,11 @@
 """Gives PyTorch's shares to the rows of a softmax whose mask keeps nothing, as padding on the left makes them.
 
 With k the number of entries that a row keeps, e = sinc(k) is 1 for an empty row and 0 for any other. The softmax takes
-the mask m + e, and a product with 1 − e evens out the scores or clears the shares. That costs a level, so only a softmax
-gets it that has such a row on the calibration. In any other, an empty row leaves a denominator of 0, which the guard flags.
+the mask m + e, and a product with 1 − e evens out the scores or clears the shares. That costs a level, so only a
+softmax that has such a row on the calibration gets it. In any other, the guard flags the denominator of an empty row.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -65,9 +65,7 @@ def allow_empty_rows(
         replace(op, [each.value for each in softmax_with_empty_rows(scores, axis, mask, empty, kinds[op])])
 
 
-def _with_empty_rows(
-    compilation: Compilation, ops: Collection[Operation], samples: Sequence[Tensor]
-) -> list[Operation]:
+def _with_empty_rows(compilation: Compilation, ops: list[Operation], samples: Sequence[Tensor]) -> list[Operation]:
     """Runs only what the masks follow from, unless the program has loops or branches."""
     evaluator, found = Evaluator(compilation.program, compilation.material_bindings), set()
     steps, needed = list(evaluator.block.ops), {op.operands[1].owner for op in ops}

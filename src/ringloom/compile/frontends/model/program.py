@@ -48,7 +48,7 @@ def lower_trace(
 
     `fed` maps results to the inputs that take them. An `earlier` signature's inputs keep their encodings.
 
-    The calibration's `samples` show which floats are masks, which indices are negative, and which masks hide whole rows.
+    The calibration's `samples` show which floats are masks, which indices are negative, and which rows are masked.
     """
     fed = fed or {}
     block = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments])

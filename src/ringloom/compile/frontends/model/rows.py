@@ -63,8 +63,7 @@ def row_inputs(
     (rows,) = lengths.pop()
     positions = tuple(place for place, argument in enumerate(signature.arguments) if argument.shape[:1] == (rows,))
     if positions and rows > 1:
-        proved = independent_rows(captured.program.function(), captured.material_bindings)
-        positions = proved or _after_merging(captured)
+        positions = _proved(captured)
     if not positions:
         return ()
 
@@ -103,8 +102,7 @@ def row_inputs(
         wider = lower_trace(trace(function.function, examples, function.form), arguments).compilation
     except RingloomError:
         return ()
-    is_proved = independent_rows(wider.program.function(), wider.material_bindings) == positions
-    return positions if is_proved and all(len(result) == other for result in together) else ()
+    return positions if _proved(wider) == positions and all(len(result) == other for result in together) else ()
 
 
 def _other_ways(
@@ -127,8 +125,10 @@ def _other_ways(
         waiting = (waiting | (counter.turning_points() if count >= _TELLING_ROWS else set())) - tried
 
 
-def _after_merging(captured: Compilation) -> tuple[int, ...]:
-    """The inputs with independent rows once linear maps are merged, as one map may mix rows that the next separates."""
+def _proved(captured: Compilation) -> tuple[int, ...]:
+    """The inputs with independent rows, if need be once maps are merged, as one may mix what the next separates."""
+    if positions := independent_rows(captured.program.function(), captured.material_bindings):
+        return positions
     merged = Compilation(captured.program.clone(), material_bindings=dict(captured.material_bindings))
     merge_linear_maps(merged, final=False)
     return independent_rows(merged.program.function(), merged.material_bindings)

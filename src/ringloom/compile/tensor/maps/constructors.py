@@ -112,6 +112,16 @@ def broadcast_map(before: Shape, after: Shape) -> LinearMap:
     return make_map(before, after, factors)
 
 
+def sum_map(shape: Shape, axes: Sequence[int], keepdim: bool) -> LinearMap:
+    axes = [axis % len(shape) for axis in axes]
+    kept = [axis for axis in range(len(shape)) if keepdim or axis not in axes]
+    factors = [
+        Factor((axis,), (), Ones(1, size)) if axis in axes else Factor((axis,), (kept.index(axis),), Identity(size))
+        for axis, size in enumerate(shape)
+    ]
+    return make_map(shape, [1 if axis in axes else shape[axis] for axis in kept], factors)
+
+
 def axis_map(shape: Shape, blocks: dict[int, Block]) -> LinearMap:
     """Applies a block along each of some axes, and leaves the others."""
     chosen = [blocks.get(axis, Identity(size)) for axis, size in enumerate(shape)]
