@@ -24,6 +24,13 @@ def proved(function, *example, public=()):
     [
         (MODEL, (0,)),
         (lambda x: (x * x).sum(1), (0,)),
+        (
+            lambda x: (x.T.reshape(-1, 1) ** 2 * torch.arange(4.0).repeat_interleave(len(x))[:, None]).view(4, -1).T,
+            (0,),
+        ),
+        (lambda x: (x.T.reshape(-1) ** 2 * torch.arange(4.0 * len(x))).view(4, -1).T, ()),
+        (lambda x: (x.T.reshape(-1) * x.reshape(-1)).view(-1, 4), ()),
+        (lambda x: (x.T.reshape(-1) ** 2).view(-1, 4), ()),
         (lambda x: x + x.mean(0), ()),
         (lambda x: x.cumsum(0), ()),
         (lambda x: x.flip(0), ()),

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import ringloom as rl
+from ringloom.compile.frontends.model.capture import capture_circuit
 from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import LinearOp, PolynomialOp
+from ringloom.ir.dialects.tensor import FunctionOp, LinearOp, PolynomialOp
 from tests.circuit.matching import assert_matches_torch
 from tests.compile.tensor.clear import assert_close, depth, operations, prepare
+from tests.compile.tensor.clear import run as evaluated
 
 
 def stacked(rows):
@@ -92,6 +94,42 @@ def test_the_depth_of_computed_rows_does_not_grow_with_their_number(join):
     compilation = prepare(function, x, ranges=(0, 1))
     assert_close(compilation, function, x)
     assert depth(compilation) <= 4
+
+
+ROW_WEIGHTS = torch.randn(3, 2, generator=torch.Generator().manual_seed(0))
+ROW_WORK = {
+    "products": lambda x, i: x[i] * x[i - 1] * i + i,
+    "elements": lambda x, i: (x[3, i % 3] - x[i, 0] * 2) ** 3,
+    "a layer": lambda x, i: torch.tanh(x[i] @ ROW_WEIGHTS + i / 100) * x[0, :2],
+}
+
+
+@pytest.mark.parametrize("name", ROW_WORK)
+@pytest.mark.parametrize(
+    "join", [torch.stack, pytest.param(lambda rows: torch.hstack(rows) * 2, marks=pytest.mark.slow)]
+)
+def test_a_loop_over_many_rows_is_done_once(name, join):
+    def function(x):
+        return join([ROW_WORK[name](x, i) for i in range(len(x))])
+
+    assert assert_matches_torch(function, torch.rand(16, 3), ranges=(0, 1)).report().multiplications < 16
+
+
+@pytest.mark.parametrize(("largest", "functions"), [(0, 1), (4, 16)])
+def test_columns_of_different_sizes_keep_their_own_polynomials(largest, functions):
+    def function(x):
+        return torch.stack([column.log() for column in x.T], 1)
+
+    x = (torch.rand(65, 16) + 0.5) * torch.logspace(0, largest, 16)
+    compilation = capture_circuit(function, x[:1], calibration=x[1:])
+    assert len(operations(compilation, FunctionOp)) == functions
+    assert torch.allclose(evaluated(compilation, x[:1])[0].float(), function(x[:1]), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_many_stacked_comparisons_stay_exact():
+    x = torch.arange(16.0) + torch.tensor([0.0, 1e-5] * 8)
+    assert_matches_torch(lambda x: torch.stack([x[i] > i for i in range(16)]), x, ranges=(0, 16))
 
 
 def test_rows_that_are_updated_in_place_do_not_wait_for_each_other():

@@ -43,7 +43,7 @@ def draw(count, seed):
     ]
 
 
-@pytest.mark.parametrize("secret", ["ids", "table", "both"])
+@pytest.mark.parametrize("secret", ["ids", *(pytest.param(each, marks=pytest.mark.slow) for each in ("table", "both"))])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_look_up(name, secret):
     def function(x, ids):

@@ -52,7 +52,7 @@ IDIOMS = {
 }
 
 
-@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize("public", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", IDIOMS)
 def test_a_row_that_keeps_nothing_has_the_shares_that_pytorch_gives_it(name, public):
     def function(x, mask):
@@ -82,6 +82,13 @@ def causal_softmax(x, mask):
     return IDIOMS["filled"](x, mask.bool()[:, None] & CAUSAL)
 
 
+def test_empty_rows_under_encryption():
+    circuit = rl.build(causal_softmax, draw(1), calibration=draw(128), tolerance=1e-2, security=None)
+    x, mask = draw(TOKENS)[0], CAUSAL.flip(1)
+    assert_within(run(circuit, x, mask), causal_softmax(x, mask), 1e-2)
+
+
+@pytest.mark.slow
 def test_an_empty_row_costs_nothing_and_is_flagged_unless_the_calibration_has_one():
     calibration = draw(128, left=False)
     assert not clear.operations(
@@ -142,13 +149,18 @@ def test_a_mask_of_floats_under_encryption_takes_no_other_value_and_keeps_its_in
     assert_within(run(again, x, mask), -function(x, mask))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize(("public", "weights"), [(False, False), (False, True), (True, False), (True, True)])
 def test_attention_takes_any_number_of_rows(rows, public, weights):
-    attention = nn.MultiheadAttention(TOKENS, 2, batch_first=True).eval()
+    attention = nn.MultiheadAttention(TOKENS, 2, batch_first=True).eval().requires_grad_(False)
 
     def function(x, mask):
         return attention(x, x, x, key_padding_mask=~mask, attn_mask=CAUSAL.tril(-1), need_weights=weights)[0]
 
-    compilation = capture_circuit(function, draw(rows), calibration=draw(8), public=[1] * public)
-    assert records.read(compilation, Signature).rows == (0, 1)
+    options = {"calibration": draw(256), "public": [1] * public, "tolerance": 1e-2, "security": None}
+    circuit, (x, mask) = rl.build(function, draw(rows), **options), draw(5)
+    client = circuit.new_client()
+    given = client.encrypt(x, input=0), mask if public else client.encrypt(mask, input=1)
+    found = client.decrypt(circuit.server(client.evaluation_keys)(*given))
+    assert (found - function(x, mask)).abs().max() <= 1e-2 * function(*options["calibration"]).abs().max()

@@ -1,5 +1,6 @@
 """Whole blocks of `transformers` with small random configurations, and what large models need of the compiler."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -20,10 +21,14 @@ def seeded_weights():
     torch.manual_seed(0)
 
 
-def sentences(count):
-    """Each has its own length, and padding after it."""
-    mask = (torch.arange(TOKENS) < torch.randint(1, TOKENS + 1, (count, 1))).long()
-    return {"input_ids": torch.randint(1, WORDS, (count, TOKENS)) * mask, "attention_mask": mask}
+def sentences(count, padding=0, left=False, dtype=torch.int64):
+    """Each has its own length, and padding after it or on its `left`."""
+    mask = torch.arange(TOKENS) < torch.randint(1, TOKENS + 1, (count, 1))
+    mask = mask.flip(1) if left else mask
+    return {
+        "input_ids": torch.randint(2, WORDS, (count, TOKENS)).where(mask, padding),
+        "attention_mask": mask.to(dtype),
+    }
 
 
 def assert_runs_as_called(model, draw, key="logits"):
@@ -45,6 +50,27 @@ def test_a_causal_decoder():
     sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": TOKENS, "initializer_range": 0.3}
     config = transformers.GPT2Config(vocab_size=WORDS, **sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
     assert_runs_as_called(transformers.GPT2Model(config), sentences, "last_hidden_state")
+
+
+ENCODER = {"vocab_size": WORDS, **SIZES, "intermediate_size": 16}
+RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "max_position_embeddings": 8}
+DECODER = {**ENCODER, "num_key_value_heads": 1, "use_cache": False}
+FAMILIES = {
+    "positions from the ids": ("RobertaForSequenceClassification", ENCODER, {"padding": 1}),
+    "left padding": ("LlamaForCausalLM", DECODER, {"left": True}),
+    "left padding, eager": ("LlamaForCausalLM", {**DECODER, "attn_implementation": "eager"}, {"left": True}),
+    "masked queries": ("DebertaForSequenceClassification", {**ENCODER, **RELATIVE}, {}),
+    "masked queries, v2": ("DebertaV2ForSequenceClassification", {**ENCODER, **RELATIVE}, {}),
+    "a mask of floats": ("BertForSequenceClassification", ENCODER, {"dtype": torch.float32}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_is_built_for_one_text_and_called_on_several(name):
+    title, sizes, texts = FAMILIES[name]
+    kind = getattr(transformers, title)
+    assert_runs_as_called(kind(kind.config_class(**sizes)), partial(sentences, **texts))
 
 
 def test_a_vision_transformer():

@@ -62,6 +62,8 @@ class Emitter:
     """The results of public calls in which the largest number stands for infinity."""
     empty_rows: dict[Operation, Any] = field(default_factory=dict)
     """For a softmax whose mask depends on the inputs, what it has to make of a row that keeps nothing."""
+    stacked: list[Operation] | None = field(default_factory=list)
+    """The functions that each stand for one on every piece of a stack, or None if there may be no such."""
     comparisons: dict[SSAValue, Any] = field(default_factory=dict)
     """The results of comparisons among inputs and constants, which digits may yet make exact."""
     choices: dict[SSAValue, Any] = field(default_factory=dict)

@@ -98,7 +98,7 @@ def capture_circuit(
     pairs, rounds = options.checked_feedback(feedback, steps, signature)
 
     given = None if earlier else given_ranges(ranges, examples)
-    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, samples)
+    compilation, arguments, choices = lower_trace(traced, arguments, given, pairs, earlier, samples or ())
     marked = zip(results, returned(compilation.program.function()), choices, strict=True)
     results = tuple(replace(y, shape=shape_of(value), choice=choice) for y, value, choice in marked)
     headers = headers or Headers()

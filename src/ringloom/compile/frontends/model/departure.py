@@ -44,7 +44,7 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
             lowered[node] = super()._evaluate(node, *others)
             return lowered[node]
 
-    compilation = lower_trace(trace, arguments, kind=Recorded).compilation
+    compilation = lower_trace(trace, arguments, samples=[x[None] for x in inputs], kind=Recorded).compilation
     ours: dict[SSAValue, Tensor] = {}
 
     def keep(value: SSAValue, tensor: Tensor) -> Tensor:

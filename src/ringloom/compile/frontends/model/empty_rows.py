@@ -7,17 +7,14 @@ softmax that has such a row on the calibration gets it. In any other, the guard 
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from xdsl.ir import Operation
 
-from ringloom.compile.analysis.evaluate import Evaluator
-from ringloom.compile.analysis.runs import Load
+from ringloom.compile.frontends.model.observing import observe
 from ringloom.compile.ops.operation import aligned
 from ringloom.compile.tensor.emitter import Emitter, Traced
-from ringloom.compile.tensor.values import shape_of
 from ringloom.ir import get_attribute
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import replace
@@ -40,51 +37,27 @@ def softmax_with_empty_rows(scores: Traced, axis: int, mask: Any, empty: Any, ki
     return (shares * (1 - empty)).within(0, 1) if kind is EmptyRow.ZERO else shares, logarithm
 
 
-def allow_empty_rows(
-    compilation: Compilation, kinds: Mapping[Operation, EmptyRow], samples: Sequence[Tensor] | None
-) -> None:
-    """Rewrites each softmax among `kinds` that has an empty row on the samples, and without samples every one."""
+def allow_empty_rows(compilation: Compilation, kinds: Mapping[Operation, EmptyRow], samples: Sequence[Tensor]) -> None:
+    """Rewrites each softmax among `kinds` that has an empty row on the samples."""
     ops = [op for op in compilation.program.walk() if op in kinds]
-    for op in ops if samples is None or not ops else _with_empty_rows(compilation, ops, samples):
+    if not ops or not samples:
+        return
+    masks = observe(compilation, {op.operands[1] for op in ops}, samples, lambda mask: mask > 0.5)
+    for op in [op for op in ops if op.operands[1] in masks]:
+        emitter, axis = Emitter.before(op, compilation.material_bindings), get_attribute(op, "axis")
+        scores, mask = (Traced(emitter, operand) for operand in op.operands)
+        if aligned(masks[mask.value], scores.ndim).any(1 + axis).all():
+            continue
         if kinds[op] is EmptyRow.UNKNOWN:
-            if samples is None:
-                continue
             raise PlanningError(
                 f"{source_of(op)}: a calibration input masks a whole row of this softmax, whose shares then depend on "
                 "how its low numbers add up or round. Join the masks as Booleans and use masked_fill once, or leave "
                 "that input out."
             )
-        emitter = Emitter.before(op, compilation.material_bindings)
-        scores, mask = (Traced(emitter, operand) for operand in op.operands)
-        back = (axis := get_attribute(op, "axis")) - scores.ndim
+        back = axis - scores.ndim
         if mask.ndim < -back or mask.shape[back] == 1:
             empty = 1 - mask
         else:
             kept = mask.sum([back], keepdim=True)
             empty = kept.apply("sinc") if kept.encrypted else emitter.call("torch.lt", kept.shape, kept, 0.5).double()
         replace(op, [each.value for each in softmax_with_empty_rows(scores, axis, mask, empty, kinds[op])])
-
-
-def _with_empty_rows(compilation: Compilation, ops: list[Operation], samples: Sequence[Tensor]) -> list[Operation]:
-    """Runs only what the masks follow from, unless the program has loops or branches."""
-    evaluator, found = Evaluator(compilation.program, compilation.material_bindings), set()
-    steps, needed = list(evaluator.block.ops), {op.operands[1].owner for op in ops}
-    if any(op.regions for op in steps):
-        needed.update(evaluator.block.walk())
-    for op in reversed(steps):
-        needed.update(x.owner for x in op.operands if op in needed)
-
-    def run(op: Operation, *operands: Any) -> Any:
-        if op in ops:
-            kept = (aligned(operands[1], len(shape_of(op.operands[0]))) > 0.5).any(1 + get_attribute(op, "axis"))
-            if not kept.all():
-                found.add(op)
-        return evaluator.function_of(op)(*operands) if op in needed else [None] * len(op.results)
-
-    functions = {op: partial(run, op) for op in evaluator.block.walk()}
-    size = Load.of(evaluator.block).samples()
-    for start in range(0, len(samples[0]), size):
-        evaluator.run([x[start : start + size].double() for x in samples], functions=functions)
-        if len(found) == len(ops):
-            break
-    return [op for op in ops if op in found]

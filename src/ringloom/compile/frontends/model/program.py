@@ -11,9 +11,11 @@ from ringloom.client.choices import Choice
 from ringloom.compile.frontends.model.comparisons import compare_exactly
 from ringloom.compile.frontends.model.empty_rows import allow_empty_rows
 from ringloom.compile.frontends.model.encodings import encode_inputs, tabulate_functions
+from ringloom.compile.frontends.model.input_ranges import draw_samples
 from ringloom.compile.frontends.model.integers import Indices, refuse_wrapping
 from ringloom.compile.frontends.model.lowering import Lowering
 from ringloom.compile.frontends.model.rules.order import as_marks, bound_means, refuse_blends
+from ringloom.compile.frontends.model.stacking import share_their_ranges
 from ringloom.compile.frontends.model.tracing import Trace
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Traced, constant_of, tensor_type
@@ -38,8 +40,9 @@ def lower_trace(
     given: Collection[int] | None = None,
     fed: Mapping[int, int] | None = None,
     earlier: Signature | None = None,
-    samples: Sequence[Tensor] | None = None,
+    samples: Sequence[Tensor] = (),
     kind: type[Lowering] = Lowering,
+    stack_functions: bool = True,
 ) -> Lowered:
     """Lowers a trace to a program, and chooses how each input is encoded.
 
@@ -52,9 +55,9 @@ def lower_trace(
     """
     fed = fed or {}
     block = Block(arg_types=[tensor_type(each.shape, not each.public) for each in arguments])
-    emitter = Emitter({}, Builder(block))
+    emitter = Emitter({}, Builder(block), stacked=[] if stack_functions else None)
     inputs = [Traced(emitter, value) for value in block.args]
-    seen = {at: x for at, x in enumerate(samples or ()) if given is not None and at not in given}
+    seen = {at: x for at, x in enumerate(samples) if given is not None and at not in given}
     for at, (x, argument) in enumerate(zip(block.args, arguments, strict=True)):
         is_flag = at in seen and argument.dtype.is_floating_point and ((seen[at] == 0) | (seen[at] == 1)).all()
         if argument.dtype == torch.bool or ((argument.is_binary or is_flag) and at not in fed.values()):
@@ -63,6 +66,7 @@ def lower_trace(
     results = [(y, None) if at in fed else as_marks(y) for at, y in enumerate(lowering.run(trace))]
     emitter.builder.finish(*(result.value for result, _ in results))
     flags = [x.index for x in block.args if emitter.flags.get(x)]
+    traced_with = arguments
     arguments = tuple(arguments) if given is None else lowering.indices.accepted(given, flags)
     refuse_wrapping(lowering.wrapping, block, emitter.materials, arguments)
     remove_dead_operations(block)
@@ -76,6 +80,8 @@ def lower_trace(
     remove_dead_operations(block)
     _refuse_infinities(block, emitter)
     compilation = Compilation(Program.from_function(block), material_bindings=emitter.materials)
+    if emitter.stacked and not share_their_ranges(compilation, emitter.stacked, samples or draw_samples(arguments)):
+        return lower_trace(trace, traced_with, given, fed, earlier, samples, kind, stack_functions=False)
     allow_empty_rows(compilation, emitter.empty_rows, samples)
     share_equal_materials(compilation)
     return Lowered(compilation, arguments, tuple(choice for _, choice in results))

@@ -11,6 +11,7 @@ from ringloom.compile.frontends.model.rules.elementwise import select
 from ringloom.compile.frontends.model.rules.probing import probe_linear
 from ringloom.compile.frontends.model.rules.products import contract
 from ringloom.compile.frontends.model.rules.table import Call, Unsupported, Value, rule
+from ringloom.compile.frontends.model.stacking import stacked
 from ringloom.compile.tensor.emitter import Traced, is_secret
 from ringloom.compile.tensor.maps.constructors import compact
 from ringloom.support.torch_private import pytree
@@ -83,6 +84,9 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
     # Which element is nearest in an interpolation depends on the dtype.
     single = all(fake.dtype in _SINGLE for fake in pytree.tree_leaves(call.result))
     dtype = torch.float32 if single and all(math.prod(x.shape) < _SINGLE_COUNT for x in leaves) else torch.float64
+    if "tensors" in moved and (whole := stacked(leaves)) is not None:
+        dtype = torch.float64
+        return whole.gather(run(list(numbered(whole)))[0].long())
     zeros = [torch.zeros((), dtype=dtype).expand(leaf.shape) for leaf in leaves]
     blank = run(zeros)
     results: list[Any] = run(
