@@ -18,6 +18,7 @@ from ringloom.compile.analysis.margins import ENOUGH_SAMPLES
 from ringloom.compile.ops.one_hot import LONG_ONE_HOT
 from ringloom.compile.tensor import records
 from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.interval import UNBOUNDED
 from ringloom.compile.tensor.request import Calibration, Request, Samples
 from ringloom.compile.tensor.signature import Signature
 from ringloom.compile.tensor.values import shape_of, values_of
@@ -27,6 +28,7 @@ from ringloom.ir.dialects import core, logical, semantic
 from ringloom.ir.dialects.tensor import LinearOp, OneHotOp
 from ringloom.ir.locations import source_of
 from ringloom.ir.rewriting import definer, producer
+from ringloom.ir.types import is_encrypted
 from ringloom.pipeline import Compilation
 from ringloom.support.errors import PlanningError
 from ringloom.support.progress import announce
@@ -239,7 +241,8 @@ def survey(runs: CalibrationRuns, work: int | None = None, zeros: Set[SSAValue] 
 
     def watch(value: SSAValue, tensor: Tensor) -> Tensor:
         tensor = torch.zeros_like(tensor) if value in zeros else tensor
-        x = tensor.double()
+        # A public mask may hold −∞, which shows only if it reaches encrypted data.
+        x = tensor.double() if is_encrypted(value) else tensor.double().clamp_min(-UNBOUNDED)
         by_group = by_rows(x, rows)
         ends = by_group.amin(1), by_group.amax(1), x.abs().amax(0) if len(x) > 1 else x[0].abs()
         if (known := parts.get(value)) is not None:
