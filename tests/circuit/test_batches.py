@@ -32,6 +32,7 @@ def proved(function, *example, public=()):
         (lambda x: (x.T.reshape(-1) * x.reshape(-1)).view(-1, 4), ()),
         (lambda x: (x.T.reshape(-1) ** 2).view(-1, 4), ()),
         (lambda x: x + x.mean(0), ()),
+        (lambda x: x.log_softmax(0), ()),
         (lambda x: x.cumsum(0), ()),
         (lambda x: x.flip(0), ()),
         (lambda x: x / len(x), ()),

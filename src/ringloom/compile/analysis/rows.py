@@ -107,7 +107,8 @@ class _RowFinder(Walker[_Place]):
             axis, again = found or (None, 1)
             place, apart = _Place(rows._replace(axis=axis), again), found is not None
         self._apart[op] = apart and len(times) < 2
-        return [place] * len(op.results)
+        # A reduction over the rows leaves none.
+        return [_Place() if (at := place.rows.axis) is not None and shape_of(y)[at] == 1 else place for y in op.results]
 
     def _as_met(self, value: SSAValue, rows: Rows, back: int, times: int) -> Rows:
         """A constant that repeats with each row counts as uniform along their axis, which is `back` from the end."""

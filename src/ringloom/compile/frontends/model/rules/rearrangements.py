@@ -103,18 +103,18 @@ def _rearrange(call: Call, *args: Any, **kwargs: Any) -> Value:
 
 def _look_up(call: Call) -> Value:
     """Sums, over the values that an index may take, its one-hot entry times the element that this value would pick."""
-    table, dim = call.tensors[0], call.named.get("dim", 0)
-    source, name = ("weight", "indices") if call.name == "embedding" else ("self", "index")
+    named = call.named
+    source, name = "weight" if "weight" in named else "self", "index" if "index" in named else "indices"
+    table, dim, is_list = named[source], named.get("dim", 0), isinstance(named[name], list | tuple)
     if call.name == "take" or dim is None or not table.ndim:
         table, dim = table.reshape((math.prod(table.shape),)), 0
-    if call.name.endswith("index"):
-        name, indices, varying, axis = "indices", list(call.named["indices"]), {}, 0
-        for at, index in enumerate(indices):
-            varying |= {axis: at} if isinstance(index, Traced) else {}
-            axis += index.ndim if isinstance(index, Tensor) and index.dtype == torch.bool else 1
-    else:
-        name = "indices" if call.name == "take_along_dim" else name
-        indices, varying = [call.tensors[1]], {dim % table.ndim: 0}
+    indices, axis = list(named[name]) if is_list else [named[name]], dim % table.ndim
+    # For each axis of the table whose index is known only at run time, the place of that among `indices`.
+    varying: dict[int, int] = {}
+    for at, index in enumerate(indices):
+        if isinstance(index, Traced):
+            varying[axis] = at
+        axis += index.ndim if isinstance(index, Tensor) and index.dtype == torch.bool else 1
 
     def picked(numbers: Tensor, own: int | None = None) -> Tensor:
         """The call on `numbers`. The index along the axis `own` counts up, and the others that vary are 0."""
@@ -122,7 +122,7 @@ def _look_up(call: Call) -> Value:
         for axis, at in varying.items():
             given[at] = numbered(indices[at]) * (axis == own)
         shape = [numbers.shape[axis] if axis in varying else size for axis, size in enumerate(table.shape)]
-        found = call.changed({source: numbers.expand(shape), name: given if call.name.endswith("index") else given[0]})
+        found = call.changed({source: numbers.expand(shape), name: given if is_list else given[0]})
         places = compact(found.run().double()).long()
         return places.reshape((1,) * (len(call.shape) - places.dim()) + places.shape)
 
