@@ -168,9 +168,10 @@ def _hold_to_function(compilation: Compilation, traced: Trace, reference: UserFu
         )
         if found is not None:
             inputs = [x[found.sample] for x in samples.inputs]
+            calibration = () if request.proven else runs.samples.inputs
             raise PlanningError(
                 f"The captured program departs from the function: {found}. "
-                f"{first_departure(traced, runs.signature.arguments, inputs, request.tolerance)}. "
+                f"{first_departure(traced, runs.signature.arguments, inputs, request.tolerance, calibration)}. "
                 "Write that step in another way, and please report this."
             )
         compared.append(_with_all_marks(runs.on(kept)))

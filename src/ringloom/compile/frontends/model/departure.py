@@ -35,8 +35,13 @@ class _Recording(Interpreter):
         return result
 
 
-def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequence[Tensor], tolerance: float) -> str:
-    """A sentence that names the first call that departs on these inputs, and its place in the user's code."""
+def first_departure(
+    trace: Trace, arguments: Sequence[Argument], inputs: Sequence[Tensor], tolerance: float, samples: Sequence[Tensor]
+) -> str:
+    """A sentence that names the first call that departs on these inputs, and its place in the user's code.
+
+    `samples` are those that the trace was lowered with.
+    """
     lowered: dict[Node, Any] = {}
 
     class Recorded(Lowering):
@@ -44,7 +49,7 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
             lowered[node] = super()._evaluate(node, *others)
             return lowered[node]
 
-    compilation = lower_trace(trace, arguments, samples=[x[None] for x in inputs], kind=Recorded).compilation
+    compilation = lower_trace(trace, arguments, samples=samples, kind=Recorded).compilation
     ours: dict[SSAValue, Tensor] = {}
 
     def keep(value: SSAValue, tensor: Tensor) -> Tensor:
