@@ -35,8 +35,13 @@ class _Recording(Interpreter):
         return result
 
 
-def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequence[Tensor], tolerance: float) -> str:
-    """A sentence that names the first call that departs on these inputs, and its place in the user's code."""
+def first_departure(
+    trace: Trace, arguments: Sequence[Argument], inputs: Sequence[Tensor], tolerance: float, samples: Sequence[Tensor]
+) -> str:
+    """A sentence that names the first call that departs on these inputs, and its place in the user's code.
+
+    `samples` are those that the trace was lowered with.
+    """
     lowered: dict[Node, Any] = {}
 
     class Recorded(Lowering):
@@ -44,7 +49,7 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
             lowered[node] = super()._evaluate(node, *others)
             return lowered[node]
 
-    compilation = lower_trace(trace, arguments, kind=Recorded).compilation
+    compilation = lower_trace(trace, arguments, samples=samples, kind=Recorded).compilation
     ours: dict[SSAValue, Tensor] = {}
 
     def keep(value: SSAValue, tensor: Tensor) -> Tensor:
@@ -52,7 +57,9 @@ def first_departure(trace: Trace, arguments: Sequence[Argument], inputs: Sequenc
         return tensor
 
     Evaluator(compilation.program, compilation.material_bindings).run([x.double()[None] for x in inputs], keep)
-    given = (x.to(a.dtype, copy=True) for x, a in zip(inputs, arguments, strict=True))
+    places = zip(trace.module.graph.find_nodes(op="placeholder"), trace.constants, strict=True)
+    dtypes = [node.meta["val"].dtype for node, constant in places if constant is None]
+    given = (x.to(dtype, copy=True) for x, dtype in zip(inputs, dtypes, strict=True))
     theirs = _Recording(trace.module)
     theirs.values = {}
     # The markers of a loop have no meaning on real tensors, so the comparison ends at the first.
