@@ -1,5 +1,6 @@
 """The evaluator on variances: the noise that operations add, in units that hold under every configuration."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
@@ -115,12 +116,13 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
 
     def join(self, a: Tracked, b: Tracked) -> Tracked:
         y = worst([a, b]).times(4)
-        return Tracked(a.state, y._replace(switches=y.switches + 1))
+        return Tracked(a.state, y._replace(switches=y.switches + 1, magnitude=math.sqrt(8) * y.magnitude))
 
     def split(self, x: Tracked, count: int) -> list[Tracked]:
-        """It follows a matrix, whose rounding has met operands that `join` had doubled."""
+        """A matrix before it has rounded its weights for operands that `join` had doubled."""
         y = x.variance.times(4)
-        return [Tracked(x.state, y._replace(switches=y.switches + 1, of_operand=4 * y.of_operand))] * count
+        y = y._replace(switches=y.switches + 1, of_operand=4 * y.of_operand, magnitude=2 * y.magnitude)
+        return [Tracked(x.state, y)] * count
 
     def transform(self, inputs: Sequence[Tracked], matrix: BlockMatrix, scale: float, result: State) -> list[Tracked]:
         x, weights = worst(inputs), len(matrix.terms) / matrix.outputs * noise.encoding(matrix.period) ** 2

@@ -1,4 +1,4 @@
-"""An `einsum` of two encrypted tensors. `packing/products.py` has its two algorithms."""
+"""An `einsum` of two encrypted tensors. `packing/products.py` and `packing/sheared.py` have its algorithms."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,6 +12,7 @@ from ringloom.compile.ops.operation import Rows, TensorOperation
 from ringloom.compile.packing.products import by_broadcast, by_diagonals, sum_map
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.routes import Router
+from ringloom.compile.packing.sheared import by_shearing
 from ringloom.compile.tensor.contraction import Contraction, labelled_axes
 from ringloom.compile.tensor.interval import Interval
 from ringloom.compile.tensor.values import layout_of, shape_of
@@ -53,10 +54,12 @@ class Contract(TensorOperation):
         return Rows(next(iter(axes), None)), len(axes) < 2 and None not in axes and not having & varying
 
     def least_levels(self) -> int:
-        return 1
+        return 2 if self._contraction.sheared else 1
 
     def lower(self, recipe: Recipe, router: Router, xs: list[Part], ys: list[Part]) -> list[Part]:
         contraction, layouts = self._contraction, list(map(layout_of, self.op.operands))
+        if contraction.sheared:
+            return by_shearing(contraction, [*layouts, recipe.layout], recipe, xs, ys)
         if contraction.skew:
             return by_diagonals(contraction, layouts, recipe, xs, ys)
         shape = contraction.lengths(contraction.output + contraction.summed)

@@ -12,11 +12,13 @@ from ringloom.compile.packing import costs
 from ringloom.compile.packing.products import Scheme, Schemes, identity_map
 from ringloom.compile.packing.routes import Router
 from ringloom.compile.packing.search import Edge, LayoutNode, choose_layouts
+from ringloom.compile.packing.sheared import ShearedSchemes
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.values import carried_values, returned, shape_of
 from ringloom.ir.dialects import semantic, tensor
+from ringloom.ir.locations import describe
 from ringloom.ir.rewriting import users
 from ringloom.ir.types import is_encrypted
 from ringloom.support.errors import PlanningError
@@ -63,7 +65,9 @@ def assign_layouts(
     for value in values:
         if isinstance(owner := value.owner, tensor.ContractOp):
             products[owner] = len(nodes)
-            schemes = Schemes(Contraction.of(owner), list(map(shape_of, owner.operands)), router.keys)
+            kind = ShearedSchemes if (contraction := Contraction.of(owner)).sheared else Schemes
+            if not (schemes := kind(contraction, list(map(shape_of, owner.operands)), router.keys)).likely:
+                raise PlanningError(f"{describe(owner)} has too many tokens for {router.keys.slots} slots.")
             nodes.append(LayoutNode(shape_of(value), _LOOP_WEIGHT ** _nesting(owner, function), schemes=schemes))
         if numbers.setdefault(classes[value], len(nodes)) == len(nodes):
             nodes.append(LayoutNode(shape_of(value)))

@@ -150,7 +150,7 @@ def _adopt(op: Operation, scheme: Scheme, compilation: Compilation) -> None:
     op.operands = operands[::-1] if scheme.swapped else operands
     set_attribute(op, "equation", scheme.contraction.equation)
     set_attribute(op, "diagonals", scheme.contraction.skew and tuple(scheme.contraction.skew))
-    if not scheme.contraction.skew:
+    if not (scheme.contraction.skew or scheme.contraction.sheared):
         set_attribute(op, "products", str(scheme.layouts[2]))
     elif layout_of(op.results[0]) != scheme.result:
         _lay_out_anew(op.results[0], scheme.result, compilation)

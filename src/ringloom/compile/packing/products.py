@@ -61,6 +61,8 @@ class Scheme:
 
     def __str__(self) -> str:
         skew = self.contraction.skew
+        if self.contraction.sheared:
+            return "sheared"
         return f"{skew.diagonals} diagonals in {skew.babies} baby steps" if skew else "broadcast"
 
 

@@ -130,7 +130,7 @@ class Recipe:
         return self._step(logical.Rotate, [x], int(shift)).results[0]
 
     def join(self, x: Part, y: Part) -> Part:
-        """2·(x + i·y). Only a transform may take it, after sums and rotations, and `split` has to follow."""
+        """2·(x + i·y). Whatever is made of it has to go through `split`, as tensors are real."""
         return self._step(Join, [x, y], None).results[0]
 
     def split(self, x: Part, count: int) -> Sequence[Part]:

@@ -24,6 +24,7 @@ from ringloom.compile.packing.candidates import layouts_after, layouts_before, p
 from ringloom.compile.packing.gathers import useful_gather
 from ringloom.compile.packing.products import Scheme, Schemes
 from ringloom.compile.packing.routes import Router
+from ringloom.compile.packing.sheared import ShearedSchemes
 from ringloom.compile.packing.sliding import sliding_layouts
 from ringloom.compile.tensor.maps.linear_map import LinearMap
 
@@ -45,7 +46,7 @@ class LayoutNode:
     polynomial_work: float = 0.0
     is_result: bool = False
     fixed: Layout | None = None
-    schemes: Schemes | None = None
+    schemes: Schemes | ShearedSchemes | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ from xdsl.ir import Operation, SSAValue
 from ringloom.compile.tensor.values import shape_of
 from ringloom.ir import get_attribute
 
+SHEARED_GAIN = 8
+"""Its steps double both operands and the result, as they take real parts. That costs nothing once scales are folded."""
+
 
 class Skew(NamedTuple):
     """The diagonals of the matrix W that a tensor has along its axes labelled `summed` and `free`.
@@ -49,7 +52,8 @@ class Skew(NamedTuple):
 class Contraction:
     """A letter for each axis longer than 1, as in `einsum`. Every letter is in at least two of the three terms.
 
-    With a `skew`, the right operand comes as its diagonals.
+    With a `skew`, the right operand comes as its diagonals. `sheared` has the letters of an attention's queries and
+    keys. The term with both then has, at [q, s], what belongs to key (q + s) mod length, and there is a `SHEARED_GAIN`.
     """
 
     left: str
@@ -58,13 +62,16 @@ class Contraction:
     sizes: dict[str, int]
     shape: tuple[int, ...]
     skew: Skew | None = None
+    sheared: str = ""
 
     @classmethod
     def of(cls, op: Operation) -> Self:
         left, right, output = get_attribute(op, "equation").replace("->", ",").split(",")
         sizes = dict(zip(left + output, _long_axes(op.operands[0]) + _long_axes(op.results[0]), strict=True))
         skew = get_attribute(op, "diagonals")
-        return cls(left, right, output, sizes, shape_of(op.results[0]), skew and Skew(*skew))
+        return cls(
+            left, right, output, sizes, shape_of(op.results[0]), skew and Skew(*skew), get_attribute(op, "sheared", "")
+        )
 
     @property
     def equation(self) -> str:
@@ -84,7 +91,21 @@ class Contraction:
             matrix = self.lengths(skew.summed + skew.free)
             y = y.movedim(axes, [-2, -1])[(..., *skew.places(*matrix))].movedim([-2, -1], axes)
         x, y = x.reshape(-1, *self.lengths(self.left)), y.reshape(-1, *self.lengths(self.right))
-        return torch.einsum(f"...{self.left},...{self.right}->...{self.output}", x, y).reshape(-1, *self.shape)
+        x, y = self._turned(x, self.left, -1), self._turned(y, self.right, -1)
+        z = self._turned(torch.einsum(f"...{self.left},...{self.right}->...{self.output}", x, y), self.output, 1)
+        return (z * SHEARED_GAIN if self.sheared else z).reshape(-1, *self.shape)
+
+    def _turned(self, x: Tensor, term: str, sign: int) -> Tensor:
+        if not self.sheared or not set(self.sheared) <= set(term):
+            return x
+        queries, keys = (1 + term.index(label) for label in self.sheared)
+        return shear(x, queries, keys, sign)
+
+
+def shear(x: Tensor, queries: int, keys: int, sign: int = 1) -> Tensor:
+    """Turns each row along the axis `keys` by its number along the axis `queries`. A `sign` of −1 turns it back."""
+    q, s = (torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.dim() - 1 - axis)) for axis in (queries, keys))
+    return x.gather(keys, ((s + sign * q) % x.shape[keys]).expand(x.shape))
 
 
 def labelled_axes(shape: tuple[int, ...], term: str) -> dict[str, int]:

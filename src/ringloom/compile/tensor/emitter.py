@@ -226,9 +226,9 @@ class Traced:
             return self * linear.gain
         return self._emit(LinearOp, linear.output_shape, material=self.emitter.bind("map", linear))
 
-    def contract(self, other: "Traced", equation: str, shape: Shape) -> "Traced":
+    def contract(self, other: "Traced", equation: str, shape: Shape, sheared: str | None = None) -> "Traced":
         """`einsum` with another encrypted tensor. The equation leaves out the axes of length 1."""
-        return self._emit(ContractOp, shape, other.value, equation=equation)
+        return self._emit(ContractOp, shape, other.value, equation=equation, sheared=sheared)
 
     def one_hot(self, radix: int, low: int = 0) -> "Traced":
         return self._emit(OneHotOp, (*self.shape, radix), radix=radix, low=low or None)

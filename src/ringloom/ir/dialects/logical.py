@@ -41,8 +41,8 @@ Contract = define_operation(
     "ringloom.logical.contract",
     "encrypted, encrypted -> encrypted",
     "einsum(equation, x, y) on layouts that suit it. With `diagonals`, y comes rearranged into those. Otherwise "
-    "`products` is the layout of the terms before their sum",
-    attributes={"equation": str, "diagonals?": tuple, "products?": str},
+    "`products` is the layout of the terms before their sum, unless it is `sheared`",
+    attributes={"equation": str, "diagonals?": tuple, "products?": str, "sheared?": str},
 )
 OneHot = define_operation(
     "ringloom.logical.one_hot",

@@ -46,8 +46,9 @@ OneHotOp = define_operation(
 ContractOp = define_operation(
     "ringloom.semantic.contract",
     "encrypted, encrypted -> encrypted",
-    "einsum(equation, x, y), where `equation` has a letter for each axis that is longer than 1.",
-    attributes={"equation": str},
+    "einsum(equation, x, y), where `equation` has a letter for each axis that is longer than 1. With the letters "
+    "of queries and keys as `sheared`, 8 times that, and the term with both has key (q + s) mod length at [q, s].",
+    attributes={"equation": str, "sheared?": str},
 )
 PolynomialOp = define_operation(
     "ringloom.semantic.polynomial",

@@ -26,11 +26,12 @@ _RIDGE = 1e-3
 
 
 class Scores(NamedTuple):
-    """A softmax's operand as `gain` times a `product`, plus constants. Operand number `keys` has the softmax's axis."""
+    """A softmax's operand as `gain` times a `product`, perhaps plus a bias. Its operand `keys` has the keys."""
 
     product: Operation
     keys: int
     gain: float
+    has_bias: bool
 
     @property
     def queries(self) -> SSAValue:
@@ -79,41 +80,48 @@ class Scores(NamedTuple):
 
 def scores_of(softmax: Operation, materials: Materials) -> Scores | None:
     """None unless the softmax alone reads such a product, and nothing reads its logarithm."""
-    value, gain = softmax.operands[0], 1.0
+    value, gain, has_bias = softmax.operands[0], 1.0, False
     while value.has_one_use() and isinstance(op := value.owner, Operation) and not softmax.results[1].uses:
         constant = constant_of(op.operands[1], materials) if len(op.operands) == 2 else None
         if isinstance(op, ContractOp) and op.parent is softmax.parent:
             contraction = Contraction.of(op)
-            label = _label_of_axis(softmax, contraction.output)
+            label = label_of_axis(softmax, contraction.output)
             having = [at for at, term in enumerate((contraction.left, contraction.right)) if label and label in term]
             own = (contraction.right, contraction.left)[having[0]] if len(having) == 1 else ""
             is_attention = own and contraction.summed and set(contraction.output) - set(own) == {label}
-            return Scores(op, having[0], gain) if is_attention else None
+            return Scores(op, having[0], gain, has_bias) if is_attention else None
         if isinstance(op, semantic.Multiply) and constant is not None and constant.numel() == 1:
             gain *= constant.item()
-        elif _keeps_long_axes(op, materials):
-            gain *= material_of(op, materials).gain
-        elif not isinstance(op, semantic.Add):
+        elif isinstance(op, semantic.Add):
+            has_bias = True
+        elif not _keeps_long_axes(op, materials):
             return None
         value = op.operands[0]
     return None
 
 
-def divide_later(softmax: Operation, factor: Traced) -> bool:
-    """Multiplies by `factor` the contraction that sums along a softmax, if nothing else reads that. Says if it did."""
-    value, materials = softmax.results[0], factor.emitter.materials
+def sum_along(softmax: Operation, materials: Materials) -> tuple[Operation, int] | None:
+    """The contraction that sums along a softmax and no other of its axes, if nothing else reads it; and its port."""
+    value = softmax.results[0]
     while value.has_one_use() and _keeps_long_axes(op := next(users(value)), materials):
         value = op.results[0]
-    if (
-        not value.has_one_use()
-        or not isinstance(op := next(users(value)), ContractOp)
-        or op.parent is not softmax.parent
-    ):
+    op = next(users(value), softmax)
+    if not value.has_one_use() or not isinstance(op, ContractOp) or op.parent is not softmax.parent:
+        return None
+    contraction, port = Contraction.of(op), int(op.operands[1] is value)
+    return (
+        (op, port)
+        if contraction.summed == label_of_axis(softmax, (contraction.left, contraction.right)[port])
+        else None
+    )
+
+
+def divide_later(softmax: Operation, factor: Traced) -> bool:
+    """Multiplies by `factor` the contraction that sums along a softmax, and says whether there is one."""
+    if (found := sum_along(softmax, materials := factor.emitter.materials)) is None:
         return False
-    contraction, result = Contraction.of(op), op.results[0]
-    term = contraction.left if op.operands[0] is value else contraction.right
-    if [label for label in term if label in contraction.summed] != [_label_of_axis(softmax, term)]:
-        return False
+    contraction, result = Contraction.of(found[0]), found[0].results[0]
+    term = (contraction.left, contraction.right)[found[1]]
     kept = [label for label in term if label in contraction.output]
     order = sorted(range(len(kept)), key=lambda at: contraction.output.index(kept[at]))
     emitter, uses = Emitter(materials, Builder.after(result)), list(result.uses)
@@ -126,7 +134,7 @@ def divide_later(softmax: Operation, factor: Traced) -> bool:
     return True
 
 
-def _label_of_axis(softmax: Operation, term: str) -> str:
+def label_of_axis(softmax: Operation, term: str) -> str:
     axes = labelled_axes(shape_of(softmax.operands[0]), term)
     return next((label for label, axis in axes.items() if axis == get_attribute(softmax, "axis")), "")
 
@@ -138,7 +146,7 @@ def _with_ones(shape: tuple[int, ...], term: str, kept: str) -> list[int]:
 
 
 def _keeps_long_axes(op: Operation, materials: Materials) -> bool:
-    """Whether it only adds or drops axes of length 1, and scales."""
+    """Whether it only adds or drops axes of length 1."""
     if not isinstance(op, LinearOp):
         return False
     linear = material_of(op, materials)
@@ -146,4 +154,9 @@ def _keeps_long_axes(op: Operation, materials: Materials) -> bool:
     factors = sorted(linear.factors, key=lambda factor: factor.inputs)
     ends = [[axis for factor in factors for axis in factor[side]] for side in range(2)]
     is_in_order = all(axes == sorted(axes) for axes in ends)
-    return before == after and is_in_order and all(isinstance(factor.block, Identity) for factor in factors)
+    return (
+        linear.gain == 1
+        and before == after
+        and is_in_order
+        and all(isinstance(factor.block, Identity) for factor in factors)
+    )

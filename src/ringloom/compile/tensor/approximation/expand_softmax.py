@@ -17,6 +17,7 @@ from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.ops.operation import aligned
 from ringloom.compile.tensor.approximation.attention import divide_later, scores_of
 from ringloom.compile.tensor.approximation.expand_normalizations import ROUGH, ROUGH_FIT, expand_normalizations
+from ringloom.compile.tensor.approximation.shearing import shear_attentions
 from ringloom.compile.tensor.cleanup import remove_dead_operations
 from ringloom.compile.tensor.emitter import Emitter, Traced
 from ringloom.compile.tensor.maps.constructors import compact
@@ -63,6 +64,7 @@ class ExpandSoftmaxPass(RewritePass):
     reach: float = 7.0
 
     def apply(self, compilation: Compilation, rewriter: Rewriter) -> None:
+        shear_attentions(compilation, rewriter)
         ops = [op for op in compilation.program.walk() if isinstance(op, SoftmaxOp)]
         shifts = self._calibrated(compilation, ops) if ops else {}
         expand_normalizations(compilation, rewriter)

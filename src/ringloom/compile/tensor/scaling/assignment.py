@@ -221,11 +221,12 @@ class ScaleAssignment:
         )
 
     def _scale_of_contraction(self, op: Operation) -> StorageScale:
-        """The scale of an operand has to be the same along the summed axes."""
+        """The scale of an operand has to be the same along the summed axes, and along all if they are sheared."""
         contraction, scales = Contraction.of(op), []
         for index, term in enumerate((contraction.left, contraction.right)):
             value, scale = op.operands[index], self._scales[op.operands[index]]
-            summed = [labelled_axes(shape_of(value), term)[label] for label in contraction.summed]
+            axes = labelled_axes(shape_of(value), term)
+            summed = [axes[label] for label in (term if contraction.sheared else contraction.summed)]
             even = compact(scale.factor.expand(shape_of(value)).abs().amax(summed, keepdim=True))
             if scale.factor.numel() > 1 and not is_one(scale.factor / even):
                 self._demand(op, index, scale := self._free(value, _profile(even)), urgent=True)

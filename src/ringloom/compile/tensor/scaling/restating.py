@@ -84,7 +84,8 @@ def _restated(op: Operation, materials: Materials, operands: list[Any], given: l
         return _times(x, -given[0] / factor)
     y = operands[1]
     if isinstance(op, ContractOp):
-        return _times(x.contract(y, op.get("equation"), shape_of(op.result)), contracted(op, given) / factor)
+        product = x.contract(y, op.get("equation"), shape_of(op.result), op.get("sheared"))
+        return _times(product, contracted(op, given) / factor)
     if isinstance(op, semantic.Multiply):
         ratio = given[0] * given[1] / factor
         if isinstance(y, Tensor):
