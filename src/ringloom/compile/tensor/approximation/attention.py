@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.compile.tensor.contraction import Contraction, labelled_axes
+from ringloom.compile.tensor.contraction import SHEARED_GAIN, Contraction, labelled_axes
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
 from ringloom.compile.tensor.maps.blocks import Identity
 from ringloom.compile.tensor.values import shape_of
@@ -26,7 +26,10 @@ _RIDGE = 1e-3
 
 
 class Scores(NamedTuple):
-    """A softmax's operand as `gain` times a `product`, perhaps plus a bias. Its operand `keys` has the keys."""
+    """A softmax's operand as `gain` times the `einsum` of a `product`, perhaps plus a bias.
+
+    `keys` is the number of that operand of the product.
+    """
 
     product: Operation
     keys: int
@@ -89,6 +92,7 @@ def scores_of(softmax: Operation, materials: Materials) -> Scores | None:
             having = [at for at, term in enumerate((contraction.left, contraction.right)) if label and label in term]
             own = (contraction.right, contraction.left)[having[0]] if len(having) == 1 else ""
             is_attention = own and contraction.summed and set(contraction.output) - set(own) == {label}
+            gain *= SHEARED_GAIN if contraction.sheared else 1
             return Scores(op, having[0], gain, has_bias) if is_attention else None
         if isinstance(op, semantic.Multiply) and constant is not None and constant.numel() == 1:
             gain *= constant.item()
