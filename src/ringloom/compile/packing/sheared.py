@@ -1,9 +1,9 @@
 """The two contractions of an attention whose scores are *sheared*: the score of key q + s lies at place s of query q.
 
 Tokens take the top slot bits, along which a rotation is cyclic. The scores at one s are then the queries times one
-rotation of the keys, and they weigh one rotation of the values, so nothing is ever transposed (as in BOLT, Pang et al.
-2024, and THOR, Moon et al. 2024). Features take the low slot bits, and in the scores the low bits of s take their
-place. So one matrix of masks sums the features of a product into one slot, and another copies a score across them.
+rotation of the keys, and they weigh one rotation of the values, so nothing is ever transposed. THOR (Moon et al. 2024)
+also keeps matrices by diagonals. Features take the low slot bits, and in the scores the low bits of s take their place.
+So one matrix of masks sums the features of a product into one slot, and another copies a score across them.
 
 The rotations go in baby and giant steps, and the upper half of the s ride in the imaginary parts.
 """

@@ -8,7 +8,7 @@ The passes on whole tensors, in order:
 - `hoist-invariants`: moves out of a loop what is the same in every round.
 - `hoist-slices`: moves a slice up through the work before it, which then leaves out what the slice drops.
 - `expand-softmax`: writes out each layer, RMS or group norm, and each softmax, which until then are single operations.
-  A softmax subtracts the mean or an offset.
+  A softmax subtracts the mean or an offset. An attention on many tokens gets sheared scores.
 - `equalize-columns`: brings the columns under a root, logarithm, ReLU or comparison to one size.
 - `fuse-functions`: makes one function of a chain on one variable, where that takes no more depth.
 - `approximate-functions`: shares the tolerance among the functions, and fits each.
