@@ -165,7 +165,7 @@ class Router:
         def priced(pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
             runs = -(-groups // 2) if pairing == "groups" else groups
             terms, outputs = diagonals.terms(labels, self.keys, runs), reduction.outputs.shape[1]
-            giants, shift = np.unique(terms.giants), pairing.shift if isinstance(pairing, Partner) else 0
+            shift = pairing.shift if isinstance(pairing, Partner) else 0
             work = reduction.doublings + products * ratios.product + ratios.division * outputs
             shifted, babies = diagonals.shifted(terms), terms.babies - terms.firsts
             work += ratios.baby_step * count_rotations(shifted, babies)
@@ -173,8 +173,8 @@ class Router:
             work += count_rotations(terms.outputs, terms.giants) + count_rotations(terms.inputs, terms.firsts)
             if pairing:
                 work += np.count_nonzero(np.bincount(terms.inputs)) * (2 if shift else 1) + outputs
-            steps = np.diff(giants, prepend=0) if diagonals.is_chained else giants
-            keys = self._key_cost(reduction, babies, np.diff(np.unique(terms.firsts), prepend=0), steps, [shift])
+            giants = _chained(terms.giants) if diagonals.is_chained else terms.giants
+            keys = self._key_cost(reduction, babies, _chained(terms.firsts), giants, [shift])
             return runs * work + keys + costs.PAIRING * bool(pairing), terms, pairing
 
         found = [priced(None, labels, products)]
@@ -186,6 +186,11 @@ class Router:
                 seen = len(firsts) if products == len(labels) else _estimate_distinct(np.bincount(which, hits))
                 found.append(priced(partner, firsts, min(max(seen, products / 2), products)))
         return min(found, key=lambda each: each[0])
+
+
+def _chained(shifts: Integers) -> list[int]:
+    """The steps from zero through all the shifts."""
+    return [after - before for before, after in pairwise([0, *np.unique(shifts).tolist()])]
 
 
 def _shares_masks(core: LinearMap) -> bool:

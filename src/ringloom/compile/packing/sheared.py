@@ -36,7 +36,7 @@ def batch_of(contraction: Contraction) -> str:
 
 def _roles(contraction: Contraction) -> list[tuple[str, str, str]]:
     """For each operand and the result: its term, and its letters in the top and in the low slot bits."""
-    terms, (queries, keys) = (contraction.left, contraction.right, contraction.output), contraction.sheared
+    terms, (queries, keys) = (contraction.left, contraction.right, contraction.output), list(contraction.sheared)
     tops = [queries if queries in term else keys for term in terms]
     batch = batch_of(contraction)
     return [(term, top, next(x for x in term if x not in top + batch)) for term, top in zip(terms, tops, strict=True)]
@@ -97,8 +97,8 @@ def by_shearing(
     roles, batch = _roles(contraction), batch_of(contraction)
     numbers = []
     for (term, top, low), layout in zip(roles, layouts, strict=True):
-        own = np.arange(layout.count).reshape(layout.grid).transpose([term.index(x) for x in batch + top + low])
-        numbers.append(own.reshape(-1, own.shape[-1]).tolist())
+        grid = np.arange(layout.count).reshape(layout.grid).transpose([term.index(x) for x in batch + top + low])
+        numbers.append(grid.reshape(-1, grid.shape[-1]).tolist())
     (term, _, low), keys = roles[0], contraction.sheared[1]
     low_bits = sum(isinstance(bit, IndexBit) and bit.axis == term.index(low) for bit in layouts[0].bits)
     steps = _Steps(recipe, contraction.sizes[keys], layouts[0].period, 1 << low_bits)

@@ -99,7 +99,7 @@ def _commonest_step(data: bytes, period: int) -> int:
     if len(shifts) < 2:
         return 1
     if len(shifts) ** 2 < 4 * period:
-        counts = np.bincount(((shifts[:, None] - shifts) % period).ravel())
+        counts: NDArray[Any] = np.bincount(((shifts[:, None] - shifts) % period).ravel())
     else:
         counts = np.fft.irfft(np.abs(np.fft.rfft(np.bincount(shifts % period, minlength=period))) ** 2).round()
     return 1 + int(counts[1:].argmax())

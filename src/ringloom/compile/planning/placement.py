@@ -115,7 +115,7 @@ class _Step(NamedTuple):
     outlook: Sequence[float]
     own: int | None
     new_columns: int
-    columns: list[tuple[int, Sequence[float]]]
+    columns: Sequence[tuple[int, Sequence[float]]]
     known: dict[int, list[tuple[int, int | None, float]]]
 
     def extend(self, path: _Path) -> Iterator[_Path]:
