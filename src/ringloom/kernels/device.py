@@ -33,6 +33,9 @@ class Device(Protocol):
     def permutation(self, log_n: int, galois: int) -> Array:
         """The argument that a `Permutation` takes for X → X^galois."""
 
+    def can_draw(self, log_n: int) -> bool:
+        """Whether a plan in such a ring may have a `Uniform`."""
+
     def link(self, plan: Plan) -> LinkedPlan: ...
 
 

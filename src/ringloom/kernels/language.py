@@ -91,6 +91,22 @@ class Constant(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class Uniform(Expression):
+    """The words of an AES-256 stream in counter mode, modulo q, but for a few patches. Not every device has it.
+
+    In place of each limb, the buffer holds a row of `aes.sources`. `weights` are the constants 1 and 2^32.
+    """
+
+    buffer: Buffer
+    part: int
+    weights: tuple[Constant, Constant]
+
+    @property
+    def operands(self) -> tuple[Expression, ...]:
+        return self.weights
+
+
+@dataclass(frozen=True, eq=False)
 class Quotient(Expression):
     """round(Σ words[i] / divisors[i]): an integer that is not reduced, so it can only be stored and read as a `Word`.
 

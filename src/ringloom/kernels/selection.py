@@ -75,6 +75,14 @@ class Transform:
     inverse: bool
 
 
+@dataclass(frozen=True)
+class Draw:
+    """The residues of a `Uniform`. Its sources are what that is drawn from, and the constants 1 and 2^32."""
+
+
+Instruction = Dot | Round | Transform | Draw
+
+
 class Limb(NamedTuple):
     """A limb in a buffer: that of a fixed `row`, or of the kernel's own when that is None."""
 
@@ -108,7 +116,7 @@ class StepSource(NamedTuple):
 class KernelStep:
     """One instruction over a limb. Equal instructions share machine code."""
 
-    instruction: Dot | Round | Transform
+    instruction: Instruction
     destination: Limb | Scratch
     sources: tuple[StepSource, ...] = ()
 
@@ -198,6 +206,10 @@ class _Selector:
                 return StepSource(Limb(buffer, part), Access(Form.SCALAR) if buffer.width == 1 else access)
             case lang.Word(buffer, part, row, bits):
                 return StepSource(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
+            case lang.Uniform(buffer, part):
+                limb, sources = Scratch(), (StepSource(Limb(buffer, part), Access(Form.SCALAR)), *terms[0][1])
+                self.done[-1].append(KernelStep(Draw(), limb, sources))
+                return StepSource(limb, Access(Form.RESIDUE))
             case lang.Permute():
                 return self._permute(terms[0][1][0], node.by)
             case lang.Quotient():

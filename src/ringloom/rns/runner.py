@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringloom.kernels import Device, LinkedPlan, Plan, open_device, tables
+from ringloom.kernels import Device, LinkedPlan, Plan, aes, open_device, tables
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.rns.tracing import Compact, Function, Residues, TracedPlan, signature, trace
+from ringloom.rns.tracing import Compact, Function, Residues, Seeded, TracedPlan, signature, trace
 from ringloom.support import threads
 from ringloom.support.arrays import Array, Place, contiguous, copy_into, is_cpu, on_device, on_host, strided, strides
 from ringloom.support.bits import floor_log2
@@ -77,7 +77,7 @@ class Runner:
     def run(self, function: Function, *arguments: object) -> Any:
         """The result of `function(evaluator, *arguments)`, which is called once for each signature of arguments.
 
-        A `Residues` or a `Compact` reaches it as a tuple of polynomials, an `Automorphism` as a stand-in, lists and
+        `Residues`, `Compact` and `Seeded` reach it as a tuple of polynomials, an `Automorphism` as a stand-in, lists and
         tuples item by item, and anything else as it is, being part of the signature. It returns a tuple of
         polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
@@ -182,6 +182,13 @@ class Runner:
         count = threads.allowed() if self.ring.n >= _WORTH_A_THREAD else 1
         threads.share(lambda draw: sampling.fill_uniform(draw[0], *draw[1]), draws, count)
         return self.run(_reduce_limbs, Residues(on_device(words, self.device), basis)).data[:, 0]
+
+    def seeded(self, seeds: Sequence[bytes], basis: range) -> Seeded:
+        """The polynomials of `uniform_rows` in a kilobyte for each limb, for a device that `can_draw`."""
+        primes, n = self.ring.moduli[basis.start : basis.stop], self.ring.n
+        count = threads.allowed() if n >= _WORTH_A_THREAD else 1
+        patches = threads.share(lambda draw: sampling.replacements(*draw, n), list(product(seeds, primes)), count)
+        return Seeded(Residues(on_device(aes.sources(seeds, primes, patches), self.device), basis))
 
 
 def _flatten_batch(data: Array, batch: tuple[int, ...]) -> Array:

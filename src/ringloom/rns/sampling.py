@@ -76,20 +76,31 @@ class _Stream:
         self.fill(words)
         return words
 
-    def fill_for(self, words: NDArray[np.unsignedinteger], modulus: int) -> None:
-        """Words that are uniform modulo `modulus`: one past its last whole multiple gives way to the next drawn."""
+    def fill_for(self, words: NDArray[np.unsignedinteger], modulus: int) -> NDArray[np.intp]:
+        """Words that are uniform modulo `modulus`: one past its last whole multiple gives way to the next drawn.
+
+        Returns the positions of those that gave way.
+        """
         span = 1 << (8 * words.itemsize)
         largest = span // modulus * modulus - 1
         self.fill(words)
-        rejected = np.flatnonzero(words > largest)
+        replaced = rejected = np.flatnonzero(words > largest)
         while len(rejected):
             words[rejected] = self.draw(len(rejected), words.dtype.type)
             rejected = rejected[words[rejected] > largest]
+        return replaced
 
 
 def fill_uniform(words: NDArray[np.uint64], seed: bytes, q: int) -> None:
     """Writes 64-bit words whose remainders modulo q are uniform. Saved seeds depend on exactly this procedure."""
     _Stream(seed, q).fill_for(words, q)
+
+
+def replacements(seed: bytes, q: int, n: int) -> NDArray[np.int64]:
+    """Rows of a position and a residue: where a uniform limb of n words is not its stream's own word modulo q."""
+    words = np.empty(n, np.uint64)
+    positions = _Stream(seed, q).fill_for(words, q)
+    return np.stack([positions, (words[positions] % np.uint64(q)).astype(np.int64)], axis=1)
 
 
 def ternary(seed: bytes, n: int) -> NDArray[np.int64]:

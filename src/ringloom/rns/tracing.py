@@ -54,6 +54,13 @@ class Compact:
         return range(self.pieces[0].basis.start, self.pieces[-1].basis.stop)
 
 
+@dataclass(frozen=True, eq=False)
+class Seeded:
+    """Uniform polynomials that a kernel draws as it reads them. `Runner.seeded` makes them."""
+
+    sources: Residues
+
+
 class _Layout(NamedTuple):
     """All that a plan assumes about one `Residues` argument."""
 
@@ -67,6 +74,10 @@ class _Layout(NamedTuple):
 class _Pieces(NamedTuple):
     layouts: tuple[Any, ...]
     mirrored: bool
+
+
+class _Sources(NamedTuple):
+    layout: Any
 
 
 class _Nested(NamedTuple):
@@ -84,6 +95,8 @@ def signature(argument: object, operands: list[Array | Automorphism]) -> Hashabl
         return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], data.dtype, data.device)
     if isinstance(argument, Compact):
         return _Pieces(tuple([signature(piece, operands) for piece in argument.pieces]), argument.mirrored)
+    if isinstance(argument, Seeded):
+        return _Sources(signature(argument.sources, operands))
     kind = type(argument)
     if kind is tuple or kind is list:
         return _Nested(kind, tuple([signature(item, operands) for item in argument]))  # type: ignore[attr-defined]
@@ -120,6 +133,11 @@ def trace(ring: Ring, device: Place, function: Function, arguments: Hashable) ->
             return tuple(
                 Limbs(tuple((x.rows, lang.Load(x, part)) for x in buffers)) for part in range(buffers[0].parts)
             )
+        if isinstance(entry, _Sources):
+            basis, (parts, _, width), steps, *_ = entry.layout
+            inputs.append(buffer := lang.Buffer(parts, basis, width, *steps))
+            weights = evaluator.constant(basis, lambda q: 1), evaluator.constant(basis, lambda q: 1 << 32)
+            return tuple(Limbs.of(basis, lang.Uniform(buffer, part, weights)) for part in range(parts))
         if isinstance(entry, _Nested):
             return entry.kind([stand_in(item) for item in entry.items])
         if entry is Automorphism:

@@ -101,6 +101,10 @@ class LlvmEmitter:
     def broadcast(self, address: str) -> str:
         return self.load_lanes(address, [0] * self.lanes)
 
+    def spread(self, scalar: str) -> str:
+        first = self.value(f"insertelement {self.vector} poison, i64 {scalar}, i32 0")
+        return self.shuffle(first, "poison", [0] * self.lanes)
+
     def store(self, value: str, address: str) -> None:
         self.line(f"store {self.vector} {value}, ptr {address}, align 8")
 

@@ -18,7 +18,7 @@ from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.cpu.tiling import Places, TaskStage, gangs, place_scratch, row_spans, task_stages, tile_size
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
-from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
+from ringloom.kernels.selection import Dot, Form, Instruction, Limb, Location, Reciprocal, Scratch, StepSource, Transform
 from ringloom.support.arrays import Array, address, on_host
 from ringloom.support.bits import floor_log2
 
@@ -30,7 +30,7 @@ _Operand = tuple[int, int, int, int]
 
 
 @cache
-def _step_function(target: Target, instruction: Dot | Round | Transform, bits: int, gang: int) -> int:
+def _step_function(target: Target, instruction: Instruction, bits: int, gang: int) -> int:
     return load_function(target, render_step(target, instruction, bits, gang))
 
 

@@ -4,18 +4,19 @@
 source has three: the whole limb, the source index of each vector, and the patterns of lanes. Each further sum of a
 gang adds its destination, and its sources but for the first factors.
 
-The address of a mirrored or packed source is that of its whole limb. A function that has one takes two more
-arguments: the position of its first word, and N.
+The address of a mirrored or packed source is that of its whole limb. A function that has one, and a draw, take two
+more arguments: the position of its first word, and N.
 """
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial, reduce
 
 from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of, to_double, to_word
+from ringloom.kernels.cpu.drawing import draw
 from ringloom.kernels.cpu.emitter import ENTRY, LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.language import MAX_PRIME_BITS, MIN_LOG_N
-from ringloom.kernels.selection import Access, Dot, Form, Round, Transform
+from ringloom.kernels.selection import Access, Dot, Draw, Form, Instruction, Round, Transform
 
 # A record's constants are followed by the function and the table of the forward transform, then of the inverse.
 RECORD_CONSTANTS = 6
@@ -28,16 +29,19 @@ _GANG_LOOKAHEAD = 64
 _LONG_SUM = 6  # terms
 
 
-def render_step(target: Target, instruction: Dot | Round | Transform, bits: int = MAX_PRIME_BITS, gang: int = 1) -> str:
+def render_step(target: Target, instruction: Instruction, bits: int = MAX_PRIME_BITS, gang: int = 1) -> str:
     """For primes below 2^`bits`. The function computes a `gang` of so many sums."""
     out = LlvmEmitter(target)
     parameters = "ptr noalias %record, ptr noalias %operands, i64 %count"
-    if isinstance(instruction, Dot) and any(x.is_compact for _, factors in instruction.terms for x in factors):
+    terms = instruction.terms if isinstance(instruction, Dot) else ()
+    if isinstance(instruction, Draw) or any(x.is_compact for _, factors in terms for x in factors):
         parameters += ", i64 %position, i64 %n"
     with out.function(ENTRY, parameters):
         match instruction:
             case Dot():
                 _dot(_Loop(out, _interleave(target, instruction)), instruction, bits, gang)
+            case Draw():
+                draw(out, bits)
             case Round():
                 _round(_Loop(out, target.interleave), instruction)
             case Transform(inverse):
@@ -119,10 +123,7 @@ class _Loop:
         index = out.value(f"call i64 @llvm.umin.i64(i64 {position}, i64 {opposite})")
         sign = out.scalar("ashr", out.scalar("sub", opposite, position), 63)
         # A condition for each lane, because LLVM would branch on a single one.
-        first = out.value(f"insertelement {out.vector} poison, i64 {sign}, i32 0")
-        is_backward = out.value(
-            f"icmp slt {out.vector} {out.shuffle(first, 'poison', [0] * out.lanes)}, zeroinitializer"
-        )
+        is_backward = out.value(f"icmp slt {out.vector} {out.spread(sign)}, zeroinitializer")
         return index, out.scalar("or", sign, 1), is_backward
 
     def _gather(self, base: str, indices: str, patterns: str) -> str:

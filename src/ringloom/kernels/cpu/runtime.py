@@ -9,6 +9,7 @@ from functools import cache, lru_cache, partial
 
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.cpu.compiler import load_function
+from ringloom.kernels.cpu.drawing import LEAST_WORDS, aes_lanes
 from ringloom.kernels.cpu.driver import DRIVER, STATE_WORDS
 from ringloom.kernels.cpu.linker import TaskTables, permutation_table
 from ringloom.kernels.cpu.ntt import NttSchedule
@@ -94,6 +95,9 @@ class CpuDevice:
 
     def permutation(self, log_n: int, galois: int) -> Array:
         return _permutation_table(self.target, log_n, galois)
+
+    def can_draw(self, log_n: int) -> bool:
+        return aes_lanes(self.target) > 0 and 1 << log_n >= LEAST_WORDS
 
     def link(self, plan: Plan) -> _LinkedPlan:
         return _LinkedPlan(plan, self)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ringloom.kernels import language as lang
 from ringloom.kernels.plan import Plan
-from ringloom.kernels.selection import Access, Dot, Form, KernelStep, Limb, Location, Round, Transform
+from ringloom.kernels.selection import Access, Dot, Form, Instruction, KernelStep, Limb, Location, Round
 
 
 def word_buffers(plan: Plan) -> set[lang.Buffer]:
@@ -28,7 +28,7 @@ def word_buffers(plan: Plan) -> set[lang.Buffer]:
     return buffers
 
 
-def in_doubles(step: KernelStep, buffers: Set[lang.Buffer]) -> Dot | Round | Transform:
+def in_doubles(step: KernelStep, buffers: Set[lang.Buffer]) -> Instruction:
     """The step's instruction, given that `buffers` hold doubles."""
 
     def held(location: Location) -> bool:

@@ -52,6 +52,9 @@ class TritonDevice(ABC):
     def permutation(self, log_n: int, galois: int) -> torch.Tensor:
         return _permutation(self.torch_device, log_n, galois)
 
+    def can_draw(self, log_n: int) -> bool:
+        return False
+
     def link(self, plan: Plan) -> "_LinkedPlan":
         return _LinkedPlan(self, linker.link(plan, self.tiling, self.torch_device))
 
