@@ -9,7 +9,6 @@ seconds include drawing the halves of keys, and encoding the diagonals, that do 
 from dataclasses import dataclass
 
 from ringloom.ckks import KeyRequest
-from ringloom.ckks.cache import LARGEST_PROCESS
 from ringloom.ckks.costs.tally import REFERENCE_LOG_N
 from ringloom.compile.planning.costs import Costs
 from ringloom.compile.planning.graph import LevelGraph
@@ -17,8 +16,8 @@ from ringloom.compile.planning.levels import Levels
 
 _BYTES_OF_A_CORE = 16e9
 _SECONDS_FOR_A_BYTE_OF_KEYS = 0.1e-9
-# What the cache has, beside the ciphertexts and the rest of the process.
-_CACHE_BYTES = 0.8 * LARGEST_PROCESS
+# What the cache of a 16 GB server has, beside the ciphertexts and the rest. A plan is the same on every machine.
+_CACHE_BYTES = 8.8e9
 # Drawing a limb of a key takes as long as this many transforms.
 _DRAWING = 2.5
 
