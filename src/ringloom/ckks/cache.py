@@ -3,11 +3,12 @@
 import os
 import resource
 import sys
+import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,37 +19,56 @@ from ringloom.support.errors import InputError
 
 T = TypeVar("T")
 
-# A server keeps uniform key halves and encoded diagonals only while it is smaller than this.
-LARGEST_PROCESS = 11 * 10**9
+# The process may grow to this share of what it holds and could still get.
+_PROCESS_SHARE = 3 / 4
 # The cache may have this share of the limit, however much else the process holds.
 _ASSURED_SHARE = 1 / 8
 # A model's diagonals are used once a run, and keys many times, so the diagonals leave some of the limit to the keys.
 _WEIGHTS_SHARE = 0.7
-# An entry gives way to one that is asked for more than this many times as often.
+# An entry gives way to one that has earned more than this many times as much.
 _MORE_OFTEN = 4
+# Up to so many bytes are kept at their first use. Fresh pages are dear, so further entries have to earn theirs.
+EAGER_BYTES = 1 << 29
+# Looking for room reads every entry, so one that was refused asks again only when it has earned this many times as much.
+_RETRY = 1.25
 
 
-@cache
-def _host_limit() -> int:
-    """Half of the machine's memory, or of the container's, and at most 11 GB."""
-    return min(memory.total() // 2, LARGEST_PROCESS)
+def _resident() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@lru_cache(maxsize=1)
+def _host_limit(second: int) -> int:
+    """It follows the machine, the container, the process's limits and other processes, and is read once a second."""
+    return int(_PROCESS_SHARE * min(memory.total(), _resident() + memory.available()))
 
 
 def _in_use_and_limit(device: Place) -> tuple[int, int]:
-    if not is_cpu(device):
-        cuda = loaded_torch().cuda
-        free, total = cuda.mem_get_info(device)
-        idle = cuda.memory_reserved(device) - cuda.memory_allocated(device)
-        return total - free - idle, total * 3 // 4
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), _host_limit()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), _host_limit()
+    if is_cpu(device):
+        return _resident(), _host_limit(int(time.monotonic()))
+    cuda = loaded_torch().cuda
+    free, total = cuda.mem_get_info(device)
+    idle = cuda.memory_reserved(device) - cuda.memory_allocated(device)
+    return total - free - idle, int(_PROCESS_SHARE * total)
+
+
+@dataclass
+class _Entry:
+    """`earned` adds up the worth of its uses, also of those that found no `value`."""
+
+    value: Any = None
+    nbytes: int = 0
+    is_weight: bool = False
+    earned: float = 0
+    retry: float = 0
 
 
 class Cache:
     """Entries live as long as their owner. In a full cache, one gives way only to what is used far more often, such as
-    a bootstrap's keys. Age is no guide: a program goes through its operands in a cycle, so the entry used longest ago
-    is the one that is needed next.
+    a bootstrap's matrices. Age is no guide: a program goes through its operands in a cycle, so the entry used longest
+    ago is the one that is needed next.
 
     `budget` bounds the entries' bytes, and weights leave `reserved` bytes of it to the rest. Without a budget,
     entries are admitted while the whole process is small enough.
@@ -58,10 +78,7 @@ class Cache:
         if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(f"cache_bytes must be None or an integer from 0 up, not {budget!r}.")
         self.budget, self._reserved, self._follows_process = budget, reserved, budget is None
-        self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Any, int, bool]]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._uses: weakref.WeakKeyDictionary[Any, Counter[Hashable]] = weakref.WeakKeyDictionary()
+        self._entries: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> str | tuple[type, tuple[int | None, int]]:
         return "shared_cache" if self is shared_cache else (Cache, (self.budget, self._reserved))
@@ -71,26 +88,30 @@ class Cache:
         in_use, limit = _in_use_and_limit("cpu")
         view = Cache()
         view.budget = int(max(limit - (in_use - self.nbytes) - working, _ASSURED_SHARE * limit))
-        view._entries, view._uses, view._reserved = self._entries, self._uses, min(reused, view.budget)
+        view._entries, view._reserved = self._entries, min(reused, view.budget)
         return view
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, _, size, _ in self._all())
+        return sum(entry.nbytes for entry in self._kept())
 
-    def _all(self) -> list[tuple[object, Hashable, int, bool]]:
-        """Each entry's owner, key and size, and whether it is a weight."""
+    def _kept(self) -> list[_Entry]:
         owners = [reference() for reference in self._entries.keyrefs()]
-        tables = [(owner, self._entries.get(owner, {})) for owner in owners if owner is not None]
-        return [(owner, key, *entry[1:]) for owner, table in tables for key, entry in table.copy().items()]
+        tables = [self._entries.get(owner, {}).copy() for owner in owners if owner is not None]
+        return [entry for table in tables for entry in table.values() if entry.value is not None]
+
+    def _entry(self, owner: object, key: Hashable) -> _Entry:
+        table = self._entries.get(owner) or self._entries.setdefault(owner, {})
+        return table.get(key) or table.setdefault(key, _Entry())
 
     def find(self, owner: object, key: Hashable) -> Any:
-        """The entry, or None."""
-        (self._uses.get(owner) or self._uses.setdefault(owner, Counter()))[key] += 1
-        return self._entries.get(owner, {}).get(key, (None,))[0]
+        """The entry, or None. Only the first counts as a use, since `get` follows the second."""
+        entry = self._entry(owner, key)
+        entry.earned += entry.value is not None
+        return entry.value
 
     def forget(self, owner: object, key: Hashable) -> None:
-        self._entries.get(owner, {}).pop(key, None)
+        self._entry(owner, key).value = None
 
     def get(
         self,
@@ -100,45 +121,59 @@ class Cache:
         make: Callable[[], T],
         device: Place,
         is_weight: bool = False,
+        worth: float = 1,
     ) -> T | None:
-        """The entry, made now if it fits; None if it does not.
+        """The entry, made now if it is to be kept; None if it is not.
 
-        Two threads may both make it. They make the same, and one of the two stays.
+        `worth` is the share of the cost of keeping it that one use repays, and that of a weight counts half. So one
+        call of a large model keeps few weights. Two threads may both make an entry, and one of the two stays.
         """
-        entry: T | None = self.find(owner, key)
-        if entry is None and (
-            self._admits(nbytes, device, is_weight)
-            # On a GPU, another stream may still be reading what would give way.
-            or (is_cpu(device) and not is_weight and self._displace(nbytes, self._uses[owner][key]))
-        ):
-            entry = make()
-            if not is_cpu(device):
-                # Its readers may be on other streams, which nothing else orders after this one.
-                loaded_torch().cuda.current_stream(device).synchronize()
-            self._entries.setdefault(owner, {})[key] = entry, nbytes, is_weight
-        return entry
+        entry = self._entry(owner, key)
+        entry.earned += worth / (1 + is_weight)
+        value: T | None = entry.value
+        if value is not None or entry.earned < entry.retry:
+            return value
+        if not self._makes_room(nbytes, device, is_weight, entry.earned):
+            entry.retry = _RETRY * entry.earned
+            return None
+        value = make()
+        if not is_cpu(device):
+            # Its readers may be on other streams, which nothing else orders after this one.
+            loaded_torch().cuda.current_stream(device).synchronize()
+        entry.nbytes, entry.is_weight, entry.value = nbytes, is_weight, value
+        return value
 
-    def _displace(self, nbytes: int, uses: int) -> bool:
-        """Forgets the least used entries, if those with far fewer `uses` have so many bytes between them."""
-        ranked = sorted(self._all(), key=lambda entry: self._uses[entry[0]][entry[1]])
-        rare = [entry for entry in ranked if _MORE_OFTEN * self._uses[entry[0]][entry[1]] < uses]
-        for count, freed in enumerate(accumulate(size for _, _, size, _ in rare), 1):
-            if freed >= nbytes:
-                for owner, key, _, _ in rare[:count]:
-                    self.forget(owner, key)
-                return True
-        return False
+    def _makes_room(self, nbytes: int, device: Place, is_weight: bool, earned: float) -> bool:
+        kept = self._kept()
+        total = nbytes + sum(entry.nbytes for entry in kept)
+        if not is_cpu(device):
+            # Its pages cost nothing, and another stream may still be reading what would give way.
+            return self._admits(kept, total, nbytes, device, is_weight)
+        if earned < 1 and total > EAGER_BYTES:
+            return False
+        return self._admits(kept, total, nbytes, device, is_weight) or (
+            not is_weight and _displace(kept, nbytes, earned)
+        )
 
-    def _admits(self, nbytes: int, device: Place, is_weight: bool) -> bool:
+    def _admits(self, kept: list[_Entry], total: int, nbytes: int, device: Place, is_weight: bool) -> bool:
         if self.budget is not None:
-            weights = (
-                nbytes + sum(size for _, _, size, weight in self._all() if weight) if is_weight else -self._reserved
-            )
-            fits = max(self.nbytes + nbytes, weights + self._reserved) <= self.budget
+            claimed = nbytes + self._reserved + sum(entry.nbytes for entry in kept if entry.is_weight)
+            fits = max(total, claimed if is_weight else 0) <= self.budget
             if not (fits and self._follows_process):
                 return fits
         (in_use, limit), share = _in_use_and_limit(device), _WEIGHTS_SHARE if is_weight else 1
-        return in_use + nbytes <= share * limit or self.nbytes + nbytes <= _ASSURED_SHARE * limit
+        return in_use + nbytes <= share * limit or total <= _ASSURED_SHARE * limit
+
+
+def _displace(kept: list[_Entry], nbytes: int, earned: float) -> bool:
+    """Forgets the entries that have earned least, if those far below `earned` have so many bytes between them."""
+    rare = sorted((entry for entry in kept if _MORE_OFTEN * entry.earned < earned), key=lambda entry: entry.earned)
+    for count, freed in enumerate(accumulate(entry.nbytes for entry in rare), 1):
+        if freed >= nbytes:
+            for entry in rare[:count]:
+                entry.value = None
+            return True
+    return False
 
 
 shared_cache = Cache()

@@ -17,6 +17,7 @@ from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.operations import Products
 from ringloom.ckks.parameters.config import Switching
 
+ROTATIONS_PER_KERNEL = 16
 # A tile has at most this many sums and baby steps. A larger one takes long to compile, and leaves the cache.
 _MOST_SUMS = 16
 _MOST_BABIES = 64
@@ -132,6 +133,11 @@ class TransformPlan:
     @cached_property
     def plaintexts(self) -> int:
         return sum(map(len, self.blocks))
+
+    @cached_property
+    def plaintexts_held(self) -> int:
+        """The most that one tile reads."""
+        return max(sum(map(len, tile.blocks)) for tile in self.tiles)
 
     def stays_raised(self, switching: Switching) -> bool:
         """Whether the baby steps stay modulo Q·P (double hoisting, Bossuat et al. 2021).

@@ -14,21 +14,22 @@ from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest, small_key, switching_for
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import plan_transform
+from ringloom.ckks.transform_plan import ROTATIONS_PER_KERNEL, plan_transform
 
 
 class CostCounter(CkksEvaluator[State], Tally):
     """Its values are states, and its fields add up over the operations that it is given.
 
     `encoded` has the bytes of each matrix that was applied, by matrix and scale, as an evaluator would keep them.
-    `encoding` is the work of making those that are not encoded on each use, which `seconds` leaves out.
+    `encoding` is the work of making those that are not encoded on each use, which `seconds` leaves out. `held_bytes`
+    is the most that a transform has in memory beside its inputs.
     """
 
     def __init__(self, config: CkksConfig, model: CostModel = DEFAULT_COSTS) -> None:
         CkksEvaluator.__init__(self, config)
         Tally.__init__(self, config.log_n)
         self.model = model
-        self.rotations = self.multiplications = self.bootstraps = 0
+        self.rotations = self.multiplications = self.bootstraps = self.held_bytes = 0
         self.encoded: dict[tuple[BlockMatrix, float], int] = {}
         self.encoding = Tally(config.log_n)
         self._keys: dict[int, set[KeyName]] = {}
@@ -133,6 +134,11 @@ class CostCounter(CkksEvaluator[State], Tally):
         self._switch(plan.giant_shifts, depth, wide, giants)
         self.transfers += 4 * wide * giants
         self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
+        rotations = min(max(map(len, plan.babies)), ROTATIONS_PER_KERNEL)
+        # The digits and the remainders of a kernel of baby steps, the totals of giant steps, and the results.
+        others = len(switching.digits) * wide + 2 * (rotations * (wide - limbs) + 3 * wide + matrix.outputs * narrow)
+        held = 2 * plan.held * limbs + plan.plaintexts_held * stored + others
+        self.held_bytes = max(self.held_bytes, int(8 * self.config.n * held))
         return [result] * matrix.outputs
 
     def raise_modulus(self, x: State, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> State:

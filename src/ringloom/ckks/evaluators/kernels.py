@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, TypeGuard
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.evaluation import (
     EvaluationKeys,
     KeyName,
+    SwitchingKey,
     UnseededKey,
     find_key,
     galois_element,
@@ -26,19 +28,22 @@ from ringloom.ckks.keys.evaluation import (
 )
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import ROTATIONS_PER_KERNEL, Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.rns import Automorphism, Compact, Residues, Runner
+from ringloom.rns import Automorphism, Compact, Residues, Runner, Seeded
 from ringloom.support import threads
 from ringloom.support.arrays import is_cpu, on_device
 
-_ROTATIONS_PER_KERNEL = 16
 _SMALL_KEYS_PER_KERNEL = 8
 # With fewer values in a block, threads that encode would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 12
 
-_Key = tuple[Residues, Compact | Residues]
+# A kernel draws a uniform limb nearly as fast as it reads one, so a use repays little of the cost of keeping it.
+_DRAWN_WORTH = 1 / 64
+
+_Key = tuple[Residues, Compact | Residues | Seeded]
 _Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
+_seeded: WeakKeyDictionary[SwitchingKey, _Key] = WeakKeyDictionary()
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -70,11 +75,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
         return key is not None and key.depth <= depth
 
     def key(self, name: KeyName, depth: int) -> _Key:
-        """Both halves of a key. The uniform one is kept if there is room, and else drawn again for this use."""
+        """Both halves of a key. The uniform one is kept if that pays, and else drawn as it is used."""
         key, runner = find_key(self.config, self.keys, name, depth), self.runner
+        whole = switching_for(self.config, name, key.depth).basis
 
         def halves(at: int) -> tuple[Residues, Residues]:
-            whole, wanted = switching_for(self.config, name, key.depth).basis, switching_for(self.config, name, at)
+            wanted = switching_for(self.config, name, at)
             basis, digits = wanted.basis, len(wanted.digits)
             part = slice(digits), slice(basis.start - whole.start, basis.stop - whole.start)
             if isinstance(key, UnseededKey):
@@ -87,8 +93,16 @@ class KernelEvaluator(CkksEvaluator[Value]):
             stored, uniform = halves(key.depth)
             return stored, uniform if isinstance(key, UnseededKey) else runner.compact(uniform)
 
-        nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
-        return self.cache.get(key, runner.device, nbytes, to_keep, runner.device) or halves(depth)
+        in_place = key.data.device == runner.device
+        draws = in_place and not isinstance(key, UnseededKey) and runner.kernels.can_draw(self.config.log_n)
+        nbytes, worth = key.data.nbytes * (1 if in_place else 2), _DRAWN_WORTH if draws else 1
+        if kept := self.cache.get(key, runner.device, nbytes, to_keep, runner.device, worth=worth):
+            return kept
+        if not draws:
+            return halves(depth)
+        if key not in _seeded:
+            _seeded[key] = Residues(key.data, whole), runner.seeded(key.seeds, whole)
+        return _seeded[key]
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
@@ -127,7 +141,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
 
     def _rotated(self, x: Value, names: Sequence[KeyName], basis: range) -> list[Residues]:
         switching, results = self.config.switching(x.depth), []
-        kernels = -(-len(names) // _ROTATIONS_PER_KERNEL)
+        kernels = -(-len(names) // ROTATIONS_PER_KERNEL)
         for index in range(kernels):
             part = names[index * len(names) // kernels : (index + 1) * len(names) // kernels]
             results += self.runner.run(operations.rotate, x.residues, *self._steps(part, x.depth), switching, basis)
