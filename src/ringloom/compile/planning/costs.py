@@ -11,12 +11,10 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, KeyRequest, State
-from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap.variant import Request, usual_variant
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
-from ringloom.ckks.transform_plan import plan_transform
 from ringloom.compile.packing.recipe import Recipe
 from ringloom.compile.planning.emit import EmittingEvaluator
 from ringloom.compile.planning.replay import Replay
@@ -165,9 +163,9 @@ class Costs:
         count(counter, op, *operands)
         if isinstance(op, ckks.Encode) and isinstance(op.operands[0].owner, core.MaterialRef):
             return Work(encoded_bytes=16 * operands[0].numel() * len(self.config.basis(op.get("depth"))))
-        held = _ciphertexts_held(op, operands[-1], self.config.slots) * _ciphertext_bytes(
-            self.config, state_of(op.operands[0]).get("depth", 0)
-        )
+        # The powers of a polynomial, or the temporaries of a key switch.
+        usual = 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
+        held = counter.held_bytes or usual * _ciphertext_bytes(self.config, state_of(op.operands[0]).get("depth", 0))
         return Work(counter.seconds, counter.rotations, counter.multiplications, 0, counter.encoded_bytes, held)
 
     def _operand(self, value: SSAValue) -> Any:
@@ -191,15 +189,6 @@ def _counted(config: CkksConfig, model: CostModel, asked: Request, parts: int) -
 def _ciphertext_bytes(config: CkksConfig, depth: int) -> int:
     """With the special primes, as inside a key switch."""
     return 16 * config.n * len(config.switching(depth).basis)
-
-
-def _ciphertexts_held(op: Op, last_operand: object, slots: int) -> int:
-    """Baby steps, inner sums and their plaintexts, the powers of a polynomial, or the temporaries of a key switch."""
-    if isinstance(last_operand, BlockMatrix):
-        plan = plan_transform(last_operand, slots)
-        plaintexts = max(sum(map(len, tile.blocks)) for tile in plan.tiles) * plan.width
-        return plan.held + last_operand.outputs + math.ceil(plaintexts / 2) + _HELD_BY_A_SWITCH
-    return 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
 
 
 def _count_encode(counter: CostCounter, op: Op, values: object) -> None:
