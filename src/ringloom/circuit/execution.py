@@ -12,8 +12,9 @@ from ringloom.backend.running.weights import WeightOwner
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.client.interface import Interface
-from ringloom.compile.pipelines.lower_and_fuse import default_lower_and_fuse_pipeline
+from ringloom.compile.pipelines.lower_and_fuse import server_pipeline
 from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.support.collector import collector_paused
 from ringloom.support.errors import DeviceError, InputError
 
 _lowered: WeakKeyDictionary[Compilation, dict[object, Compilation]] = WeakKeyDictionary()
@@ -25,10 +26,11 @@ def lower_circuit(compilation: Compilation, config: CkksConfig, backend: Operati
     if backend.kernels not in by_device:
         workspace = CompileWorkspace({**compilation.workspace, CkksConfig: config, WeightOwner: WeightOwner()})
         own = Compilation(compilation.program, workspace, material_bindings=dict(compilation.material_bindings))
-        by_device.setdefault(backend.kernels, default_lower_and_fuse_pipeline(backend).run(own))
+        by_device.setdefault(backend.kernels, server_pipeline(backend, own.program).run(own))
     return by_device[backend.kernels]
 
 
+@collector_paused()
 def cache_within(memory: float, compilation: Compilation, interface: Interface) -> Cache:
     """The cache of a server that may add so many bytes to its process: what its working set leaves of them."""
     from ringloom.compile.planning.costs import Costs
@@ -48,6 +50,7 @@ def cache_within(memory: float, compilation: Compilation, interface: Interface) 
     return Cache(budget, min(reused_bytes(config, interface.keys, work), budget))
 
 
+@collector_paused()
 def link_circuit(
     compilation: Compilation, keys: EvaluationKeys, device: str | torch.device, cache: Cache = shared_cache
 ) -> Callable[..., tuple[Ciphertext, ...]]:

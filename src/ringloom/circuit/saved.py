@@ -11,6 +11,7 @@ from ringloom.ir.program import VERSIONS, Program
 from ringloom.pipeline import Compilation, CompileWorkspace
 from ringloom.storage import Fields, Format, Reader, Tensors, Unsuitable
 from ringloom.storage.records import Records
+from ringloom.support.collector import collector_paused
 from ringloom.support.errors import FormatError
 
 _RECORDS = Records(CODECS)
@@ -28,6 +29,7 @@ def _write_circuit(circuit: Circuit, tensors: Tensors) -> dict[str, object]:
     }
 
 
+@collector_paused()
 def _read_circuit(fields: Fields, reader: Reader) -> Circuit:
     interface, report = INTERFACE.read(fields["interface"], reader), _RECORDS.read(Report, fields["report"], reader)
     if report.config != interface.config or not len(report.errors) == len(report.allowed) == len(interface.outputs):

@@ -73,11 +73,11 @@ def to_slots(coefficients: NDArray[np.float64], scale: float) -> NDArray[np.comp
     return np.fft.ifft(packed, norm="forward").take(positions, axis=-1)
 
 
-def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range) -> Residues:
+def encode_rows(runner: Runner, rows: Slots, scale: float, basis: range, staggered: bool = False) -> Residues:
     """[*batch, count, p] values as `count` polynomials in the NTT domain, no wider than their period needs."""
     if rows.shape[-1] < _SHORTEST_PERIOD:
         rows = np.tile(rows, _SHORTEST_PERIOD // rows.shape[-1])
-    return runner.from_integers(to_coefficients(rows, scale), basis)
+    return runner.from_integers(to_coefficients(rows, scale), basis, staggered=staggered)
 
 
 def is_mirrored(matrix: BlockMatrix) -> bool:
@@ -92,12 +92,12 @@ def encode_diagonals(
     rows = matrix.diagonals(numbers)
     if is_mirrored(matrix):
         return runner.compact(runner.first_halves(to_coefficients(rows, scale), basis), mirrored=True)
-    return runner.compact(encode_rows(runner, rows, scale, basis))
+    return runner.compact(encode_rows(runner, rows, scale, basis, staggered=True))
 
 
 def diagonal_bytes(ring: Ring, matrix: BlockMatrix, basis: range) -> int:
     residues = max(matrix.period, _SHORTEST_PERIOD) * (1 if is_mirrored(matrix) else 2)
-    return residues * sum(4 if ring.is_packed(row) else 8 for row in basis)
+    return residues * (8 * len(basis) - 4 * len(ring.packed_rows(basis)))
 
 
 def as_numbers(values: Any, what: str = "The values") -> Slots:

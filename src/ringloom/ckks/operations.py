@@ -115,7 +115,22 @@ def rotate(
     """Each automorphism of x, modulo Q or raised. Several share one decomposition (Halevi and Shoup 2018)."""
     if len(keys) == 1:
         return [divide(ev, rotate_raised(ev, x, keys[0], automorphisms[0], switching), basis)]
-    digits = digits_of(ev, x[1], switching)
+    return rotate_digits(ev, x, second_digits(ev, x, switching), keys, automorphisms, basis)
+
+
+def second_digits(ev: RnsEvaluator[P], x: Parts[P], switching: Switching) -> Parts[P]:
+    return digits_of(ev, x[1], switching)
+
+
+def rotate_digits(
+    ev: RnsEvaluator[P],
+    x: Parts[P],
+    digits: Parts[P],
+    keys: Sequence[Key[P]],
+    automorphisms: Sequence[Automorphism],
+    basis: range,
+) -> list[Parts[P]]:
+    """`rotate`, given the `second_digits` of x."""
     moved = ((tuple(ev.automorphism(d, by) for d in digits), ev.automorphism(x[0], by)) for by in automorphisms)
     return [
         divide(ev, apply_key(ev, rotated, key, (first,)), basis)

@@ -17,7 +17,6 @@ from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.operations import Products
 from ringloom.ckks.parameters.config import Switching
 
-ROTATIONS_PER_KERNEL = 16
 # A tile has at most this many sums and baby steps. A larger one takes long to compile, and leaves the cache.
 _MOST_SUMS = 16
 _MOST_BABIES = 64

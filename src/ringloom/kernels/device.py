@@ -1,6 +1,6 @@
 """What a device offers, and how one is chosen by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Protocol
 
@@ -33,10 +33,11 @@ class Device(Protocol):
     def permutation(self, log_n: int, galois: int) -> Array:
         """The argument that a `Permutation` takes for X → X^galois."""
 
-    def can_draw(self, log_n: int) -> bool:
-        """Whether a plan in such a ring may have a `Uniform`."""
+    def drawing_lanes(self, log_n: int) -> int:
+        """The words of a `Uniform` that one instruction works on, or 0 if no plan in such a ring may have one."""
 
-    def link(self, plan: Plan) -> LinkedPlan: ...
+    def link(self, make: Callable[[], Plan]) -> LinkedPlan:
+        """A plan is thousands of objects, so a device does not hold it, and calls `make` whenever it needs it."""
 
 
 def open_device(name: Place) -> Device:

@@ -33,9 +33,13 @@ class Ring:
     def product(self, basis: Iterable[int]) -> int:
         return math.prod(self.moduli[row] for row in basis)
 
-    def is_packed(self, row: int) -> bool:
-        """Whether `Compact` polynomials have two residues of this prime in a word."""
-        return self.moduli[row] < 1 << 32
+    def packed_rows(self, basis: range) -> list[int]:
+        """Those on which `Compact` polynomials have two residues in a word: none, unless it saves a sixth or more.
+
+        Each run of such rows is a kernel of its own to plan.
+        """
+        rows = [row for row in basis if self.moduli[row] < 1 << 32]
+        return rows if 3 * len(rows) >= len(basis) else []
 
 
 @dataclass(frozen=True)

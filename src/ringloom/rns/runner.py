@@ -1,10 +1,10 @@
 """Runs functions of polynomials as fused kernels, and moves integers in and out of residue form."""
 
 import math
-from collections.abc import Hashable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
 from itertools import groupby, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.rns.tracing import Compact, Function, Residues, Seeded, TracedPlan, signature, trace
+from ringloom.rns.tracing import Compact, Function, Residues, Seeded, signature, trace
 from ringloom.support import threads
 from ringloom.support.arrays import Array, Place, contiguous, copy_into, is_cpu, on_device, on_host, strided, strides
 from ringloom.support.bits import floor_log2
@@ -29,18 +29,22 @@ _CACHE_WAY_WORDS = 512
 _WORTH_A_THREAD = 1 << 15
 
 
-class _Compiled:
-    def __init__(self, traced: TracedPlan, device: Device) -> None:
-        self.trace, self._device = traced, device
+# A plan is needed while it is linked. Holding them all would cost memory, and time in each collection of cycles.
+_traced = lru_cache(maxsize=2)(trace)
 
-    @cached_property
-    def linked(self) -> LinkedPlan:
-        return self._device.link(self.trace.plan)
+
+class _Compiled(NamedTuple):
+    linked: LinkedPlan
+    outputs: tuple[lang.Buffer, ...]
+    automorphisms: tuple[Automorphism, ...]
+    returns_list: bool
 
 
 @lru_cache(maxsize=4096)
 def _compiled(ring: Ring, device: Device, function: Function, arguments: Hashable) -> _Compiled:
-    return _Compiled(trace(ring, device.torch_device, function, arguments), device)
+    make = partial(_traced, ring, device.torch_device, function, arguments)
+    traced = make()
+    return _Compiled(device.link(lambda: make().plan), traced.plan.outputs, traced.automorphisms, traced.returns_list)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -72,7 +76,7 @@ class Runner:
 
     def plan(self, function: Function, *arguments: object) -> Plan:
         """The plan that `run` would use. Nothing is compiled."""
-        return _compiled(self.ring, self.kernels, function, signature(arguments, [])).trace.plan
+        return _traced(self.ring, self.device, function, signature(arguments, [])).plan
 
     def run(self, function: Function, *arguments: object) -> Any:
         """The result of `function(evaluator, *arguments)`, which is called once for each signature of arguments.
@@ -81,56 +85,70 @@ class Runner:
         tuples item by item, and anything else as it is, being part of the signature. It returns a tuple of
         polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
+        return self._run(function, arguments, self.kernels.empty)
+
+    def _run(self, function: Function, arguments: object, empty: Callable[[tuple[int, ...]], Array]) -> Any:
         operands: list[Array | Automorphism] = []
         kernels, log_n = self.kernels, self.ring.log_n
         compiled = _compiled(self.ring, kernels, function, signature(arguments, operands))
-        operands += compiled.trace.automorphisms
+        operands += compiled.automorphisms
         inputs = [kernels.permutation(log_n, x.galois) if isinstance(x, Automorphism) else x for x in operands]
         batch: tuple[int, ...] = ()
         if batches := [x.shape[:-3] for x in inputs if x.ndim > 3]:
             batch = np.broadcast_shapes(*batches)
-        buffers = compiled.trace.plan.outputs
+        buffers = compiled.outputs
         if batch and is_cpu(self.device):
             words = sum(buffer.parts * len(buffer.rows) * buffer.width for buffer in buffers)
             memory.pool.require(8 * words * math.prod(batch), f"the results for a batch of shape {batch}")
         # An operand that broadcasts is copied here, so the check of memory comes first.
         inputs = [_flatten_batch(x, batch) if x.ndim > 3 else x for x in inputs]
-        outputs = [kernels.empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
+        outputs = [empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
         if entries := math.prod(batch):
             compiled.linked(inputs + ([x.reshape(-1, *x.shape[-3:]) for x in outputs] if batch else outputs), entries)
         results = [Residues(data, buffer.rows) for data, buffer in zip(outputs, buffers, strict=True)]
-        return results if compiled.trace.returns_list else results[0]
+        return results if compiled.returns_list else results[0]
 
     def empty(self, shape: tuple[int, ...]) -> Array:
         """An int64 tensor with undefined contents, from the device's pool."""
         return self.kernels.empty(shape)
 
+    def _staggered(self, shape: tuple[int, ...]) -> Array:
+        """As `empty`, for polynomials that a kernel reads side by side: they are kept off each other's cache sets."""
+        step = math.prod(shape[1:])
+        if not is_cpu(self.device) or step % _CACHE_WAY_WORDS:
+            return self.empty(shape)
+        return self.empty((shape[0], step + STAGGER))[:, :step].reshape(shape)
+
     def constant(self, integer: int, basis: range) -> Residues:
         """An integer in every word: a factor in either domain, and a constant polynomial in the NTT domain."""
         return _constant(self.ring, self.device, integer, basis)
 
-    def from_integers(self, coefficients: NDArray[Any], basis: range, ntt: bool = True) -> Residues:
+    def from_integers(
+        self, coefficients: NDArray[Any], basis: range, ntt: bool = True, *, staggered: bool = False
+    ) -> Residues:
         """Polynomials from [*batch, count, N] whole numbers: int64, or finite float64 of any size.
 
-        N / 2^k coefficients stand for a polynomial in X^(2^k), whose transform has runs of 2^k equal words.
+        N / 2^k coefficients stand for a polynomial in X^(2^k), whose transform has runs of 2^k equal words. With
+        `staggered` and no batch, they lie as `compact` wants them.
         """
         run = self.ring.n // coefficients.shape[-1]
         if run > 1:
             if ntt and coefficients.shape[-1] >> lang.MIN_LOG_N:
                 # ψ^run is the smaller ring's own root, so its transform is one word of each run.
                 smaller = Ring(floor_log2(coefficients.shape[-1]), self.ring.moduli)
-                return Runner(smaller, self.kernels).from_integers(coefficients, basis)
+                return Runner(smaller, self.kernels).from_integers(coefficients, basis, staggered=staggered)
             spread = np.zeros((*coefficients.shape[:-1], self.ring.n), coefficients.dtype)
             spread[..., ::run] = coefficients
             full = self.from_integers(spread, basis, ntt)
             return Residues(contiguous(full.data[..., ::run]), basis) if ntt else full
         # With the count among the batch axes, one plan serves any number of polynomials.
         words = on_device(_biased_words(coefficients)[..., None, :], self.device)
-        result = self.run(_from_words, Residues(words, range(1)), basis, ntt)
+        empty = self._staggered if staggered else self.empty
+        result = self._run(_from_words, (Residues(words, range(1)), basis, ntt), empty)
         return Residues(result.data.squeeze(-3), basis)
 
     def first_halves(self, coefficients: NDArray[Any], basis: range) -> Residues:
-        """The first half of each limb of `from_integers`, in half the time, for at least 32 coefficients.
+        """The first half of each limb of `from_integers`, in half the time, for [count, 32 or more] coefficients.
 
         With 2p coefficients c, those words are the values at the roots of X^p − ψ^p. So they are the transform of
         length p of (c[k] + ψ^p·c[p + k])·ψ^−k.
@@ -139,7 +157,7 @@ class Runner:
         half = Runner(Ring(floor_log2(length // 2), self.ring.moduli), self.kernels)
         words = _biased_words(coefficients.reshape(*leading, 2, length // 2)).reshape(*leading, -1, 1, length // 2)
         given = Residues(on_device(words, self.device), range(1)), _twist(half.ring, self.device, basis)
-        return Residues(half.run(_from_halves, *given).data.squeeze(-3), basis)
+        return Residues(half._run(_from_halves, given, self._staggered).data.squeeze(-3), basis)
 
     def compact(self, x: Residues, mirrored: bool = False) -> Compact | Residues:
         """The same polynomials, or if `mirrored` the palindromes that begin with them, as an operand to keep.
@@ -147,15 +165,13 @@ class Runner:
         They have no batch. A limb that is mirrored or packed needs at least 16 words.
         """
         pieces = []
-        for packed, group in groupby(x.basis, self.ring.is_packed):
+        for packed, group in groupby(x.basis, self.ring.packed_rows(x.basis).__contains__):
             rows = list(group)
-            source = x.data[:, rows[0] - x.basis.start : rows[-1] + 1 - x.basis.start]
-            count, limbs, width = len(source), len(rows), source.shape[-1] >> packed
-            step = limbs * width
-            if is_cpu(self.device) and step % _CACHE_WAY_WORDS == 0:
-                step += STAGGER
-            data = strided(self.empty((count * step,)), (count, limbs, width), (step, width, 1))
-            copy_into(data, source, "int32" if packed else "int64")
+            data = source = x.data[:, rows[0] - x.basis.start : rows[-1] + 1 - x.basis.start]
+            is_staggered = len(source) == 1 or strides(source)[0] % _CACHE_WAY_WORDS or not is_cpu(self.device)
+            if packed or len(rows) < len(x.basis) or not is_staggered:
+                data = self._staggered((len(source), len(rows), source.shape[-1] >> packed))
+                copy_into(data, source, "int32" if packed else "int64")
             pieces.append(Residues(data, range(rows[0], rows[-1] + 1)))
         return Compact(tuple(pieces), mirrored)
 
@@ -184,7 +200,7 @@ class Runner:
         return self.run(_reduce_limbs, Residues(on_device(words, self.device), basis)).data[:, 0]
 
     def seeded(self, seeds: Sequence[bytes], basis: range) -> Seeded:
-        """The polynomials of `uniform_rows` in a kilobyte for each limb, for a device that `can_draw`."""
+        """The polynomials of `uniform_rows` in a kilobyte for each limb, for a device with `drawing_lanes`."""
         primes, n = self.ring.moduli[basis.start : basis.stop], self.ring.n
         count = threads.allowed() if n >= _WORTH_A_THREAD else 1
         patches = threads.share(lambda draw: sampling.replacements(*draw, n), list(product(seeds, primes)), count)

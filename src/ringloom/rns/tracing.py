@@ -9,6 +9,7 @@ from ringloom.kernels import language as lang
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs, RuntimeAutomorphism
 from ringloom.rns.ring import Automorphism, Ring
 from ringloom.support.arrays import Array, DType, Place, contiguous, dtype_name, showing_tensors, strides
+from ringloom.support.collector import collector_paused
 
 Function = Callable[..., object]
 
@@ -42,8 +43,8 @@ class Residues:
 class Compact:
     """Polynomials in as little memory as kernels can read them from. `Runner.compact` makes them.
 
-    `pieces` have consecutive bases, on each of which `Ring.is_packed` holds for all primes or for none. If `mirrored`,
-    each limb is a palindrome, and they hold its first half.
+    `pieces` have consecutive bases, each of which is all among `Ring.packed_rows` or all outside them. If
+    `mirrored`, each limb is a palindrome, and they hold its first half.
     """
 
     pieces: tuple[Residues, ...]
@@ -115,37 +116,12 @@ class TracedPlan:
     returns_list: bool
 
 
+@collector_paused()
 def trace(ring: Ring, device: Place, function: Function, arguments: Hashable) -> TracedPlan:
     """Calls `function(evaluator, *arguments)` on stand-ins for a `signature` of the arguments."""
     evaluator = ExpressionEvaluator(ring)
     inputs: list[lang.Buffer | lang.Permutation] = []
-
-    def stand_in(entry: Hashable) -> object:
-        if isinstance(entry, _Layout):
-            inputs.append(buffer := _buffer(ring, device, entry))
-            return tuple(Limbs.of(entry.basis, lang.Load(buffer, part)) for part in range(buffer.parts))
-        if isinstance(entry, _Pieces):
-            buffers = [
-                replace(_buffer(ring, device, x), mirrored=entry.mirrored, packed=ring.is_packed(x.basis.start))
-                for x in entry.layouts
-            ]
-            inputs.extend(buffers)
-            return tuple(
-                Limbs(tuple((x.rows, lang.Load(x, part)) for x in buffers)) for part in range(buffers[0].parts)
-            )
-        if isinstance(entry, _Sources):
-            basis, (parts, _, width), steps, *_ = entry.layout
-            inputs.append(buffer := lang.Buffer(parts, basis, width, *steps))
-            weights = evaluator.constant(basis, lambda q: 1), evaluator.constant(basis, lambda q: 1 << 32)
-            return tuple(Limbs.of(basis, lang.Uniform(buffer, part, weights)) for part in range(parts))
-        if isinstance(entry, _Nested):
-            return entry.kind([stand_in(item) for item in entry.items])
-        if entry is Automorphism:
-            inputs.append(permutation := lang.Permutation())
-            return RuntimeAutomorphism(0, permutation)
-        return entry
-
-    result = function(evaluator, *stand_in(arguments))  # type: ignore[misc]
+    result = function(evaluator, *_stand_in(evaluator, device, arguments, inputs))
     outputs = []
     for polynomials in result if isinstance(result, list) else [result]:
         if not isinstance(polynomials, tuple) or len({x.basis for x in polynomials}) != 1:
@@ -156,6 +132,34 @@ def trace(ring: Ring, device: Place, function: Function, arguments: Hashable) ->
     fixed = evaluator.fixed_automorphisms
     plan = make_plan(ring.log_n, ring.moduli, [*inputs, *fixed.values()], outputs, evaluator.stores)
     return TracedPlan(plan, tuple(map(Automorphism, fixed)), isinstance(result, list))
+
+
+def _stand_in(
+    evaluator: ExpressionEvaluator, device: Place, entry: Hashable, inputs: list[lang.Buffer | lang.Permutation]
+) -> Any:
+    ring = evaluator.ring
+    if isinstance(entry, _Layout):
+        inputs.append(buffer := _buffer(ring, device, entry))
+        return tuple(Limbs.of(entry.basis, lang.Load(buffer, part)) for part in range(buffer.parts))
+    if isinstance(entry, _Pieces):
+        packed = ring.packed_rows(range(entry.layouts[0].basis.start, entry.layouts[-1].basis.stop))
+        buffers = [
+            replace(_buffer(ring, device, x), mirrored=entry.mirrored, packed=x.basis.start in packed)
+            for x in entry.layouts
+        ]
+        inputs.extend(buffers)
+        return tuple(Limbs(tuple((x.rows, lang.Load(x, part)) for x in buffers)) for part in range(buffers[0].parts))
+    if isinstance(entry, _Sources):
+        basis, (parts, _, width), steps, *_ = entry.layout
+        inputs.append(buffer := lang.Buffer(parts, basis, width, *steps))
+        weights = evaluator.constant(basis, lambda q: 1), evaluator.constant(basis, lambda q: 1 << 32)
+        return tuple(Limbs.of(basis, lang.Uniform(buffer, part, weights)) for part in range(parts))
+    if isinstance(entry, _Nested):
+        return entry.kind([_stand_in(evaluator, device, item, inputs) for item in entry.items])
+    if entry is Automorphism:
+        inputs.append(permutation := lang.Permutation())
+        return RuntimeAutomorphism(0, permutation)
+    return entry
 
 
 def _buffer(ring: Ring, device: Place, layout: _Layout) -> lang.Buffer:

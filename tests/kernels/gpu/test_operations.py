@@ -95,7 +95,7 @@ def test_a_batch_runs_in_pieces_and_a_replay_follows_its_arguments(device, monke
     ring = z.ring_of(4, 49, 48, 41, 42, 43)
     x, _, halves, digits = rotation_arguments(ring, 2, batch=(5,))
     monkeypatch.setattr(runtime, "_PIECE_WORDS", 1)
-    one = device.link(Runner(ring).plan(rotate, x, Automorphism(3), halves, digits)).tables
+    one = device.link(lambda: Runner(ring).plan(rotate, x, Automorphism(3), halves, digits)).tables
     monkeypatch.setattr(runtime, "_PIECE_WORDS", 2 * (one.workspace_words + len(one.offsets)))
     for galois in (3, 5, 31):
         strided = Residues(z.random_residues(ring, x.basis, 2, galois, batch=(10,)).data[::2], x.basis)

@@ -14,7 +14,7 @@ from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.evaluation import KeyName, KeyRequest, small_key, switching_for
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import ROTATIONS_PER_KERNEL, plan_transform
+from ringloom.ckks.transform_plan import plan_transform
 
 
 class CostCounter(CkksEvaluator[State], Tally):
@@ -134,9 +134,8 @@ class CostCounter(CkksEvaluator[State], Tally):
         self._switch(plan.giant_shifts, depth, wide, giants)
         self.transfers += 4 * wide * giants
         self.count_division(wide if plan.giant_shifts else limbs, self._limbs(result.depth), 2 * matrix.outputs)
-        rotations = min(max(map(len, plan.babies)), ROTATIONS_PER_KERNEL)
-        # The digits and the remainders of a kernel of baby steps, the totals of giant steps, and the results.
-        others = len(switching.digits) * wide + 2 * (rotations * (wide - limbs) + 3 * wide + matrix.outputs * narrow)
+        # The digits, the temporaries and totals of giant steps, and the results.
+        others = (len(switching.digits) + 8) * wide + 2 * matrix.outputs * narrow
         held = 2 * plan.held * limbs + plan.plaintexts_held * stored + others
         self.held_bytes = max(self.held_bytes, int(8 * self.config.n * held))
         return [result] * matrix.outputs

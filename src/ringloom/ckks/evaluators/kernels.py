@@ -28,18 +28,21 @@ from ringloom.ckks.keys.evaluation import (
 )
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import ROTATIONS_PER_KERNEL, Block, Tile, TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
 from ringloom.rns import Automorphism, Compact, Residues, Runner, Seeded
 from ringloom.support import threads
 from ringloom.support.arrays import is_cpu, on_device
 
+_ROTATIONS_PER_KERNEL = 16
+_LARGE_RING = 1 << 15
 _SMALL_KEYS_PER_KERNEL = 8
 # With fewer values in a block, threads that encode would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 12
 
-# A kernel draws a uniform limb nearly as fast as it reads one, so a use repays little of the cost of keeping it.
-_DRAWN_WORTH = 1 / 64
+# What one use of a key repays of the cost of keeping its uniform half, by the device's `drawing_lanes`. With eight, a
+# kernel draws a limb nearly as fast as it reads one.
+_KEY_WORTH = {0: 1, 2: 1 / 4, 4: 1 / 16, 8: 1 / 256}
 
 _Key = tuple[Residues, Compact | Residues | Seeded]
 _Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
@@ -94,11 +97,11 @@ class KernelEvaluator(CkksEvaluator[Value]):
             return stored, uniform if isinstance(key, UnseededKey) else runner.compact(uniform)
 
         in_place = key.data.device == runner.device
-        draws = in_place and not isinstance(key, UnseededKey) and runner.kernels.can_draw(self.config.log_n)
-        nbytes, worth = key.data.nbytes * (1 if in_place else 2), _DRAWN_WORTH if draws else 1
+        lanes = 0 if isinstance(key, UnseededKey) or not in_place else runner.kernels.drawing_lanes(self.config.log_n)
+        nbytes, worth = key.data.nbytes * (1 if in_place else 2), _KEY_WORTH[lanes]
         if kept := self.cache.get(key, runner.device, nbytes, to_keep, runner.device, worth=worth):
             return kept
-        if not draws:
+        if not lanes:
             return halves(depth)
         if key not in _seeded:
             _seeded[key] = Residues(key.data, whole), runner.seeded(key.seeds, whole)
@@ -140,12 +143,14 @@ class KernelEvaluator(CkksEvaluator[Value]):
         return self._result(result, residues, x)
 
     def _rotated(self, x: Value, names: Sequence[KeyName], basis: range) -> list[Residues]:
-        switching, results = self.config.switching(x.depth), []
-        kernels = -(-len(names) // ROTATIONS_PER_KERNEL)
-        for index in range(kernels):
-            part = names[index * len(names) // kernels : (index + 1) * len(names) // kernels]
-            results += self.runner.run(operations.rotate, x.residues, *self._steps(part, x.depth), switching, basis)
-        return results
+        run, switching = self.runner.run, self.config.switching(x.depth)
+        # In a large ring, each rotation's limbs stay in cache until its division, and all rotations share one plan.
+        size = 4 if self.config.n >= _LARGE_RING and is_cpu(self.runner.device) else _ROTATIONS_PER_KERNEL
+        if len(names) <= size:
+            return run(operations.rotate, x.residues, *self._steps(names, x.depth), switching, basis) if names else []
+        digits = run(operations.second_digits, x.residues, switching)
+        steps = (self._steps(names[start : start + size], x.depth) for start in range(0, len(names), size))
+        return [y for step in steps for y in run(operations.rotate_digits, x.residues, digits, *step, basis)]
 
     def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[_Key], list[Automorphism]]:
         keys = [self.key(name, depth) for name in names]

@@ -33,8 +33,12 @@ from typing import Any
 from ringloom.backend import OperationBackend
 from ringloom.ckks import EvaluationKeys
 from ringloom.compile.passes import ckks, control, fusion, lowering, memory, program
+from ringloom.ir import Program
 from ringloom.pipeline import Pass, Pipeline
 from ringloom.support.errors import InputError
+
+# Operations.
+_MOST_FUSED = 2000
 
 
 def default_lower_and_fuse_pipeline(
@@ -54,6 +58,20 @@ def default_lower_and_fuse_pipeline(
         raise InputError(f"resources must map symbols to their data, not be a {type(resources).__name__}.")
     prepare = lowering.PrepareOperandsPass(resources, keys)
     return Pipeline((*passes_to_ckks(keys), *passes_to_kernels(backend, prepare)))
+
+
+def server_pipeline(backend: OperationBackend, circuit: Program) -> Pipeline:
+    """For a planned circuit. A large one is not fused: that takes longer than many calls would gain from it."""
+    if sum(1 for _ in circuit.walk()) <= _MOST_FUSED:
+        return default_lower_and_fuse_pipeline(backend)
+    return Pipeline(
+        (
+            lowering.SelectNttSchedulePass(backend),
+            control.HoistInvariantsPass(),
+            lowering.HoistRotationsPass(backend),
+            memory.ScheduleForMemoryPass(),
+        )
+    )
 
 
 def passes_to_ckks(keys: EvaluationKeys | None = None) -> tuple[Pass, ...]:

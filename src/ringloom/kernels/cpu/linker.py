@@ -21,6 +21,7 @@ from ringloom.kernels.plan import Launch, Plan
 from ringloom.kernels.selection import Dot, Form, Instruction, Limb, Location, Reciprocal, Scratch, StepSource, Transform
 from ringloom.support.arrays import Array, address, on_host
 from ringloom.support.bits import floor_log2
+from ringloom.support.collector import collector_paused
 
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)
@@ -60,6 +61,7 @@ def permutation_table(target: Target, log_n: int, galois: int) -> Array:
 class TaskTables:
     """A plan in the driver's terms, cut into tasks for some number of threads. It owns all that `tasks` points to."""
 
+    @collector_paused()
     def __init__(self, plan: Plan, target: Target, schedule: NttSchedule, threads: int) -> None:
         self._plan, self._target, self._schedule, self.n = plan, target, schedule, 1 << plan.log_n
         self._bases = {x: ARENA + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
@@ -80,6 +82,7 @@ class TaskTables:
         self.tasks = np.array(tasks, np.int64)
         self._owned.append(constants := np.array(self._constants, np.int64))
         self.tasks_address, self.constants_address = self.tasks.ctypes.data, constants.ctypes.data
+        del self._plan, self._bases, self._constants, self._constant_offsets, self._doubles
 
     def _tasks(self, launch: Launch, most_rows: int) -> list[tuple[int, int]]:
         self._fill_records(launch)

@@ -35,8 +35,9 @@ def _driver() -> Callable[..., None]:
 
 
 class _LinkedPlan:
-    def __init__(self, plan: Plan, device: "CpuDevice") -> None:
-        self._tables = cache(partial(TaskTables, plan, device.target, device.schedule))
+    def __init__(self, make: Callable[[], Plan], device: "CpuDevice") -> None:
+        self._tables = cache(lambda count: TaskTables(make(), device.target, device.schedule, count))
+        plan = make()
         self._most_threads = device.most_threads
         self._arena_words = plan.arena.width
         self._bases = ctypes.c_int64 * (2 * (3 + len(plan.inputs) + len(plan.outputs)))
@@ -96,11 +97,11 @@ class CpuDevice:
     def permutation(self, log_n: int, galois: int) -> Array:
         return _permutation_table(self.target, log_n, galois)
 
-    def can_draw(self, log_n: int) -> bool:
-        return aes_lanes(self.target) > 0 and 1 << log_n >= LEAST_WORDS
+    def drawing_lanes(self, log_n: int) -> int:
+        return aes_lanes(self.target) if 1 << log_n >= LEAST_WORDS else 0
 
-    def link(self, plan: Plan) -> _LinkedPlan:
-        return _LinkedPlan(plan, self)
+    def link(self, make: Callable[[], Plan]) -> _LinkedPlan:
+        return _LinkedPlan(make, self)
 
 
 def open_device(name: str) -> CpuDevice:

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -52,11 +52,11 @@ class TritonDevice(ABC):
     def permutation(self, log_n: int, galois: int) -> torch.Tensor:
         return _permutation(self.torch_device, log_n, galois)
 
-    def can_draw(self, log_n: int) -> bool:
-        return False
+    def drawing_lanes(self, log_n: int) -> int:
+        return 0
 
-    def link(self, plan: Plan) -> "_LinkedPlan":
-        return _LinkedPlan(self, linker.link(plan, self.tiling, self.torch_device))
+    def link(self, make: Callable[[], Plan]) -> "_LinkedPlan":
+        return _LinkedPlan(self, linker.link(make(), self.tiling, self.torch_device))
 
     def record(
         self, function: recording.Function, inputs: Sequence[torch.Tensor]
