@@ -33,7 +33,10 @@ _HELD_BY_A_BOOTSTRAP = 40
 
 
 class Work(NamedTuple):
-    """`encoded_bytes` is the memory of the plaintexts that the work keeps, and `working_bytes` of its temporaries."""
+    """`encoded_bytes` is the memory of the plaintexts that the work keeps, and `working_bytes` of its temporaries.
+
+    `encoding` is the seconds to make those plaintexts again.
+    """
 
     seconds: float = 0.0
     rotations: int = 0
@@ -41,6 +44,7 @@ class Work(NamedTuple):
     bootstraps: int = 0
     encoded_bytes: int = 0
     working_bytes: int = 0
+    encoding: float = 0.0
 
 
 class _Call(NamedTuple):
@@ -166,7 +170,8 @@ class Costs:
         # The powers of a polynomial, or the temporaries of a key switch.
         usual = 2 * math.isqrt(len(op.get("coefficients", ()))) + _HELD_BY_A_SWITCH
         held = counter.held_bytes or usual * _ciphertext_bytes(self.config, state_of(op.operands[0]).get("depth", 0))
-        return Work(counter.seconds, counter.rotations, counter.multiplications, 0, counter.encoded_bytes, held)
+        counts, encoding = (counter.rotations, counter.multiplications, 0), self.model.seconds(counter.encoding)
+        return Work(counter.seconds, *counts, counter.encoded_bytes, held, encoding)
 
     def _operand(self, value: SSAValue) -> Any:
         facts = state_of(value)
