@@ -4,12 +4,14 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import cast
 
 from xdsl.ir import Operation
 
 from ringloom.circuit.report import Layer, Report
 from ringloom.ckks import CkksConfig, State
 from ringloom.ckks.bootstrap import noise
+from ringloom.ckks.cache import EAGER_BYTES
 from ringloom.ckks.costs.model import DEFAULT_COSTS
 from ringloom.ckks.keys.flooding import DECRYPTIONS, STATISTICAL_BITS
 from ringloom.client.interface import Interface
@@ -39,7 +41,7 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
     config, request = interface.config, records.read(compilation, Request)
     signature, profile = records.read(compilation, Signature), records.read(compilation, Profile)
     costs = Costs(config, compilation.material_bindings, request.costs or DEFAULT_COSTS)
-    work = {op: costs.ckks(op) for op in compilation.program.function().body.walk()}
+    work = _with_encoding({op: costs.ckks(op) for op in compilation.program.function().body.walk()})
     layers = _layers(work, dict(held_bytes(compilation.program.function().body.block, config, work)), profile, accuracy)
     decisions = (decision for report in compilation.reports for decision in report.decisions)
     notes = [*signature.notes, *_notes_on_samples(request, signature, accuracy)]
@@ -69,6 +71,15 @@ def make_report(compilation: Compilation, interface: Interface, accuracy: Accura
         is_measured=request.costs is not None,
         bootstrap_kinds=tuple(_bootstrap_kinds([op for op in work if isinstance(op, ckks.Bootstrap)], config)),
     )
+
+
+def _with_encoding(work: dict[Operation, Work]) -> dict[Operation, Work]:
+    """A large model's first call encodes each matrix, and so does every call in little memory."""
+    transforms = (op for op in work if isinstance(op, ckks.BlockTransform))
+    once = {cast(Op, op.operands[-1].owner).get("symbol"): op for op in transforms}.values()
+    if sum(work[op].encoded_bytes for op in once) <= EAGER_BYTES:
+        return work
+    return work | {op: work[op]._replace(seconds=work[op].seconds + work[op].encoding) for op in once}
 
 
 def _bootstrap_kinds(ops: list[Op], config: CkksConfig) -> Iterator[str]:

@@ -115,7 +115,7 @@ def rotate(
     """Each automorphism of x, modulo Q or raised. Several share one decomposition (Halevi and Shoup 2018)."""
     if len(keys) == 1:
         return [divide(ev, rotate_raised(ev, x, keys[0], automorphisms[0], switching), basis)]
-    return rotate_digits(ev, x, second_digits(ev, x, switching), keys, automorphisms, basis)
+    return rotate_digits(ev, [x], [second_digits(ev, x, switching)], keys, automorphisms, basis)
 
 
 def second_digits(ev: RnsEvaluator[P], x: Parts[P], switching: Switching) -> Parts[P]:
@@ -124,17 +124,17 @@ def second_digits(ev: RnsEvaluator[P], x: Parts[P], switching: Switching) -> Par
 
 def rotate_digits(
     ev: RnsEvaluator[P],
-    x: Parts[P],
-    digits: Parts[P],
+    xs: Sequence[Parts[P]],
+    digits: Sequence[Parts[P]],
     keys: Sequence[Key[P]],
     automorphisms: Sequence[Automorphism],
     basis: range,
 ) -> list[Parts[P]]:
-    """`rotate`, given the `second_digits` of x."""
-    moved = ((tuple(ev.automorphism(d, by) for d in digits), ev.automorphism(x[0], by)) for by in automorphisms)
+    """For each key in turn, the rotation of each of several ciphertexts, given their `second_digits`."""
     return [
-        divide(ev, apply_key(ev, rotated, key, (first,)), basis)
-        for (rotated, first), key in zip(moved, keys, strict=True)
+        divide(ev, apply_key(ev, automorphism(ev, own, by), key, automorphism(ev, x[:1], by)), basis)
+        for key, by in zip(keys, automorphisms, strict=True)
+        for x, own in zip(xs, digits, strict=True)
     ]
 
 

@@ -5,7 +5,7 @@ It runs in tiles, each one kernel that reads its baby steps once for all its sum
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -112,6 +112,12 @@ class TransformPlan:
                 del sums[number]
         return most
 
+    def alike(self, sources: Iterable[int], most: int) -> Iterator[tuple[tuple[int, ...], list[int]]]:
+        """The inputs in groups of up to `most` that have the same baby steps, each after those."""
+        for shifts, group in groupby(sorted(sorted(sources), key=self.babies.__getitem__), self.babies.__getitem__):
+            same = list(group)
+            yield from ((shifts, same[start : start + most]) for start in range(0, len(same), most))
+
     def has_all_steps(self, tile: Tile) -> bool:
         """Whether a tile reads one input alone, with all its baby steps, whose keys are few enough to hold at once."""
         shifts = self.babies[tile.babies[0][0]]
@@ -132,6 +138,11 @@ class TransformPlan:
     @cached_property
     def plaintexts(self) -> int:
         return sum(map(len, self.blocks))
+
+    @property
+    def reads_each_once(self) -> bool:
+        """Whether no two tiles share a plaintext."""
+        return self.traffic[3] == self.plaintexts
 
     @cached_property
     def plaintexts_held(self) -> int:

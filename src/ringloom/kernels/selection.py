@@ -14,6 +14,7 @@ from ringloom.support.bits import floor_log2
 
 # Of one step: enough for a basis conversion, and few enough for the registers and the prefetcher.
 MAX_TERMS = 16
+_PARTIAL_SUMS = 4
 
 
 class Form(StrEnum):
@@ -234,9 +235,10 @@ class _Selector:
     def _dot(
         self, terms: list[tuple[bool, tuple[StepSource, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
     ) -> StepSource:
-        while len(terms) > MAX_TERMS:
-            # Narrow factors stream nothing from memory, so a step with those has room for twice the terms.
-            is_narrow = any(x.access.repeat for x in terms[len(terms) // 2][1])
+        # Narrow factors stream nothing from memory, so a step with those has room for twice the terms, and the last
+        # one for the sums of the steps before it.
+        is_narrow = any(x.access.repeat for x in terms[len(terms) // 2][1])
+        while len(terms) > MAX_TERMS + _PARTIAL_SUMS * is_narrow:
             size = min(MAX_TERMS if is_narrow else MAX_TERMS // 2, (len(terms) + 1) // 2)
             terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
         # In a fixed order, sums that differ only in the order of their terms share machine code.

@@ -3,4 +3,4 @@
 from ringloom.rns.evaluator import Polynomial, RnsEvaluator
 from ringloom.rns.ring import Automorphism, Ring, is_prime, primes_below, primes_near
 from ringloom.rns.runner import Runner
-from ringloom.rns.tracing import Compact, Residues, Seeded
+from ringloom.rns.tracing import Compact, Inlined, Residues, Seeded

@@ -16,7 +16,7 @@ from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.rns.tracing import Compact, Function, Residues, Seeded, signature, trace
+from ringloom.rns.tracing import Compact, Function, Inlined, Residues, Seeded, signature, trace
 from ringloom.support import threads
 from ringloom.support.arrays import Array, Place, contiguous, copy_into, is_cpu, on_device, on_host, strided, strides
 from ringloom.support.bits import floor_log2
@@ -53,6 +53,11 @@ def _constant(ring: Ring, device: Place, integer: int, basis: range) -> Residues
     return Residues(on_device(words.reshape(1, -1, 1), device), basis)
 
 
+@lru_cache(maxsize=64)
+def _smaller(ring: Ring, n: int) -> Ring:
+    return Ring(floor_log2(n), ring.moduli)
+
+
 @lru_cache(maxsize=16)
 def _twist(ring: Ring, device: Place, basis: range) -> Residues:
     """ψ^−k for k < N, where ψ is the root of the ring of degree 2N."""
@@ -81,9 +86,9 @@ class Runner:
     def run(self, function: Function, *arguments: object) -> Any:
         """The result of `function(evaluator, *arguments)`, which is called once for each signature of arguments.
 
-        `Residues`, `Compact` and `Seeded` reach it as a tuple of polynomials, an `Automorphism` as a stand-in, lists and
-        tuples item by item, and anything else as it is, being part of the signature. It returns a tuple of
-        polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
+        `Residues`, `Compact`, `Seeded` and `Inlined` reach it as a tuple of polynomials, an `Automorphism` as a
+        stand-in, lists and tuples item by item, and anything else as it is, being part of the signature. It returns a
+        tuple of polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
         return self._run(function, arguments, self.kernels.empty)
 
@@ -135,7 +140,7 @@ class Runner:
         if run > 1:
             if ntt and coefficients.shape[-1] >> lang.MIN_LOG_N:
                 # ψ^run is the smaller ring's own root, so its transform is one word of each run.
-                smaller = Ring(floor_log2(coefficients.shape[-1]), self.ring.moduli)
+                smaller = _smaller(self.ring, coefficients.shape[-1])
                 return Runner(smaller, self.kernels).from_integers(coefficients, basis, staggered=staggered)
             spread = np.zeros((*coefficients.shape[:-1], self.ring.n), coefficients.dtype)
             spread[..., ::run] = coefficients
@@ -147,6 +152,16 @@ class Runner:
         result = self._run(_from_words, (Residues(words, range(1)), basis, ntt), empty)
         return Residues(result.data.squeeze(-3), basis)
 
+    @property
+    def inlines(self) -> bool:
+        """Whether a transform is cheaper inside the kernel that reads it, as it is where limbs stay in a cache."""
+        return is_cpu(self.device)
+
+    def inlined(self, coefficients: NDArray[Any], basis: range) -> Inlined:
+        """What `from_integers` gives for [count, N] numbers, in the memory of those: its limbs are never stored."""
+        words = on_device(_biased_words(coefficients)[..., None, :], self.device)
+        return Inlined(_each_from_words, ([Residues(each, range(1)) for each in words], basis))
+
     def first_halves(self, coefficients: NDArray[Any], basis: range) -> Residues:
         """The first half of each limb of `from_integers`, in half the time, for [count, 32 or more] coefficients.
 
@@ -154,7 +169,7 @@ class Runner:
         length p of (c[k] + ψ^p·c[p + k])·ψ^−k.
         """
         *leading, length = coefficients.shape
-        half = Runner(Ring(floor_log2(length // 2), self.ring.moduli), self.kernels)
+        half = Runner(_smaller(self.ring, length // 2), self.kernels)
         words = _biased_words(coefficients.reshape(*leading, 2, length // 2)).reshape(*leading, -1, 1, length // 2)
         given = Residues(on_device(words, self.device), range(1)), _twist(half.ring, self.device, basis)
         return Residues(half._run(_from_halves, given, self._staggered).data.squeeze(-3), basis)
@@ -249,6 +264,10 @@ def _unbiased(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], basis: r
 def _from_words(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], basis: range, ntt: bool) -> tuple[Limbs]:
     x = _unbiased(evaluator, words, basis, [1])
     return (evaluator.ntt(x) if ntt else x,)
+
+
+def _each_from_words(evaluator: ExpressionEvaluator, words: list[tuple[Limbs, ...]], basis: range) -> tuple[Limbs, ...]:
+    return tuple(_from_words(evaluator, each, basis, ntt=True)[0] for each in words)
 
 
 def _from_halves(evaluator: ExpressionEvaluator, words: tuple[Limbs, ...], twist: tuple[Limbs]) -> tuple[Limbs]:

@@ -62,6 +62,14 @@ class Seeded:
     sources: Residues
 
 
+@dataclass(frozen=True, eq=False)
+class Inlined:
+    """The polynomials `function(evaluator, *arguments)`, which the kernel that reads them computes limb by limb."""
+
+    function: Function
+    arguments: tuple[object, ...]
+
+
 class _Layout(NamedTuple):
     """All that a plan assumes about one `Residues` argument."""
 
@@ -81,6 +89,11 @@ class _Sources(NamedTuple):
     layout: Any
 
 
+class _Call(NamedTuple):
+    function: Function
+    arguments: Hashable
+
+
 class _Nested(NamedTuple):
     kind: type
     items: tuple[Hashable, ...]
@@ -98,6 +111,8 @@ def signature(argument: object, operands: list[Array | Automorphism]) -> Hashabl
         return _Pieces(tuple([signature(piece, operands) for piece in argument.pieces]), argument.mirrored)
     if isinstance(argument, Seeded):
         return _Sources(signature(argument.sources, operands))
+    if isinstance(argument, Inlined):
+        return _Call(argument.function, signature(argument.arguments, operands))
     kind = type(argument)
     if kind is tuple or kind is list:
         return _Nested(kind, tuple([signature(item, operands) for item in argument]))  # type: ignore[attr-defined]
@@ -154,6 +169,8 @@ def _stand_in(
         inputs.append(buffer := lang.Buffer(parts, basis, width, *steps))
         weights = evaluator.constant(basis, lambda q: 1), evaluator.constant(basis, lambda q: 1 << 32)
         return tuple(Limbs.of(basis, lang.Uniform(buffer, part, weights)) for part in range(parts))
+    if isinstance(entry, _Call):
+        return entry.function(evaluator, *_stand_in(evaluator, device, entry.arguments, inputs))
     if isinstance(entry, _Nested):
         return entry.kind([_stand_in(evaluator, device, item, inputs) for item in entry.items])
     if entry is Automorphism:

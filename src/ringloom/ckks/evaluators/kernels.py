@@ -13,7 +13,7 @@ from ringloom.ckks import operations
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.cache import Cache, shared_cache
-from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows
+from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows, is_mirrored, to_coefficients
 from ringloom.ckks.evaluators.base import CkksEvaluator
 from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.evaluation import (
@@ -30,22 +30,26 @@ from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.rns import Automorphism, Compact, Residues, Runner, Seeded
+from ringloom.rns import Automorphism, Compact, Inlined, Residues, Runner, Seeded
 from ringloom.support import threads
 from ringloom.support.arrays import is_cpu, on_device
 
 _ROTATIONS_PER_KERNEL = 16
-_LARGE_RING = 1 << 15
+# In a large ring, the limbs of so few stay in cache until their division, and more kernels share a plan.
+_LARGE_ROTATIONS, _LARGE_RING = 4, 1 << 15
+# So many inputs of a matrix share the reading of a key. With more, their digits leave the cache.
+_TOGETHER = 2
 _SMALL_KEYS_PER_KERNEL = 8
 # With fewer values in a block, threads that encode would only wait for the interpreter.
 _WORTH_A_THREAD = 1 << 12
 
 # What one use of a key repays of the cost of keeping its uniform half, by the device's `drawing_lanes`. With eight, a
-# kernel draws a limb nearly as fast as it reads one.
-_KEY_WORTH = {0: 1, 2: 1 / 4, 4: 1 / 16, 8: 1 / 256}
+# kernel draws a limb in little more time than it takes to read one.
+_KEY_WORTH = {0: 1, 2: 1 / 4, 4: 1 / 16, 8: 1 / 64}
 
 _Key = tuple[Residues, Compact | Residues | Seeded]
-_Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
+_Block = Compact | Residues | Inlined
+_Diagonals = Callable[[Sequence[Block]], list[_Block]]
 _seeded: WeakKeyDictionary[SwitchingKey, _Key] = WeakKeyDictionary()
 
 
@@ -142,22 +146,25 @@ class KernelEvaluator(CkksEvaluator[Value]):
         residues = self.runner.run(operations.relinearize, x.residues, key, switching, switching.modulus)
         return self._result(result, residues, x)
 
-    def _rotated(self, x: Value, names: Sequence[KeyName], basis: range) -> list[Residues]:
-        run, switching = self.runner.run, self.config.switching(x.depth)
-        # In a large ring, each rotation's limbs stay in cache until its division, and all rotations share one plan.
-        size = 4 if self.config.n >= _LARGE_RING and is_cpu(self.runner.device) else _ROTATIONS_PER_KERNEL
-        if len(names) <= size:
-            return run(operations.rotate, x.residues, *self._steps(names, x.depth), switching, basis) if names else []
-        digits = run(operations.second_digits, x.residues, switching)
-        steps = (self._steps(names[start : start + size], x.depth) for start in range(0, len(names), size))
-        return [y for step in steps for y in run(operations.rotate_digits, x.residues, digits, *step, basis)]
+    def _rotated(self, xs: Sequence[Value], names: Sequence[KeyName], basis: range) -> list[list[Residues]]:
+        """The same rotations of a few ciphertexts of one depth. A kernel reads or draws each key once for them all."""
+        run, depth, cpu = self.runner.run, xs[0].depth, is_cpu(self.runner.device)
+        switching, given = self.config.switching(depth), [x.residues for x in xs]
+        size = (_LARGE_ROTATIONS if cpu and self.config.n >= _LARGE_RING else _ROTATIONS_PER_KERNEL) // len(xs)
+        if len(xs) == 1 and 0 < len(names) <= size:
+            return [run(operations.rotate, *given, *self._steps(names, depth), switching, basis)]
+        digits, results = [run(operations.second_digits, x, switching) for x in given if names], []
+        for start in range(0, len(names), size):
+            steps = self._steps(names[start : start + size], depth)
+            results += run(operations.rotate_digits, given, digits, *steps, basis)
+        return [results[index :: len(xs)] for index in range(len(xs))]
 
     def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[_Key], list[Automorphism]]:
         keys = [self.key(name, depth) for name in names]
         return keys, [Automorphism(galois_element(self.config, name)) for name in names]
 
     def _automorphisms(self, x: Value, names: Sequence[KeyName]) -> list[Value]:
-        return [self._result(x.state, one, x) for one in self._rotated(x, names, self.config.basis(x.depth))]
+        return [self._result(x.state, one, x) for one in self._rotated([x], names, self.config.basis(x.depth))[0]]
 
     def sum_products(self, terms: Sequence[tuple[int, Sequence[Value]]], result: State) -> Value:
         depth = result.depth - 1
@@ -198,16 +205,8 @@ class KernelEvaluator(CkksEvaluator[Value]):
         return self._result(result, run(operations.divide, total, modulus), x)
 
     def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> _Diagonals:
-        """Gives blocks of diagonals: from the cache if they all fit there, and else encoded when asked for."""
-        device, plan = self.runner.device, plan_transform(matrix, self.config.slots)
-
-        def encode(blocks: Sequence[Block]) -> dict[Block, Compact | Residues]:
-            def one(block: Block) -> Compact | Residues:
-                return encode_diagonals(self.runner, matrix, block, scale, basis)
-
-            count = threads.allowed() if is_cpu(device) and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
-            return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
-
+        """Gives blocks of diagonals: from the cache if they are all kept there, and else encoded when asked for."""
+        runner, device, plan = self.runner, self.runner.device, plan_transform(matrix, self.config.slots)
         # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
         owner, is_weight = (self.keys, False) if isinstance(matrix, FourierStage) else (matrix, True)
         key = (self.config.ring if is_weight else matrix, scale, device)
@@ -216,20 +215,35 @@ class KernelEvaluator(CkksEvaluator[Value]):
             basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
             if basis != held:
                 self.cache.forget(owner, key)
-        nbytes = plan.plaintexts * diagonal_bytes(self.config.ring, matrix, basis)
-        kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks), device, is_weight)
+
+        def encoded(block: Block) -> _Block:
+            return encode_diagonals(runner, matrix, block, scale, basis)
+
+        def inlined(block: Block) -> _Block:
+            return runner.inlined(to_coefficients(matrix.diagonals(block), scale), basis)
+
+        def encode(blocks: Sequence[Block], one: Callable[[Block], _Block]) -> dict[Block, _Block]:
+            count = threads.allowed() if is_cpu(device) and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
+            return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
+
+        nbytes, on_use = plan.plaintexts * diagonal_bytes(self.config.ring, matrix, basis), encoded
+        kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks, encoded), device, is_weight)
+        # A shorter or a mirrored diagonal has a shorter transform, which needs a kernel of its own.
+        if kept is None and runner.inlines and plan.width == 1 and not is_mirrored(matrix) and plan.reads_each_once:
+            nbytes, on_use = plan.plaintexts * 8 * self.config.n, inlined
+            kept = self.cache.get(owner, (key, basis), nbytes, lambda: encode(plan.blocks, inlined), device, is_weight)
         if kept is not None:
             return lambda blocks: [kept[block] for block in blocks]
-        recent: dict[Block, Compact | Residues] = {}
+        recent: dict[Block, _Block] = {}
 
-        def on_use(blocks: Sequence[Block]) -> list[Compact | Residues]:
+        def give(blocks: Sequence[Block]) -> list[_Block]:
             for unwanted in recent.keys() - set(blocks):
                 del recent[unwanted]
             if missing := [block for block in blocks if block not in recent]:
-                recent.update(encode(missing))
+                recent.update(encode(missing, on_use))
             return [recent[block] for block in blocks]
 
-        return on_use
+        return give
 
     def transform(
         self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
@@ -260,12 +274,14 @@ class KernelEvaluator(CkksEvaluator[Value]):
             (first, _), *_ = tile.babies
             shifts, blocks = plan.babies[first], diagonals(tile.blocks)
             if basis == switching.basis and first in spent and first not in babies and plan.has_all_steps(tile):
-                steps = self._steps(shifts, inputs[first].depth)
-                given = inputs[first].residues, *steps, switching, blocks, plan.products_by_step(tile), earlier
+                keys = self._steps(shifts, inputs[first].depth)
+                given = inputs[first].residues, *keys, switching, blocks, plan.products_by_step(tile), earlier
                 return self.runner.run(operations.rotated_sums, *given)
-            for source in {source for source, _ in tile.babies} - babies.keys():
-                x, shifts = inputs[source], plan.babies[source]
-                babies[source] = {0: x.residues, **dict(zip(shifts, self._rotated(x, shifts, basis), strict=True))}
+            for shifts, sources in plan.alike({source for source, _ in tile.babies} - babies.keys(), _TOGETHER):
+                for source, steps in zip(
+                    sources, self._rotated([inputs[i] for i in sources], shifts, basis), strict=True
+                ):
+                    babies[source] = {0: inputs[source].residues, **dict(zip(shifts, steps, strict=True))}
             operands = [babies[source][shift] for source, shift in tile.babies]
             for source in spent:
                 del babies[source]

@@ -12,14 +12,14 @@ from ringloom.ir.types import is_encrypted
 
 # Of the compiler's modules, the kernels and their first buffers.
 FIXED_BYTES = 60 << 20
-# The gaps that the pool leaves between buffers, as a share of those.
-_GAPS = 0.25
+# The gaps that the pool leaves between buffers, as a share of those: of the first so many bytes, and of any.
+_GAPS, _FIRST_BYTES, _LEAST_GAPS = 1 / 4, 1 << 30, 1 / 16
 
 
 def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
     """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the gaps between them."""
     peak = max(size for _, size in held_bytes(program.function().body.block, config, work))
-    return FIXED_BYTES + peak + int(peak * _GAPS)
+    return FIXED_BYTES + peak + int(max(min(peak, _FIRST_BYTES) * _GAPS, peak * _LEAST_GAPS))
 
 
 def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:

@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 
 from ringloom.kernels import aes
 from ringloom.kernels.cpu.arithmetic import Multiplicand, arithmetic_of
-from ringloom.kernels.cpu.emitter import LlvmEmitter
+from ringloom.kernels.cpu.emitter import LINE_WORDS, LlvmEmitter
 from ringloom.kernels.cpu.targets import Target
 from ringloom.kernels.selection import Form
 
@@ -25,10 +25,13 @@ def aes_lanes(target: Target) -> int:
 
 
 def draw(narrow: LlvmEmitter, bits: int) -> None:
-    """The body of a step whose operands are the destination, the source, and the residues of 1 and of 2^32."""
+    """The body of a step whose operands are the destination, the source, and the residues of 1 and of 2^32.
+
+    A fifth is a limb that a later step reads. Memory would be idle during the rounds, so they fetch that.
+    """
     out, lanes = narrow.widened(_INTERLEAVE), aes_lanes(narrow.target)
     unread = out.value("alloca i64")
-    destination, source, *factors = (out.pointer("%operands", index) for index in range(4))
+    destination, source, *factors, later = (out.pointer("%operands", index) for index in range(5))
     first, *middle, last = (
         out.load_lanes(out.address(source, 2 * index), [0, 1] * (out.lanes // 2)) for index in range(aes.ROUNDS + 1)
     )
@@ -41,6 +44,8 @@ def draw(narrow: LlvmEmitter, bits: int) -> None:
     reduced = arithmetic_of(out.target)(out, "%record", bits).dot(halves, Form.RESIDUE)
     offsets = f"<{', '.join(f'i64 {lane // 2}' for lane in range(out.lanes))}>"
     with out.loop("%count", out.lanes) as index:
+        for offset in range(0, out.lanes, LINE_WORDS):
+            out.prefetch(out.address(later, index), offset)
         block = out.scalar("lshr", out.scalar("add", "%position", index), 1)
         numbers = out.integer("add", out.spread(block), offsets)
         counters = out.shuffle(stream, numbers, [lane + out.lanes * (lane % 2) for lane in range(out.lanes)])

@@ -15,10 +15,29 @@ from ringloom.kernels.cpu.emitter import lane_pattern
 from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.cpu.tiling import Places, TaskStage, gangs, place_scratch, row_spans, task_stages, tile_size
+from ringloom.kernels.cpu.tiling import (
+    Places,
+    TaskStage,
+    fetched_by_draws,
+    gangs,
+    place_scratch,
+    row_spans,
+    task_stages,
+    tile_size,
+)
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
-from ringloom.kernels.selection import Dot, Form, Instruction, Limb, Location, Reciprocal, Scratch, StepSource, Transform
+from ringloom.kernels.selection import (
+    Dot,
+    Form,
+    Instruction,
+    Limb,
+    Location,
+    Reciprocal,
+    Scratch,
+    StepSource,
+    Transform,
+)
 from ringloom.support.arrays import Array, address, on_host
 from ringloom.support.bits import floor_log2
 from ringloom.support.collector import collector_paused
@@ -103,13 +122,14 @@ class TaskTables:
         for stage in stages:
             loops = gangs(stage, self._target.gang if self.n >= _LEAST_GANG_RING else 1)
             words += [tile_size(stage, self.n, max(map(len, loops))), len(loops)]
-            for gang in loops:
-                words += self._step(gang, classes, places)
+            fetched = {at: [self._operand(x, 0, row, places)] for at, (row, x) in fetched_by_draws(loops).items()}
+            for at, gang in enumerate(loops):
+                words += self._step(gang, classes, places, fetched.get(at, []))
         kernel = np.array(words, np.int64)
         self._owned.append(kernel)
         return kernel.ctypes.data
 
-    def _step(self, gang: TaskStage, classes: tuple[int, ...], places: Places) -> list[int]:
+    def _step(self, gang: TaskStage, classes: tuple[int, ...], places: Places, last: list[_Operand]) -> list[int]:
         row, leader = gang[0]
         operands: list[_Operand] = []
         for _, step in gang:
@@ -117,6 +137,7 @@ class TaskTables:
             operands.append(self._operand(step.destination, 0, row, places))
             for source, skip in zip_longest(step.sources, skipped):
                 operands += () if skip else self._source(source, row, places)
+        operands += last
         assert len(operands) <= MAX_OPERANDS
         function = _step_function(self._target, in_doubles(leader, self._doubles), classes[row], len(gang))
         return [function, row * RECORD_WORDS, len(operands), *(word for operand in operands for word in operand)]

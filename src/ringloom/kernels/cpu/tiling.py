@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ringloom.kernels.plan import STAGGER, Launch
-from ringloom.kernels.selection import Access, Dot, Form, KernelStep, Limb, Scratch, Stage
+from ringloom.kernels.selection import Access, Dot, Draw, Form, KernelStep, Limb, Location, Scratch, Stage
 from ringloom.support.bits import ceil_log2, floor_log2
 from ringloom.support.ordering import postorder
 
@@ -54,6 +54,8 @@ def gangs(stage: TaskStage, most: int) -> list[TaskStage]:
 
     One loop computes a gang, and loads those factors once: the register blocking of a matrix product.
     """
+    if most == 1 or len(stage) == 1:
+        return [[each] for each in stage]
     writers: dict[object, int] = {}
     earlier: list[list[int]] = []
     levels: list[int] = []
@@ -75,6 +77,22 @@ def gangs(stage: TaskStage, most: int) -> list[TaskStage]:
         [gang[0] for gang in gang_of], lambda first: (gang_of[at][0] for each in gang_of[first] for at in earlier[each])
     )
     return [[stage[index] for index in gang_of[first]] for first in order]
+
+
+def fetched_by_draws(loops: list[TaskStage]) -> dict[int, tuple[int, Location]]:
+    """For the position of each draw, a row and a limb from memory that the next steps will read, or else its own."""
+    own = {step.destination for gang in loops for _, step in gang}
+    draws = {at: (row, step.destination) for at, ((row, step), *_) in enumerate(loops) if step.instruction == Draw()}
+    found: dict[int, tuple[int, Location]] = dict(draws)
+    seen, idle = set(), []
+    for at, gang in enumerate(loops if draws else ()):
+        idle += [at] * (at in draws)
+        for row, step in gang:
+            for limb in (x.location for x in step.sources if x.access == Access(Form.RESIDUE)):
+                if idle and isinstance(limb, Limb) and limb not in own and (row, limb) not in seen:
+                    found[idle.pop(0)] = row, limb
+                seen.add((row, limb))
+    return found
 
 
 def tile_size(stage: TaskStage, n: int, gang: int) -> int:

@@ -107,6 +107,8 @@ class _Integer(Residues):
 class _RecordingRunner(Runner):
     """Records what involves a symbolic value. The rest, which is encoding, runs now and becomes a material."""
 
+    inlines = False
+
     def __init__(self, config: CkksConfig, compilation: Compilation, builder: Builder) -> None:
         super().__init__(config.ring)
         self.recorder = RecordingEvaluator(config.ring, builder)
