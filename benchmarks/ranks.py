@@ -14,6 +14,7 @@ from benchmarks.loopback import results
 from examples.mnist import cnn
 from ringloom import compile as fc
 from ringloom.ckks.cache import shared_cache
+from ringloom.ckks.evaluators.supply import drawn_keys
 
 RUNS = 20
 BATCH = 16
@@ -57,8 +58,8 @@ def measure(circuit: rl.Circuit, keys: rl.EvaluationKeys, x: rl.EncryptedTensor,
         pin(rank)
         server = circuit.server(keys, group=group if size > 1 else None)
         result = server(x)
-        used = [key for key in keys.switching.values() if shared_cache.find(key, torch.device("cpu"))]
-        weights = shared_cache.nbytes - sum(key.data.nbytes for key in used)
+        kept = [key for key in keys.switching.values() if shared_cache.find(key, torch.device("cpu"))]
+        weights, used = shared_cache.nbytes - sum(key.data.nbytes for key in kept), {*kept, *drawn_keys}
         return Measured(best_together(lambda: server(x), group), weights, len(used), result)
 
     return results(work, size)

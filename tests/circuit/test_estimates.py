@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import ringloom as rl
+from ringloom.backend import OperationBackend
+from ringloom.circuit.execution import lower_circuit
+from ringloom.ir.dialects import fusion
 from tests.circuit.running import run
 
 CONFIG = rl.CkksConfig.for_bootstrapping(8, 20, None, max_depth=5)
@@ -74,3 +77,25 @@ def test_times_follow_the_machine_and_files_do_not(monkeypatch):
     (fast, saved), (slow, saved_again) = seen
     assert slow.seconds == pytest.approx(3 * fast.seconds) == sum(layer.seconds for layer in slow.layers)
     assert saved == saved_again
+
+
+def test_a_large_circuit_that_bootstraps_runs_unfused(monkeypatch):
+    monkeypatch.setattr("ringloom.compile.pipelines.lower_and_fuse._MOST_FUSED_OPERATIONS", 0)
+
+    def function(x):
+        return rl.repeat(8, lambda x: 0.6 * x * x.roll(1) + 0.3, x) + x.sum() / 100
+
+    xs = torch.rand(16, 100, dtype=torch.float64)
+    circuit = rl.build(function, xs[0], calibration=xs, security=None, config=CONFIG)
+    assert circuit.report().bootstraps
+    assert (run(circuit, xs[0]) - function(xs[0])).abs().max() <= circuit.report().allowed[0]
+    lowered = lower_circuit(circuit.compilation, CONFIG, OperationBackend())
+    assert not any(isinstance(op, fusion.Region) for op in lowered.program.walk())
+
+
+def test_the_time_of_a_large_model_includes_encoding_its_weights(monkeypatch):
+    layer, times = torch.nn.Linear(64, 64).requires_grad_(False), []
+    for eager in (1 << 29, 0):
+        monkeypatch.setattr("ringloom.circuit.reporting.EAGER_BYTES", eager)
+        times.append(rl.build(layer, torch.zeros(64), ranges=(0, 1), security=None).summary.seconds)
+    assert times[0] < times[1] < 3 * times[0]

@@ -1,6 +1,10 @@
 from collections import Counter
 
-from ringloom.ckks.cache import Cache
+import pytest
+
+from ringloom.ckks import cache as caching
+from ringloom.ckks.cache import EAGER_BYTES, Cache
+from ringloom.support import memory
 
 
 class Owner:
@@ -39,3 +43,23 @@ def test_weights_displace_nothing():
     misses(cache, owner, ["key"], sizes)
     assert misses(cache, owner, ["weight"] * 40, sizes, is_weight=True) == {"weight": 40}
     assert not misses(cache, owner, ["key"], sizes)
+
+
+def test_past_the_first_bytes_an_entry_has_to_earn_its_place():
+    cache, owner, sizes = Cache(10**12), Owner(), {"early": EAGER_BYTES, "weight": 1, "matrix": 1}
+    assert misses(cache, owner, ["early", "weight"] * 5, sizes, is_weight=True) == {"early": 1, "weight": 2}
+    assert misses(cache, owner, ["matrix"] * 5, sizes) == {"matrix": 1}
+    found = [cache.get(owner, "key", 1, lambda: "key", "cpu", worth=1 / 16) for _ in range(40)]
+    assert 16 <= found.index("key") + 1 <= 20
+
+
+@pytest.mark.parametrize(("total", "available", "limit"), [(64, 63, 48), (64, 7, 6), (16, 80, 12)])
+def test_the_default_follows_what_the_process_can_have(total, available, limit, monkeypatch):
+    monkeypatch.setattr(memory, "total", lambda: total * 10**9)
+    monkeypatch.setattr(memory, "available", lambda: available * 10**9)
+    monkeypatch.setattr(caching, "_resident", lambda: 10**9)
+    monkeypatch.setattr(caching, "_host_limit", caching._host_limit.__wrapped__)
+    room, owner = (limit - 1) * 10**9, Owner()
+    assert Cache().get(owner, "fits", room, lambda: "kept", "cpu") == "kept"
+    assert Cache().get(owner, "does not", room + 1, lambda: "kept", "cpu") is None
+    assert Cache().leaving_room(2 * 10**9, 0).budget == room - 2 * 10**9

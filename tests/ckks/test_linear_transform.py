@@ -6,7 +6,7 @@ import pytest
 import ringloom as rl
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import encode_diagonals, encode_rows
-from ringloom.ckks.evaluators import kernels
+from ringloom.ckks.evaluators import supply
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.transform_plan import plan_transform
@@ -106,7 +106,7 @@ def test_compact_diagonals_give_the_bits_of_whole_ones(period, scale_bits, monke
     def whole(runner, matrix, numbers, scale, basis):
         return encode_rows(runner, matrix.diagonals(numbers), scale, basis)
 
-    monkeypatch.setattr(kernels, "encode_diagonals", whole)
+    monkeypatch.setattr(supply, "encode_diagonals", whole)
     assert (found.data == rig.engine.evaluator.block_transform([x], matrix)[0].data).all()
 
 
@@ -135,3 +135,36 @@ def test_a_diagonal_that_overflows_a_float_is_refused():
     rig = make_rig(CONFIG)
     with pytest.raises(rl.InputError, match="Scale the values down"):
         rig.engine.linear_transform(rig.secret.encrypt([1.0]), {0: [1e305, 1.0]})
+
+
+@pytest.mark.parametrize("factor", [1, 1j], ids=["real", "complex"])
+def test_with_no_cache_a_matrix_for_several_ciphertexts_is_encoded_once(factor, monkeypatch):
+    """Its 72 diagonals take several tiles for each ciphertext, and an odd one is left when the inputs go in pairs."""
+    steps = [(giant, baby) for giant in range(0, 72, 8) for baby in range(8)]
+    terms = [(ct, giant, ct, baby, number) for ct in range(3) for number, (giant, baby) in enumerate(steps)]
+    matrix = BlockMatrix(3, 3, np.array(terms), np.random.default_rng(0).uniform(-1, 1, (72, 128)) * factor)
+    rig, encoded = make_rig(CONFIG, cache_bytes=0, rotations=matrix.shifts), []
+
+    def counted(runner, matrix, numbers, *rest):
+        encoded.extend(numbers)
+        return encode_diagonals(runner, matrix, numbers, *rest)
+
+    monkeypatch.setattr(supply, "encode_diagonals", counted)
+    values = rig.values(3)
+    results = rig.engine.evaluator.block_transform([rig.secret.encrypt(row) for row in values], matrix)
+    for x, row in zip(results, values, strict=True):
+        diagonals = zip(steps, matrix.values, strict=True)
+        rig.check(x, sum(np.roll(diagonal * np.roll(row, baby), giant) for (giant, baby), diagonal in diagonals))
+    assert sorted(encoded) == list(range(72))
+
+
+def test_a_bootstrap_gives_the_same_bits_whatever_is_kept():
+    """With no cache its keys are drawn, and its widest diagonals transformed, inside the kernels."""
+    config = rl.CkksConfig.for_bootstrapping(log_n=8, security=None)
+    rig = make_rig(config, cache_bytes=1 << 28, bootstrap=True)
+    x = rig.secret.encrypt(rig.values(), depth=config.max_depth)
+    expected = rig.engine.bootstrap(x).data
+    for budget in (0, rig.engine.evaluator.cache.nbytes // 20):
+        engine = rl.CkksEngine(config, rig.engine.keys, cache_bytes=budget)
+        assert all((engine.bootstrap(x).data == expected).all() for _ in range(2))
+        assert engine.evaluator.cache.nbytes <= budget

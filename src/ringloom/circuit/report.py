@@ -41,7 +41,8 @@ class Report:
 
     `multiplications` counts products of two ciphertexts, and `rotations` leaves out those inside bootstraps.
     `key_bytes` and `input_bytes` are sizes as saved. `memory_bytes` (the least that a server needs, keys included),
-    `seconds` (of a warm call on one thread) and `errors` (absolute, one for each result) are estimates.
+    `seconds` (of a call on one thread, with its kernels at hand) and `errors` (absolute, one for each result) are
+    estimates.
     """
 
     config: CkksConfig

@@ -29,7 +29,7 @@ _WEIGHTS_SHARE = 0.7
 _MORE_OFTEN = 4
 # Up to so many bytes are kept at their first use. Fresh pages are dear, so further entries have to earn theirs.
 EAGER_BYTES = 1 << 29
-# Looking for room reads every entry, so one that was refused asks again only when it has earned this many times as much.
+# Looking for room reads every entry, so one that was refused asks again when it has earned this many times as much.
 _RETRY = 1.25
 
 

@@ -5,6 +5,7 @@ It runs in tiles, each one kernel that reads its baby steps once for all its sum
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,8 @@ _MOST_KEYS = 32
 _MOST_PLAINTEXTS = 64
 # A tile that they limit has about this many baby steps.
 _FEW_BABIES = 16
+# So many plaintexts that fill the ring may wait for a later tile.
+_MOST_AWAITED = 256
 # Diagonals are encoded together up to this many values, which stay in the cache.
 _VALUES_IN_A_BLOCK = 1 << 16
 # Weights of so many values take 32 MB for each limb. A model has several such layers, which do not all stay in memory.
@@ -145,9 +148,24 @@ class TransformPlan:
         return self.traffic[3] == self.plaintexts
 
     @cached_property
+    def _most_awaited(self) -> int:
+        """The most plaintexts in memory at once, if each stays from its first tile to its last."""
+        left, live, most = Counter(block for tile in self.tiles for block in tile.blocks), set[Block](), 0
+        for visit in self.visits:
+            most = max(most, sum(map(len, live := live.union(visit.tile.blocks))))
+            left.subtract(visit.tile.blocks)
+            live -= {block for block in visit.tile.blocks if not left[block]}
+        return most
+
+    @property
+    def holds_shared(self) -> bool:
+        """Whether plaintexts wait for later tiles, so that a matrix for several ciphertexts is encoded once."""
+        return not self.reads_each_once and self._most_awaited * self.width <= _MOST_AWAITED
+
+    @cached_property
     def plaintexts_held(self) -> int:
-        """The most that one tile reads."""
-        return max(sum(map(len, tile.blocks)) for tile in self.tiles)
+        """The most that are in memory at once, where no cache keeps them."""
+        return self._most_awaited if self.holds_shared else max(sum(map(len, tile.blocks)) for tile in self.tiles)
 
     def stays_raised(self, switching: Switching) -> bool:
         """Whether the baby steps stay modulo Q·P (double hoisting, Bossuat et al. 2021).

@@ -7,8 +7,8 @@ arguments, on an evaluator that only builds expressions, and replays the resulti
   is stored only where limbs must meet, as in a basis conversion.
 - Plan (`kernels/plan.py`). Stores that share work form one launch, and launches form phases. Temporaries get places in
   one arena, by linear scan.
-- Selection (`kernels/selection.py`). A launch becomes three kinds of step: a sum of up to 16 products with one
-  reduction, a transform, and a rounded quotient. An automorphism folds into a load.
+- Selection (`kernels/selection.py`). A launch becomes four kinds of step: a sum of about 16 products with one
+  reduction, a transform, a rounded quotient, and a draw from AES. An automorphism folds into a load.
 - Rendering (`kernels/cpu/`, `kernels/gpu/`). Each distinct step becomes LLVM IR or Triton. Primes are run-time
   arguments, so a few dozen functions serve a whole model.
 - Running (`kernels/cpu/driver.py`). One native call runs the plan, without the GIL. Threads take limbs, or entries of a

@@ -19,5 +19,5 @@ How it uses memory:
   for all the servers of a circuit. Changing a bound tensor in place computes it again, unless the change bypasses
   PyTorch's version counter, as one through `.data`, NumPy or inference mode does.
 - `OperationBackend(cache_bytes=...)` bounds those values and the uniform halves of keys. What does not fit is made on
-  each use. By default they are admitted until the process holds half of the machine's memory, or 9 GiB.
+  each use. By default they are admitted until the process holds three quarters of the memory that it can have.
 """

@@ -40,7 +40,7 @@ class OperationBackend:
     """Runs programs on `device`, with the standard implementations and those that you `register`.
 
     `cache_bytes` bounds the memory for encoded weights and the uniform halves of keys. What does not fit is made again
-    on each use. The default admits them until the process holds half of the machine's memory, or 9 GiB.
+    on each use. The default admits them until the process holds three quarters of the memory that it can have.
     """
 
     def __init__(self, device: str | torch.device = "cpu", *, cache_bytes: int | None = None) -> None:

@@ -1,26 +1,24 @@
 """The evaluator that computes on ciphertexts: each primitive is one or a few calls of a `Runner`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, TypeGuard
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ringloom.ckks import operations
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.cache import Cache, shared_cache
-from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows, is_mirrored, to_coefficients
+from ringloom.ckks.encoding import Slots, encode_rows
+from ringloom.ckks.evaluators import supply
 from ringloom.ckks.evaluators.base import CkksEvaluator
+from ringloom.ckks.evaluators.supply import Diagonals, KeyHalves
 from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.evaluation import (
     EvaluationKeys,
     KeyName,
-    SwitchingKey,
-    UnseededKey,
     find_key,
     galois_element,
     small_key,
@@ -28,11 +26,10 @@ from ringloom.ckks.keys.evaluation import (
 )
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.rns import Automorphism, Compact, Inlined, Residues, Runner, Seeded
-from ringloom.support import threads
-from ringloom.support.arrays import is_cpu, on_device
+from ringloom.rns import Automorphism, Residues, Runner
+from ringloom.support.arrays import is_cpu
 
 _ROTATIONS_PER_KERNEL = 16
 # In a large ring, the limbs of so few stay in cache until their division, and more kernels share a plan.
@@ -40,17 +37,6 @@ _LARGE_ROTATIONS, _LARGE_RING = 4, 1 << 15
 # So many inputs of a matrix share the reading of a key. With more, their digits leave the cache.
 _TOGETHER = 2
 _SMALL_KEYS_PER_KERNEL = 8
-# With fewer values in a block, threads that encode would only wait for the interpreter.
-_WORTH_A_THREAD = 1 << 12
-
-# What one use of a key repays of the cost of keeping its uniform half, by the device's `drawing_lanes`. With eight, a
-# kernel draws a limb in little more time than it takes to read one.
-_KEY_WORTH = {0: 1, 2: 1 / 4, 4: 1 / 16, 8: 1 / 64}
-
-_Key = tuple[Residues, Compact | Residues | Seeded]
-_Block = Compact | Residues | Inlined
-_Diagonals = Callable[[Sequence[Block]], list[_Block]]
-_seeded: WeakKeyDictionary[SwitchingKey, _Key] = WeakKeyDictionary()
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -81,35 +67,8 @@ class KernelEvaluator(CkksEvaluator[Value]):
         key = None if self.keys is None else self.keys.switching.get(name)
         return key is not None and key.depth <= depth
 
-    def key(self, name: KeyName, depth: int) -> _Key:
-        """Both halves of a key. The uniform one is kept if that pays, and else drawn as it is used."""
-        key, runner = find_key(self.config, self.keys, name, depth), self.runner
-        whole = switching_for(self.config, name, key.depth).basis
-
-        def halves(at: int) -> tuple[Residues, Residues]:
-            wanted = switching_for(self.config, name, at)
-            basis, digits = wanted.basis, len(wanted.digits)
-            part = slice(digits), slice(basis.start - whole.start, basis.stop - whole.start)
-            if isinstance(key, UnseededKey):
-                second = on_device(key.second[part], runner.device)
-            else:
-                second = runner.uniform_rows(key.seeds[:digits], basis)
-            return Residues(on_device(key.data[part], runner.device), basis), Residues(second, basis)
-
-        def to_keep() -> _Key:
-            stored, uniform = halves(key.depth)
-            return stored, uniform if isinstance(key, UnseededKey) else runner.compact(uniform)
-
-        in_place = key.data.device == runner.device
-        lanes = 0 if isinstance(key, UnseededKey) or not in_place else runner.kernels.drawing_lanes(self.config.log_n)
-        nbytes, worth = key.data.nbytes * (1 if in_place else 2), _KEY_WORTH[lanes]
-        if kept := self.cache.get(key, runner.device, nbytes, to_keep, runner.device, worth=worth):
-            return kept
-        if not lanes:
-            return halves(depth)
-        if key not in _seeded:
-            _seeded[key] = Residues(key.data, whole), runner.seeded(key.seeds, whole)
-        return _seeded[key]
+    def key(self, name: KeyName, depth: int) -> KeyHalves:
+        return supply.key(self.config, self.keys, self.runner, self.cache, name, depth)
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
@@ -159,7 +118,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
             results += run(operations.rotate_digits, given, digits, *steps, basis)
         return [results[index :: len(xs)] for index in range(len(xs))]
 
-    def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[_Key], list[Automorphism]]:
+    def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[KeyHalves], list[Automorphism]]:
         keys = [self.key(name, depth) for name in names]
         return keys, [Automorphism(galois_element(self.config, name)) for name in names]
 
@@ -204,46 +163,8 @@ class KernelEvaluator(CkksEvaluator[Value]):
             total = run(operations.small_stage, raised, keys, moves, diagonals(blocks), listed, special, total)
         return self._result(result, run(operations.divide, total, modulus), x)
 
-    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> _Diagonals:
-        """Gives blocks of diagonals: from the cache if they are all kept there, and else encoded when asked for."""
-        runner, device, plan = self.runner, self.runner.device, plan_transform(matrix, self.config.slots)
-        # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
-        owner, is_weight = (self.keys, False) if isinstance(matrix, FourierStage) else (matrix, True)
-        key = (self.config.ring if is_weight else matrix, scale, device)
-        if known := self.cache.find(owner, key):
-            held, known = known[plan.blocks[0]].basis, None
-            basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
-            if basis != held:
-                self.cache.forget(owner, key)
-
-        def encoded(block: Block) -> _Block:
-            return encode_diagonals(runner, matrix, block, scale, basis)
-
-        def inlined(block: Block) -> _Block:
-            return runner.inlined(to_coefficients(matrix.diagonals(block), scale), basis)
-
-        def encode(blocks: Sequence[Block], one: Callable[[Block], _Block]) -> dict[Block, _Block]:
-            count = threads.allowed() if is_cpu(device) and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
-            return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
-
-        nbytes, on_use = plan.plaintexts * diagonal_bytes(self.config.ring, matrix, basis), encoded
-        kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks, encoded), device, is_weight)
-        # A shorter or a mirrored diagonal has a shorter transform, which needs a kernel of its own.
-        if kept is None and runner.inlines and plan.width == 1 and not is_mirrored(matrix) and plan.reads_each_once:
-            nbytes, on_use = plan.plaintexts * 8 * self.config.n, inlined
-            kept = self.cache.get(owner, (key, basis), nbytes, lambda: encode(plan.blocks, inlined), device, is_weight)
-        if kept is not None:
-            return lambda blocks: [kept[block] for block in blocks]
-        recent: dict[Block, _Block] = {}
-
-        def give(blocks: Sequence[Block]) -> list[_Block]:
-            for unwanted in recent.keys() - set(blocks):
-                del recent[unwanted]
-            if missing := [block for block in blocks if block not in recent]:
-                recent.update(encode(missing, on_use))
-            return [recent[block] for block in blocks]
-
-        return give
+    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> Diagonals:
+        return supply.diagonals(self.config, self.keys, self.runner, self.cache, matrix, scale, basis)
 
     def transform(
         self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
@@ -262,7 +183,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         self,
         plan: TransformPlan,
         inputs: Sequence[Value],
-        diagonals: _Diagonals,
+        diagonals: Diagonals,
         basis: range,
     ) -> Iterator[tuple[Residues, tuple[int, int]]]:
         """Each sum with its output and its giant step. Baby steps are made when first read, and dropped when last."""
@@ -278,10 +199,9 @@ class KernelEvaluator(CkksEvaluator[Value]):
                 given = inputs[first].residues, *keys, switching, blocks, plan.products_by_step(tile), earlier
                 return self.runner.run(operations.rotated_sums, *given)
             for shifts, sources in plan.alike({source for source, _ in tile.babies} - babies.keys(), _TOGETHER):
-                for source, steps in zip(
-                    sources, self._rotated([inputs[i] for i in sources], shifts, basis), strict=True
-                ):
-                    babies[source] = {0: inputs[source].residues, **dict(zip(shifts, steps, strict=True))}
+                xs = [inputs[source] for source in sources]
+                for source, x, steps in zip(sources, xs, self._rotated(xs, shifts, basis), strict=True):
+                    babies[source] = {0: x.residues, **dict(zip(shifts, steps, strict=True))}
             operands = [babies[source][shift] for source, shift in tile.babies]
             for source in spent:
                 del babies[source]

@@ -1,4 +1,4 @@
-"""The default recipe from any level to fused kernels, which `compile` and every server run.
+"""The default recipe from any level to fused kernels, which `compile` and most servers run.
 
 - `resolve-tensor-facts`, cleanup. Shapes and states of bound data enter the types. `keys` supply a missing
   `workspace[CkksConfig]`.
@@ -34,11 +34,12 @@ from ringloom.backend import OperationBackend
 from ringloom.ckks import EvaluationKeys
 from ringloom.compile.passes import ckks, control, fusion, lowering, memory, program
 from ringloom.ir import Program
+from ringloom.ir.dialects.ckks import Bootstrap
 from ringloom.pipeline import Pass, Pipeline
+from ringloom.support.arrays import is_cpu
 from ringloom.support.errors import InputError
 
-# Operations.
-_MOST_FUSED = 2000
+_MOST_FUSED_OPERATIONS = 2000
 
 
 def default_lower_and_fuse_pipeline(
@@ -61,8 +62,13 @@ def default_lower_and_fuse_pipeline(
 
 
 def server_pipeline(backend: OperationBackend, circuit: Program) -> Pipeline:
-    """For a planned circuit. A large one is not fused: that takes longer than many calls would gain from it."""
-    if sum(1 for _ in circuit.walk()) <= _MOST_FUSED:
+    """For a planned circuit. On a CPU, a large one that bootstraps is not fused, which would take many seconds.
+
+    Its time goes to operations that run whole in any case.
+    """
+    ops = list(circuit.walk())
+    is_large = len(ops) > _MOST_FUSED_OPERATIONS and any(isinstance(op, Bootstrap) for op in ops)
+    if not (is_large and is_cpu(backend.kernels.torch_device)):
         return default_lower_and_fuse_pipeline(backend)
     return Pipeline(
         (
