@@ -118,6 +118,7 @@ def _steps(launch: Launch, log_n: int, tiling: gpu.Tiling) -> Iterator[_Step]:
             for geometry in gpu.passes(log_n, tiling, step.instruction.inverse):
                 yield _Step(geometry, step.destination, (itself,))
         else:
+            assert isinstance(step.instruction, Dot | Round), "this device has no drawing lanes"
             yield _Step(step.instruction, step.destination, step.sources)
 
 
