@@ -120,7 +120,8 @@ class Runner:
     def _staggered(self, shape: tuple[int, ...]) -> Array:
         """As `empty`, for polynomials that a kernel reads side by side: they are kept off each other's cache sets."""
         step = math.prod(shape[1:])
-        if not is_cpu(self.device) or step % _CACHE_WAY_WORDS:
+        # Several batch axes have to merge into one without a copy.
+        if not is_cpu(self.device) or step % _CACHE_WAY_WORDS or len(shape) > 4:
             return self.empty(shape)
         return self.empty((shape[0], step + STAGGER))[:, :step].reshape(shape)
 
@@ -134,7 +135,7 @@ class Runner:
         """Polynomials from [*batch, count, N] whole numbers: int64, or finite float64 of any size.
 
         N / 2^k coefficients stand for a polynomial in X^(2^k), whose transform has runs of 2^k equal words. With
-        `staggered` and no batch, they lie as `compact` wants them.
+        `staggered`, they lie as `compact` wants them.
         """
         run = self.ring.n // coefficients.shape[-1]
         if run > 1:
@@ -163,7 +164,7 @@ class Runner:
         return Inlined(_each_from_words, ([Residues(each, range(1)) for each in words], basis))
 
     def first_halves(self, coefficients: NDArray[Any], basis: range) -> Residues:
-        """The first half of each limb of `from_integers`, in half the time, for [count, 32 or more] coefficients.
+        """The first half of each limb of `from_integers`, in half the time, for at least 32 coefficients.
 
         With 2p coefficients c, those words are the values at the roots of X^p − ψ^p. So they are the transform of
         length p of (c[k] + ψ^p·c[p + k])·ψ^−k.

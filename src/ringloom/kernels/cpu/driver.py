@@ -18,7 +18,7 @@ from ringloom.kernels.cpu.emitter import ENTRY
 
 # Two counters, each in a cache line of its own.
 STATE_WORDS = 16
-MAX_OPERANDS = 256
+MAX_OPERANDS = 320
 FIXED = 63  # the shift of an operand that does not move with the position
 
 DRIVER = f"""

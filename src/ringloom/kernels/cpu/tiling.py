@@ -81,11 +81,12 @@ def gangs(stage: TaskStage, most: int) -> list[TaskStage]:
 
 def fetched_by_draws(loops: list[TaskStage]) -> dict[int, tuple[int, Location]]:
     """For the position of each draw, a row and a limb from memory that the next steps will read, or else its own."""
-    own = {step.destination for gang in loops for _, step in gang}
-    draws = {at: (row, step.destination) for at, ((row, step), *_) in enumerate(loops) if step.instruction == Draw()}
-    found: dict[int, tuple[int, Location]] = dict(draws)
-    seen, idle = set(), []
-    for at, gang in enumerate(loops if draws else ()):
+    draws = {at for at, ((_, step), *_) in enumerate(loops) if isinstance(step.instruction, Draw)}
+    if not draws:
+        return {}
+    found: dict[int, tuple[int, Location]] = {at: (row, step.destination) for at in draws for row, step in loops[at]}
+    own, seen, idle = {step.destination for gang in loops for _, step in gang}, set(), []
+    for at, gang in enumerate(loops):
         idle += [at] * (at in draws)
         for row, step in gang:
             for limb in (x.location for x in step.sources if x.access == Access(Form.RESIDUE)):
