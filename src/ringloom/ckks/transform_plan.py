@@ -211,12 +211,16 @@ def _tiles(sums: list[_Terms], most_diagonals: float, block: int) -> Iterator[Ti
     for row, terms in enumerate(sums):
         for baby, number in terms:
             by_baby.setdefault(baby, []).append((row, number))
-    left = sorted(by_baby, reverse=True)
+    left, counts = sorted(by_baby, reverse=True), Counter(source for source, _ in by_baby)
     while left:
         babies: list[Baby] = []
         numbers: dict[int, int] = {}
         pairs: dict[int, list[tuple[int, int]]] = {}
         while left and len(babies) < _MOST_BABIES and len(numbers) < most_diagonals:
+            # A tile that ended inside the next input would keep the baby steps of both in memory.
+            source, is_half_full = left[-1][0], 2 * len(babies) >= _MOST_BABIES
+            if is_half_full and source != babies[-1][0] and len(babies) + counts[source] > _MOST_BABIES:
+                break
             for row, number in by_baby[left[-1]]:
                 pairs.setdefault(row, []).append((len(babies), numbers.setdefault(number, len(numbers))))
             babies.append(left.pop())
