@@ -6,7 +6,7 @@ from ringloom.circuit.circuit import Circuit
 from ringloom.ckks.cache import Cache
 from ringloom.client.connection import messages
 from ringloom.compile.planning.costs import Costs
-from ringloom.compile.planning.memory import FIXED_BYTES, reused_bytes, working_bytes
+from ringloom.compile.planning.memory import fixed_bytes, reused_bytes, working_bytes
 from ringloom.ir import state_of
 from ringloom.ir.dialects import ckks
 from ringloom.support.errors import DeviceError
@@ -46,8 +46,8 @@ class Needs:
         ciphertexts = messages.runs_per_job(interface) * (messages.input_memory(interface) + results)
         public_key = 2 * limb * len(config.ring.moduli)
         return cls(
-            fixed=FIXED_BYTES + queue * min(SPOOL_BYTES, messages.most_call_bytes(interface, 0)),
-            job=working_bytes(circuit.program, config, work) - FIXED_BYTES + ciphertexts + 2 * SPOOL_BYTES,
+            fixed=fixed_bytes(work) + queue * min(SPOOL_BYTES, messages.most_call_bytes(interface, 0)),
+            job=working_bytes(circuit.program, config, work) - fixed_bytes(work) + ciphertexts + 2 * SPOOL_BYTES,
             keys=interface.keys.memory_bytes(config) + public_key + _LINKED_BYTES * len(work),
             reused=reused_bytes(config, interface.keys, work),
             weights=sum(each.encoded_bytes for op, each in work.items() if not isinstance(op, ckks.Bootstrap)),

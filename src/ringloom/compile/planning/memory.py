@@ -11,18 +11,23 @@ from ringloom.ir.dialects import ckks
 from ringloom.ir.types import is_encrypted
 
 # Of the compiler's modules, the kernels and their first buffers.
-FIXED_BYTES = 60 << 20
+_FIRST_USE_BYTES = 60 << 20
 # Of the tables that a first call makes for its kernels and its matrices, for each operation.
 _TABLE_BYTES = 24 << 10
 # The gaps that the pool leaves between buffers, as a share of those: of the first so many bytes, and of any.
 _GAPS, _FIRST_BYTES, _LEAST_GAPS = 1 / 4, 1 << 30, 1 / 16
 
 
+def fixed_bytes(work: Mapping[Operation, Work]) -> int:
+    """The part of `working_bytes` that calls at the same time share."""
+    return _FIRST_USE_BYTES + _TABLE_BYTES * len(work)
+
+
 def working_bytes(program: Program, config: CkksConfig, work: Mapping[Operation, Work]) -> int:
     """What a server needs beside its keys: the ciphertexts that are alive at the peak, and the gaps between them."""
     peak = max(size for _, size in held_bytes(program.function().body.block, config, work))
     gaps = int(max(min(peak, _FIRST_BYTES) * _GAPS, peak * _LEAST_GAPS))
-    return FIXED_BYTES + _TABLE_BYTES * len(work) + peak + gaps
+    return fixed_bytes(work) + peak + gaps
 
 
 def reused_bytes(config: CkksConfig, keys: KeyRequest, work: Mapping[Operation, Work]) -> int:
