@@ -115,11 +115,26 @@ def rotate(
     """Each automorphism of x, modulo Q or raised. Several share one decomposition (Halevi and Shoup 2018)."""
     if len(keys) == 1:
         return [divide(ev, rotate_raised(ev, x, keys[0], automorphisms[0], switching), basis)]
-    digits = digits_of(ev, x[1], switching)
-    moved = ((tuple(ev.automorphism(d, by) for d in digits), ev.automorphism(x[0], by)) for by in automorphisms)
+    return rotate_digits(ev, [x], [second_digits(ev, x, switching)], keys, automorphisms, basis)
+
+
+def second_digits(ev: RnsEvaluator[P], x: Parts[P], switching: Switching) -> Parts[P]:
+    return digits_of(ev, x[1], switching)
+
+
+def rotate_digits(
+    ev: RnsEvaluator[P],
+    xs: Sequence[Parts[P]],
+    digits: Sequence[Parts[P]],
+    keys: Sequence[Key[P]],
+    automorphisms: Sequence[Automorphism],
+    basis: range,
+) -> list[Parts[P]]:
+    """For each key in turn, the rotation of each of several ciphertexts, given their `second_digits`."""
     return [
-        divide(ev, apply_key(ev, rotated, key, (first,)), basis)
-        for (rotated, first), key in zip(moved, keys, strict=True)
+        divide(ev, apply_key(ev, automorphism(ev, own, by), key, automorphism(ev, x[:1], by)), basis)
+        for key, by in zip(keys, automorphisms, strict=True)
+        for x, own in zip(xs, digits, strict=True)
     ]
 
 

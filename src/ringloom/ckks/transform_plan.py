@@ -5,7 +5,8 @@ It runs in tiles, each one kernel that reads its baby steps once for all its sum
 """
 
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -26,6 +27,8 @@ _MOST_KEYS = 32
 _MOST_PLAINTEXTS = 64
 # A tile that they limit has about this many baby steps.
 _FEW_BABIES = 16
+# So many plaintexts that fill the ring may wait for a later tile.
+_MOST_AWAITED = 256
 # Diagonals are encoded together up to this many values, which stay in the cache.
 _VALUES_IN_A_BLOCK = 1 << 16
 # Weights of so many values take 32 MB for each limb. A model has several such layers, which do not all stay in memory.
@@ -112,6 +115,12 @@ class TransformPlan:
                 del sums[number]
         return most
 
+    def alike(self, sources: Iterable[int], most: int) -> Iterator[tuple[tuple[int, ...], list[int]]]:
+        """The inputs in groups of up to `most` that have the same baby steps, each after those."""
+        for shifts, group in groupby(sorted(sorted(sources), key=self.babies.__getitem__), self.babies.__getitem__):
+            same = list(group)
+            yield from ((shifts, same[start : start + most]) for start in range(0, len(same), most))
+
     def has_all_steps(self, tile: Tile) -> bool:
         """Whether a tile reads one input alone, with all its baby steps, whose keys are few enough to hold at once."""
         shifts = self.babies[tile.babies[0][0]]
@@ -132,6 +141,31 @@ class TransformPlan:
     @cached_property
     def plaintexts(self) -> int:
         return sum(map(len, self.blocks))
+
+    @property
+    def reads_each_once(self) -> bool:
+        """Whether no two tiles share a plaintext."""
+        return self.traffic[3] == self.plaintexts
+
+    @cached_property
+    def _most_awaited(self) -> int:
+        """The most plaintexts in memory at once, if each stays from its first tile to its last."""
+        left, live, most = Counter(block for tile in self.tiles for block in tile.blocks), set[Block](), 0
+        for visit in self.visits:
+            most = max(most, sum(map(len, live := live.union(visit.tile.blocks))))
+            left.subtract(visit.tile.blocks)
+            live -= {block for block in visit.tile.blocks if not left[block]}
+        return most
+
+    @property
+    def holds_shared(self) -> bool:
+        """Whether plaintexts wait for later tiles, so that a matrix for several ciphertexts is encoded once."""
+        return not self.reads_each_once and self._most_awaited * self.width <= _MOST_AWAITED
+
+    @cached_property
+    def plaintexts_held(self) -> int:
+        """The most that are in memory at once, where no cache keeps them."""
+        return self._most_awaited if self.holds_shared else max(sum(map(len, tile.blocks)) for tile in self.tiles)
 
     def stays_raised(self, switching: Switching) -> bool:
         """Whether the baby steps stay modulo Q·P (double hoisting, Bossuat et al. 2021).
@@ -177,12 +211,16 @@ def _tiles(sums: list[_Terms], most_diagonals: float, block: int) -> Iterator[Ti
     for row, terms in enumerate(sums):
         for baby, number in terms:
             by_baby.setdefault(baby, []).append((row, number))
-    left = sorted(by_baby, reverse=True)
+    left, counts = sorted(by_baby, reverse=True), Counter(source for source, _ in by_baby)
     while left:
         babies: list[Baby] = []
         numbers: dict[int, int] = {}
         pairs: dict[int, list[tuple[int, int]]] = {}
         while left and len(babies) < _MOST_BABIES and len(numbers) < most_diagonals:
+            # A tile that ended inside the next input would keep the baby steps of both in memory.
+            source, is_half_full = left[-1][0], 2 * len(babies) >= _MOST_BABIES
+            if is_half_full and source != babies[-1][0] and len(babies) + counts[source] > _MOST_BABIES:
+                break
             for row, number in by_baby[left[-1]]:
                 pairs.setdefault(row, []).append((len(babies), numbers.setdefault(number, len(numbers))))
             babies.append(left.pop())

@@ -14,6 +14,7 @@ from ringloom.support.bits import floor_log2
 
 # Of one step: enough for a basis conversion, and few enough for the registers and the prefetcher.
 MAX_TERMS = 16
+_PARTIAL_SUMS = 4
 
 
 class Form(StrEnum):
@@ -75,6 +76,14 @@ class Transform:
     inverse: bool
 
 
+@dataclass(frozen=True)
+class Draw:
+    """The residues of a `Uniform`. Its sources are what that is drawn from, and the constants 1 and 2^32."""
+
+
+Instruction = Dot | Round | Transform | Draw
+
+
 class Limb(NamedTuple):
     """A limb in a buffer: that of a fixed `row`, or of the kernel's own when that is None."""
 
@@ -108,7 +117,7 @@ class StepSource(NamedTuple):
 class KernelStep:
     """One instruction over a limb. Equal instructions share machine code."""
 
-    instruction: Dot | Round | Transform
+    instruction: Instruction
     destination: Limb | Scratch
     sources: tuple[StepSource, ...] = ()
 
@@ -198,6 +207,10 @@ class _Selector:
                 return StepSource(Limb(buffer, part), Access(Form.SCALAR) if buffer.width == 1 else access)
             case lang.Word(buffer, part, row, bits):
                 return StepSource(Limb(buffer, part, row), Access(Form.WORD, self._repeat(buffer), bits=bits))
+            case lang.Uniform(buffer, part):
+                limb, sources = Scratch(), (StepSource(Limb(buffer, part), Access(Form.SCALAR)), *terms[0][1])
+                self.done[-1].append(KernelStep(Draw(), limb, sources))
+                return StepSource(limb, Access(Form.RESIDUE))
             case lang.Permute():
                 return self._permute(terms[0][1][0], node.by)
             case lang.Quotient():
@@ -222,9 +235,10 @@ class _Selector:
     def _dot(
         self, terms: list[tuple[bool, tuple[StepSource, ...]]], destination: Limb | Scratch, form: Form = Form.RESIDUE
     ) -> StepSource:
-        while len(terms) > MAX_TERMS:
-            # Narrow factors stream nothing from memory, so a step with those has room for twice the terms.
-            is_narrow = any(x.access.repeat for x in terms[len(terms) // 2][1])
+        # Narrow factors stream nothing from memory, so a step with those has room for twice the terms, and the last
+        # one for the sums of the steps before it.
+        is_narrow = any(x.access.repeat for x in terms[len(terms) // 2][1])
+        while len(terms) > MAX_TERMS + _PARTIAL_SUMS * is_narrow:
             size = min(MAX_TERMS if is_narrow else MAX_TERMS // 2, (len(terms) + 1) // 2)
             terms = [*terms[size:], (False, (self._dot(terms[:size], Scratch()),))]
         # In a fixed order, sums that differ only in the order of their terms share machine code.

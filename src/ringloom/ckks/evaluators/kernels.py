@@ -1,6 +1,6 @@
 """The evaluator that computes on ciphertexts: each primitive is one or a few calls of a `Runner`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
@@ -10,15 +10,15 @@ import numpy as np
 
 from ringloom.ckks import operations
 from ringloom.ckks.block_matrix import BlockMatrix
-from ringloom.ckks.bootstrap.fourier import FourierStage
 from ringloom.ckks.cache import Cache, shared_cache
-from ringloom.ckks.encoding import Slots, diagonal_bytes, encode_diagonals, encode_rows
+from ringloom.ckks.encoding import Slots, encode_rows
+from ringloom.ckks.evaluators import supply
 from ringloom.ckks.evaluators.base import CkksEvaluator
+from ringloom.ckks.evaluators.supply import Diagonals, KeyHalves
 from ringloom.ckks.keys.concealment import conceal
 from ringloom.ckks.keys.evaluation import (
     EvaluationKeys,
     KeyName,
-    UnseededKey,
     find_key,
     galois_element,
     small_key,
@@ -26,19 +26,17 @@ from ringloom.ckks.keys.evaluation import (
 )
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.state import Adjustment, State
-from ringloom.ckks.transform_plan import Block, Tile, TransformPlan, plan_transform
+from ringloom.ckks.transform_plan import Tile, TransformPlan, plan_transform
 from ringloom.ckks.values import Ciphertext, Plaintext, Value
-from ringloom.rns import Automorphism, Compact, Residues, Runner
-from ringloom.support import threads
-from ringloom.support.arrays import is_cpu, on_device
+from ringloom.rns import Automorphism, Residues, Runner
+from ringloom.support.arrays import is_cpu
 
 _ROTATIONS_PER_KERNEL = 16
+# In a large ring, the limbs of so few stay in cache until their division, and more kernels share a plan.
+_LARGE_ROTATIONS, _LARGE_RING = 4, 1 << 15
+# So many inputs of a matrix share the reading of a key. With more, their digits leave the cache.
+_TOGETHER = 2
 _SMALL_KEYS_PER_KERNEL = 8
-# With fewer values in a block, threads that encode would only wait for the interpreter.
-_WORTH_A_THREAD = 1 << 12
-
-_Key = tuple[Residues, Compact | Residues]
-_Diagonals = Callable[[Sequence[Block]], list[Compact | Residues]]
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -69,26 +67,8 @@ class KernelEvaluator(CkksEvaluator[Value]):
         key = None if self.keys is None else self.keys.switching.get(name)
         return key is not None and key.depth <= depth
 
-    def key(self, name: KeyName, depth: int) -> _Key:
-        """Both halves of a key. The uniform one is kept if there is room, and else drawn again for this use."""
-        key, runner = find_key(self.config, self.keys, name, depth), self.runner
-
-        def halves(at: int) -> tuple[Residues, Residues]:
-            whole, wanted = switching_for(self.config, name, key.depth).basis, switching_for(self.config, name, at)
-            basis, digits = wanted.basis, len(wanted.digits)
-            part = slice(digits), slice(basis.start - whole.start, basis.stop - whole.start)
-            if isinstance(key, UnseededKey):
-                second = on_device(key.second[part], runner.device)
-            else:
-                second = runner.uniform_rows(key.seeds[:digits], basis)
-            return Residues(on_device(key.data[part], runner.device), basis), Residues(second, basis)
-
-        def to_keep() -> _Key:
-            stored, uniform = halves(key.depth)
-            return stored, uniform if isinstance(key, UnseededKey) else runner.compact(uniform)
-
-        nbytes = key.data.nbytes * (1 if key.data.device == runner.device else 2)
-        return self.cache.get(key, runner.device, nbytes, to_keep, runner.device) or halves(depth)
+    def key(self, name: KeyName, depth: int) -> KeyHalves:
+        return supply.key(self.config, self.keys, self.runner, self.cache, name, depth)
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
@@ -125,20 +105,25 @@ class KernelEvaluator(CkksEvaluator[Value]):
         residues = self.runner.run(operations.relinearize, x.residues, key, switching, switching.modulus)
         return self._result(result, residues, x)
 
-    def _rotated(self, x: Value, names: Sequence[KeyName], basis: range) -> list[Residues]:
-        switching, results = self.config.switching(x.depth), []
-        kernels = -(-len(names) // _ROTATIONS_PER_KERNEL)
-        for index in range(kernels):
-            part = names[index * len(names) // kernels : (index + 1) * len(names) // kernels]
-            results += self.runner.run(operations.rotate, x.residues, *self._steps(part, x.depth), switching, basis)
-        return results
+    def _rotated(self, xs: Sequence[Value], names: Sequence[KeyName], basis: range) -> list[list[Residues]]:
+        """The same rotations of a few ciphertexts of one depth. A kernel reads or draws each key once for them all."""
+        run, depth, cpu = self.runner.run, xs[0].depth, is_cpu(self.runner.device)
+        switching, given = self.config.switching(depth), [x.residues for x in xs]
+        size = (_LARGE_ROTATIONS if cpu and self.config.n >= _LARGE_RING else _ROTATIONS_PER_KERNEL) // len(xs)
+        if len(xs) == 1 and 0 < len(names) <= size:
+            return [run(operations.rotate, *given, *self._steps(names, depth), switching, basis)]
+        digits, results = [run(operations.second_digits, x, switching) for x in given if names], []
+        for start in range(0, len(names), size):
+            steps = self._steps(names[start : start + size], depth)
+            results += run(operations.rotate_digits, given, digits, *steps, basis)
+        return [results[index :: len(xs)] for index in range(len(xs))]
 
-    def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[_Key], list[Automorphism]]:
+    def _steps(self, names: Sequence[KeyName], depth: int) -> tuple[list[KeyHalves], list[Automorphism]]:
         keys = [self.key(name, depth) for name in names]
         return keys, [Automorphism(galois_element(self.config, name)) for name in names]
 
     def _automorphisms(self, x: Value, names: Sequence[KeyName]) -> list[Value]:
-        return [self._result(x.state, one, x) for one in self._rotated(x, names, self.config.basis(x.depth))]
+        return [self._result(x.state, one, x) for one in self._rotated([x], names, self.config.basis(x.depth))[0]]
 
     def sum_products(self, terms: Sequence[tuple[int, Sequence[Value]]], result: State) -> Value:
         depth = result.depth - 1
@@ -178,39 +163,8 @@ class KernelEvaluator(CkksEvaluator[Value]):
             total = run(operations.small_stage, raised, keys, moves, diagonals(blocks), listed, special, total)
         return self._result(result, run(operations.divide, total, modulus), x)
 
-    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> _Diagonals:
-        """Gives blocks of diagonals: from the cache if they all fit there, and else encoded when asked for."""
-        device, plan = self.runner.device, plan_transform(matrix, self.config.slots)
-
-        def encode(blocks: Sequence[Block]) -> dict[Block, Compact | Residues]:
-            def one(block: Block) -> Compact | Residues:
-                return encode_diagonals(self.runner, matrix, block, scale, basis)
-
-            count = threads.allowed() if is_cpu(device) and matrix.period * len(blocks[0]) >= _WORTH_A_THREAD else 1
-            return dict(zip(blocks, threads.share(one, blocks, count), strict=True))
-
-        # A bootstrap's matrices outlive every configuration, so their encodings go when the keys do.
-        owner, is_weight = (self.keys, False) if isinstance(matrix, FourierStage) else (matrix, True)
-        key = (self.config.ring if is_weight else matrix, scale, device)
-        if known := self.cache.find(owner, key):
-            held, known = known[plan.blocks[0]].basis, None
-            basis = range(min(basis.start, held.start), max(basis.stop, held.stop))
-            if basis != held:
-                self.cache.forget(owner, key)
-        nbytes = plan.plaintexts * diagonal_bytes(self.config.ring, matrix, basis)
-        kept = self.cache.get(owner, key, nbytes, lambda: encode(plan.blocks), device, is_weight)
-        if kept is not None:
-            return lambda blocks: [kept[block] for block in blocks]
-        recent: dict[Block, Compact | Residues] = {}
-
-        def on_use(blocks: Sequence[Block]) -> list[Compact | Residues]:
-            for unwanted in recent.keys() - set(blocks):
-                del recent[unwanted]
-            if missing := [block for block in blocks if block not in recent]:
-                recent.update(encode(missing))
-            return [recent[block] for block in blocks]
-
-        return on_use
+    def _diagonals(self, matrix: BlockMatrix, scale: float, basis: range) -> Diagonals:
+        return supply.diagonals(self.config, self.keys, self.runner, self.cache, matrix, scale, basis)
 
     def transform(
         self, inputs: Sequence[Value], matrix: BlockMatrix, diagonal_scale: float, result: State
@@ -229,7 +183,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
         self,
         plan: TransformPlan,
         inputs: Sequence[Value],
-        diagonals: _Diagonals,
+        diagonals: Diagonals,
         basis: range,
     ) -> Iterator[tuple[Residues, tuple[int, int]]]:
         """Each sum with its output and its giant step. Baby steps are made when first read, and dropped when last."""
@@ -241,12 +195,13 @@ class KernelEvaluator(CkksEvaluator[Value]):
             (first, _), *_ = tile.babies
             shifts, blocks = plan.babies[first], diagonals(tile.blocks)
             if basis == switching.basis and first in spent and first not in babies and plan.has_all_steps(tile):
-                steps = self._steps(shifts, inputs[first].depth)
-                given = inputs[first].residues, *steps, switching, blocks, plan.products_by_step(tile), earlier
+                keys = self._steps(shifts, inputs[first].depth)
+                given = inputs[first].residues, *keys, switching, blocks, plan.products_by_step(tile), earlier
                 return self.runner.run(operations.rotated_sums, *given)
-            for source in {source for source, _ in tile.babies} - babies.keys():
-                x, shifts = inputs[source], plan.babies[source]
-                babies[source] = {0: x.residues, **dict(zip(shifts, self._rotated(x, shifts, basis), strict=True))}
+            for shifts, sources in plan.alike({source for source, _ in tile.babies} - babies.keys(), _TOGETHER):
+                xs = [inputs[source] for source in sources]
+                for source, x, steps in zip(sources, xs, self._rotated(xs, shifts, basis), strict=True):
+                    babies[source] = {0: x.residues, **dict(zip(shifts, steps, strict=True))}
             operands = [babies[source][shift] for source, shift in tile.babies]
             for source in spent:
                 del babies[source]

@@ -1,4 +1,4 @@
-"""The default recipe from any level to fused kernels, which `compile` and every server run.
+"""The default recipe from any level to fused kernels, which `compile` and most servers run.
 
 - `resolve-tensor-facts`, cleanup. Shapes and states of bound data enter the types. `keys` supply a missing
   `workspace[CkksConfig]`.
@@ -33,8 +33,13 @@ from typing import Any
 from ringloom.backend import OperationBackend
 from ringloom.ckks import EvaluationKeys
 from ringloom.compile.passes import ckks, control, fusion, lowering, memory, program
+from ringloom.ir import Program
+from ringloom.ir.dialects.ckks import Bootstrap
 from ringloom.pipeline import Pass, Pipeline
+from ringloom.support.arrays import is_cpu
 from ringloom.support.errors import InputError
+
+_MOST_FUSED_OPERATIONS = 2000
 
 
 def default_lower_and_fuse_pipeline(
@@ -54,6 +59,25 @@ def default_lower_and_fuse_pipeline(
         raise InputError(f"resources must map symbols to their data, not be a {type(resources).__name__}.")
     prepare = lowering.PrepareOperandsPass(resources, keys)
     return Pipeline((*passes_to_ckks(keys), *passes_to_kernels(backend, prepare)))
+
+
+def server_pipeline(backend: OperationBackend, circuit: Program) -> Pipeline:
+    """For a planned circuit. On a CPU, a large one that bootstraps is not fused, which would take many seconds.
+
+    Its time goes to operations that run whole in any case.
+    """
+    ops = list(circuit.walk())
+    is_large = len(ops) > _MOST_FUSED_OPERATIONS and any(isinstance(op, Bootstrap) for op in ops)
+    if not (is_large and is_cpu(backend.kernels.torch_device)):
+        return default_lower_and_fuse_pipeline(backend)
+    return Pipeline(
+        (
+            lowering.SelectNttSchedulePass(backend),
+            control.HoistInvariantsPass(),
+            lowering.HoistRotationsPass(backend),
+            memory.ScheduleForMemoryPass(),
+        )
+    )
 
 
 def passes_to_ckks(keys: EvaluationKeys | None = None) -> tuple[Pass, ...]:

@@ -15,12 +15,32 @@ from ringloom.kernels.cpu.emitter import lane_pattern
 from ringloom.kernels.cpu.ntt import NttSchedule, render_ntt
 from ringloom.kernels.cpu.render import LOOKAHEAD, RECORD_CONSTANTS, RECORD_WORDS, render_step
 from ringloom.kernels.cpu.targets import Target
-from ringloom.kernels.cpu.tiling import Places, TaskStage, gangs, place_scratch, row_spans, task_stages, tile_size
+from ringloom.kernels.cpu.tiling import (
+    Places,
+    TaskStage,
+    fetched_by_draws,
+    gangs,
+    place_scratch,
+    row_spans,
+    task_stages,
+    tile_size,
+)
 from ringloom.kernels.cpu.words import in_doubles, word_buffers
 from ringloom.kernels.plan import Launch, Plan
-from ringloom.kernels.selection import Dot, Form, Limb, Location, Reciprocal, Round, Scratch, StepSource, Transform
+from ringloom.kernels.selection import (
+    Dot,
+    Form,
+    Instruction,
+    Limb,
+    Location,
+    Reciprocal,
+    Scratch,
+    StepSource,
+    Transform,
+)
 from ringloom.support.arrays import Array, address, on_host
 from ringloom.support.bits import floor_log2
+from ringloom.support.collector import collector_paused
 
 # The bases that precede the plan's arguments.
 SCRATCH, CONSTANTS, ARENA = range(3)
@@ -30,7 +50,7 @@ _Operand = tuple[int, int, int, int]
 
 
 @cache
-def _step_function(target: Target, instruction: Dot | Round | Transform, bits: int, gang: int) -> int:
+def _step_function(target: Target, instruction: Instruction, bits: int, gang: int) -> int:
     return load_function(target, render_step(target, instruction, bits, gang))
 
 
@@ -60,6 +80,7 @@ def permutation_table(target: Target, log_n: int, galois: int) -> Array:
 class TaskTables:
     """A plan in the driver's terms, cut into tasks for some number of threads. It owns all that `tasks` points to."""
 
+    @collector_paused()
     def __init__(self, plan: Plan, target: Target, schedule: NttSchedule, threads: int) -> None:
         self._plan, self._target, self._schedule, self.n = plan, target, schedule, 1 << plan.log_n
         self._bases = {x: ARENA + index for index, x in enumerate((plan.arena, *plan.inputs, *plan.outputs))}
@@ -80,6 +101,7 @@ class TaskTables:
         self.tasks = np.array(tasks, np.int64)
         self._owned.append(constants := np.array(self._constants, np.int64))
         self.tasks_address, self.constants_address = self.tasks.ctypes.data, constants.ctypes.data
+        del self._plan, self._bases, self._constants, self._constant_offsets, self._doubles
 
     def _tasks(self, launch: Launch, most_rows: int) -> list[tuple[int, int]]:
         self._fill_records(launch)
@@ -100,13 +122,14 @@ class TaskTables:
         for stage in stages:
             loops = gangs(stage, self._target.gang if self.n >= _LEAST_GANG_RING else 1)
             words += [tile_size(stage, self.n, max(map(len, loops))), len(loops)]
-            for gang in loops:
-                words += self._step(gang, classes, places)
+            fetched = {at: [self._operand(x, 0, row, places)] for at, (row, x) in fetched_by_draws(loops).items()}
+            for at, gang in enumerate(loops):
+                words += self._step(gang, classes, places, fetched.get(at, []))
         kernel = np.array(words, np.int64)
         self._owned.append(kernel)
         return kernel.ctypes.data
 
-    def _step(self, gang: TaskStage, classes: tuple[int, ...], places: Places) -> list[int]:
+    def _step(self, gang: TaskStage, classes: tuple[int, ...], places: Places, last: list[_Operand]) -> list[int]:
         row, leader = gang[0]
         operands: list[_Operand] = []
         for _, step in gang:
@@ -114,6 +137,7 @@ class TaskTables:
             operands.append(self._operand(step.destination, 0, row, places))
             for source, skip in zip_longest(step.sources, skipped):
                 operands += () if skip else self._source(source, row, places)
+        operands += last
         assert len(operands) <= MAX_OPERANDS
         function = _step_function(self._target, in_doubles(leader, self._doubles), classes[row], len(gang))
         return [function, row * RECORD_WORDS, len(operands), *(word for operand in operands for word in operand)]
