@@ -77,6 +77,7 @@ _STEPS = (
     ("levels", 1),
     ("stages", -1),
     ("stages", 1),
+    ("sine_bits", 3),
     ("sine_bits", 1),
     ("scale_bits", 3),
 )
