@@ -192,7 +192,7 @@ def test_noise_that_a_later_sum_gathers_from_unused_slots_counts_at_its_bootstra
                 use.operation.operands[use.index] = restored
 
     torch.manual_seed(0)
-    *samples, x = torch.randn(20, 1, 2, 16, 8, dtype=torch.float64)
+    *samples, x = torch.randn(20, 1, 2, 16, 4, dtype=torch.float64)
     config = rl.CkksConfig.for_bootstrapping(9, 14, None, max_depth=12)
     captured = fc.capture_model(attention, x, calibration=samples, config=config, tolerance=1e-2, guard=False)
     built = fc.default_circuit_pipeline().after("pack", RestoreActivation()).run(captured)

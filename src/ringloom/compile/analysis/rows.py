@@ -102,8 +102,9 @@ class _RowFinder(Walker[_Place]):
             operands = [self._as_met(x, rows, back, max(times)) for x, rows in zip(op.operands, operands, strict=True)]
         rows, apart = operation.rows(operands, self._count)
         place = _Place(rows, max(times, default=1))
-        if having and operands[0].axis is not None and (linear := _map_of(op, self._materials)):
-            found = _through(linear, operands[0].axis, facts[0].times, self._count)
+        may_move = having and operands[0].axis is not None and not operation.is_elementwise()
+        if may_move and (linear := _map_of(op, self._materials)):
+            found = _through(linear, operands[0].axis or 0, facts[0].times, self._count)
             axis, again = found or (None, 1)
             place, apart = _Place(rows._replace(axis=axis), again), found is not None
         self._apart[op] = apart and len(times) < 2

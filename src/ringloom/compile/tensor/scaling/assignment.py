@@ -44,6 +44,8 @@ _SMALLEST = 2.0**-10
 _LARGEST = 2.0**12
 # A product that a polynomial can raise for free is raised from below this size.
 _SMALL_PRODUCT = 0.25
+# The margins of ranges then lower it again, by up to this factor.
+_MOST_LOWERED = 4
 # The columns of a map's result get scales of their own if they are this far apart, in at least so many values.
 _FAR_APART = 256
 _ENOUGH_VALUES = 16
@@ -74,6 +76,7 @@ class ScaleAssignment:
         self._scales: dict[SSAValue, StorageScale] = {}
         self._depths: dict[SSAValue, int] = {}
         self._terms: dict[SSAValue, int] = {}
+        self._raising: dict[SSAValue, Variable] = {}
         self._of_polynomials: set[Variable] = set()
         self._demands: list[_Demand] = []
         self._holds_weights = False  # whether a scale's elements may differ by the model's own factors
@@ -177,8 +180,9 @@ class ScaleAssignment:
         stored = self._stored(product, (scale := scale.solved()).factor)
         for variable, power in sorted(scale.powers.items(), key=lambda item: -item[0].number):
             if stored < _SMALL_PRODUCT and power == 1 and variable in self._of_polynomials:
-                step = nearest_power(torch.tensor(max(stored, 1 / _LARGEST), dtype=torch.float64))
-                variable.solution = StorageScale(step, {Variable(variable.number, exponent=variable.exponent): 1})
+                step = nearest_power(torch.tensor(max(stored, _MOST_LOWERED / _LARGEST), dtype=torch.float64))
+                rest = self._raising[product] = Variable(variable.number, exponent=variable.exponent)
+                variable.solution = StorageScale(step, {rest: 1})
                 return scale.solved()
         return scale
 
@@ -288,6 +292,11 @@ class ScaleAssignment:
                 fixed[index] = StorageScale(compact(nearest_power(sizes)))
                 equate(self._scales[value], fixed[index])
                 self._demand(end, index, fixed[index])
+        for product, variable in self._raising.items():
+            # Demands on its other factor may have lowered it again.
+            if (scale := self._scales[product].solved()).powers.get(variable) == 1:
+                stored = min(max(self._stored(product, scale.factor), 1 / _MOST_LOWERED), 1.0)
+                variable.solution = StorageScale(nearest_power(torch.tensor(stored, dtype=torch.float64)))
         balance([(scale, self._stored(x, scale.solved().factor)) for x, scale in self._scales.items()])
 
         def unit(scale: StorageScale) -> Tensor:
