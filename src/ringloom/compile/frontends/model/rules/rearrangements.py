@@ -143,6 +143,9 @@ def _look_up(call: Call) -> Value:
         index = indices[at]
         counting = numbered(index).reshape([-1 if other == axis else 1 for other in range(table.ndim)])
         own = picked(counting, axis)
+        # A table that reads the one-hot tensor as it is lets calibration pick its rows, and never write that out.
+        while own.dim() > index.ndim and own.shape[-1] == 1:
+            own = own[..., 0]
         index = index.reshape(own.shape) if torch.equal(own.flatten(), counting.flatten()) else index.gather(own)
         labels = list(range(result.ndim))
         hot = one_hot(index - span.start, len(span))
