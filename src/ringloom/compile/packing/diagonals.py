@@ -180,7 +180,10 @@ class Diagonals:
         outputs, inputs = np.divmod(pairs, self._source.count)
         is_used = np.bincount(shifts, minlength=self._modulus) > 0
         distinct, which = np.flatnonzero(is_used), is_used.cumsum()[shifts] - 1
-        chained, counts = self.is_chained, (groups * int(np.count_nonzero(np.bincount(inputs))), groups * self._target.count)
+        chained, counts = (
+            self.is_chained,
+            (groups * int(np.count_nonzero(np.bincount(inputs))), groups * self._target.count),
+        )
         babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)
         firsts = np.zeros_like(babies)
         own, where = np.unique(babies, return_inverse=True)

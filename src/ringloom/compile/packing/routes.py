@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -163,8 +164,13 @@ class Router:
         ratios, groups = self.keys.ratios, len(reduction.inputs)
 
         def priced(pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
+            # The keys of an interface were most likely made for the steps that are best with any keys.
+            tries = dict.fromkeys([replace(self.keys, available=None), self.keys])
+            return min((with_keys(keys, pairing, labels, products) for keys in tries), key=itemgetter(0))
+
+        def with_keys(keys: Keys, pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
             runs = -(-groups // 2) if pairing == "groups" else groups
-            terms, outputs = diagonals.terms(labels, self.keys, runs), reduction.outputs.shape[1]
+            terms, outputs = diagonals.terms(labels, keys, runs), reduction.outputs.shape[1]
             shift = pairing.shift if isinstance(pairing, Partner) else 0
             work = reduction.doublings + products * ratios.product + ratios.division * outputs
             shifted, babies = diagonals.shifted(terms), terms.babies - terms.firsts
@@ -174,18 +180,18 @@ class Router:
             if pairing:
                 work += np.count_nonzero(np.bincount(terms.inputs)) * (2 if shift else 1) + outputs
             giants = _chained(terms.giants) if diagonals.is_chained else terms.giants
-            keys = self._key_cost(reduction, babies, _chained(terms.firsts), giants, [shift])
-            return runs * work + keys + costs.PAIRING * bool(pairing), terms, pairing
+            once = self._key_cost(reduction, babies, _chained(terms.firsts), giants, [shift])
+            return runs * work + once + costs.PAIRING * bool(pairing), terms, pairing
 
         found = [priced(None, labels, products)]
         if self.keys.conjugates and found[0][0] > _WORTH_PAIRING:
             if groups > 1:
                 found.append(priced("groups", labels, products))
-            for partner, firsts in diagonals.partners(labels) if groups % 2 or self.keys.available else ():
+            for partner, firsts in diagonals.partners(labels) if groups % 2 else ():
                 firsts, which = np.unique(firsts, return_inverse=True)
                 seen = len(firsts) if products == len(labels) else _estimate_distinct(np.bincount(which, hits))
                 found.append(priced(partner, firsts, min(max(seen, products / 2), products)))
-        return min(found, key=lambda each: each[0])
+        return min(found, key=itemgetter(0))
 
 
 def _chained(shifts: Integers) -> list[int]:

@@ -35,10 +35,12 @@ class Keys:
         return cls(slots, available, ratios_of(model), conjugates or rotations is None)
 
     def cost(self, shifts: Integers) -> float:
-        """The cost of the keys for distinct, nonzero `shifts`."""
-        if self.available is None:
-            return costs.KEY * len(shifts)
-        return costs.PROHIBITIVE * len(set((shifts % self.slots).tolist()) - self.available)
+        """The cost of the keys for distinct, nonzero `shifts`.
+
+        Those at hand cost the same, so that a retrained model takes the same steps, at the depths that they serve.
+        """
+        missing = () if self.available is None else set((shifts % self.slots).tolist()) - self.available
+        return costs.KEY * len(shifts) + costs.PROHIBITIVE * len(missing)
 
 
 def split_shifts(

@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 
 from ringloom.compile.analysis.runs import SURVEY_WORK, CalibrationRuns
 from ringloom.compile.tensor.emitter import Emitter, Traced
+from ringloom.compile.tensor.maps.constructors import diagonal_map
 from ringloom.ir import get_attribute
 from ringloom.ir.dialects.tensor import NormalizeOp
 from ringloom.pipeline import Compilation, Rewriter
@@ -28,8 +29,8 @@ _SMALL_MEAN = 2.5
 _FEWEST = 16
 # A position stands out if its variance is this many times the median on every sample.
 _OUTLYING = 4.0
-# Scaling such positions takes two levels, which a range that is this many times narrower makes up for.
-_WORTH_TWO_LEVELS = 16.0
+# Scaling such positions takes a level, which a range that is this many times narrower makes up for.
+_WORTH_A_LEVEL = 16.0
 
 
 class _Seen(NamedTuple):
@@ -66,8 +67,11 @@ def expand_normalizations(compilation: Compilation, rewriter: Rewriter) -> None:
         else:
             scale = variance.apply("power", -0.5, relative=ROUGH_FIT)
             scale = scale * (variance * scale * scale).roughly(ROUGH) ** -0.5
-        scale, bound = scale * sizes**-0.5, math.sqrt(length)
-        rewriter.replace(op, (x * scale).within(-bound, bound).value, scale.value)
+        if isinstance(sizes, Tensor):
+            # As a map it runs here, while x waits for the root. As a factor it would move into the next weights.
+            x = x.linear(diagonal_map(x.shape, sizes**-0.5))
+        bound = math.sqrt(length)
+        rewriter.replace(op, (x * scale).within(-bound, bound).value, (scale * sizes**-0.5).value)
 
 
 def _survey(compilation: Compilation, ops: Sequence[Operation]) -> dict[Operation, _Seen]:
@@ -88,7 +92,7 @@ def _survey(compilation: Compilation, ops: Sequence[Operation]) -> dict[Operatio
         # The first axis may hold independent rows, which have to be treated alike.
         least = variances.flatten(0, 1).amin(0)[None] / variances.median()
         sizes = least.where(least > _OUTLYING, 1.0)
-        is_narrower = len(variances) >= _FEWEST and _ratio(variances) > _WORTH_TWO_LEVELS * _ratio(variances / sizes)
+        is_narrower = len(variances) >= _FEWEST and _ratio(variances) > _WORTH_A_LEVEL * _ratio(variances / sizes)
         is_wide = _ratio(variances / sizes if is_narrower else variances) > _WIDE_RATIO
         is_near_zero = bool(means.max() <= _SMALL_MEAN) and not runs.is_undersampled
         found[op] = _Seen(is_wide, is_near_zero, sizes if is_narrower else 1.0)

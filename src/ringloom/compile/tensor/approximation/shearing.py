@@ -57,7 +57,10 @@ def _shear(softmax: Operation, compilation: Compilation, rewriter: Rewriter) -> 
         """With `own` as that operand, and the other one padded to the full length."""
         other = Traced(emitter(op), op.operands[1 - port])
         at = labelled_axes(other.shape, (contraction.right, contraction.left)[port])[contraction.sheared[1]]
-        other = other if other.shape[at] == length else other.gather(_numbers(other.shape, at, length))
+        if other.shape[at] < length:
+            numbers = _numbers(other.shape, at, length)
+            # Keys are padded with other keys, so that the masked scores lie in the range of the rest.
+            other = other.gather(numbers if op is last else numbers.where(numbers >= 0, numbers.roll(length // 2, at)))
         x, y = (other, own) if port else (own, other)
         return x.contract(y, contraction.equation, shape, contraction.sheared) / SHEARED_GAIN
 
