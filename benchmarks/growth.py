@@ -88,7 +88,7 @@ def batch(count: int) -> Build:
 MODELS = {
     "terms": (terms, (100, 1_000)),
     "layers": (layers, (10, 100)),
-    "rows": (rows, (30, 300)),
+    "rows": (rows, (300, 3_000)),
     "pixels": (pixels, (5_000, 50_000)),
     "columns": (columns, (30, 100, 300)),
     "categories": (categories, (300, 1_000, 3_000)),
