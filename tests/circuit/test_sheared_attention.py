@@ -9,6 +9,7 @@ import ringloom as rl
 from ringloom.compile.packing.recipe import Part, Recipe
 from ringloom.compile.packing.sheared import ShearedSchemes, by_shearing
 from ringloom.compile.packing.steps import Keys
+from ringloom.compile.tensor.approximation import shearing
 from ringloom.compile.tensor.contraction import Contraction
 from tests.compile.packing.programs import _Machine
 
@@ -66,7 +67,7 @@ def attention(tokens, kind):
 
 
 def is_sheared(circuit):
-    return "sheared" in circuit.compilation.program.to_text() or "sheared" in str(circuit.compilation.reports)
+    return 'sheared = "' in circuit.plan.text
 
 
 @pytest.mark.parametrize(
@@ -84,3 +85,18 @@ def test_attention_is_right_under_encryption(tokens, kind):
     client = circuit.new_client()
     found = client.decrypt(circuit.server(client.evaluation_keys)(client.encrypt(x[64:], mask[64:])))
     assert (found - function(x[64:], mask[64:])).abs().max() <= circuit.report().allowed[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("least", [shearing._LEAST_PRODUCTS, 2**40], ids=["sheared", "plain"])
+def test_an_interface_serves_again_whether_it_was_made_for_sheared_scores_or_not(least, monkeypatch):
+    function, x, mask = attention(64, "mask")
+    calibration = [(x[at : at + 1], mask[at : at + 1]) for at in range(64)]
+    with monkeypatch.context() as patch:
+        patch.setattr(shearing, "_LEAST_PRODUCTS", least)
+        first = rl.build(function, calibration[0], calibration=calibration, tolerance=2e-2, security=None)
+    second = rl.build(function, calibration[0], calibration=calibration, tolerance=2e-2, interface=first.interface)
+    assert is_sheared(first) == (least < 2**40)
+    client = first.new_client()
+    found = client.decrypt(second.server(client.evaluation_keys)(client.encrypt(x[64:], mask[64:])))
+    assert (found - function(x[64:], mask[64:])).abs().max() <= second.report().allowed[0]

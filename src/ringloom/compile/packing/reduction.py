@@ -117,7 +117,7 @@ def reduce_map(linear: LinearMap, source: Layout, target: Layout, broadcast: boo
     source = _collapse(before, carried_before + summed, source_bits)
     target = _collapse(after, carried_after + spread, target_bits)
     core = replace(linear, input_shape=source.shape, output_shape=target.shape, factors=tuple(factors), strides=())
-    sliding = find_sliding(core, source, target) if broadcast and not (sums or filled) else Sliding()
+    sliding = find_sliding(core, source, target) if broadcast and not (summed or spread or filled) else Sliding()
     return Reduction(
         core,
         source,

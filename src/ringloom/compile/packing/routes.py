@@ -165,8 +165,8 @@ class Router:
 
         def priced(pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
             # The keys of an interface were most likely made for the steps that are best with any keys.
-            tries = dict.fromkeys([replace(self.keys, available=None), self.keys])
-            return min((with_keys(keys, pairing, labels, products) for keys in tries), key=itemgetter(0))
+            best = with_keys(replace(self.keys, available=None), pairing, labels, products)
+            return best if best[0] < costs.PROHIBITIVE else with_keys(self.keys, pairing, labels, products)
 
         def with_keys(keys: Keys, pairing: Pairing, labels: Integers, products: float) -> tuple[float, Terms, Pairing]:
             runs = -(-groups // 2) if pairing == "groups" else groups
