@@ -11,6 +11,8 @@ from ringloom.compile.packing.sheared import ShearedSchemes, by_shearing
 from ringloom.compile.packing.steps import Keys
 from ringloom.compile.tensor.approximation import shearing
 from ringloom.compile.tensor.contraction import Contraction
+from ringloom.compile.tensor.maps.blocks import Identity
+from ringloom.compile.tensor.maps.linear_map import LinearMap
 from tests.compile.packing.programs import _Machine
 
 
@@ -82,6 +84,9 @@ def test_attention_is_right_under_encryption(tokens, kind):
     calibration = [(x[at : at + 1], mask[at : at + 1]) for at in range(64)]
     circuit = rl.build(function, calibration[0], calibration=calibration, tolerance=2e-2, security=None)
     assert is_sheared(circuit)
+    # Padding that had merged into the weights would give each token diagonals of its own.
+    weighted = [each for each in circuit.plan.materials.values() if isinstance(each, LinearMap) and each.weighted]
+    assert all(any(isinstance(factor.block, Identity) for factor in each.factors) for each in weighted)
     client = circuit.new_client()
     found = client.decrypt(circuit.server(client.evaluation_keys)(client.encrypt(x[64:], mask[64:])))
     assert (found - function(x[64:], mask[64:])).abs().max() <= circuit.report().allowed[0]

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
+from ringloom.compile.tensor.maps.blocks import Block as MapBlock
 from ringloom.compile.tensor.maps.blocks import Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
@@ -21,6 +22,7 @@ from ringloom.ir.dialects import semantic
 from ringloom.ir.dialects.tensor import LinearOp
 from ringloom.ir.rewriting import erase, producer, replace
 from ringloom.pipeline import Compilation, RewritePass, Rewriter
+from ringloom.support.bits import ceil_log2
 
 # A sum or broadcast longer than this stays whole, as it takes only a logarithmic number of rotations.
 _LONG = 16
@@ -87,6 +89,15 @@ def _is_relabelling(linear: LinearMap) -> bool:
 
 def _kinds(linear: LinearMap) -> set[type]:
     return {type(factor.block) for factor in linear.factors}
+
+
+def _fills_up(block: MapBlock) -> bool:
+    """Whether it pads a long axis to the next power of two, into slots that are there anyway.
+
+    Alone that is all but free. Merged, it would give each place on that axis diagonals of its own.
+    """
+    rows, columns = block.shape
+    return isinstance(block, Sparse) and _LONG < columns < rows == 1 << ceil_log2(columns)
 
 
 class _Merger:
@@ -225,6 +236,12 @@ class _Merger:
                 continue
             blocks = [factor.block for factor in group.first + group.second]
             dense = any(isinstance(block, Dense) for block in blocks)
+            if (
+                first.weighted
+                and all(isinstance(f.block, Identity) for f in group.first)
+                and any(map(_fills_up, blocks))
+            ):
+                return False
             if any(isinstance(block, Ones) and block.count > _LONG for block in blocks):
                 return False
             # A reshape is free as it is, and would only hide the axes of its neighbour.
