@@ -232,16 +232,13 @@ class _Merger:
 
     def _keeps_structure(self, first: LinearMap, second: LinearMap) -> bool:
         for group in groups(first, second):
+            is_carried = all(isinstance(factor.block, Identity) for factor in group.first)
+            if first.weighted and is_carried and any(_fills_up(factor.block) for factor in group.second):
+                return False
             if group.relabelled() is not None:
                 continue
             blocks = [factor.block for factor in group.first + group.second]
             dense = any(isinstance(block, Dense) for block in blocks)
-            if (
-                first.weighted
-                and all(isinstance(f.block, Identity) for f in group.first)
-                and any(map(_fills_up, blocks))
-            ):
-                return False
             if any(isinstance(block, Ones) and block.count > _LONG for block in blocks):
                 return False
             # A reshape is free as it is, and would only hide the axes of its neighbour.
