@@ -180,11 +180,8 @@ class Diagonals:
         outputs, inputs = np.divmod(pairs, self._source.count)
         is_used = np.bincount(shifts, minlength=self._modulus) > 0
         distinct, which = np.flatnonzero(is_used), is_used.cumsum()[shifts] - 1
-        chained, counts = (
-            self.is_chained,
-            (groups * int(np.count_nonzero(np.bincount(inputs))), groups * self._target.count),
-        )
-        babies, giants = split_shifts(distinct, self._modulus, keys, chained, *counts)
+        counts = groups * int(np.count_nonzero(np.bincount(inputs))), groups * self._target.count
+        babies, giants = split_shifts(distinct, self._modulus, keys, self.is_chained, *counts)
         firsts = np.zeros_like(babies)
         own, where = np.unique(babies, return_inverse=True)
         if len(own) > _ONE_ROUND:
@@ -241,12 +238,13 @@ class Diagonals:
         links = (np.ones(len(arguments)), (terms.inputs, self._source.count + terms.outputs))
         _, component = connected_components(coo_array(links, (size, size)), directed=False)
         order = np.argsort(component[terms.inputs], kind="stable")
+        shifted, babies = self.shifted(terms), terms.babies - terms.firsts
         for members in np.split(order, np.flatnonzero(np.diff(component[terms.inputs[order]])) + 1):
-            shifted, local_inputs = np.unique(self.shifted(terms)[members], return_inverse=True)
-            inputs, babies = np.stack(np.divmod(shifted, self._modulus), 1), (terms.babies - terms.firsts)[members]
+            sources, local_inputs = np.unique(shifted[members], return_inverse=True)
+            inputs = np.stack(np.divmod(sources, self._modulus), 1)
             outputs, local_outputs = np.unique(terms.outputs[members], return_inverse=True)
             _, first, numbers = np.unique(kinds[members], return_index=True, return_inverse=True)
-            table = np.stack([local_outputs, terms.giants[members], local_inputs, babies, numbers], 1)
+            table = np.stack([local_outputs, terms.giants[members], local_inputs, babies[members], numbers], 1)
             table, own = table[np.lexsort(table.T[::-1])], arguments[members[first]]
             matrix = BlockMatrix(len(inputs), len(outputs), table, own, None, self.is_chained, formula)
             yield Submatrix(inputs.tolist(), outputs.tolist(), matrix)

@@ -128,8 +128,9 @@ class CandidateFits:
         """The least relative error on [low, high]. A later step undoes it, so the gradients say nothing about it."""
         for depth in series_depths(None):
             x = on_nodes(self._low, self._high, max(2048, 16 << depth))
-            importance = torch.where((low <= x) & (x <= high), 1.0, _OUTSIDE) / self._formula(x).abs()
-            series = chebyshev.minimax(self._formula(x), importance, 2**depth - 1)
+            values = self._formula(x)
+            importance = torch.where((low <= x) & (x <= high), 1.0, _OUTSIDE) / values.abs()
+            series = chebyshev.minimax(values, importance, 2**depth - 1)
             yield self._assess(series_fit(self._low, self._high, series))
 
     def _by_depth(self) -> Iterator[Candidate]:
