@@ -1,6 +1,7 @@
 """Turns a circuit's program into a function of ciphertexts, for one set of keys and one device."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,12 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ringloom.backend import OperationBackend
+from ringloom.backend.running.schedule import is_observed
 from ringloom.backend.running.weights import WeightOwner
 from ringloom.ckks import Ciphertext, CkksConfig, EvaluationKeys
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.client.interface import Interface
-from ringloom.compile.pipelines.lower_and_fuse import server_pipeline
+from ringloom.compile.pipelines.lower_and_fuse import is_queued, server_pipeline
 from ringloom.pipeline import Compilation, CompileWorkspace
+from ringloom.rns.queueing import queueing
+from ringloom.support import threads
+from ringloom.support.arrays import is_cpu
 from ringloom.support.collector import collector_paused
 from ringloom.support.errors import DeviceError, InputError
 
@@ -60,9 +65,12 @@ def link_circuit(
     lowered = lower_circuit(compilation, keys.config, backend)
     workspace = CompileWorkspace({**lowered.workspace, "evaluation_keys": keys})
     executable = backend.link(Compilation(lowered.program, workspace, material_bindings=lowered.material_bindings))
+    may_queue = is_cpu(backend.kernels.torch_device) and is_queued(compilation.program)
 
     def call(*arguments: Any) -> tuple[Ciphertext, ...]:
-        with executable.showing_progress("Running"):
+        # An observer times each operation, and so has to see it run.
+        queue = queueing(keys.config.n) if may_queue and threads.allowed() > 1 and not is_observed() else nullcontext()
+        with executable.showing_progress("Running"), queue:
             return tuple(executable.run_flat(*arguments))
 
     return call

@@ -1,5 +1,6 @@
 """What a device offers, and how one is chosen by name."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Protocol
@@ -17,6 +18,16 @@ class LinkedPlan(Protocol):
 
         An argument with four axes has its entries along the first; any other serves every entry.
         """
+
+
+class SharedPlan(ABC):
+    """A linked plan that threads of the host run. Its work repays up to `most_threads`."""
+
+    most_threads: int
+
+    @abstractmethod
+    def starter(self, count: int) -> Callable[[Sequence[Array]], Callable[[], None]]:
+        """From the arguments of one entry to a job for `count` threads. Each that calls it returns when all is done."""
 
 
 class Device(Protocol):

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from ringloom.kernels import Device, LinkedPlan, Plan, aes, open_device, tables
 from ringloom.kernels import language as lang
 from ringloom.kernels.cpu import memory
+from ringloom.kernels.device import SharedPlan
 from ringloom.kernels.plan import STAGGER
 from ringloom.rns import sampling
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs
+from ringloom.rns.queueing import KernelQueue, current_queue
 from ringloom.rns.ring import Automorphism, Ring
 from ringloom.rns.tracing import Compact, Function, Inlined, Residues, Seeded, signature, trace
 from ringloom.support import threads
@@ -90,17 +92,31 @@ class Runner:
         stand-in, lists and tuples item by item, and anything else as it is, being part of the signature. It returns a
         tuple of polynomials, which comes back as one `Residues`, or a list of such tuples. Batch axes broadcast.
         """
-        return self._run(function, arguments, self.kernels.empty)
+        return self._run(function, arguments, self.kernels.empty, current_queue.get())
 
-    def _run(self, function: Function, arguments: object, empty: Callable[[tuple[int, ...]], Array]) -> Any:
-        operands: list[Array | Automorphism] = []
+    def _run(
+        self,
+        function: Function,
+        arguments: object,
+        empty: Callable[[tuple[int, ...]], Array],
+        queue: KernelQueue | None = None,
+    ) -> Any:
+        operands: list[Residues | Automorphism] = []
         kernels, log_n = self.kernels, self.ring.log_n
         compiled = _compiled(self.ring, kernels, function, signature(arguments, operands))
         operands += compiled.automorphisms
         inputs = [kernels.permutation(log_n, x.galois) if isinstance(x, Automorphism) else x for x in operands]
-        batch: tuple[int, ...] = ()
-        if batches := [x.shape[:-3] for x in inputs if x.ndim > 3]:
-            batch = np.broadcast_shapes(*batches)
+        batches = {x.batch_shape for x in operands if isinstance(x, Residues)} - {()}
+        if queue is not None and not batches and isinstance(compiled.linked, SharedPlan):
+            results = queue.submit(compiled.linked, inputs, compiled.outputs, self.device)
+        else:
+            arrays = [x.data if isinstance(x, Residues) else x for x in inputs]
+            results = self._at_once(compiled, arrays, np.broadcast_shapes(*batches) if batches else (), empty)
+        return results if compiled.returns_list else results[0]
+
+    def _at_once(
+        self, compiled: _Compiled, inputs: list[Array], batch: tuple[int, ...], empty: Callable[..., Array]
+    ) -> list[Residues]:
         buffers = compiled.outputs
         if batch and is_cpu(self.device):
             words = sum(buffer.parts * len(buffer.rows) * buffer.width for buffer in buffers)
@@ -110,8 +126,7 @@ class Runner:
         outputs = [empty((*batch, buffer.parts, len(buffer.rows), buffer.width)) for buffer in buffers]
         if entries := math.prod(batch):
             compiled.linked(inputs + ([x.reshape(-1, *x.shape[-3:]) for x in outputs] if batch else outputs), entries)
-        results = [Residues(data, buffer.rows) for data, buffer in zip(outputs, buffers, strict=True)]
-        return results if compiled.returns_list else results[0]
+        return [Residues(data, buffer.rows) for data, buffer in zip(outputs, buffers, strict=True)]
 
     def empty(self, shape: tuple[int, ...]) -> Array:
         """An int64 tensor with undefined contents, from the device's pool."""

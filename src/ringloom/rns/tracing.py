@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from ringloom.kernels import Plan, make_plan
 from ringloom.kernels import language as lang
 from ringloom.rns.expressions import ExpressionEvaluator, Limbs, RuntimeAutomorphism
 from ringloom.rns.ring import Automorphism, Ring
-from ringloom.support.arrays import Array, DType, Place, contiguous, dtype_name, showing_tensors, strides
+from ringloom.support.arrays import Array, Place, contiguous, dtype_name, showing_tensors, strides
 from ringloom.support.collector import collector_paused
 
 Function = Callable[..., object]
+_WORDS, _named = "int64", cache(dtype_name)
 
 
 @showing_tensors
@@ -37,6 +39,27 @@ class Residues:
 
     def __repr__(self) -> str:
         return f"Residues(shape={tuple(self.data.shape)}, basis={self.basis})"
+
+
+class Promised(Residues):
+    """Whole limbs without a batch, in the shape of a buffer. A subclass has their data only later."""
+
+    shape: tuple[int, int, int]
+
+    def __init__(self, buffer: lang.Buffer, device: Place, **fields: object) -> None:
+        shape = buffer.parts, len(buffer.rows), buffer.width
+        self.__dict__.update(fields, basis=buffer.rows, shape=shape, place=device)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def device(self) -> Place:
+        return self.__dict__["place"]
+
+    def __reduce__(self) -> tuple[type, tuple[Array, range]]:
+        return Residues, (self.data, self.basis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +99,7 @@ class _Layout(NamedTuple):
     basis: range
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: DType
+    dtype: str
     device: Place
 
 
@@ -99,14 +122,17 @@ class _Nested(NamedTuple):
     items: tuple[Hashable, ...]
 
 
-def signature(argument: object, operands: list[Array | Automorphism]) -> Hashable:
+def signature(argument: object, operands: list[Residues | Automorphism]) -> Hashable:
     """What a plan may depend on in `argument`. The rest of it is appended to `operands`."""
+    if isinstance(argument, Promised):
+        operands.append(argument)
+        _, rows, width = shape = argument.shape
+        return _Layout(argument.basis, shape, (rows * width, width), _WORDS, argument.device)
     if isinstance(argument, Residues):
-        data = argument.data
-        if (steps := strides(data))[-1] != 1:
-            steps = strides(data := contiguous(data))
-        operands.append(data)
-        return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], data.dtype, data.device)
+        if (steps := strides(data := argument.data))[-1] != 1:
+            return signature(Residues(contiguous(data), argument.basis), operands)
+        operands.append(argument)
+        return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], _named(data.dtype), data.device)
     if isinstance(argument, Compact):
         return _Pieces(tuple([signature(piece, operands) for piece in argument.pieces]), argument.mirrored)
     if isinstance(argument, Seeded):
@@ -182,7 +208,7 @@ def _stand_in(
 def _buffer(ring: Ring, device: Place, layout: _Layout) -> lang.Buffer:
     """Kernels check nothing, so this is the last place to refuse a tensor that they would read past."""
     basis, shape = layout.basis, layout.shape
-    if (dtype_name(layout.dtype), layout.device) != ("int64", device):
+    if (layout.dtype, layout.device) != (_WORDS, device):
         raise ValueError(f"Residues must be int64 on {device}, not {layout.dtype} on {layout.device}.")
     inside = basis.step == 1 and 0 <= basis.start < basis.stop <= len(ring.moduli)
     if not inside or len(shape) != 3 or shape[1] != len(basis) or not shape[2] or ring.n % shape[2]:

@@ -4,15 +4,25 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_local = threading.local()
+
+@dataclass
+class Team:
+    """So many `helpers` are at work for one thread."""
+
+    helpers: int = 0
+
+
+_local, _ALONE = threading.local(), Team()
 
 
 @cache
@@ -28,10 +38,19 @@ def allowed() -> int:
     """As `torch.set_num_threads` says where PyTorch is loaded, and else one for each core. Inside `share`, it is 1."""
     if getattr(_local, "is_sharing", False):
         return 1
-    if (count := getattr(_local, "count", None)) is not None:
-        return int(count)
-    torch = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if torch else cores()
+    if (count := getattr(_local, "count", None)) is None:
+        count = torch.get_num_threads() if (torch := sys.modules.get("torch")) else cores()
+    return max(int(count) - getattr(_local, "team", _ALONE).helpers, 1)
+
+
+@contextmanager
+def leading(team: Team) -> Iterator[None]:
+    """Meanwhile the team's helpers count against what the calling thread is `allowed`."""
+    before, _local.team = getattr(_local, "team", _ALONE), team
+    try:
+        yield
+    finally:
+        _local.team = before
 
 
 def cores() -> int:

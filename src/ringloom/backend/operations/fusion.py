@@ -111,7 +111,7 @@ class FusedStep:
             residues: Residues = x.residues
             if residues.basis != basis:
                 raise StateError(f"{x!r} does not have the limbs that the program was lowered for.")
-            return residues if residues.data.device == device else Residues(residues.data.to(device), basis)
+            return residues if residues.device == device else Residues(residues.data.to(device), basis)
 
         return read
 
@@ -151,7 +151,7 @@ class FusedStep:
             raise InputError(f"The operands do not fit together: {error}") from None
         results: list[Any] = []
         for residues, state, sources in zip(outputs, self._states, self._contents, strict=True):
-            if residues.data.ndim > 3:
+            if residues.batch_shape:
                 residues = _own_batch(residues, [arguments[index] for index in sources])
             content = self._content([operands[index].content for index in sources])
             if state is None:
@@ -181,7 +181,7 @@ def _conform(x: object, kind: type[Value], state: Any, count: int, evaluator: Ke
 
 def _own_batch(result: Residues, sources: Sequence[Residues]) -> Residues:
     """One call gives every result the batch of all operands. A result keeps only the axes of those it depends on."""
-    batch = np.broadcast_shapes(*(x.data.shape[:-3] for x in sources))
+    batch = np.broadcast_shapes(*(x.batch_shape for x in sources))
     whole = result.data.shape[:-3]
     if batch == whole:
         return result
