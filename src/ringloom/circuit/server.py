@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 import torch
 
-from ringloom.circuit.execution import cache_within, link_circuit
+from ringloom.circuit.execution import cache_within, link_circuit, queue_bytes
 from ringloom.circuit.masking import masked
 from ringloom.ckks import Ciphertext, CkksEngine, EvaluationKeys, State
 from ringloom.ckks.cache import Cache, shared_cache
@@ -25,7 +25,7 @@ from ringloom.client.names import label, merged, take_named
 from ringloom.rns import Residues, sampling
 from ringloom.support.arrays import on_device
 from ringloom.support.errors import InputError, KeyMismatchError, MissingKeyError, StateError
-from ringloom.support.memory import reports_exhaustion
+from ringloom.support.memory import available, reports_exhaustion
 from ringloom.support.progress import track
 from ringloom.support.trees import nest
 
@@ -77,13 +77,13 @@ class Server:
         device: str | torch.device = "cpu",
         *,
         memory: float | None = None,
-        cache: Cache | None = None,
+        shared: tuple[Cache, int] | None = None,
     ) -> None:
-        """Servers that are given one `cache` share its budget, and the encoded weights in it."""
+        """Servers may be given a `shared` cache, with its budget and its encoded weights, and their `queue_bytes`."""
         self.circuit, self.evaluation_keys, self.device = circuit, evaluation_keys, device
         self._interface, self._memory = circuit.interface, memory
         check_keys(circuit.interface, evaluation_keys)
-        self._cache = cache or self._own_cache()
+        self._cache, self._queue = shared or self._own_memory()
         self._link()
 
     @reports_exhaustion
@@ -179,17 +179,18 @@ class Server:
     def __repr__(self) -> str:
         return f"Server({self._interface!r}, key_id={self.evaluation_keys.key_id.hex()}, device='{self.device}')"
 
-    def _own_cache(self) -> Cache:
+    def _own_memory(self) -> tuple[Cache, int]:
         if self._memory is not None:
             return cache_within(self._memory, self.circuit.compilation, self._interface)
         if str(self.device) != "cpu":
-            return shared_cache
-        keys = self._interface.keys.memory_bytes(self._interface.config)
-        return shared_cache.leaving_room(self.circuit.summary.memory_bytes - keys, keys)
+            return shared_cache, 0
+        keys, working = self._interface.keys.memory_bytes(self._interface.config), self.circuit.summary.memory_bytes
+        queue = queue_bytes(self._interface, max(available() - (working - keys), 0))
+        return shared_cache.leaving_room(working - keys + queue, keys), queue
 
     @reports_exhaustion
     def _link(self) -> None:
-        self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device, self._cache)
+        self._run = link_circuit(self.circuit.compilation, self.evaluation_keys, self.device, self._cache, self._queue)
 
     def _run_calls(self, calls: Sequence[Sequence[Any]]) -> list[Sequence[Ciphertext]]:
         return [self._run(*call) for call in (track(calls, "Running") if len(calls) > 1 else calls)]

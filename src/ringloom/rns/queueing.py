@@ -5,7 +5,7 @@ waits in a queue until its operands are there, and a free thread starts the olde
 joins one that is running. The caller's thread is one of them, whenever it is far enough ahead or needs a result.
 
 Results get their memory only when their call starts. So the queue costs the memory of what has run out of turn, and of
-the operands that the caller has made for calls to come. It keeps each of the two under half of `spare_bytes`.
+the operands that the caller has made for calls to come. It keeps each of the two under half of its bytes.
 """
 
 import heapq
@@ -23,20 +23,15 @@ from ringloom.kernels.language import Buffer
 from ringloom.rns.tracing import Promised, Residues
 from ringloom.support import threads
 from ringloom.support.arrays import Array, Place
+from ringloom.support.collector import collector_paused
 from ringloom.support.errors import DeviceError
 
 # The calls of a few bootstraps, so that the next one can run beside the oldest.
 _MOST_CALLS = 256
-_SPARE_LIMBS = 1024
 
 current_queue: ContextVar["KernelQueue | None"] = ContextVar("queue", default=None)
 # An operand that a call has had before, such as a key, is in memory whether or not another call waits for it.
 _resident: WeakSet[Residues] = WeakSet()
-
-
-def spare_bytes(n: int) -> int:
-    """The most that a queue adds to the memory of a computation in a ring of degree n."""
-    return _SPARE_LIMBS * 8 * n
 
 
 @dataclass(eq=False)
@@ -65,6 +60,8 @@ class _Pending(Promised):
     def data(self) -> Array:  # type: ignore[override]
         if (call := self.call) is not None:
             call.queue.finish(call)
+            if self.call is not None:
+                raise DeviceError("This value was never computed, as the call that it belongs to was stopped.")
         return self.__dict__["data"]
 
     @property
@@ -73,8 +70,8 @@ class _Pending(Promised):
 
 
 class KernelQueue:
-    def __init__(self, n: int) -> None:
-        self._room, self._lock, self._team = spare_bytes(n) // 2, threading.Lock(), threads.Team()
+    def __init__(self, nbytes: int, team: threads.Team) -> None:
+        self._room, self._lock, self._team = nbytes // 2, threading.Lock(), team
         self._open: dict[int, _Call] = {}
         self._ready: list[int] = []
         self._running: list[_Call] = []
@@ -185,11 +182,12 @@ class KernelQueue:
 
 
 @contextmanager
-def queueing(n: int) -> Iterator[None]:
-    """This thread's calls of CPU kernels in a ring of degree n go through a queue meanwhile. All have run at the end."""
-    token = current_queue.set(queue := KernelQueue(n))
+def queueing(nbytes: int) -> Iterator[None]:
+    """This thread's calls of CPU kernels go through a queue of so many bytes meanwhile. All have run at the end."""
+    token = current_queue.set(queue := KernelQueue(nbytes, team := threads.Team()))
     try:
-        with threads.leading(queue._team):
+        # The other threads would wait for the interpreter during each collection.
+        with threads.leading(team), collector_paused():
             yield
             queue.finish()
     finally:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ringloom.circuit.circuit import Circuit
+from ringloom.circuit.execution import queue_bytes
 from ringloom.ckks.cache import Cache
 from ringloom.client.connection import messages
 from ringloom.compile.planning.costs import Costs
@@ -19,22 +20,30 @@ _LINKED_BYTES = 8 << 10
 
 @dataclass(frozen=True)
 class Budget:
-    """So many jobs run at once, and so many clients stay in memory. They all share `cache`."""
+    """So many jobs run at once, and so many clients stay in memory. They all share `cache`.
+
+    Each job has `queue` bytes for its queue of kernels.
+    """
 
     workers: int
     clients: int
     cache: Cache
+    queue: int
 
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes. A client needs its `keys`; with what is `reused` and the `weights` at hand, a job is faster."""
+    """In bytes. A client needs its `keys`; with what is `reused` and the `weights` at hand, a job is faster.
+
+    So it is with a `queue` of kernels.
+    """
 
     fixed: int
     job: int
     keys: int
     reused: int
     weights: int
+    queue: int = 0
 
     @classmethod
     def of(cls, circuit: Circuit, queue: int) -> "Needs":
@@ -51,11 +60,12 @@ class Needs:
             keys=interface.keys.memory_bytes(config) + public_key + _LINKED_BYTES * len(work),
             reused=reused_bytes(config, interface.keys, work),
             weights=sum(each.encoded_bytes for op, each in work.items() if not isinstance(op, ckks.Bootstrap)),
+            queue=queue_bytes(interface),
         )
 
     def for_clients(self, clients: int, workers: int) -> int:
         """The memory with which so many clients run at full speed."""
-        return self.fixed + workers * self.job + self.weights + clients * (self.keys + self.reused)
+        return self.fixed + workers * (self.job + self.queue) + self.weights + clients * (self.keys + self.reused)
 
     def within(self, memory: int, workers: int) -> Budget:
         """The budget for so much memory. With too little for full speed, the cache shrinks first, then the workers."""
@@ -67,4 +77,6 @@ class Needs:
         workers = min(workers, (memory - self.fixed) // (self.job + self.keys))
         clients = max(workers, (memory - self.for_clients(0, workers)) // (self.keys + self.reused))
         cached = memory - self.fixed - workers * self.job - clients * self.keys
-        return Budget(workers, clients, Cache(cached, min(cached, clients * self.reused)))
+        queue = min(self.queue, cached // (4 * workers))
+        cached -= workers * queue
+        return Budget(workers, clients, Cache(cached, min(cached, clients * self.reused)), queue)

@@ -80,7 +80,7 @@ class Residents:
 class Computer:
     def __init__(self, circuit: Circuit, device: str, folder: StateFolder, budget: Budget, metrics: Metrics) -> None:
         self._circuit, self._device, self._folder = circuit, device, folder
-        self._cache, self._metrics = budget.cache, metrics
+        self._shared, self._metrics = (budget.cache, budget.queue), metrics
         self.interface = circuit.interface
         self.most_key_bytes = messages.most_key_bytes(self.interface)
         self.most_call_bytes = messages.most_call_bytes(self.interface, circuit.guard.count if circuit.guard else 0)
@@ -133,4 +133,4 @@ class Computer:
             path.unlink(missing_ok=True)
             raise refusals.no_keys() from None
         self._metrics.key_loads.inc()
-        return Server(self._circuit, keys, self._device, cache=self._cache)
+        return Server(self._circuit, keys, self._device, shared=self._shared)

@@ -2,7 +2,7 @@
 
 A slot of a diagonal joins an element of the result, its row, to an element of the operand, its column. Whether the
 map has an entry there, and where that entry's weight lies, both follow from sums f(row) + g(column). So each slot of
-either layout gets its few numbers once, and a diagonal costs some additions of their rotations and one gather.
+either layout gets its few numbers once, and a generated loop adds them up and gathers the weights.
 
 A circuit stores weights and no diagonals, so the time of a build follows the size of the tensors and the number of
 diagonals, not the number of entries. Weights stay in the narrowest of float16, float32 and float64 that holds them
@@ -16,39 +16,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ringloom.ckks.layout import MAX_BITS, Floats, Integers, Layout
 from ringloom.compile.tensor.maps.blocks import Block, Convolution, Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.kernels.cpu.gathering import Gatherer, Separable
 
 MAX_SLOTS = 1 << 28
 """The most slots, over all its ciphertexts, that either side of a formula may span."""
-# Diagonals are made in batches that stay in the processor's cache.
-_VALUES_AT_ONCE = 1 << 15
 # A sparse block with no more places than this is spread out, as a gather is much faster than a search.
 _SPREAD_BELOW = 1 << 20
 
 Array = NDArray[Any]
-
-
-class _Separable(NamedTuple):
-    """f(row) + g(column), for the slots of the result and of the operand.
-
-    With a `limit`, an entry needs it to be from 0 to below that. With `weights`, it is the position of the entry's
-    weight, or if there are `keys`, the key of that position. With neither, the parts are factors and are multiplied.
-    """
-
-    rows: Array
-    columns: Array
-    limit: int | None = None
-    weights: Array | None = None
-    keys: Integers | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,35 +52,9 @@ class MapFormula:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def diagonals(self, arguments: Integers) -> Floats:
-        values = np.empty((len(arguments), self.period // self.grain))
-        step = max(1, _VALUES_AT_ONCE // values.shape[1])
-        for start in range(0, len(arguments), step):
-            self._gather(arguments[start : start + step], values[start : start + step])
-        return values
-
-    def _gather(self, arguments: Integers, values: Floats) -> None:
         outputs, giants, inputs, babies = arguments.T
         ends, starts = giants % self.target.period // self.grain, -babies % self.source.period // self.grain
-        down: Any = (outputs, ends)
-        across: Any = (inputs, starts)
-        if len(arguments) == 1:
-            down, across = ((int(number[0]), int(start[0]), None) for number, start in (down, across))
-        factors, *sums = self._windows
-        present = np.ones(values.shape, bool)
-        np.multiply(factors.rows[down], factors.columns[across], out=values)
-        for rows, columns, limit, weights, keys in sums:
-            total = rows[down] + columns[across]
-            if weights is None:
-                # Read as unsigned, a negative sum is past every limit.
-                present &= total.view(f"u{total.itemsize}") < limit
-            elif keys is None:
-                values *= weights.take(total, mode="clip")
-            else:
-                wanted = total[present]
-                found = keys.searchsorted(wanted).clip(max=len(keys) - 1)
-                values[present] *= np.where(keys[found] == wanted, weights[found], 0.0)
-        if any(each.limit for each in sums):
-            values *= present
+        return self._gatherer((outputs, ends), (inputs, starts), self.period // self.grain)
 
     def kinds(self, arguments: Integers) -> Integers:
         """A number for each diagonal. Two with the same number are equal, as those of a convolution's inner tiles are.
@@ -118,24 +76,11 @@ class MapFormula:
         return kinds
 
     @cached_property
-    def _windows(self) -> list[_Separable]:
-        """The sums, each with its numbers as [ciphertext, first run, run] for a diagonal that starts anywhere."""
-        length = self.period // self.grain
+    def _gatherer(self) -> Gatherer:
+        factors, *sums = self._sums()
+        return Gatherer(factors, sums)
 
-        def windows(table: Array, dtype: type) -> Array:
-            runs = np.arange(table.shape[1] + length - 1) % table.shape[1]
-            return sliding_window_view(table.astype(dtype).take(runs, 1), length, 1)
-
-        found = []
-        for each in self._sums():
-            dtype = each.rows.dtype.type
-            if each.limit:
-                largest = max(each.limit, int(np.abs(each.rows).max()) + int(np.abs(each.columns).max()))
-                dtype = next(kind for kind in (np.int16, np.int32, np.int64) if largest <= np.iinfo(kind).max)
-            found.append(each._replace(rows=windows(each.rows, dtype), columns=windows(each.columns, dtype)))
-        return found
-
-    def _sums(self) -> list[_Separable]:
+    def _sums(self) -> list[Separable]:
         """The factors, then the limits, then the weights, each with its numbers as [ciphertext, run]."""
         core = self.core
         rows, columns = (x.elements[:, :: self.grain] for x in (self.target, self.source))
@@ -146,7 +91,7 @@ class MapFormula:
             ends, starts = (
                 np.broadcast_to((np.arange(x.shape[1]) * self.grain) & copies, x.shape) for x in (rows, columns)
             )
-            sums.append(_Separable(ends, -starts, 1))
+            sums.append(Separable(ends, -starts, 1))
         for inputs, outputs, block in core.factors:
             if not isinstance(block, Ones):
                 own = _index(rows, core.output_shape, outputs), _index(columns, core.input_shape, inputs)
@@ -155,7 +100,7 @@ class MapFormula:
                         down, across = down * each.rows, across * each.columns
                     else:
                         sums.append(each)
-        return [_Separable(down, across), *sorted(sums, key=lambda each: each.limit is None)]
+        return [Separable(down, across), *sorted(sums, key=lambda each: each.limit is None)]
 
     def takes(self, arguments: Array) -> bool:
         """Whether these are the names of diagonals."""
@@ -182,13 +127,13 @@ class MapFormula:
         return cls(core, source, target, period, grain)
 
 
-def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Separable]:
+def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[Separable]:
     if isinstance(block, Identity):
-        yield _Separable(rows, -columns, 1)
+        yield Separable(rows, -columns, 1)
     elif isinstance(block, Sparse):
         yield from _sparse_sums(block, rows, columns)
     elif isinstance(block, Dense):
-        yield _Separable(rows * block.shape[1], columns, None, block.matrix.numpy().ravel())
+        yield Separable(rows * block.shape[1], columns, None, block.matrix.numpy().ravel())
         yield _scales(block, rows, columns)
     elif isinstance(block, Convolution):
         to, *ends = np.unravel_index(rows, block.output_shape)
@@ -196,25 +141,25 @@ def _sums_of(block: Block, rows: Integers, columns: Integers) -> Iterator[_Separ
         channels, per_group = block.weight.shape[:2]
         down, across = to * per_group, source % per_group
         if block.groups > 1:
-            yield _Separable(to // (channels // block.groups), -(source // per_group), 1)
+            yield Separable(to // (channels // block.groups), -(source // per_group), 1)
         for side, (end, start) in enumerate(zip(ends, starts, strict=True)):
             taps, dilation = block.weight.shape[2 + side], block.dilation[side]
             first = end * block.stride[side] - block.padding[side]
             if dilation > 1:
-                yield _Separable(first % dilation, -(start % dilation), 1)
-            yield _Separable(-(first // dilation), start // dilation, taps)
+                yield Separable(first % dilation, -(start % dilation), 1)
+            yield Separable(-(first // dilation), start // dilation, taps)
             down, across = down * taps - first // dilation, across * taps + start // dilation
-        yield _Separable(down, across, None, block.weights.numpy().ravel())
+        yield Separable(down, across, None, block.weights.numpy().ravel())
         yield _scales(block, to, source)
 
 
-def _scales(block: Dense | Convolution, rows: Integers, columns: Integers) -> _Separable:
+def _scales(block: Dense | Convolution, rows: Integers, columns: Integers) -> Separable:
     pairs = (block.row_scale, rows), (block.column_scale, columns)
     down, across = (np.ones(1) if scale is None else scale.numpy()[index] for scale, index in pairs)
-    return _Separable(down, across)
+    return Separable(down, across)
 
 
-def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_Separable]:
+def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[Separable]:
     height, width = block.shape
     own_rows, own_columns, values = (part.numpy() for part in block.entries())
     first = np.full(height, width)
@@ -225,17 +170,17 @@ def _sparse_sums(block: Sparse, rows: Integers, columns: Integers) -> Iterator[_
     keys = own_rows * width + own_columns
     if np.count_nonzero(last >= 0) == block.count:
         factors[own_rows] = values
-        yield _Separable(-first[rows], columns, 1)
-        yield _Separable(factors[rows], np.ones(1))
+        yield Separable(-first[rows], columns, 1)
+        yield Separable(factors[rows], np.ones(1))
     elif height * width <= _SPREAD_BELOW:
         spread = np.zeros(height * width)
         spread[keys] = values
-        yield _Separable(rows * width, columns, None, spread)
+        yield Separable(rows * width, columns, None, spread)
     else:
         order = np.argsort(keys)
-        yield _Separable(-first[rows], columns, width)
-        yield _Separable(last[rows], -columns, width)
-        yield _Separable(rows * width, columns, None, values[order], keys[order])
+        yield Separable(-first[rows], columns, width)
+        yield Separable(last[rows], -columns, width)
+        yield Separable(rows * width, columns, None, values[order], keys[order])
 
 
 def _index(elements: Integers, shape: tuple[int, ...], axes: Sequence[int]) -> Integers:

@@ -25,7 +25,7 @@ class Recipes(dict[Operation, Recipe]):
     """The recipes of a packed program, for a ring of which `keys` has the slots. Others are made on demand."""
 
     def __init__(self, program: Program | None, materials: Materials, keys: Keys) -> None:
-        self.materials, self._router = materials, Router(keys)
+        self.materials, self.router = materials, Router(keys)
         for op in filter(has_recipe, program.walk() if program else ()):
             self.levels(op)
 
@@ -38,7 +38,7 @@ class Recipes(dict[Operation, Recipe]):
             raise operation.lacks_recipe()
         recipe = self[op] = Recipe(layout_of(op.results[0]))
         operands = [self._parts(x, recipe) if is_encrypted(x) else self._public(x, op, recipe) for x in op.operands]
-        recipe.outputs = list(operation.lower(recipe, self._router, *operands))
+        recipe.outputs = list(operation.lower(recipe, self.router, *operands))
         if len(recipe.outputs) != recipe.layout.count or not all(isinstance(part, Part) for part in recipe.outputs):
             raise PlanningError(f"The lowering of {describe(op)} has to give {recipe.layout.count} ciphertexts.")
         return recipe

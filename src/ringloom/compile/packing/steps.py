@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel, Ratios, ratios_of
-from ringloom.ckks.layout import Integers, width
+from ringloom.ckks.layout import Floats, Integers, width
 from ringloom.compile.packing import costs
 
 _DEFAULT_RATIOS = ratios_of(DEFAULT_COSTS)
@@ -39,8 +39,12 @@ class Keys:
 
         Those at hand cost the same, so that a retrained model takes the same steps, at the depths that they serve.
         """
-        missing = () if self.available is None else set((shifts % self.slots).tolist()) - self.available
-        return costs.KEY * len(shifts) + costs.PROHIBITIVE * len(missing)
+        return float(self.costs(shifts, np.ones(shifts.shape, bool)))
+
+    def costs(self, shifts: Integers, counted: NDArray[np.bool_]) -> Floats:
+        """That of each row, in which only the `counted` shifts need a key."""
+        missing = False if self.available is None else ~np.isin(shifts % self.slots, list(self.available))
+        return costs.KEY * counted.sum(-1) + costs.PROHIBITIVE * (counted & missing).sum(-1)
 
 
 def split_shifts(
@@ -62,8 +66,8 @@ def split_shifts(
     return babies, giants % period if chained else giants
 
 
-@lru_cache(maxsize=256)
-def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[Integers, Integers, list[float]]:
+@lru_cache(maxsize=1024)
+def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[Integers, Integers, Floats]:
     """The baby steps, giant steps and cost of keys of every split. A search asks about the same shifts many times."""
     shifts: NDArray[Any] = np.frombuffer(data, np.int32)
     moduli = 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None]
@@ -73,8 +77,7 @@ def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[
     giants = np.roll(babies, len(babies) // 2, 0)
     steps = np.diff(np.sort(giants & (period - 1)), prepend=np.int32(0)) if chained else giants
     needed = np.sort(np.concatenate([babies, steps], axis=1))
-    key_costs = [keys.cost(row[new]) for row, new in zip(needed, _is_new(needed), strict=True)]
-    return counts, np.roll(counts, len(counts) // 2), key_costs
+    return counts, np.roll(counts, len(counts) // 2), keys.costs(needed, _is_new(needed))
 
 
 def _halves(shifts: Integers, period: int, unit: int, modulus: Any) -> tuple[Integers, Integers]:

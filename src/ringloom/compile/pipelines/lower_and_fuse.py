@@ -61,17 +61,13 @@ def default_lower_and_fuse_pipeline(
     return Pipeline((*passes_to_ckks(keys), *passes_to_kernels(backend, prepare)))
 
 
-def is_queued(circuit: Program) -> bool:
-    """Whether its kernels go through a queue. Those of a circuit without bootstraps are too few to repay its memory."""
-    return any(isinstance(op, Bootstrap) for op in circuit.walk())
-
-
 def server_pipeline(backend: OperationBackend, circuit: Program) -> Pipeline:
     """For a planned circuit. On a CPU, a large one that bootstraps is not fused, which would take many seconds.
 
     Its time goes to operations that run whole in any case.
     """
-    is_large = len(list(circuit.walk())) > _MOST_FUSED_OPERATIONS and is_queued(circuit)
+    ops = list(circuit.walk())
+    is_large = len(ops) > _MOST_FUSED_OPERATIONS and any(isinstance(op, Bootstrap) for op in ops)
     if not (is_large and is_cpu(backend.kernels.torch_device)):
         return default_lower_and_fuse_pipeline(backend)
     return Pipeline(

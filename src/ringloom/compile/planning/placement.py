@@ -23,12 +23,12 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ringloom.support.bits import floor_log2, lowest_bit
+from ringloom.support.bits import lowest_bit
 
-# The beam's width times the number of nodes. It bounds the time of one placement, and the search makes many.
-_SEARCH_STEPS = 30_000
-# The beam's width stays in this range, however large or small the graph.
-_WIDTHS = range(12, 129)
+# A beam's width times the number of nodes, and its largest width. They bound the time of one placement, of which the
+# search makes many. The second pair is for deep models, whose plans gain 1 to 3% from it.
+_BEAMS = ((30_000, 128), (100_000, 48))
+_LEAST_WIDTH = 12
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def place(nodes: Sequence[Node]) -> Placement | None:
     reach = _highest_levels(nodes)
     if any(level < node.floor for level, node in zip(reach, nodes, strict=True)):
         return None
-    width = min(max(_SEARCH_STEPS // max(len(nodes), 1), _WIDTHS.start), _WIDTHS[-1])
+    width = max(_LEAST_WIDTH, *(min(steps // max(len(nodes), 1), most) for steps, most in _BEAMS))
     outlooks = _outlooks(nodes, reach)
     # A fresh input meets any demand for free, so the search need not tell its demands apart.
     top = max((node.ceiling + node.levels for node in nodes), default=0)
@@ -123,10 +123,12 @@ class _Step(NamedTuple):
         demands = 0 if self.own is None else others.pop(self.own)
         if demands not in self.known:
             self.known[demands] = _options(node, demands, self.reach)
+        rest = path.owed - self.outlook[_highest(demands)]
         for level, restored, seconds in self.known[demands]:
-            masks, owed, needed = others.copy(), path.owed - self.outlook[_highest(demands)], level + node.levels
+            masks, owed, needed = others.copy(), rest, level + node.levels
             for column, outlook in self.columns:
-                owed += max(outlook[needed] - outlook[_highest(masks[column])], 0)
+                if (more := outlook[needed] - outlook[_highest(masks[column])]) > 0:
+                    owed += more
                 masks[column] |= 1 << needed
             yield _Path(masks, path.seconds + seconds, owed, _Choice(level, restored, path.choices))
 
@@ -162,7 +164,7 @@ def _outlooks(nodes: Sequence[Node], reach: Sequence[int]) -> list[list[float]]:
 
 
 def _highest(demands: int) -> int:
-    return max(floor_log2(demands), 0)
+    return (demands >> 1).bit_length()
 
 
 @lru_cache(maxsize=1 << 14)

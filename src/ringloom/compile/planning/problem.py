@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from xdsl.ir import Operation, SSAValue
 
-from ringloom.ckks import CkksConfig
+from ringloom.ckks import CkksConfig, KeyRequest
 from ringloom.ckks.layout import Layout
 from ringloom.client.interface import Interface
 from ringloom.compile.analysis.depths import path_depths
@@ -40,6 +40,7 @@ from ringloom.compile.planning.levels import Levels, LevelSearch, depth_without_
 from ringloom.compile.planning.needs import is_restorable, need_of
 from ringloom.compile.planning.plan import Plan
 from ringloom.compile.planning.sharing import share_sites
+from ringloom.compile.planning.siblings import share_baby_steps
 from ringloom.compile.planning.sites import Menu, Need, Site
 from ringloom.compile.planning.unrolling import has_loops, unroll_to_fill
 from ringloom.compile.tensor import records
@@ -179,9 +180,13 @@ class Problem:
         arguments = enumerate(self.request.earlier.arguments if self.request.earlier else ())
         return LevelSearch(self.graph, costs, {at: x.depth for at, x in arguments if not x.public})
 
-    def _menu(self, costs: Costs) -> Menu:
+    @property
+    def _earlier_keys(self) -> KeyRequest | None:
         earlier = records.attached(self.compilation, Interface)
-        return Menu(costs, None if earlier is None else earlier.keys)
+        return None if earlier is None else earlier.keys
+
+    def _menu(self, costs: Costs) -> Menu:
+        return Menu(costs, self._earlier_keys)
 
     def place(self, costs: Costs, aim: Aim) -> Levels | None:
         """The fastest levels found whose bootstraps meet the aim, or else those that come nearest."""
@@ -224,11 +229,13 @@ class Problem:
         program, costs = self.compilation.program, self.costs(config)
         first = replace(first, carried=dict(zip(self.graph.carries, first.carried.values(), strict=True)))
         levels: Levels | None = first
-        if first.sites:
-            sites, menu = write_sites(self.graph, first, config), self._menu(costs)
-            share_sites(sites, menu, first.price)
+        sites = write_sites(self.graph, first, config)
+        is_stacked = share_baby_steps(self.compilation, self.graph, first, costs, self._earlier_keys)
+        if sites:
+            share_sites(sites, menu := self._menu(costs), first.price)
             if watches := [watch for op, site in sites.items() for watch in _state(op, site, menu.watch_levels)]:
                 self._watch(watches)
+        if first.sites or is_stacked:
             self._read()
             placed = {self.graph.vertex_of[op.results[0]]: site for op, site in sites.items()}
             levels = self._search(costs).best(

@@ -389,7 +389,10 @@ class Search:
             for name, step in _STEPS if option.shape else ():
                 assert option.shape is not None
                 shape = option.shape._replace(**{name: getattr(option.shape, name) + step})
-                other = self._shaped(shape, option.aim) if shape.stages in (2, 3) else None
+                config = shape.config(self._request.security) if shape.stages in (2, 3) else None
+                # Far more digits slow every key switch by more than one step can gain.
+                is_near = config and len(config.chain.digits) <= 1.5 * len(option.config.chain.digits) + 1
+                other = self._shaped(shape, option.aim) if is_near else None
                 if other and other.levels.share <= other.aim.share and _total(other) < _WORTH_A_CHANGE * _total(option):
                     option = other
         count, cheapest = len(option.config.chain.digits), option

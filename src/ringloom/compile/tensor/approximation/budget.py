@@ -152,7 +152,7 @@ def _choose(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts) -> 
             if judge.has_the_tail:
                 return fits, shares
             scores = judge.other_samples(fits)
-            if is_deep and not runs.is_undersampled and max(scores.values(), default=math.inf) <= allowed:
+            if is_deep and not runs.is_undersampled and max(scores.values(), default=0.0) <= allowed:
                 unseen = max(unseen, judge.add_tail(fits, scores) * allowed / SHARE)
             elif not judge.add_worst_samples(scores, max(measured), allowed):
                 return fits, shares

@@ -11,11 +11,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from ringloom.compile.passes.program import ReuseIntermediatesPass
 from ringloom.compile.tensor.cleanup import remove_dead_operations, share_equal_materials
 from ringloom.compile.tensor.emitter import Emitter, Materials, Traced, constant_of, material_of
-from ringloom.compile.tensor.maps.blocks import Block as MapBlock
 from ringloom.compile.tensor.maps.blocks import Dense, Identity, Ones, Sparse
 from ringloom.compile.tensor.maps.compose import compose, groups, scale_inputs, scale_outputs, scales_in_place
 from ringloom.compile.tensor.maps.constructors import diagonal_map
-from ringloom.compile.tensor.maps.linear_map import LinearMap
+from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 from ringloom.compile.tensor.scaling.pieces import join_pieces
 from ringloom.compile.tensor.values import shape_of, within
 from ringloom.ir.dialects import semantic
@@ -26,6 +25,8 @@ from ringloom.support.bits import ceil_log2
 
 # A sum or broadcast longer than this stays whole, as it takes only a logarithmic number of rotations.
 _LONG = 16
+# A layer with so many weights has some hundred diagonals.
+_LARGE = 2**14
 # The most products of entries that one merge may take.
 _TERMS = 2**26
 # A map is split over at most so many pieces of a tensor, as each part has rotations of its own.
@@ -91,13 +92,17 @@ def _kinds(linear: LinearMap) -> set[type]:
     return {type(factor.block) for factor in linear.factors}
 
 
-def _fills_up(block: MapBlock) -> bool:
-    """Whether it pads a long axis to the next power of two, into slots that are there anyway.
+def _spoils_diagonals(layer: LinearMap, own: list[Factor], others: list[Factor]) -> bool:
+    """Whether the `others` slice or pad a long axis, along which a layer's `own` factors only carry its rows.
 
-    Alone that is all but free. Merged, it would give each place on that axis diagonals of its own.
+    Its diagonals repeat along that axis, and merged they would fill the ring. In a large layer that costs more than
+    the level saves, and padding up to a power of two takes no level at all.
     """
-    rows, columns = block.shape
-    return isinstance(block, Sparse) and _LONG < columns < rows == 1 << ceil_log2(columns)
+    if not (layer.weighted and all(isinstance(factor.block, Identity) for factor in own)):
+        return False
+    is_large = any(block.weights.numel() >= _LARGE for block in layer.weighted)
+    shapes = (factor.block.shape for factor in others if isinstance(factor.block, Sparse))
+    return any(columns > _LONG and (is_large or columns < rows == 1 << ceil_log2(columns)) for rows, columns in shapes)
 
 
 class _Merger:
@@ -225,15 +230,18 @@ class _Merger:
         if (first, second) in self._refused:
             return None
         merged = compose(first, second) if self._keeps_structure(first, second) else None
-        if merged is not None and merged.count <= self._growth * (first.count + second.count):
+        # Flattening an image would hide the windows of the convolution that made it, which a client can gather.
+        hides_windows = (
+            merged and first.weighted and _is_relabelling(second) and len(merged.strides) < len(first.strides)
+        )
+        if merged is not None and not hides_windows and merged.count <= self._growth * (first.count + second.count):
             return merged
         self._refused.add((first, second))
         return None
 
     def _keeps_structure(self, first: LinearMap, second: LinearMap) -> bool:
         for group in groups(first, second):
-            is_carried = all(isinstance(factor.block, Identity) for factor in group.first)
-            if first.weighted and is_carried and any(_fills_up(factor.block) for factor in group.second):
+            if _spoils_diagonals(first, *group) or _spoils_diagonals(second, *group[::-1]):
                 return False
             if group.relabelled() is not None:
                 continue
