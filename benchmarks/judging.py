@@ -18,7 +18,11 @@ from ringloom.kernels.cpu.memory import pool
 TOLERANCE = 2e-2
 
 
-def add_options(parser: argparse.ArgumentParser, calibration: int) -> None:
+def options_of(
+    parser: argparse.ArgumentParser, arguments: list[str], data: str, calibration: int
+) -> argparse.Namespace | None:
+    """Adds the common options, parses them and sets the threads. None without `--data`, whose help is `data`."""
+    parser.add_argument("--data", type=Path, help=data)
     parser.add_argument("--calibrate", type=int, default=calibration, help="how many inputs to calibrate on")
     parser.add_argument("--simulate", type=int, help="how many others to simulate")
     parser.add_argument("--count", type=int, help="how many of those to run under encryption")
@@ -27,6 +31,12 @@ def add_options(parser: argparse.ArgumentParser, calibration: int) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--ranks", type=int, default=0, help="how many ranks of one thread repeat the last call")
     parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args(arguments)
+    if options.data is None:
+        print("Skipped: this needs --data, and downloads its model.")
+        return None
+    torch.set_num_threads(options.threads)
+    return options
 
 
 def judge(

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 import ringloom as rl
-from benchmarks.judging import TOLERANCE, add_options, judge
+from benchmarks.judging import TOLERANCE, judge, options_of
 
 Tokens = dict[str, Tensor]
 
@@ -72,13 +71,9 @@ def load(case: Case, data: Path, calibration: int) -> tuple[Callable[..., Tensor
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks pretrained", description=__doc__)
     parser.add_argument("--model", choices=CASES, default="tinybert")
-    parser.add_argument("--data", type=Path, help="a folder with sst2_train.tsv and sst2_dev.tsv: text, tab, label")
-    add_options(parser, calibration=256)
-    options = parser.parse_args(arguments)
-    if options.data is None:
-        print("Skipped: this needs --data, and downloads its model.")
+    data = "a folder with sst2_train.tsv and sst2_dev.tsv: text, tab, label"
+    if (options := options_of(parser, arguments, data, calibration=256)) is None:
         return
-    torch.set_num_threads(options.threads)
     case = CASES[options.model]
     function, calibration, others = load(case, options.data, options.calibrate)
     first, *_ = inputs = [

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import ringloom as rl
-from benchmarks.judging import TOLERANCE, add_options, judge
+from benchmarks.judging import TOLERANCE, judge, options_of
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 TESTED = 64
@@ -57,26 +57,22 @@ def read_photos(data: Path) -> Tensor:
     return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous() / 255
 
 
-def load(data: Path, calibration: int) -> tuple[nn.Module, Tensor, Tensor]:
+def load(data: Path, calibration: int, side: int = 224) -> tuple[nn.Module, Tensor, Tensor]:
     """The model, photos to calibrate on, and others."""
     from huggingface_hub import hf_hub_download
 
     model = ResNet18().eval().requires_grad_(False)
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    photos = (read_photos(data) - MEAN) / DEVIATION
+    photos = nn.functional.interpolate((read_photos(data) - MEAN) / DEVIATION, side, mode="bilinear", antialias=True)
     return model, photos[:-TESTED][:calibration], photos[-TESTED:]
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks resnet18", description=__doc__)
-    parser.add_argument("--data", type=Path, help=PHOTOS)
-    add_options(parser, calibration=96)
-    options = parser.parse_args(arguments)
-    if options.data is None:
-        print("Skipped: this needs --data, and downloads its model.")
+    parser.add_argument("--side", type=int, default=224, help="the size to which the photos are scaled")
+    if (options := options_of(parser, arguments, PHOTOS, calibration=96)) is None:
         return
-    torch.set_num_threads(options.threads)
-    model, calibration, others = load(options.data, options.calibrate)
+    model, calibration, others = load(options.data, options.calibrate, options.side)
 
     def build() -> rl.Circuit:
         return rl.build(model, others[:1], calibration=calibration, tolerance=TOLERANCE, guard=options.guard)

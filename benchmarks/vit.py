@@ -1,13 +1,11 @@
 """ViT-base (Dosovitskiy et al. 2021) on 224×224 photos: build time, simulated accuracy, and the report's estimates."""
 
 import argparse
-from pathlib import Path
 
-import torch
 from torch import Tensor
 
 import ringloom as rl
-from benchmarks.judging import TOLERANCE, add_options, judge
+from benchmarks.judging import TOLERANCE, judge, options_of
 from benchmarks.resnet18 import PHOTOS, read_photos
 
 SIMULATED = 32
@@ -15,15 +13,10 @@ SIMULATED = 32
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks vit", description=__doc__)
-    parser.add_argument("--data", type=Path, help=PHOTOS)
-    add_options(parser, calibration=32)
-    options = parser.parse_args(arguments)
-    if options.data is None:
-        print("Skipped: this needs --data, and downloads its model.")
+    if (options := options_of(parser, arguments, PHOTOS, calibration=32)) is None:
         return
     from transformers import AutoModelForImageClassification
 
-    torch.set_num_threads(options.threads)
     model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval().requires_grad_(False)
     photos = 2 * read_photos(options.data) - 1
     calibration, others = photos[:-SIMULATED][: options.calibrate], photos[-SIMULATED:]

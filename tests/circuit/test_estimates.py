@@ -1,5 +1,6 @@
 """Seeded random deep programs meet their tolerance, and the report's error brackets the measured one."""
 
+import math
 import random
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 import ringloom as rl
 from ringloom.backend import OperationBackend
+from ringloom.circuit import execution
 from ringloom.circuit.execution import lower_circuit
 from ringloom.ir.dialects import fusion
+from ringloom.rns.queueing import queueing
 from tests.circuit.running import run
 
 CONFIG = rl.CkksConfig.for_bootstrapping(8, 20, None, max_depth=5)
@@ -91,6 +94,22 @@ def test_a_large_circuit_that_bootstraps_runs_unfused(monkeypatch):
     assert (run(circuit, xs[0]) - function(xs[0])).abs().max() <= circuit.report().allowed[0]
     lowered = lower_circuit(circuit.compilation, CONFIG, OperationBackend())
     assert not any(isinstance(op, fusion.Region) for op in lowered.program.walk())
+
+
+@pytest.mark.parametrize("memory", [None, 1e8])
+def test_kernels_that_run_out_of_order_give_the_same_bits(memory, same_masks, monkeypatch):
+    def function(x):
+        return rl.repeat(8, lambda x: 0.6 * x * x.roll(1) + 0.3, x) + x.sum() / 100
+
+    xs, sizes = torch.rand(16, 100, dtype=torch.float64), []
+    circuit = rl.build(function, xs[0], calibration=xs, security=None, config=CONFIG)
+    client = circuit.new_client()
+    server, request = circuit.server(client.evaluation_keys, memory=memory), client.encrypt(xs[0])
+    monkeypatch.setattr(execution, "queueing", lambda size: sizes.append(size) or queueing(size))
+    alone = server(request)
+    monkeypatch.setattr("ringloom.support.threads.in_all", lambda: 3)
+    assert torch.equal(server(request).chunks[0][0].data, alone.chunks[0][0].data)
+    assert len(sizes) == 1 and 0 < sizes[0] <= (memory or math.inf) / 4
 
 
 def test_the_time_of_a_large_model_includes_encoding_its_weights(monkeypatch):

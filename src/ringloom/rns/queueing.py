@@ -1,8 +1,8 @@
 """Runs the kernels of a long computation out of order, while its Python runs ahead of them.
 
 Two cores do more with a kernel each than with half the limbs of one, which they have to pass back and forth. So a call
-waits in a queue until its operands are there, and a free thread starts the oldest such call. A thread with none to start
-joins one that is running. The caller's thread is one of them, whenever it is far enough ahead or needs a result.
+waits in a queue until its operands are there, and a free thread starts the oldest such call. A thread with none to
+start joins one that is running. The caller's thread is one of them, whenever it is far enough ahead or needs a result.
 
 Results get their memory only when their call starts. So the queue costs the memory of what has run out of turn, and of
 the operands that the caller has made for calls to come. It keeps each of the two under half of its bytes.
@@ -57,7 +57,7 @@ class _Pending(Promised):
     call: _Call | None
 
     @property
-    def data(self) -> Array:  # type: ignore[override]
+    def data(self) -> Array:
         if (call := self.call) is not None:
             call.queue.finish(call)
             if self.call is not None:
@@ -81,13 +81,14 @@ class KernelQueue:
     def submit(
         self, plan: SharedPlan, operands: list[Residues | Array], buffers: Sequence[Buffer], device: Place
     ) -> list[Residues]:
-        self._threads = threads.allowed() + self._team.helpers
+        self._threads = threads.in_all()
         call = _Call(self, self._count, plan.starter(self._threads), plan.most_threads, operands)
         call.results = results = [_Pending(each, device, call=call) for each in buffers]
         for x in operands:
-            if isinstance(x, Residues) and not isinstance(x, _Pending) and x not in _resident:
-                _resident.add(x)
+            is_own = isinstance(x, _Pending) and ((earlier := x.call) is None or earlier.queue is self)
+            if isinstance(x, Residues) and not is_own and x not in _resident:
                 call.held += x.data.nbytes
+                _resident.add(x)
         with self._lock:
             for earlier in {x.call for x in operands if isinstance(x, _Pending) and x.call is not None}:
                 earlier.followers.append(call)

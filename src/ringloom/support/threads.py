@@ -34,13 +34,17 @@ def workers() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=workers.cache_clear)
 
 
+def in_all() -> int:
+    """As `torch.set_num_threads` says where PyTorch is loaded, and else one for each core."""
+    if (count := getattr(_local, "count", None)) is not None:
+        return int(count)
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch else cores()
+
+
 def allowed() -> int:
-    """As `torch.set_num_threads` says where PyTorch is loaded, and else one for each core. Inside `share`, it is 1."""
-    if getattr(_local, "is_sharing", False):
-        return 1
-    if (count := getattr(_local, "count", None)) is None:
-        count = torch.get_num_threads() if (torch := sys.modules.get("torch")) else cores()
-    return max(int(count) - getattr(_local, "team", _ALONE).helpers, 1)
+    """Those of `in_all` that are not helping the calling thread already. Inside `share`, it is 1."""
+    return 1 if getattr(_local, "is_sharing", False) else max(in_all() - getattr(_local, "team", _ALONE).helpers, 1)
 
 
 @contextmanager
@@ -59,7 +63,7 @@ def cores() -> int:
 
 
 def allow(count: int) -> None:
-    """Sets `allowed` for the calling thread alone."""
+    """Sets `in_all` for the calling thread alone."""
     _local.count = count
 
 

@@ -73,6 +73,14 @@ def test_one_tally_prices_a_recipe_at_any_depth_and_under_any_configuration(lowe
         assert (size > 0) == (seconds > 0) == (lower is mixed)
 
 
+@pytest.mark.parametrize("is_even", [False, True])
+def test_a_long_series_is_priced_as_it_runs(is_even):
+    series = np.random.default_rng(0).normal(size=63) * (1 - is_even * (np.arange(63) % 2))
+    recipe, counter = recipe_of(lambda r, x: r.polynomial(x, series)), CostCounter(CONFIG)
+    counter.polynomial(fresh(CONFIG), series)
+    assert Costs(CONFIG, {}).operation(logical.Add.create(), recipe, 0) == pytest.approx(counter.seconds)
+
+
 def test_the_noise_of_a_factor_grows_by_the_size_of_the_other():
     recipe = Recipe(Layout((), (), ()), inputs=[[Part()], [Part()]])
     recipe.outputs = [recipe.multiply(recipe.rotate(recipe.inputs[0][0], 1), recipe.inputs[1][0])]

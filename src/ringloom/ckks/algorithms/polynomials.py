@@ -123,8 +123,9 @@ class Powers(Generic[V]):
 
     def evaluate(self, coefficients: Slots, result: State, babies: int | None = None) -> V:
         """Σ coefficients[k]·B_k in the state `result`. Powers below `babies` are summed directly."""
-        # About the square root of the degree, rounded up where the odd powers are not needed.
-        babies = babies or 1 << (ceil_log2(len(coefficients)) + (not coefficients[3::2].any())) // 2
+        # About the square root of the degree, rounded up where no odd powers are needed but the first few.
+        is_even = not coefficients[max(3, len(coefficients) // 16 | 1) :: 2].any()
+        babies = babies or 1 << (ceil_log2(len(coefficients)) + is_even) // 2
         depth = result.depth - 1
         scale = result.scale * self._ev.config.group(depth)
         terms: list[tuple[int, Sequence[V]]] = []

@@ -41,7 +41,9 @@ def timings(device: Device) -> Iterator[Timing]:
     wide, narrow = switching.basis, switching.modulus
 
     def ones(count: int, basis: range) -> Residues:
-        return Residues(runner.empty((count, len(basis), config.n)).fill_(1), basis)
+        data = runner.empty((count, len(basis), config.n))
+        data[...] = 1
+        return Residues(data, basis)
 
     def key() -> list[Residues]:
         return [ones(len(switching.digits), wide) for _ in range(2)]

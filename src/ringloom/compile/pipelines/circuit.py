@@ -17,6 +17,7 @@ The passes on whole tensors, in order:
   sum of the pieces, and a narrow matrix after a `cat` of a few pieces merges into each.
 - `fold-scales`: stores each value times a constant, chosen so that multiplications by constants vanish and values are
   near 1.
+- `unfold-convolutions`: writes a large convolution on an image that fills its slots as a gather and a dense layer.
 - `measure-values`: records each value's magnitude and its sensitivity to noise, from which the parameters follow.
 """
 
@@ -35,6 +36,7 @@ from ringloom.compile.tensor.approximation.fuse_functions import FuseFunctionsPa
 from ringloom.compile.tensor.hoist_slices import HoistSlicesPass
 from ringloom.compile.tensor.scaling.fold_scales import FoldScalesPass
 from ringloom.compile.tensor.scaling.merging import MergeLinearMapsPass
+from ringloom.compile.tensor.unfold_convolutions import UnfoldConvolutionsPass
 from ringloom.pipeline import Pass, Pipeline
 
 
@@ -51,6 +53,7 @@ def tensor_passes() -> tuple[Pass, ...]:
         ApproximateFunctionsPass(),
         MergeLinearMapsPass(),
         FoldScalesPass(),
+        UnfoldConvolutionsPass(),
         MeasureValuesPass(),
     )
 

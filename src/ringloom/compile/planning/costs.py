@@ -127,7 +127,9 @@ class Costs:
         if (counter := self._counted.get((call, depth))) is None:
             counter, scale = CostCounter(self.config, self.model), self.config.scale_at(depth)
             operands = [State(depth, scale ** x[0], x[1]) if isinstance(x, tuple) else x for x in call.operands]
-            attributes = {"shift": 1, "depth": depth + call.levels, "coefficients": list(call.nonzero_terms)}
+            # Equal coefficients would cancel as a Chebyshev series is divided, and leave far less to do.
+            series = [is_there / (1 + math.pi * k) for k, is_there in enumerate(call.nonzero_terms)]
+            attributes = {"shift": 1, "depth": depth + call.levels, "coefficients": series}
             _COUNTS[call.kind](counter, attributes, *operands)
             self._counted[call, depth] = counter
         return counter

@@ -1,7 +1,7 @@
 """Lets layers that read one tensor share its baby steps, as an attention's queries, keys and values do.
 
-Their weights are stacked into one matrix, whose results lie in different ciphertexts, so that each layer then only picks
-its own. They all run at the level of the highest, and so this follows placement and is priced at those levels.
+Their weights are stacked into one matrix, whose results lie in different ciphertexts, so that each layer then only
+picks its own. They all run at the level of the highest, so this follows placement and is priced at those levels.
 """
 
 import math
@@ -17,7 +17,6 @@ from xdsl.ir import Operation
 from ringloom.ckks import KeyRequest
 from ringloom.ckks.layout import IndexBit, Layout
 from ringloom.compile.ops.linear import lower_map
-from ringloom.compile.ops.table import meaning_of
 from ringloom.compile.packing.axes import split_view
 from ringloom.compile.packing.pack import LEVELS
 from ringloom.compile.packing.recipe import PARTIAL, Part, Recipe
@@ -30,7 +29,7 @@ from ringloom.compile.tensor.maps.constructors import make_map
 from ringloom.compile.tensor.maps.linear_map import Factor, LinearMap
 from ringloom.compile.tensor.values import Facts, facts_of, layout_of, set_facts, set_layout
 from ringloom.ir import Builder, get_attribute, set_attribute
-from ringloom.ir.dialects.tensor import LinearOp
+from ringloom.ir.dialects import logical
 from ringloom.pipeline import Compilation
 
 # The stack holds a copy of the weights, which has to repay its memory: it may take this share of their time.
@@ -68,7 +67,7 @@ def share_baby_steps(
     """Stacks layers where that is faster, within the `keys` of an interface if there is one. Says whether it did."""
     families: dict[Hashable, list[_Layer]] = defaultdict(list)
     for vertex, level in zip(graph.vertices, levels.placement.levels, strict=True):
-        if (op := vertex.op) and meaning_of(op) is LinearOp and vertex.levels == 1 and not get_attribute(op, PARTIAL):
+        if isinstance(op := vertex.op, logical.Linear) and vertex.levels == 1 and not get_attribute(op, PARTIAL):
             depth = costs.config.max_depth - level - 1
             if layer := _as_layer(op, material_of(op, compilation.material_bindings), depth):
                 scale = layer.dense.column_scale
@@ -133,11 +132,10 @@ def _rewrite(layers: Sequence[_Layer], compilation: Compilation) -> None:
     earliest = next(op for op in ops[0].parent.ops if op in ops) if ops[0].parent else ops[0]
     builder = replace(Builder.before(earliest), location=earliest.location)
     kind, symbol = tensor_type(layout.shape, True), compilation.bind("map", linear)
-    stacked = builder.emit(type(earliest), earliest.operands[0], type=kind, material=symbol)
+    stacked = builder.create(logical.Linear, earliest.operands, [kind], {"material": symbol, LEVELS: 1}).result
     set_layout(stacked, layout)
     sizes, sensitivities = zip(*(facts_of(op.results[0]) for op in ops), strict=True)
     set_facts(stacked, Facts(max(sizes), math.hypot(*sensitivities)))
-    set_attribute(stacked.owner, LEVELS, 1)
     for number, (op, own, _, order, _) in enumerate(layers):
         pick = Sparse((1, len(layers)), torch.tensor([0]), torch.tensor([number]), torch.ones(1, dtype=torch.float64))
         kept = (Factor((1 + at,), (axis,), Identity(own.output_shape[axis])) for at, axis in enumerate(order))

@@ -1,7 +1,7 @@
 """Generates the loop that fills diagonals from a map's weights, in one pass and without the GIL.
 
-A value joins a place in a table of rows to a place in a table of columns. It is the product of their factors, and of one
-weight for each `Separable` that has some, or zero where any of those has no entry.
+A value joins a place in a table of rows to a place in a table of columns. It is the product of their factors, and of
+one weight for each `Separable` that has some, or zero where any of those has no entry.
 """
 
 import ctypes

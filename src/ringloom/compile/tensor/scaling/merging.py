@@ -231,10 +231,8 @@ class _Merger:
             return None
         merged = compose(first, second) if self._keeps_structure(first, second) else None
         # Flattening an image would hide the windows of the convolution that made it, which a client can gather.
-        hides_windows = (
-            merged and first.weighted and _is_relabelling(second) and len(merged.strides) < len(first.strides)
-        )
-        if merged is not None and not hides_windows and merged.count <= self._growth * (first.count + second.count):
+        windows = len(first.strides) if first.weighted and _is_relabelling(second) else 0
+        if merged and len(merged.strides) >= windows and merged.count <= self._growth * (first.count + second.count):
             return merged
         self._refused.add((first, second))
         return None
