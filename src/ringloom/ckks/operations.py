@@ -156,6 +156,14 @@ def sum_products(
     return divide(ev, total, basis) if key is None else relinearize(ev, total, key, switching, basis)
 
 
+def weighted_sums(
+    ev: RnsEvaluator[P], xs: Sequence[Parts[P]], rows: Sequence[Sequence[tuple[int, Parts[P]]]], basis: range
+) -> list[Parts[P]]:
+    """For each row of pairs (i, plaintext), Σ xs[i]·plaintext modulo `basis`."""
+    products = ((multiply(ev, xs[i], weight, basis) for i, weight in row) for row in rows)
+    return [reduce(lambda a, b: add(ev, a, b, basis), terms) for terms in products]
+
+
 class Products(NamedTuple):
     """For each sum, pairs of positions among baby steps and diagonals. Equal ones share a kernel."""
 

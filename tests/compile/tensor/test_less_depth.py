@@ -1,16 +1,12 @@
 """What the samples let softmax and normalisation do without."""
 
-import math
-
-import pytest
 import torch
 import torch.nn.functional as F
 
 from ringloom.compile.analysis.evaluate import Evaluator
 from ringloom.compile.frontends.model.capture import capture_circuit
-from ringloom.compile.ops import arcsine
 from ringloom.compile.ops.one_hot import Indices
-from ringloom.compile.tensor import chebyshev, records
+from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation import budget
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.signature import Signature
@@ -55,26 +51,6 @@ def test_each_squaring_of_a_softmax_takes_one_level_of_its_scores():
                 products[y] = max(counts, default=0) + isinstance(op, semantic.Multiply)
     # One for the factor of the last round, and one for the division.
     assert squarings >= 3 and max(products.values()) == squarings + 2
-
-
-@pytest.mark.parametrize("function", [F.relu, lambda x: F.gelu(12 * x)], ids=["relu", "gelu"])
-def test_a_deep_network_fits_only_the_even_part_where_an_interval_is_nearly_centred(function):
-    torch.manual_seed(0)
-    shifts = [0.02 * step for step in range(7)] + [0.8]
-    x = 2 * torch.rand(41, 1, 64, dtype=torch.float64) - 1
-    *centred, other = fits(prepared(lambda x: sum(function(x.roll(at, 1) + y) for at, y in enumerate(shifts)), x, 4e-3))
-    assert all(fit.low == -fit.high and not fit.coefficients[3::2].any() for fit in centred)
-    assert other.low > -other.high / 2 and other.coefficients[3::2].any()
-
-
-def test_the_arcsine_adds_few_odd_terms_to_an_even_series():
-    x = chebyshev.nodes(8192)
-    series = chebyshev.least_squares(x.relu(), torch.ones_like(x), 510)
-    series[3::2], angle = 0, 2 * torch.pi / 2**4
-    composed = arcsine.composed(tuple(series.tolist()), angle)
-    errors = chebyshev.Series(composed)((x * angle).sin() / math.sin(angle)), chebyshev.Series(series)(x)
-    assert 0 < composed[3::2].count_nonzero() <= 4
-    assert (errors[0] - x.relu()).abs().max() < 1.1 * (errors[1] - x.relu()).abs().max()
 
 
 def test_a_large_mean_is_taken_off_before_the_square():

@@ -6,6 +6,7 @@ relinearization and one rescale, and each quotient q is computed in the same way
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
@@ -20,10 +21,14 @@ if TYPE_CHECKING:
     from ringloom.ckks.evaluators.base import CkksEvaluator
 
 V = TypeVar("V")
+Terms = Sequence[tuple[int, Sequence[V]]]
+"""Each is an integer and its factors."""
 
 BASES = ("chebyshev", "power", "monomial")
 # How far the scale of a power may lie from the primes that rescale it, before constants or powers lose their bits.
 _DRIFT_BITS = 12
+# So many sums of one depth share the reading of their powers.
+_TOGETHER = 12
 
 
 def _checked(coefficients: Values, basis: str, interval: Sequence[float]) -> tuple[Slots, float, float]:
@@ -70,6 +75,15 @@ def evaluate(
         x = x if round(slope) == 1 else ev.adjusted(x, Adjustment(state.depth, round(slope), state))
         x = ev.add_plaintext(x, offset) if offset else x
     return Powers(ev, x, chebyshev=basis == "chebyshev").evaluate(array, result)
+
+
+@dataclass(eq=False)
+class _Sum(Generic[V]):
+    """Its `quotients`, each times a power, and its `terms` with constants."""
+
+    result: State
+    quotients: list[tuple["_Sum[V]", int]]
+    terms: list[tuple[int, Sequence[V]]]
 
 
 class Powers(Generic[V]):
@@ -123,21 +137,34 @@ class Powers(Generic[V]):
 
     def evaluate(self, coefficients: Slots, result: State, babies: int | None = None) -> V:
         """Σ coefficients[k]·B_k in the state `result`. Powers below `babies` are summed directly."""
-        # About the square root of the degree, rounded up where no odd powers are needed but the first few.
-        is_even = not coefficients[max(3, len(coefficients) // 16 | 1) :: 2].any()
-        babies = babies or 1 << (ceil_log2(len(coefficients)) + is_even) // 2
-        depth = result.depth - 1
+        # About the square root of the degree, rounded up where the odd powers are not needed.
+        babies = babies or 1 << (ceil_log2(len(coefficients)) + (not coefficients[3::2].any())) // 2
+        sums: list[_Sum[V]] = []
+        self._split(coefficients, result, babies, sums)
+        short: dict[_Sum[V], Terms[V]] = {}
+        values: dict[_Sum[V], V] = {}
+        for at, own in enumerate(sums):
+            if own not in short:
+                alike = [each for each in sums[at:] if each.result.depth == own.result.depth][:_TOGETHER]
+                summed = self._ev.weighted_sums([each.terms for each in alike], own.result.depth - 1)
+                short.update(zip(alike, summed, strict=True))
+            products = [(1, (values.pop(quotient), self[giant])) for quotient, giant in own.quotients]
+            values[own] = self._ev.sum_products([*products, *short.pop(own)], own.result)
+        return values[sums[-1]]
+
+    def _split(self, coefficients: Slots, result: State, babies: int, sums: list[_Sum[V]]) -> None:
+        """Appends the sums that make up a series, each after its quotients."""
+        depth, own = result.depth - 1, _Sum[V](result, [], [])
         scale = result.scale * self._ev.config.group(depth)
-        terms: list[tuple[int, Sequence[V]]] = []
         while (degree := len(coefficients) - 1) > 1 and (degree >= babies or self._depth_of(degree) > depth):
             giant = 1 << floor_log2(degree)
             quotient, coefficients = self._divide(coefficients, giant)
             if len(quotient) == 1:
-                terms.append(self._term(quotient[0], giant, depth, scale))
+                own.terms.append(self._term(quotient[0], giant, depth, scale))
             else:
-                factor = self.evaluate(quotient, State(depth, self._cofactor(giant, depth, scale)), babies)
-                terms.append((1, (factor, self[giant])))
+                self._split(quotient, State(depth, self._cofactor(giant, depth, scale)), babies, sums)
+                own.quotients.append((sums[-1], giant))
         for k, coefficient in reversed(list(enumerate(coefficients))):
-            if coefficient or not terms:
-                terms.append(self._term(coefficient, k, depth, scale))
-        return self._ev.sum_products(terms, result)
+            if coefficient or not (own.terms or own.quotients):
+                own.terms.append(self._term(coefficient, k, depth, scale))
+        sums.append(own)

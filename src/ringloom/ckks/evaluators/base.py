@@ -14,6 +14,7 @@ import numpy as np
 
 from ringloom.ckks import state as equations
 from ringloom.ckks.algorithms import diagonals, polynomials
+from ringloom.ckks.algorithms.polynomials import Terms
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap.steps import refresh
 from ringloom.ckks.bootstrap.variant import Request, Variant, request, usual_variant
@@ -87,6 +88,10 @@ class CkksEvaluator(ABC, Generic[V]):
 
     def _change_domain(self, x: V, result: State) -> V:
         return self.with_state(x, result)
+
+    def weighted_sums(self, sums: Sequence[Terms[V]], depth: int) -> Sequence[Terms[V]]:
+        """Terms with constants for several `sum_products` at a depth. An evaluator may add some of them up ahead."""
+        return sums
 
     def has_key(self, name: KeyName, depth: int) -> bool:
         return True

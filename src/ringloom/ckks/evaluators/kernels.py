@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from ringloom.ckks import operations
+from ringloom.ckks.algorithms.polynomials import Terms
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.cache import Cache, shared_cache
 from ringloom.ckks.encoding import Slots, encode_rows
@@ -37,6 +38,8 @@ _LARGE_ROTATIONS, _LARGE_RING = 4, 1 << 15
 # So many inputs of a matrix share the reading of a key. With more, their digits leave the cache.
 _TOGETHER = 2
 _SMALL_KEYS_PER_KERNEL = 8
+# A sum of fewer products gains nothing from being stored before it is rescaled.
+_LEAST_WEIGHTED = 7
 
 
 class KernelEvaluator(CkksEvaluator[Value]):
@@ -139,6 +142,20 @@ class KernelEvaluator(CkksEvaluator[Value]):
             self.config.basis(result.depth),
         )
         return self._result(result, residues, *operands)
+
+    def weighted_sums(self, sums: Sequence[Terms[Value]], depth: int) -> Sequence[Terms[Value]]:
+        """One kernel reads each power once for all the sums, where limbs stay in a cache meanwhile."""
+        products = [[factors for _, factors in terms if len(factors) == 2] for terms in sums]
+        if not self.runner.inlines or len(sums) < 2 or min(map(len, products)) < _LEAST_WEIGHTED:
+            return sums
+        powers = list(dict.fromkeys(x for pairs in products for x, _ in pairs))
+        rows = [[(powers.index(x), weight.residues) for x, weight in pairs] for pairs in products]
+        totals = self.runner.run(operations.weighted_sums, [x.residues for x in powers], rows, self.config.basis(depth))
+        found = []
+        for terms, ((x, weight), *_), total in zip(sums, products, totals, strict=True):
+            whole = self._result(State(depth, x.scale * weight.scale), total, x)
+            found.append([(1, (whole,)), *(term for term in terms if len(term[1]) < 2)])
+        return found
 
     def raise_modulus(self, x: Value, matrix: BlockMatrix | None, diagonal_scale: float, result: State) -> Value:
         config, run, depth = self.config, self.runner.run, result.depth

@@ -12,22 +12,15 @@ from torch import Tensor
 
 from ringloom.compile.tensor import chebyshev
 
-# The last coefficient of a fit is no larger than its error, so a term of this share of it is negligible.
-_SLIGHT = 0.1
-# A shorter series may be exact.
-_SHORT = 32
-
 
 @lru_cache(maxsize=1024)
 def composed(coefficients: tuple[float, ...], angle: float) -> Tensor:
-    """An odd or even series stays so. A line beside an even one keeps only its terms above the series' error."""
+    """An odd or even series stays so."""
     u = chebyshev.nodes(4 * len(coefficients) + 32)
     series = 2 * chebyshev.moments(_series(coefficients)((u * math.sin(angle)).asin() / angle), len(coefficients))
     series[0] /= 2
     for parity in range(2):
         series[parity::2] *= any(coefficients[parity::2])
-    if len(coefficients) > _SHORT and not any(coefficients[3::2]):
-        series[3::2] *= series[3::2].abs() > _SLIGHT * abs(coefficients[-1])
     return series
 
 

@@ -12,10 +12,9 @@ from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.sensitivity import Influence
 from ringloom.compile.tensor import chebyshev
 from ringloom.compile.tensor.approximation.doubts import Doubts
-from ringloom.compile.tensor.approximation.fits import Fit, needed_depth, on_nodes, series_depths, series_fit, step_fits
+from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_depths, series_fit, step_fits
 from ringloom.compile.tensor.approximation.gaps import is_flagging
 from ringloom.compile.tensor.emitter import formula_of
-from ringloom.compile.tensor.formula import Formula
 
 # The points at which a fit's error is found: sixteen for each turn of the longest series.
 _GRID = 2**15
@@ -30,33 +29,12 @@ _NEGLIGIBLE = 1e-6
 # A relative error is bounded on the samples' range, widened by this factor at both ends. Beyond, it counts this much.
 _NEAR = 2.0
 _OUTSIDE = 0.3
-# A program of so many functions has bootstraps, so that a level more here and there costs it little.
-_BOOTSTRAPPED = 8
-# An interval is centred if that widens it by no more than this, and a fit within `_CLOSE` has at least this depth.
-_WIDENING = 1.25
-_CLOSE, _LONG_DEPTH = 1e-3, 6
 
 
 def near_range(op: Operation, ranges: Ranges) -> tuple[float, float]:
     """Where the relative error that a function of a positive operand asks for has to hold."""
     seen = ranges.seen.get(op.operands[0])
     return (seen.low / _NEAR, seen.high * _NEAR) if seen else (-math.inf, math.inf)
-
-
-def _pays_to_centre(formula: Formula, low: float, high: float) -> bool:
-    """Whether to fit on an interval around zero, where the function is an even one plus a line, as ReLU and GELU are.
-
-    Its series then has half the terms, and a long one takes two thirds of the time. But a series resolves the middle
-    only as well as the geometric mean of the ends allows, so the interval must be nearly centred already.
-    """
-    radius = max(-low, high)
-    if not low < 0 < high or radius > _WIDENING * math.sqrt(-low * high):
-        return False
-    x = on_nodes(0, radius, _BINS)
-    y, mirrored = formula(x), formula(-x)
-    slopes, size = (y - mirrored) / x, y.abs().max() + mirrored.abs().max()
-    is_even = ((slopes - slopes[0]) * x).abs().max() <= 1e-9 * size
-    return bool(is_even and (y * mirrored).min() <= 0) and needed_depth(formula, low, high, _CLOSE) >= _LONG_DEPTH
 
 
 class Candidate(NamedTuple):
@@ -87,9 +65,6 @@ class CandidateFits:
         self, op: Operation, ranges: Ranges, doubts: Doubts, influences: Sequence[Influence], exactness: Tensor
     ) -> None:
         formula, (low, high, _), line = formula_of(op), doubts.domains[op], doubts.lines[op]
-        self._is_even = len(doubts.domains) >= _BOOTSTRAPPED and _pays_to_centre(formula, low, high)
-        if self._is_even:
-            low, high = -max(-low, high), max(-low, high)
         self._formula, self._low, self._high, self._line = formula, low, high, line
         self._keeps_all = "relative" in op.attributes or "share" in op.attributes
         self._flags, self._undersampled = is_flagging(op, ranges.runs), ranges.runs.is_undersampled
@@ -113,8 +88,6 @@ class CandidateFits:
             bins = ((2 * x - low - high) / (high - low)).clamp(-1, 1).acos() * (_BINS / math.pi)
             mass = relative.square().sum((0, 1)).double().flatten()
             self._density += torch.bincount(bins.long().clamp_max(_BINS - 1).flatten(), mass, _BINS)
-        if self._is_even:
-            self._density = self._density + self._density.flip(0)
         self._known: list[Candidate] = []
         self._more = self._rough(*near_range(op, ranges)) if "relative" in op.attributes else self._by_depth()
 
@@ -168,10 +141,12 @@ class CandidateFits:
             )
             importance = self._importance(values)
             weights = self._weights(len(values), degree) * importance**2
-            candidate = self._assess(self._fit(chebyshev.least_squares(values, weights, degree)))
+            candidate = self._assess(
+                series_fit(self._low, self._high, chebyshev.least_squares(values, weights, degree))
+            )
             # The minimax fit is at most a few times closer, so it is not tried for one that errs 100 times too much.
             if candidate.typical < candidate.error < 100:
-                other = self._assess(self._fit(chebyshev.minimax(values, importance, degree)))
+                other = self._assess(series_fit(self._low, self._high, chebyshev.minimax(values, importance, degree)))
                 candidate = min(candidate, other, key=lambda each: each.error)
             yield candidate
             exact = (candidate.fit(self._grid) - self._values).abs().max() < 1e-8 * self._values.abs().max()
@@ -182,11 +157,6 @@ class CandidateFits:
             closest = {fit.depth: fit for fit in fits}
             yield from (self._assess(closest[depth]) for depth in sorted(closest))
 
-    def _fit(self, series: Tensor) -> Fit:
-        if self._is_even:
-            series[3::2] = 0
-        return series_fit(self._low, self._high, series)
-
     def _weights(self, count: int, degree: int) -> Tensor:
         """Where the samples' errors matter, blurred so that the fit cannot follow single samples."""
         distance = torch.arange(_BINS)[:, None] - torch.arange(_BINS)
@@ -195,8 +165,7 @@ class CandidateFits:
         return torch.nn.functional.interpolate(weights[None, None], count, mode="linear")[0, 0]
 
     def _assess(self, fit: Fit) -> Candidate:
-        counted = ~fit.in_gap(self._grid) & (fit.low <= self._grid) & (self._grid <= fit.high)
-        error = ((fit(self._grid) - self._values) * self._importance(self._values))[counted]
+        error = ((fit(self._grid) - self._values) * self._importance(self._values))[~fit.in_gap(self._grid)]
         worst = self._peaks * error.abs().max()
         if self._undersampled:
             worst = worst.maximum(
