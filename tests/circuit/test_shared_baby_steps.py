@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ringloom as rl
-from ringloom.compile.planning import problem
+from ringloom.compile.planning import problem, siblings
 from tests.circuit.running import run
 
 X = torch.randn(17, 16, 64, generator=torch.Generator().manual_seed(0))
@@ -51,3 +51,17 @@ def test_an_interface_serves_retrained_layers_whether_it_was_made_for_shared_ste
     second = build(function := three_layers(1, False), interface=first.interface)
     assert is_right(second, function)
     assert second.summary.rotations <= first.summary.rotations
+
+
+def test_two_tables_share_the_baby_steps_of_their_look_ups(monkeypatch):
+    tables = torch.randn(2, 300, 32, generator=torch.Generator().manual_seed(0))
+    ids, stack, stacked = torch.arange(300).reshape(-1, 10), siblings._rewrite, []
+    monkeypatch.setattr(siblings, "_rewrite", lambda *given: stacked.append(stack(*given)))
+
+    def function(ids):
+        return tables[0][ids] * tables[1][ids]
+
+    circuit = rl.build(function, ids[0], calibration=ids[1:], security=None)
+    for result in (run(circuit, ids[0]), circuit.simulate(ids[0])):
+        assert (result - function(ids[0])).abs().max() <= circuit.report().allowed[0]
+    assert stacked

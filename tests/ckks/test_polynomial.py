@@ -29,7 +29,7 @@ def test_every_degree_and_pattern_takes_the_least_depth(basis):
 
 
 @pytest.mark.parametrize("basis", KINDS)
-@pytest.mark.parametrize("degree", [0, 1, 2, 3, 8, 15, 63])
+@pytest.mark.parametrize("degree", [0, 1, 2, 3, 8, 15, 63, 127])
 def test_it_matches_numpy_under_encryption(basis, degree):
     rig = make_rig(CONFIG)
     values, coefficients = rig.values(2), rig.random.uniform(-1, 1, degree + 1)

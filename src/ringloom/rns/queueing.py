@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet, ref
 
 from ringloom.kernels.cpu import memory
 from ringloom.kernels.device import SharedPlan
@@ -23,7 +23,6 @@ from ringloom.kernels.language import Buffer
 from ringloom.rns.tracing import Promised, Residues
 from ringloom.support import threads
 from ringloom.support.arrays import Array, Place
-from ringloom.support.collector import collector_paused
 from ringloom.support.errors import DeviceError
 
 # The calls of a few bootstraps, so that the next one can run beside the oldest.
@@ -75,7 +74,7 @@ class KernelQueue:
         self._open: dict[int, _Call] = {}
         self._ready: list[int] = []
         self._running: list[_Call] = []
-        self._numbers: WeakKeyDictionary[_Pending, int] = WeakKeyDictionary()
+        self._early: list[tuple[int, ref[_Pending]]] = []
         self._count = self._held = self._threads = 0
 
     def submit(
@@ -137,17 +136,20 @@ class KernelQueue:
         return True
 
     def _may_start(self) -> bool:
-        if not self._ready or (oldest := next(iter(self._open))) == self._ready[0]:
-            return bool(self._ready)
-        early = [x for x, number in self._numbers.items() if number > oldest]
-        return sum(x.nbytes for x in (*early, *self._open[self._ready[0]].results)) <= self._room
+        if not self._ready:
+            return False
+        oldest, call = next(iter(self._open)), self._open[self._ready[0]]
+        self._early = [(number, x) for number, x in self._early if number > oldest and x() is not None]
+        alive = filter(None, (x() for _, x in self._early))
+        return call.number == oldest or sum(x.nbytes for x in (*alive, *call.results)) <= self._room
 
     def _started(self, call: _Call) -> _Call:
         """Nothing changes if there is no memory for it."""
         outputs = [memory.empty(x.shape) for x in call.results]
         call.job = call.start([*(x.data if isinstance(x, Residues) else x for x in call.operands), *outputs])
         for x, data in zip(call.results, outputs, strict=True):
-            x.__dict__["data"], self._numbers[x] = data, call.number
+            x.__dict__["data"] = data
+            self._early.append((call.number, ref(x)))
         self._ready.remove(call.number)
         heapq.heapify(self._ready)
         self._running.append(call)
@@ -187,8 +189,7 @@ def queueing(nbytes: int) -> Iterator[None]:
     """This thread's calls of CPU kernels go through a queue of so many bytes meanwhile. All have run at the end."""
     token = current_queue.set(queue := KernelQueue(nbytes, team := threads.Team()))
     try:
-        # The other threads would wait for the interpreter during each collection.
-        with threads.leading(team), collector_paused():
+        with threads.leading(team):
             yield
             queue.finish()
     finally:

@@ -54,7 +54,7 @@ class _Layer(NamedTuple):
 
     @property
     def form(self) -> Hashable:
-        """Equal for the layers that can be stacked, if they have one operand and one scale for each column."""
+        """Equal for the layers that can be stacked, if they have one operand and the same column scales."""
         axes = sorted(
             (inputs, len(outputs), isinstance(block, Dense)) for inputs, outputs, block in self.linear.factors
         )
@@ -71,7 +71,7 @@ def share_baby_steps(
             depth = costs.config.max_depth - level - 1
             if layer := _as_layer(op, material_of(op, compilation.material_bindings), depth):
                 scale = layer.dense.column_scale
-                columns = None if scale is None else (scale / scale[0]).float().numpy().tobytes()
+                columns = None if scale is None else scale.numpy().tobytes()
                 families[op.operands[0], op.parent, layer.form, columns].append(layer)
     known: dict[Hashable, float] = {}
 
@@ -104,7 +104,6 @@ def _as_layer(op: Operation, linear: LinearMap, depth: int) -> _Layer | None:
     axes = split_view(layout_of(op.results[0]))
     if layout_of(op.operands[0]).gather or (view_axes := axes.within(order)) is None:
         return None
-    # The ciphertexts of a layer keep their order only if its view does, but picking them moves no slot in any case.
     bits = (IndexBit(1 + view_axes.index(x.axis), x.place) if isinstance(x, IndexBit) else x for x in axes.layout.bits)
     shape, view = (linear.output_shape[axis] for axis in order), (axes.layout.view[axis] for axis in view_axes)
     return _Layer(op, linear, depth, order, Layout((1, *shape), (1, *view), tuple(bits)))
@@ -112,13 +111,9 @@ def _as_layer(op: Operation, linear: LinearMap, depth: int) -> _Layer | None:
 
 def _stack(layers: Sequence[_Layer]) -> tuple[LinearMap, Layout]:
     first, count = layers[0], len(layers)
-    columns, rows = first.dense.column_scale, []
-    for layer in layers:
-        own = layer.dense
-        ratio = 1.0 if columns is None or own.column_scale is None else own.column_scale[0] / columns[0]
-        scale = torch.ones(own.shape[0], dtype=torch.float64) if own.row_scale is None else own.row_scale
-        rows.append(scale * layer.linear.gain * ratio)
-    block = Dense(torch.cat([layer.dense.matrix for layer in layers]), torch.cat(rows), columns)
+    ones = torch.ones(first.dense.shape[0], dtype=torch.float64)
+    rows = [(ones if (own := layer.dense.row_scale) is None else own) * layer.linear.gain for layer in layers]
+    block = Dense(torch.cat([layer.dense.matrix for layer in layers]), torch.cat(rows), first.dense.column_scale)
     factors = []
     for inputs, outputs, each in first.linear.factors:
         moved = tuple(1 + first.order.index(axis) for axis in outputs)
@@ -129,7 +124,8 @@ def _stack(layers: Sequence[_Layer]) -> tuple[LinearMap, Layout]:
 
 def _rewrite(layers: Sequence[_Layer], compilation: Compilation) -> None:
     (linear, layout), ops = _stack(layers), [layer.op for layer in layers]
-    earliest = next(op for op in ops[0].parent.ops if op in ops) if ops[0].parent else ops[0]
+    assert ops[0].parent is not None
+    earliest = next(op for op in ops[0].parent.ops if op in ops)
     builder = replace(Builder.before(earliest), location=earliest.location)
     kind, symbol = tensor_type(layout.shape, True), compilation.bind("map", linear)
     stacked = builder.create(logical.Linear, earliest.operands, [kind], {"material": symbol, LEVELS: 1}).result
