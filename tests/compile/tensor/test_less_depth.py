@@ -10,10 +10,6 @@ from ringloom.compile.tensor import records
 from ringloom.compile.tensor.approximation import budget
 from ringloom.compile.tensor.approximation.reference import Reference
 from ringloom.compile.tensor.signature import Signature
-from ringloom.compile.tensor.values import shape_of
-from ringloom.ir.dialects import semantic
-from ringloom.ir.dialects.tensor import PolynomialOp
-from ringloom.ir.types import is_encrypted
 from tests.compile.tensor.clear import depth, prepare, run
 
 
@@ -37,20 +33,6 @@ def test_what_all_keys_share_widens_no_range():
     )
     assert len(fits(shifted)) == len(fits(plain)) == 2
     assert depth(shifted) <= depth(plain) + 1
-
-
-def test_each_squaring_of_a_softmax_takes_one_level_of_its_scores():
-    torch.manual_seed(0)
-    compilation = prepared(lambda x: x.softmax(-1), 30 * torch.randn(41, 1, 6, 16, dtype=torch.float64))
-    (squarings,) = (int(x.selected[0]) for y in compilation.reports for x in y.decisions if "squar" in x.selected)
-    products = {}
-    for op in compilation.program.walk():
-        if op.results and is_encrypted(y := op.results[0]) and shape_of(y) == (1, 6, 16):
-            counts = [products[x] for x in op.operands if x in products]
-            if counts or isinstance(op, PolynomialOp):
-                products[y] = max(counts, default=0) + isinstance(op, semantic.Multiply)
-    # One for the factor of the last round, and one for the division.
-    assert squarings >= 3 and max(products.values()) == squarings + 2
 
 
 def test_a_large_mean_is_taken_off_before_the_square():

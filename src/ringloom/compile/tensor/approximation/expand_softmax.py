@@ -57,8 +57,7 @@ class ExpandSoftmaxPass(RewritePass):
 
     A softmax subtracts the mean of its scores or a calibrated offset, as their maximum would cost far more. Where the
     logarithm of the denominator then spans more than `reach`, it takes the softmax of x / 2^k, and k times squares and
-    normalises it (Cho, Hanrot, Kim, Park and Stehlé 2024). With an offset, each round starts again from the first
-    exponentials, as in their version B. The scores then take k + 1 levels, not 2k, and only the short sums take more.
+    normalises it (Cho, Hanrot, Kim, Park and Stehlé 2024).
     """
 
     name: ClassVar[str] = "expand-softmax"
@@ -186,19 +185,13 @@ def _expanded(op: Operation, x: Traced, shift: _Shift) -> tuple[Traced, Traced, 
         # By Jensen's inequality the mean of exp is at least exp of the mean, which is 1.
         total.within(_counts(mask, x, axis)[1].min().item(), torch.finfo(torch.float32).max)
     logarithm = total.apply("log") * 2**squarings + (0.0 if offset is None else offset)
-    first, factor = powers, None
-    for done in range(1, squarings + 1):
+    for left in reversed(range(squarings)):
         if offset is None:
             powers = (powers / total).within(0, 1) ** 2
             total = powers.sum([axis], keepdim=True).within(1 / x.shape[axis], 1)
         else:
-            # The next division makes up for this one's error, so a rough root will do.
-            share = 2.0 ** (1 - done)
-            root = total.apply("power", -share, relative=ROUGH_FIT * share)
-            factor = root if factor is None else factor * root
-            powers = first * factor
-            for _ in range(done):
-                powers = powers**2
+            # The next division makes up for this one's error, so a rough reciprocal will do.
+            powers = (powers * total.apply("power", -1, relative=ROUGH_FIT)) ** 2
             total = powers.sum([axis], keepdim=True).roughly(ROUGH)
-        logarithm = logarithm + total.apply("log") * 2 ** (squarings - done)
+        logarithm = logarithm + total.apply("log") * 2**left
     return powers, total, logarithm
