@@ -130,7 +130,7 @@ def signature(argument: object, operands: list[Residues | Automorphism]) -> Hash
         return _Layout(argument.basis, shape, (rows * width, width), _WORDS, argument.device)
     if isinstance(argument, Residues):
         if (steps := strides(data := argument.data))[-1] != 1:
-            return signature(Residues(contiguous(data), argument.basis), operands)
+            steps, argument = strides(data := contiguous(data)), Residues(data, argument.basis)
         operands.append(argument)
         return _Layout(argument.basis, data.shape[-3:], steps[-3:-1], _named(data.dtype), data.device)
     if isinstance(argument, Compact):

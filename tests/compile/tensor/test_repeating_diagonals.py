@@ -61,7 +61,8 @@ def test_one_token_of_many_is_picked_before_a_large_layer():
     assert [each.input_shape for each in layers(compilation)] == [(128,)]
 
 
-def test_the_client_gathers_patches_that_the_model_flattens():
+def test_the_client_gathers_patches_that_the_model_flattens(monkeypatch):
+    monkeypatch.setattr("ringloom.compile.tensor.scaling.merging._LARGE", 100)
     weight, x = torch.randn(8, 3, 3, 3, dtype=torch.float64), torch.rand(1, 3, 21, 21, dtype=torch.float64)
 
     def function(x):

@@ -92,6 +92,10 @@ def _kinds(linear: LinearMap) -> set[type]:
     return {type(factor.block) for factor in linear.factors}
 
 
+def _is_large(layer: LinearMap) -> bool:
+    return any(block.weights.numel() >= _LARGE for block in layer.weighted)
+
+
 def _spoils_diagonals(layer: LinearMap, own: list[Factor], others: list[Factor]) -> bool:
     """Whether the `others` slice or pad a long axis, along which a layer's `own` factors only carry its rows.
 
@@ -100,7 +104,7 @@ def _spoils_diagonals(layer: LinearMap, own: list[Factor], others: list[Factor])
     """
     if not (layer.weighted and all(isinstance(factor.block, Identity) for factor in own)):
         return False
-    is_large = any(block.weights.numel() >= _LARGE for block in layer.weighted)
+    is_large = _is_large(layer)
     shapes = (factor.block.shape for factor in others if isinstance(factor.block, Sparse))
     return any(columns > _LONG and (is_large or columns < rows == 1 << ceil_log2(columns)) for rows, columns in shapes)
 
@@ -230,8 +234,8 @@ class _Merger:
         if (first, second) in self._refused:
             return None
         merged = compose(first, second) if self._keeps_structure(first, second) else None
-        # Flattening an image would hide the windows of the convolution that made it, which a client can gather.
-        windows = len(first.strides) if first.weighted and _is_relabelling(second) else 0
+        # Flattening an image would hide the windows of a large convolution that made it, which a client can gather.
+        windows = len(first.strides) if _is_large(first) and _is_relabelling(second) else 0
         if merged and len(merged.strides) >= windows and merged.count <= self._growth * (first.count + second.count):
             return merged
         self._refused.add((first, second))
