@@ -110,7 +110,9 @@ def test_an_input_that_rests_in_the_calibration_may_be_a_gain(function, rows):
 
 
 @pytest.mark.parametrize(
-    ("width", "options"), [(2, {"tolerance": 1e-2}), (4, {}), (4, {"ranges": (-3, 3)})], ids=["2", "4", "ranges"]
+    ("width", "options"),
+    [pytest.param(2, {"tolerance": 1e-2}, marks=pytest.mark.slow), (4, {}), (4, {"ranges": (-3, 3)})],
+    ids=["2", "4", "ranges"],
 )
 def test_a_short_vector_is_normalised_or_flagged(width, options):
     function, generator = torch.nn.functional.normalize, torch.Generator().manual_seed(0)

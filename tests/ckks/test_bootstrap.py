@@ -10,6 +10,7 @@ from ringloom.ckks.bootstrap.variant import request, usual_variant
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.evaluators.cost import CostCounter
 from ringloom.ckks.state import fresh
+from ringloom.compile.planning.chains import Shape
 from tests.ckks.rigs import Rig, make_rig, product, rms
 
 CONFIG = rl.CkksConfig.for_bootstrapping(8, 16, None, max_depth=2)
@@ -33,6 +34,16 @@ def planned(config, program):
     counter, secret = CostCounter(config), rl.SecretKey.generate(config)
     program(counter)
     return Rig(config, secret, rl.CkksEngine(config, secret.keys_for(counter.keys)), np.random.default_rng(0)), counter
+
+
+def test_the_error_has_no_mean_even_where_the_cosine_is_much_of_it():
+    """A sum over many slots would add a mean up. Without the shift of t, it is 1.7e-7 here."""
+    rig = make_rig(Shape(12, 2, 50, 50).config(None), bootstrap=True)
+    zeros = rig.secret.encrypt(np.zeros((8, rig.config.slots)))
+    result = rig.engine.evaluator.bootstrap(zeros, real=True, ratio=10, doublings=3)
+    errors = rig.secret.decrypt(result).numpy()
+    assert errors.std() < 2e-6
+    assert abs(errors.mean()) < 0.04 * errors.std()
 
 
 def test_the_stages_multiply_to_the_embedding_of_bit_reversed_coefficients():

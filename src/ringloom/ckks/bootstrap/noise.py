@@ -8,23 +8,16 @@ Most of the noise is an error in t, which the result has 2^ratio times as large.
 import math
 from functools import lru_cache
 
-import numpy as np
-
 from ringloom.ckks import noise
 from ringloom.ckks.bootstrap import steps
 from ringloom.ckks.bootstrap.variant import Request, Variant
 from ringloom.ckks.evaluators.variance import Tracked, VarianceEvaluator
 from ringloom.ckks.parameters.config import CkksConfig
-from ringloom.ckks.parameters.security import SPARSE_WEIGHT
 from ringloom.ckks.state import State
 from ringloom.ckks.transform_plan import plan_transform
 
 REACH = 1.25
 """The guard flags a value at this multiple of its bound."""
-# I is a rounded sum of uniform values, one more than the weight of the secret.
-_OVERFLOW_VARIANCE = (SPARSE_WEIGHT + 2) / 12
-_OVERFLOWS = np.arange(-7, 8)
-_CHANCES = np.exp(-(_OVERFLOWS**2) / (2 * _OVERFLOW_VARIANCE)) / math.sqrt(2 * math.pi * _OVERFLOW_VARIANCE)
 
 
 @lru_cache(maxsize=1024)
@@ -68,7 +61,7 @@ def upward_deviation(config: CkksConfig, asked: Request) -> float:
     """Of steps 3 and 4."""
     raising, trace, stages = steps.upward(config, asked)
     unit, x = 2 * steps.REACH, (stages or [raising])[-1].result
-    mean_square = 2 * _OVERFLOW_VARIANCE / unit**2
+    mean_square = 2 * steps.OVERFLOW_VARIANCE / unit**2
     # Each step of the trace doubles the variance, and adds that of a key switch.
     variance = (2 ** (len(trace) + 1) - 1) * (
         noise.key_switch(config, raising.result.depth) / raising.result.scale
@@ -89,8 +82,9 @@ def _sine_variance(config: CkksConfig, variant: Variant, depth: int, scale: floa
     asked = Request(variant, 1.0, config.slots, False, State(depth, scale / variant.series[1]))
     ev = VarianceEvaluator(config)
     x = Tracked(
-        State(asked.sine_depth, steps.sine_scale(config, asked.sine_depth)), slots=(_OVERFLOWS - 0.25) / steps.REACH
+        State(asked.sine_depth, steps.sine_scale(config, asked.sine_depth)),
+        slots=(steps.OVERFLOWS - 0.25) / steps.REACH,
     )
     y = steps.sine(ev, x, asked)
     squares = sum((gain * noise.rounding(config) / state.scale) ** 2 for state, gain in ev.gains(y))
-    return float((squares + y.slots**2) @ _CHANCES)
+    return float((squares + y.slots**2) @ steps.CHANCES)

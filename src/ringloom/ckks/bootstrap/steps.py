@@ -29,6 +29,7 @@ from ringloom.ckks.encoding import Slots
 from ringloom.ckks.keys.evaluation import small_key, switching_for
 from ringloom.ckks.parameters.config import CkksConfig
 from ringloom.ckks.parameters.released.bootstrap_levels import COSINE_DEGREE, OVERFLOW_BOUND
+from ringloom.ckks.parameters.security import SPARSE_WEIGHT
 from ringloom.ckks.state import Adjustment, State
 from ringloom.support.bits import floor_log2
 from ringloom.support.errors import MissingKeyError, StateError
@@ -40,6 +41,10 @@ V = TypeVar("V")
 
 REACH = OVERFLOW_BOUND + 0.25
 """sin(2πt) = cos(2π(t - 1/4)), and the cosine's argument is (t - 1/4) over this."""
+OVERFLOW_VARIANCE = (SPARSE_WEIGHT + 2) / 12
+"""I is a rounded sum of uniform values, one more than the weight of the secret."""
+OVERFLOWS = np.arange(-7, 8)
+CHANCES = np.exp(-(OVERFLOWS**2) / (2 * OVERFLOW_VARIANCE)) / math.sqrt(2 * math.pi * OVERFLOW_VARIANCE)
 # The diagonals of a stage may fall this far below the scale that they were planned for.
 _LEEWAY_BITS = 2
 
@@ -177,6 +182,16 @@ def _cosine(doublings: int) -> Slots:
     return chebyshev.chebinterpolate(lambda y: np.cos(frequency * np.sqrt((1 + y) / 2)), COSINE_DEGREE // 2)
 
 
+@cache
+def _quarter(doublings: int) -> float:
+    """What is taken from t: 1/4, and the shift that cancels the mean of the cosine's error over I.
+
+    That mean is the same in every slot, so a later sum would add it up where it averages noise out.
+    """
+    y = chebyshev.chebval(2 * ((OVERFLOWS - 0.25) / REACH) ** 2 - 1, _cosine(doublings))
+    return 0.25 + float(chebyshev.chebval(y, np.eye(2**doublings + 1)[-1]) @ CHANCES) / (2 * math.pi)
+
+
 def sine(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
     """Step 4: from (t - 1/4) / reach to the result, over the bound and the slope of the variant's series."""
     config, variant, (_, slope, *_) = ev.config, asked.variant, asked.variant.series
@@ -192,7 +207,7 @@ def sine(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
 
 def reduce(ev: "CkksEvaluator[V]", x: V, asked: Request) -> V:
     """From t / reach to z."""
-    x = sine(ev, ev.add_plaintext(x, -0.25 / REACH), asked)
+    x = sine(ev, ev.add_plaintext(x, -_quarter(asked.variant.doublings) / REACH), asked)
     if asked.variant.surplus:
         return ev.adjusted(x, Adjustment(asked.result.depth, 1, asked.result))
     return ev.with_state(x, asked.result)
