@@ -46,7 +46,6 @@ def test_an_encoder_takes_encrypted_ids_and_padding():
     assert not any(each.public for each in circuit.interface.inputs)
 
 
-@pytest.mark.slow
 def test_a_causal_decoder():
     sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": TOKENS, "initializer_range": 0.3}
     config = transformers.GPT2Config(vocab_size=WORDS, **sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
