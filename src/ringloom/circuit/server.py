@@ -184,9 +184,10 @@ class Server:
             return cache_within(self._memory, self.circuit.compilation, self._interface)
         if str(self.device) != "cpu":
             return shared_cache, 0
-        keys, working = self._interface.keys.memory_bytes(self._interface.config), self.circuit.summary.memory_bytes
-        queue = queue_bytes(self._interface, max(available() - (working - keys), 0))
-        return shared_cache.leaving_room(working - keys + queue, keys), queue
+        keys = self._interface.keys.memory_bytes(self._interface.config)
+        working = self.circuit.summary.memory_bytes - keys
+        queue = queue_bytes(self._interface, max(available() - working, 0))
+        return shared_cache.leaving_room(working + queue, keys), queue
 
     @reports_exhaustion
     def _link(self) -> None:

@@ -135,10 +135,10 @@ class Powers(Generic[V]):
             quotient[1:] *= 2
         return quotient, _trimmed(remainder)
 
-    def evaluate(self, coefficients: Slots, result: State, babies: int | None = None) -> V:
-        """Σ coefficients[k]·B_k in the state `result`. Powers below `babies` are summed directly."""
+    def evaluate(self, coefficients: Slots, result: State) -> V:
+        """Σ coefficients[k]·B_k in the state `result`."""
         # About the square root of the degree, rounded up where the odd powers are not needed.
-        babies = babies or 1 << (ceil_log2(len(coefficients)) + (not coefficients[3::2].any())) // 2
+        babies = 1 << (ceil_log2(len(coefficients)) + (not coefficients[3::2].any())) // 2
         sums: list[_Sum[V]] = []
         self._split(coefficients, result, babies, sums)
         short: dict[_Sum[V], Terms[V]] = {}
@@ -153,7 +153,7 @@ class Powers(Generic[V]):
         return values[sums[-1]]
 
     def _split(self, coefficients: Slots, result: State, babies: int, sums: list[_Sum[V]]) -> None:
-        """Appends the sums that make up a series, each after its quotients."""
+        """Appends the sums that make up a series, each after its quotients. Powers below `babies` are terms."""
         depth, own = result.depth - 1, _Sum[V](result, [], [])
         scale = result.scale * self._ev.config.group(depth)
         while (degree := len(coefficients) - 1) > 1 and (degree >= babies or self._depth_of(degree) > depth):

@@ -52,7 +52,7 @@ class CkksEvaluator(ABC, Generic[V]):
     def adjusted(self, x: V, adjustment: Adjustment) -> V: ...
 
     @abstractmethod
-    def sum_products(self, terms: Sequence[tuple[int, Sequence[V]]], result: State) -> V:
+    def sum_products(self, terms: Terms[V], result: State) -> V:
         """Σ integer · Π factors, with one relinearization and one rescale for the whole sum.
 
         The factors of a term lie at `result.depth - 1` or shallower, and their scales multiply to

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ringloom.ckks import noise
 from ringloom.ckks import state as equations
+from ringloom.ckks.algorithms.polynomials import Terms
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap.noise import deviation as bootstrap_deviation
 from ringloom.ckks.bootstrap.variant import Request
@@ -114,7 +115,7 @@ class ClearEvaluator(CkksEvaluator[ClearValue]):
         moved = (np.roll(x.slots, name, -1) if isinstance(name, int) else x.slots.conj() for name in names)
         return [self._switched(slots, x.state) for slots in moved]
 
-    def sum_products(self, terms: Sequence[tuple[int, Sequence[ClearValue]]], result: State) -> ClearValue:
+    def sum_products(self, terms: Terms[ClearValue], result: State) -> ClearValue:
         products = (reduce(np.multiply, (x.slots for x in factors)) * integer for integer, factors in terms)
         return self._rounded(reduce(np.add, products), result)
 

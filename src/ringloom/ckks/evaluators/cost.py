@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
+from ringloom.ckks.algorithms.polynomials import Terms
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.bootstrap import steps
 from ringloom.ckks.bootstrap.variant import Request, stages_of
@@ -105,7 +106,7 @@ class CostCounter(CkksEvaluator[State], Tally):
         self._switch(names, x.depth, self._limbs(x.depth))
         return [x] * len(names)
 
-    def sum_products(self, terms: Sequence[tuple[int, Sequence[State]]], result: State) -> State:
+    def sum_products(self, terms: Terms[State], result: State) -> State:
         limbs, kept = self._limbs(result.depth - 1), self._limbs(result.depth)
         ciphertexts = [sum(x.components > 1 for x in factors) for _, factors in terms]
         self.count_elementwise(limbs, 2 * sum(ciphertexts), 2 * sum(ciphertexts))

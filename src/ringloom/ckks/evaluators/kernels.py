@@ -128,7 +128,7 @@ class KernelEvaluator(CkksEvaluator[Value]):
     def _automorphisms(self, x: Value, names: Sequence[KeyName]) -> list[Value]:
         return [self._result(x.state, one, x) for one in self._rotated([x], names, self.config.basis(x.depth))[0]]
 
-    def sum_products(self, terms: Sequence[tuple[int, Sequence[Value]]], result: State) -> Value:
+    def sum_products(self, terms: Terms[Value], result: State) -> Value:
         depth = result.depth - 1
         operands = list(dict.fromkeys(x for _, factors in terms for x in factors))
         pattern = tuple((integer, tuple(map(operands.index, factors))) for integer, factors in terms)

@@ -11,6 +11,7 @@ from numpy.polynomial import chebyshev
 
 from ringloom.ckks import noise
 from ringloom.ckks.algorithms import polynomials
+from ringloom.ckks.algorithms.polynomials import Terms
 from ringloom.ckks.block_matrix import BlockMatrix
 from ringloom.ckks.encoding import Slots
 from ringloom.ckks.evaluators.base import CkksEvaluator
@@ -68,7 +69,7 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
     def __init__(self, config: CkksConfig, energy: float = 1.0, rest: float = 0.0) -> None:
         super().__init__(config)
         self._energy, self._rest = energy, rest
-        self._sums: list[tuple[Tracked, Sequence[tuple[int, Sequence[Tracked]]]]] = []
+        self._sums: list[tuple[Tracked, Terms[Tracked]]] = []
 
     def state(self, x: Tracked) -> State:
         return x.state
@@ -140,7 +141,7 @@ class VarianceEvaluator(CkksEvaluator[Tracked]):
         result = fresh(self.config, x.state.depth + polynomials.levels(coefficients), scale)
         return Tracked(result, y._replace(roundings=y.roundings + own, idle=x.variance.idle * slopes[1]))
 
-    def sum_products(self, terms: Sequence[tuple[int, Sequence[Tracked]]], result: State) -> Tracked:
+    def sum_products(self, terms: Terms[Tracked], result: State) -> Tracked:
         """The powers of a series share their errors, so variances do not add: `polynomial_noise` follows each error."""
         total = sum(reduce(operator.mul, (x.slots for x in factors), integer) for integer, factors in terms)
         self._sums.append((Tracked(result, slots=total), terms))
