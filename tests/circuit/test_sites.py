@@ -173,23 +173,46 @@ def test_a_variant_of_ones_own_is_kept(capsys):
     assert "no correction" in lines[1] and "cubic" in lines[2] and "next polynomial" in lines[3]
 
 
+@dataclass(frozen=True)
+class RestoreActivation(fc.RewritePass):
+    """Bootstraps the operand or the result of the one polynomial."""
+
+    name = "restore-activation"
+    side: str = "results"
+    ratio: float = 12.0
+
+    def apply(self, compilation, rewriter):
+        (x,) = (getattr(op, self.side)[0] for op in compilation.program.walk() if op.name.endswith("polynomial"))
+        uses = list(x.uses)
+        restored = ir.Builder.after(x).emit(Bootstrap, x, type=x.type, ratio=self.ratio, correction="none")
+        for use in uses:
+            use.operation.operands[use.index] = restored
+
+
+@pytest.mark.parametrize("side", ["operands", "results"])
+def test_the_copies_of_a_short_vector_err_apart_where_one_error_would_cancel(side):
+    def function(x, y):
+        factor = torch.tanh(x.sum(-1, keepdim=True))
+        return (factor * (y - y.mean(-1, keepdim=True) + 0.005)).sum(-1)
+
+    torch.manual_seed(0)
+    *samples, given = map(tuple, torch.rand(20, 2, 64, 4, dtype=torch.float64) * 2 - 1)
+    config = rl.CkksConfig.for_bootstrapping(9, 14, None, max_depth=12)
+    captured = fc.capture_model(function, given, calibration=samples, config=config, tolerance=1e-2, guard=False)
+    built = fc.default_circuit_pipeline().after("pack", RestoreActivation(side, 7.0)).run(captured)
+    circuit = rl.Circuit.from_compilation(built)
+    clean = circuit.simulate(*given, noise=False)
+    real, simulated = ((y - clean).std() for y in (run(circuit, *given), circuit.simulate(*given)))
+    assert 0.7 * real < simulated < 3 * real
+    assert records.read(built, Profile).bootstrap_share > 3 * real / circuit.report().allowed[0]
+
+
 def test_noise_that_a_later_sum_gathers_from_unused_slots_counts_at_its_bootstrap():
     """Spreading a row's number over the row adds up the empty slots beside it, and their noise."""
 
     def attention(x):
         scores = x @ x.transpose(-1, -2)
         return (scores * torch.tanh(scores.sum(-1, keepdim=True) / 16)) @ x
-
-    @dataclass(frozen=True)
-    class RestoreActivation(fc.RewritePass):
-        name = "restore-activation"
-
-        def apply(self, compilation, rewriter):
-            (x,) = (op.results[0] for op in compilation.program.walk() if op.name.endswith("polynomial"))
-            uses = list(x.uses)
-            restored = ir.Builder.after(x).emit(Bootstrap, x, type=x.type, ratio=12.0, correction="none")
-            for use in uses:
-                use.operation.operands[use.index] = restored
 
     torch.manual_seed(0)
     *samples, x = torch.randn(20, 1, 2, 16, 4, dtype=torch.float64)

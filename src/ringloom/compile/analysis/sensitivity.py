@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
+from ringloom.compile.analysis.broadcasts import broadcast_sources
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.ir.types import is_encrypted
 
@@ -52,7 +53,10 @@ class Influence:
 
 @dataclass
 class Sensitivities:
-    """`norms` is the largest Euclidean norm of a target element's gradient at each value, over all rounds and calls."""
+    """`norms` is the largest Euclidean norm of a target element's gradient at each value, over all rounds and calls.
+
+    A value that is broadcast counts with one error for all its copies, or if that is worse, with one for each.
+    """
 
     norms: dict[SSAValue, float] = field(default_factory=lambda: defaultdict(float))
     influences: dict[Operation, list[Influence]] = field(default_factory=lambda: defaultdict(list))
@@ -98,6 +102,8 @@ def _probe_piece(
     latest: dict[SSAValue, Tensor] = {}
     operands: dict[SSAValue, list[Tensor]] = defaultdict(list)
     outputs: dict[SSAValue, Operation] = {op.results[0]: op for op in recorded}
+    sources = {} if recorded else broadcast_sources(runs.block, runs.materials)
+    broadcasts: list[tuple[Tensor, dict[SSAValue, Tensor]]] = []
 
     def watch(value: SSAValue, tensor: Tensor, nudged: bool) -> Tensor:
         if not is_encrypted(value):
@@ -111,6 +117,8 @@ def _probe_piece(
                 tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             )
             watched.append((value, tensor))
+            if copied := {x: latest[x] for x in sources.get(value.owner, ()) if x in latest}:
+                broadcasts.append((tensor, copied))
             if value in outputs:
                 # A root has no finite slope at zero, which must not spoil the gradients of other elements.
                 source = latest[outputs[value].operands[0]]
@@ -137,7 +145,7 @@ def _probe_piece(
         exact = targets(nudged=False)
     for target, other in zip(exact, moved, strict=True):
         worst = (other - target.detach()).nan_to_num().abs().argmax(1, keepdim=True)
-        signs = torch.randint(2, target.shape, generator=generator) * 2.0 - 1
+        signs = _signs(target, generator)
         for mean, seed in enumerate(
             [torch.zeros_like(target).scatter(1, worst, 1.0), signs / math.sqrt(target.shape[1])]
         ):
@@ -149,7 +157,9 @@ def _probe_piece(
             for (value, tensor), gradient in zip(watched, gradients, strict=True):
                 if gradient is not None or value in outputs:
                     rounds[value].append(torch.zeros_like(tensor) if gradient is None else gradient)
-            for value, parts in rounds.items():
+            at = dict(zip(map(id, tensors), gradients, strict=True))
+            apart = _through_copies(((y, at[id(y)], xs) for y, xs in broadcasts), generator)
+            for value, parts in (*rounds.items(), *apart.items()):
                 whole = (parts[0] if len(parts) == 1 else torch.stack(parts, 1)).reshape(count, -1)
                 norms = torch.linalg.vector_norm(whole, dim=1).nan_to_num(0.0, 0.0)
                 norm = (norms.square().mean().sqrt() if mean else norms.max()).item()
@@ -159,3 +169,23 @@ def _probe_piece(
     for value, parts in kept.items():
         influence = Influence(torch.cat(operands[value], 1), torch.stack(parts).unflatten(0, (-1, 2)))
         found.influences[outputs[value]].append(influence)
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randint(2, like.shape, generator=generator) * 2.0 - 1
+
+
+def _through_copies(
+    broadcasts: Iterable[tuple[Tensor, Tensor | None, Mapping[SSAValue, Tensor]]], generator: torch.Generator
+) -> dict[SSAValue, list[Tensor]]:
+    """Gradients at the sources of each broadcast, from the one at its result with random signs, so that none cancel."""
+    found: dict[SSAValue, list[Tensor]] = defaultdict(list)
+    for result, gradient, sources in broadcasts:
+        if gradient is not None:
+            seed = gradient * _signs(gradient, generator)
+            gradients = torch.autograd.grad(
+                result, [*sources.values()], seed, retain_graph=True, materialize_grads=True
+            )
+            for value, each in zip(sources, gradients, strict=True):
+                found[value].append(each)
+    return found

@@ -8,6 +8,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks.layout import Layout
+from ringloom.compile.analysis.broadcasts import broadcast_axes
 from ringloom.compile.packing import costs
 from ringloom.compile.packing.products import Scheme, Schemes, identity_map
 from ringloom.compile.packing.routes import Router
@@ -15,7 +16,6 @@ from ringloom.compile.packing.search import Edge, LayoutNode, choose_layouts
 from ringloom.compile.packing.sheared import ShearedSchemes
 from ringloom.compile.tensor.contraction import Contraction
 from ringloom.compile.tensor.emitter import Materials, material_of
-from ringloom.compile.tensor.maps.blocks import Ones
 from ringloom.compile.tensor.values import carried_values, returned, shape_of
 from ringloom.ir.dialects import semantic, tensor
 from ringloom.ir.locations import describe
@@ -125,19 +125,12 @@ def outside_loops(op: Operation, value: SSAValue) -> Operation:
 def may_overflow(op: Operation, materials: Materials) -> bool:
     """Whether every user of a map's result multiplies it by something that is zero where its broadcast overflows."""
     result = op.results[0]
-    axes = _broadcast_axes(result, materials)
+    axes = broadcast_axes(result, materials)
     return bool(axes) and all(
         isinstance(user, semantic.Multiply)
-        and not axes & _broadcast_axes(user.operands[user.operands[0] is result], materials)
+        and not axes & broadcast_axes(user.operands[user.operands[0] is result], materials)
         for user in users(result)
     )
-
-
-def _broadcast_axes(value: SSAValue, materials: Materials) -> set[int]:
-    if not is_encrypted(value) or not isinstance(value.owner, tensor.LinearOp):
-        return set()
-    factors = material_of(value.owner, materials).factors
-    return {axis for factor in factors if isinstance(factor.block, Ones) for axis in factor.outputs}
 
 
 def _join_values(function: func.FuncOp, values: list[SSAValue]) -> "DisjointSet[SSAValue]":

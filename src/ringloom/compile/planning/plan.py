@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from xdsl.ir import Operation, SSAValue
 
 from ringloom.ckks import CkksConfig, noise
 from ringloom.ckks.evaluators.variance import polynomial_noise
+from ringloom.compile.analysis.broadcasts import broadcast_sources
 from ringloom.compile.analysis.evaluate import Evaluator, Functions
 from ringloom.compile.analysis.runs import Load
 from ringloom.compile.ops.one_hot import Indices
 from ringloom.compile.ops.polynomial import coefficients_of
-from ringloom.compile.ops.table import meaning_of
+from ringloom.compile.ops.table import meaning_of, tensor_operation
 from ringloom.compile.packing.lowerings import has_recipe
 from ringloom.compile.tensor.emitter import Materials, material_of
+from ringloom.compile.tensor.values import layout_of
 from ringloom.ir import Program, get_attribute, state_of
 from ringloom.ir.dialects import logical, semantic, tensor
 from ringloom.ir.types import is_encrypted
@@ -101,6 +104,13 @@ class Plan:
         return {"text": self.text, "materials": self.materials, "expanded": self.expanded}
 
 
+def _copy_numbers(broadcast: Operation) -> Tensor:
+    """For each element of the result, the copy of the operand that lies in its slot. Each period is one too."""
+    source, layout = layout_of(broadcast.operands[0]), layout_of(broadcast.results[0])
+    slots = np.broadcast_to(np.arange(layout.period), (layout.count, layout.period))
+    return torch.from_numpy(layout.unpack(slots & (source.copies | -source.period))).int()
+
+
 class Noisy:
     """Stand-ins that add a plan's noise to a run of its evaluator, as `watch` and `functions`.
 
@@ -126,6 +136,11 @@ class Noisy:
                 else None
             )
             self._operations[op] = evaluator.function_of(op), Noise(**get_attribute(op, NOISE)), shape
+        sources = broadcast_sources(evaluator.block, materials)
+        self._copy_numbers = {op: numbers for op in sources if (numbers := _copy_numbers(op)).any()}
+        self._copied = {value for op in self._copy_numbers for value in sources[op]}
+        self._shared: dict[SSAValue, Tensor] = {}
+        """What each of the `_copied` values is without the noise in which its copies differ."""
 
     @property
     def functions(self) -> Functions:
@@ -157,6 +172,27 @@ class Noisy:
         return moved
 
     def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
+        if op in self._copy_numbers and op.operands[0] in self._shared:
+            function = partial(self._from_copies, op, function)
+        if op.results[0] in self._copied:
+            function = partial(self._noting_shared, op, function)
+        return self._with_noise(op, function, own, shape, *given)
+
+    def _noting_shared(self, op: Operation, function: Any, *operands: Any) -> Any:
+        y = function(*operands)
+        if tensor_operation(op, self._materials).is_elementwise():
+            self._shared[op.results[0]] = function(*map(self._shared.get, op.operands, operands))
+        elif isinstance(y, Tensor):
+            self._shared[op.results[0]] = y
+        return y
+
+    def _from_copies(self, op: Operation, function: Any, x: Tensor) -> Tensor:
+        """A broadcast whose operand has the error that x shows in each of its copies, with a sign of its own."""
+        shared, numbers = self._shared[op.operands[0]], self._copy_numbers[op]
+        signs = torch.randint(2, (len(x), int(numbers.max()) + 1), generator=self._generator) * 2.0 - 1
+        return function(shared).addcmul(function(x - shared), signs[:, numbers])
+
+    def _with_noise(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
         if isinstance(op, logical.OneHot):
             hot = function(*given)
             return hot._replace(deviation=own.result) if isinstance(hot, Indices) else self._perturbed(hot, own.result)
