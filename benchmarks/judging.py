@@ -29,6 +29,7 @@ def options_of(
     parser.add_argument("--circuit", type=Path, help="a file to read the circuit from, or else to write it to")
     parser.add_argument("--memory", type=float, help="the server's, in bytes")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--ranks", type=int, default=0, help="how many ranks of one thread repeat the last call")
     parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args(arguments)
@@ -79,20 +80,27 @@ def simulate(circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Seq
         )
 
 
+def timed_call(server: rl.Server, request: Any) -> tuple[Any, str]:
+    """The result, and in words how long the device took to finish it."""
+    device, started = torch.device(server.device), time.perf_counter()
+    result = server(request)
+    torch.get_device_module(device).synchronize(device)
+    place = f"{torch.get_num_threads()} threads" if device.type == "cpu" else torch.cuda.get_device_name(device)
+    return result, f"{time.perf_counter() - started:.3f} s on {place}"
+
+
 def run(
     circuit: rl.Circuit, function: Callable[[Any], Tensor], inputs: Sequence[Any], options: argparse.Namespace
 ) -> None:
     if not inputs:
         return
     started, client, allowed = time.perf_counter(), circuit.new_client(), circuit.report().allowed[0]
-    server = circuit.server(client.evaluation_keys, memory=options.memory)
+    server = circuit.server(client.evaluation_keys, options.device, memory=options.memory)
     print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
     for number, x in enumerate(inputs):
-        request = client.encrypt(x)
-        started = time.perf_counter()
-        result = server(request)
-        seconds, error = time.perf_counter() - started, (client.decrypt(result) - function(x)).abs().max() / allowed
-        print(f"Call {number}: {seconds:.1f} s on {torch.get_num_threads()} threads, {error:.2f} of the allowed error")
+        result, took = timed_call(server, request := client.encrypt(x))
+        error = (client.decrypt(result) - function(x)).abs().max() / allowed
+        print(f"Call {number}: {took}, {error:.2f} of the allowed error", flush=True)
         if not error <= 1:
             raise SystemExit("That misses the tolerance.")
     if options.ranks:

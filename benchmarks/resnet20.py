@@ -6,23 +6,21 @@ import time
 import torch
 
 import ringloom as rl
+from benchmarks.judging import timed_call
 from benchmarks.machine import peak_bytes
 from benchmarks.timing import interrupt_delay
 from examples.resnet20 import TOLERANCE, add_options, build, load
 
 
-def classify(circuit: rl.Circuit, images: torch.Tensor, clear: torch.Tensor, allowed: float) -> None:
+def classify(circuit: rl.Circuit, images: torch.Tensor, clear: torch.Tensor, allowed: float, device: str) -> None:
     started = time.perf_counter()
     client = circuit.new_client()
-    server = circuit.server(client.evaluation_keys)
+    server = circuit.server(client.evaluation_keys, device)
     print(f"Keys and server in {time.perf_counter() - started:.0f} s", flush=True)
     for number, image in enumerate(images.split(1)):
-        request = client.encrypt(image)
-        started = time.perf_counter()
-        result = server(request)
-        seconds = time.perf_counter() - started
+        result, took = timed_call(server, client.encrypt(image))
         error = (client.decrypt(result) - clear[number]).abs().max()
-        print(f"Image {number}: {seconds:.1f} s on {torch.get_num_threads()} threads, error {error:.3f}", flush=True)
+        print(f"Image {number}: {took}, error {error:.3f}", flush=True)
         if not error <= allowed:
             raise SystemExit(f"The error is over the tolerance of {allowed:.3f}")
 
@@ -32,6 +30,7 @@ def main(arguments: list[str]) -> None:
     add_options(parser)
     parser.add_argument("--simulate", type=int, default=50, help="how many images to simulate")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--guard", action=argparse.BooleanOptionalAction, default=True)
     parser.set_defaults(count=3)
     options = parser.parse_args(arguments)
@@ -55,5 +54,5 @@ def main(arguments: list[str]) -> None:
         print(f"Simulated: PyTorch's label on {same} of {len(simulated)}, largest error {error:.3f}", flush=True)
     if options.count:
         with interrupt_delay():
-            classify(circuit, images[: options.count], clear, allowed)
+            classify(circuit, images[: options.count], clear, allowed, options.device)
     print(f"Peak memory: {peak_bytes() / 1e9:.1f} GB")
