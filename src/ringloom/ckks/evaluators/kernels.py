@@ -75,10 +75,12 @@ class KernelEvaluator(CkksEvaluator[Value]):
 
     def encode_at(self, slots: Slots, state: State) -> Value:
         basis = self.config.basis(state.depth)
-        if slots.ndim == 0 and not slots.imag:
-            residues = _constant(self.runner, _scaled(float(slots.real), state.scale), basis)
+        if slots.ndim:
+            residues = encode_rows(self.runner, slots[..., None, :], state.scale, basis)
+        elif slots.imag:
+            residues = _complex_constant(self.runner, complex(slots), state.scale, basis)
         else:
-            residues = encode_rows(self.runner, np.atleast_1d(slots)[..., None, :], state.scale, basis)
+            residues = _constant(self.runner, _scaled(float(slots.real), state.scale), basis)
         return Plaintext(self.config, state, residues)
 
     def adjusted(self, x: Value, adjustment: Adjustment) -> Value:
@@ -264,6 +266,11 @@ class KernelEvaluator(CkksEvaluator[Value]):
 def _constant(runner: Runner, integer: int, basis: range) -> Residues:
     """Kept, so that a warm call copies nothing to its device."""
     return runner.constant(integer, basis)
+
+
+@lru_cache(maxsize=256)
+def _complex_constant(runner: Runner, value: complex, scale: float, basis: range) -> Residues:
+    return encode_rows(runner, np.full((1, 1), value), scale, basis)
 
 
 def _scaled(value: float, scale: float) -> int:
