@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_times_follow_the_machine_and_files_do_not(monkeypatch):
     assert circuit.report().seconds > 0
     seen = []
     for factor in (1.0, 3.0):
-        monkeypatch.setattr("ringloom.circuit.circuit.slowdown", lambda target, factor=factor: factor)
+        monkeypatch.setattr("ringloom.circuit.circuit.slowdown", lambda *_, factor=factor: factor)
         seen.append((circuit.report(), circuit.to_bytes()))
     (fast, saved), (slow, saved_again) = seen
     assert slow.seconds == pytest.approx(3 * fast.seconds) == sum(layer.seconds for layer in slow.layers)
@@ -118,3 +119,10 @@ def test_the_time_of_a_large_model_includes_encoding_its_weights(monkeypatch):
         monkeypatch.setattr("ringloom.circuit.reporting.EAGER_BYTES", eager)
         times.append(rl.build(layer, torch.zeros(64), ranges=(0, 1), security=None).summary.seconds)
     assert times[0] < times[1] < 3 * times[0]
+
+
+def test_a_report_with_bootstraps_has_the_time_on_the_threads_at_hand(two_threads):
+    report = rl.build(lambda x: x * x, torch.zeros(8), ranges=(-1, 1), security=None).report()
+    assert report.seconds == report.seconds_on(1) > report.seconds_on(2) > report.seconds / 2
+    assert "On 2, a call takes about" in str(replace(report, bootstraps=1))
+    assert "On 2" not in str(report)

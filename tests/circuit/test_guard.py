@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import ringloom as rl
 from ringloom.cli import app, execute
 from ringloom.client.saved.encrypted import save_nested
+from tests.circuit.running import run
 
 WIDE = (-1e3, 1e3)
 TOY = rl.CkksConfig.for_bootstrapping(8, 18, None, max_depth=5)
@@ -281,3 +282,19 @@ def test_evidence_that_wraps_back_to_a_sound_number_is_flagged(shape):
     assert 0.2 < mean < 0.6
     assert client.decrypt(result, invalid="nan").isnan().all()
     assert not client.decrypt(run(0.9 * ones)[1]).isnan().any()
+
+
+def test_a_chain_for_a_kink_is_right_inside_its_interval_and_flagged_outside():
+    torch.manual_seed(0)
+    weights, samples = torch.randn(4, 8, 8, dtype=torch.float64) / 3, torch.randn(101, 8, dtype=torch.float64)
+
+    def function(x):
+        for weight in weights:
+            x = (x @ weight).relu()
+        return x
+
+    circuit = rl.build(function, samples[0], calibration=samples[1:], ranges=(-40, 40), tolerance=2e-3, security=None)
+    assert any(fit.breaks for fit in circuit.reference.fits)
+    assert (run(circuit, samples[0]) - function(samples[0])).abs().max() <= circuit.report().allowed[0]
+    with pytest.raises(rl.DecryptionError):
+        run(circuit, 40 * weights[0, :, 0].sign())

@@ -14,6 +14,7 @@ from ringloom.circuit.report import Report, slowed
 from ringloom.circuit.server import Server
 from ringloom.ckks import CkksConfig, EvaluationKeys
 from ringloom.ckks.costs.model import slowdown
+from ringloom.ckks.costs.tally import REFERENCE_LOG_N
 from ringloom.ckks.evaluators.clear import ClearEvaluator
 from ringloom.ckks.keys.flooding import joint_deviation
 from ringloom.ckks.layout import Floats, Layout
@@ -90,7 +91,9 @@ class Circuit(Saveable):
         Its last notes list every column, category and label that the interface shows to clients.
         """
         report = replace(self.summary, notes=(*self.summary.notes, *listing.shown_by(self.interface)))
-        return report if report.is_measured else slowed(report, slowdown(open_device("cpu")))
+        if not report.is_measured:
+            report = slowed(report, slowdown(open_device("cpu"), self.config.log_n >= REFERENCE_LOG_N))
+        return report
 
     def new_client(self) -> Client:
         """A client with a fresh secret key."""

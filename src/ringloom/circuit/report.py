@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from ringloom.circuit import overview
 from ringloom.ckks import CkksConfig
 from ringloom.support.errors import RingloomError
@@ -12,6 +14,10 @@ from ringloom.support.markup import Table, as_html, as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Two threads have run large circuits 1.7 to 1.9 times as fast. The limbs of one call are work for about eight.
+_THREADS_POWER = 0.8
+_MOST_SPEEDUP = 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,10 @@ class Report:
     bootstrap_kinds: tuple[str, ...] = field(default=(), metadata={"since": 5})
     """A line for each kind of bootstrap: their number, the bits that they keep, and the levels that they leave."""
 
+    def seconds_on(self, threads: int) -> float:
+        """`seconds` on so many threads, for a circuit that bootstraps. One that does not may gain less from them."""
+        return self.seconds / min(threads**_THREADS_POWER, _MOST_SPEEDUP)
+
     def __str__(self) -> str:
         return as_text(self._parts())
 
@@ -81,10 +91,13 @@ class Report:
         config = self.config
         security = "INSECURE (security=None)" if config.security is None else f"{config.security}-bit security"
         errors = (f"{error:.2g} ({most:.2g} allowed)" for error, most in zip(self.errors, self.allowed, strict=True))
+        count = torch.get_num_threads()
+        shared = f"Times are for one thread. On {count}, a call takes about {duration(self.seconds_on(count))}."
         return [
             f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, "
             f"log2(QP) = {config.modulus_bits}, {security}",
             *self._table(),
+            *([shared] if self.bootstraps and count > 1 else ()),
             *(f"Bootstraps: {kind}" for kind in self.bootstrap_kinds),
             f"Keys {_size(self.key_bytes)}, inputs {_size(self.input_bytes)}, server memory {_size(self.memory_bytes)}",
             f"Largest error: {', '.join(errors)}"

@@ -1,5 +1,8 @@
 """What the samples let softmax and normalisation do without."""
 
+from functools import reduce
+
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -73,3 +76,24 @@ def test_calibration_never_writes_out_a_long_one_hot_tensor():
     evaluator = Evaluator(captured.program, captured.material_bindings)
     hot = next(op for op in evaluator.block.ops if op.name.endswith("one_hot"))
     assert isinstance(evaluator.function_of(hot)(ids[:1, None].double()), Indices)
+
+
+def test_one_large_channel_does_not_set_the_degree_for_all():
+    torch.manual_seed(0)
+    x, kernel = torch.randn(81, 1, 2, 6, 6, dtype=torch.float64), torch.randn(8, 2, 3, 3, dtype=torch.float64)
+    gains = torch.tensor([30.0, *[1.0] * 7], dtype=torch.float64)[:, None, None]
+    even, uneven = (prepared(lambda x, g=g: (F.conv2d(x, kernel) * g).relu() / g, x) for g in (1, gains))
+    assert depth(uneven) <= depth(even) + 1
+
+
+@pytest.mark.parametrize("kink", [torch.relu, torch.abs, lambda x: F.leaky_relu(x - 0.3, 0.1)])
+def test_a_deep_program_takes_chains_for_long_series(kink):
+    torch.manual_seed(0)
+    x, weights = torch.randn(101, 16, dtype=torch.float64), torch.randn(4, 16, 16, dtype=torch.float64) / 4
+
+    def layers(count):
+        return lambda x: reduce(lambda x, w: kink(x @ w), weights[:count], x)
+
+    shallow, deep = (fits(prepared(layers(count), x, 2e-3)) for count in (2, 4))
+    assert max(len(fit.coefficients) for fit in shallow) > 256 >= max(len(fit.coefficients) for fit in deep)
+    assert any(fit.breaks for fit in deep)

@@ -16,7 +16,7 @@ from ringloom.rns.tracing import Function
 from ringloom.support.arrays import is_cpu, loaded_torch
 
 # The fastest of these counts, which leaves out compilation and most of what other processes take.
-_RUNS = 5
+_RUNS = 12
 # A GPU has to be waited for, so it is timed on this many calls in a row.
 _CALLS_IN_A_QUEUE = 20
 # As many baby steps as a typical dense layer has. Their keys together outgrow the caches.
@@ -30,12 +30,12 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def timings(device: Device) -> Iterator[Timing]:
+def timings(device: Device, log_n: int = 15) -> Iterator[Timing]:
     """A key switch, and then operations that are mostly transfers, transforms, products and calls. One thread."""
     from ringloom.kernels.cpu.runtime import CpuDevice  # here, since it loads LLVM
 
     # Its key outgrows the caches, as a circuit's keys do.
-    config = CkksConfig(log_n=15, max_depth=15, scale_bits=40)
+    config = CkksConfig(log_n=log_n, max_depth=15, scale_bits=40)
     runner = Runner(config.ring, replace(device, most_threads=1) if isinstance(device, CpuDevice) else device)
     switching = config.switching(0)
     wide, narrow = switching.basis, switching.modulus

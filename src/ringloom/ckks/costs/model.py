@@ -8,7 +8,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from ringloom.ckks.costs.measuring import fit, timings
-from ringloom.ckks.costs.tally import Tally
+from ringloom.ckks.costs.tally import REFERENCE_LOG_N, Tally
 from ringloom.ckks.parameters.config import Switching
 from ringloom.kernels import Device, open_device
 from ringloom.support.arrays import Place
@@ -112,7 +112,10 @@ def ratios_of(model: CostModel) -> Ratios:
 
 
 @cache
-def slowdown(device: Device) -> float:
-    """The time of a key switch on a device, over that under the default model."""
-    switch = next(timings(device))
+def slowdown(device: Device, is_large: bool) -> float:
+    """The time of a key switch on a device, over that under the default model.
+
+    Whether a limb of a large ring fits a core's cache differs between machines, so that ring is timed by itself.
+    """
+    switch = next(timings(device, REFERENCE_LOG_N if is_large else _TYPICAL_LOG_N))
     return switch.seconds / DEFAULT_COSTS.seconds(switch.work)

@@ -17,7 +17,7 @@ The tests hold the simulated noise to between 0.7 and 3 times that of real encry
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -50,6 +50,9 @@ _WORK = 2**25
 # That work decides, within these ranges, how many samples are taken, and how many draws of noise each gets.
 _NOISIEST = range(1, 9)
 _DRAWS = range(3, 17)
+# A simulation in so many pieces is judged after these parts of them too, and ends there if it has missed already.
+_MANY_PIECES = 32
+_FIRST_PARTS = (8, 3)
 # New inputs meet larger errors of approximation than the worst of all the samples, by up to this factor.
 _UNSEEN = 1.25
 # The reported error includes this many roundings of the result's dtype, which the user's own function also makes.
@@ -109,22 +112,29 @@ class _Measured:
 def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, blame: str) -> Accuracy:
     """Raises `PlanningError`, naming the pass `blame`, if the plan departs from the function even without noise."""
     runs = CalibrationRuns(compilation, plan.program, plan.materials)
-    sets = [_measure(each, plan, config) for each in runs.with_extremes()]
+    hiding = _hiding(plan, config, runs.signature.results)
+    for typical in _measure(runs, plan, config):
+        if _sum_up(runs, [typical], hiding).share > 1:
+            break
+    sets = [typical, *([*_measure(each, plan, config)][-1] for each in runs.with_extremes()[1:])]
     # The bias of a bootstrap falls as its ratio grows, so with one the plan has only missed the tolerance.
     if sets[0].departure is not None and not any(map(planned_variant, plan.program.walk())):
         raise sets[0].departure.blame(blame)
-    accuracy = _sum_up(runs, sets, _hiding(plan, config, runs.signature.results))
+    accuracy = _sum_up(runs, sets, hiding)
     if accuracy.share <= 1:
         return accuracy
     return replace(accuracy, culprit=_culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy))
 
 
-def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured:
+def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> Iterator[_Measured]:
+    """What all the samples show, and before that, where they take long, what the first of them show."""
     results, noisy = runs.signature.results, Noisy(runs.evaluator, plan.materials, config)
     zeros = [torch.zeros(result.shape, dtype=torch.float64) for result in results]
     found = _Measured(zeros, zeros)
     sizes = torch.zeros(len(runs.samples), dtype=torch.float64)
-    for numbers, calls in runs.every():
+    pieces = list(runs.every())
+    stops = {len(pieces) // part for part in (_FIRST_PARTS if len(pieces) >= _MANY_PIECES else ())} | {len(pieces)}
+    for done, (numbers, calls) in enumerate(pieces, 1):
         clean, moved = runs.run(numbers, calls=calls), runs.run(numbers, noisy.watch, noisy.functions, calls)
         errors = runs.errors(numbers, clean)
         found.departure = found.departure or find_departure(runs, numbers, errors)
@@ -133,7 +143,12 @@ def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> _Measured
         for a, b, known, result in zip(clean, moved, runs.samples.results, results, strict=True):
             shift = ((a - b).abs() / result.allowed).nan_to_num(math.inf).where(~known[numbers, :1].isnan(), 0)
             sizes[numbers] = sizes[numbers].maximum(shift.flatten(1).amax(1))
+        if done in stops:
+            yield _with_tails(runs, plan, config, sizes, replace(found))
 
+
+def _with_tails(runs: CalibrationRuns, plan: Plan, config: CkksConfig, sizes: Tensor, found: _Measured) -> _Measured:
+    """From the samples on which one draw of the noise had the largest `sizes`."""
     affordable = _WORK // runs.work
     draws = min(max(affordable // _NOISIEST[-1] - 1, _DRAWS.start), _DRAWS[-1])
     chosen = sizes.argsort(descending=True).repeat(_NOISIEST[-1])[

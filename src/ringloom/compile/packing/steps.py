@@ -1,5 +1,6 @@
 """Splits the shifts of diagonals into baby and giant steps (Halevi and Shoup 2018)."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringloom.ckks.costs.model import DEFAULT_COSTS, CostModel, Ratios, ratios_of
-from ringloom.ckks.layout import Floats, Integers, width
+from ringloom.ckks.layout import Integers, width
 from ringloom.compile.packing import costs
 
 _DEFAULT_RATIOS = ratios_of(DEFAULT_COSTS)
@@ -39,12 +40,8 @@ class Keys:
 
         Those at hand cost the same, so that a retrained model takes the same steps, at the depths that they serve.
         """
-        return float(self.costs(shifts, np.ones(shifts.shape, bool)))
-
-    def costs(self, shifts: Integers, counted: NDArray[np.bool_]) -> Floats:
-        """That of each row, in which only the `counted` shifts need a key."""
-        missing = False if self.available is None else ~np.isin(shifts % self.slots, list(self.available))
-        return costs.KEY * counted.sum(-1) + costs.PROHIBITIVE * (counted & missing).sum(-1)
+        missing = 0 if self.available is None else np.count_nonzero(~np.isin(shifts % self.slots, list(self.available)))
+        return costs.KEY * len(shifts) + costs.PROHIBITIVE * int(missing)
 
 
 def split_shifts(
@@ -56,28 +53,31 @@ def split_shifts(
     for `inputs` times and a giant step `outputs` times. `chained` is that of the `BlockMatrix`.
     """
     shifts = shifts.astype(np.int32)
-    baby_count, giant_count, key_costs = _price_splits(shifts.tobytes(), period, keys, chained)
+    units, baby_count = _count_steps(shifts.tobytes(), period)
+    giant_count = np.roll(baby_count, len(baby_count) // 2)
     work = inputs * (keys.ratios.baby_step * baby_count + keys.ratios.decomposition * (baby_count > 0))
-    best = int(np.argmin(work + outputs * giant_count + key_costs))
-    swapped, number = divmod(best, len(key_costs) // 2)
-    unit, bits = divmod(number, width(period) + 1)
-    low, high = (half.astype(np.int64) for half in _halves(shifts, period, _units(shifts, period)[unit], 1 << bits))
-    babies, giants = (high, low) if swapped else (low, high)
-    return babies, giants % period if chained else giants
+    work = work + outputs * giant_count
+    least, best = work + costs.KEY * baby_count, (math.inf, 0, shifts, shifts)
+    # Counting keys is slow, and few splits come near enough to need it.
+    for number in np.argsort(least, kind="stable").tolist():
+        if least[number] > best[0]:
+            break
+        swapped, rest = divmod(number, len(least) // 2)
+        unit, bits = divmod(rest, width(period) + 1)
+        babies, giants = _halves(shifts, period, units[unit], 1 << bits)[:: -1 if swapped else 1]
+        giants = giants % period if chained else giants
+        needed = np.sort(np.concatenate([babies, np.diff(np.sort(giants), prepend=np.int32(0)) if chained else giants]))
+        best = min(best, (work[number] + keys.cost(needed[_is_new(needed)]), number, babies, giants))
+    return best[2].astype(np.int64), best[3].astype(np.int64)
 
 
 @lru_cache(maxsize=1024)
-def _price_splits(data: bytes, period: int, keys: Keys, chained: bool) -> tuple[Integers, Integers, Floats]:
-    """The baby steps, giant steps and cost of keys of every split. A search asks about the same shifts many times."""
+def _count_steps(data: bytes, period: int) -> tuple[list[int], Integers]:
+    """The units, and the distinct low and then high halves of every split. A search asks about some shifts often."""
     shifts: NDArray[Any] = np.frombuffer(data, np.int32)
-    moduli = 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None]
-    lows, highs = zip(*(_halves(shifts, period, unit, moduli) for unit in _units(shifts, period)), strict=True)
-    babies = np.sort(np.concatenate(lows + highs))
-    counts = _is_new(babies).sum(1)
-    giants = np.roll(babies, len(babies) // 2, 0)
-    steps = np.diff(np.sort(giants & (period - 1)), prepend=np.int32(0)) if chained else giants
-    needed = np.sort(np.concatenate([babies, steps], axis=1))
-    return counts, np.roll(counts, len(counts) // 2), keys.costs(needed, _is_new(needed))
+    moduli, units = 1 << np.arange(width(period) + 1, dtype=np.int32)[:, None], _units(shifts, period)
+    lows, highs = zip(*(_halves(shifts, period, unit, moduli) for unit in units), strict=True)
+    return units, np.count_nonzero(_is_new(np.sort(np.concatenate(lows + highs))), axis=1)
 
 
 def _halves(shifts: Integers, period: int, unit: int, modulus: Any) -> tuple[Integers, Integers]:
@@ -117,5 +117,5 @@ def _centre(values: Integers, modulus: Integers | int) -> Integers:
 def _is_new(rows: Integers) -> np.ndarray:
     """Marks the first of each nonzero value in each sorted row."""
     is_new = rows != 0
-    is_new[:, 1:] &= rows[:, 1:] != rows[:, :-1]
+    is_new[..., 1:] &= rows[..., 1:] != rows[..., :-1]
     return is_new

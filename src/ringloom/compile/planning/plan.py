@@ -21,6 +21,7 @@ from ringloom.compile.ops.one_hot import Indices
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of, tensor_operation
 from ringloom.compile.packing.lowerings import has_recipe
+from ringloom.compile.tensor.chebyshev import angles
 from ringloom.compile.tensor.emitter import Materials, material_of
 from ringloom.compile.tensor.values import layout_of
 from ringloom.ir import Program, get_attribute, state_of
@@ -31,8 +32,9 @@ from ringloom.support.progress import track
 
 NOISE = "ringloom.noise"
 # Tensors of these sizes take their noise from one draw that is so many times as long. Larger ones would keep too much.
-_STRETCHED_SIZES = range(2**15, 2**21)
+_STRETCHED_SIZES = range(2**13, 2**21)
 _STRETCHES = 3
+_LEAST_DRAWN = 2**18
 
 
 class Noise(NamedTuple):
@@ -158,8 +160,8 @@ class Noisy:
         """Drawing takes longer than most operations, so large tensors take stretches of one long draw."""
         if (size := like.numel()) not in _STRETCHED_SIZES:
             return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).double()
-        if len(self._drawn) < _STRETCHES * size:
-            self._drawn = torch.randn(_STRETCHES * size, generator=self._generator, dtype=torch.float32).double()
+        if len(self._drawn) < (wanted := max(_STRETCHES * size, _LEAST_DRAWN)):
+            self._drawn = torch.randn(wanted, generator=self._generator, dtype=torch.float32).double()
         start = int(torch.randint(len(self._drawn) - size, (), generator=self._generator))
         return self._drawn[start : start + size].view(like.shape)
 
@@ -207,7 +209,7 @@ class Noisy:
         ]
         x, y = operands[0], function(*operands)
         if shape is not None:
-            place = x.nan_to_num().clamp(-1, 1).acos_().mul_((len(shape) - 1) / math.pi).round_().long()
+            place = angles(x).mul_((len(shape) - 1) / math.pi).round_().long()
             return self._perturbed(y, shape.take(place).mul_(own.result))
         deviation: Tensor | float = own.result
         if own.of_operand or own.of_result:

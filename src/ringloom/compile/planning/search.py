@@ -89,7 +89,9 @@ _LITTLE_GAIN = 0.85
 _BOOTSTRAP_LEVELS = 8
 # Beyond this ring a bootstrap only costs more, so the next is tried only if this one has no plan.
 _AMPLE_RING = 16
-# Nor does it gain on a ring that holds each tensor in one ciphertext, unless that one's keys have more digits.
+# A smaller ring has too few levels between two bootstraps to gain on tensors that fill so many of its ciphertexts.
+_MANY_CIPHERTEXTS = 8
+# No larger ring gains on one that holds each tensor in one ciphertext, unless the keys of that have more digits.
 _MANY_DIGITS = 9
 # The options that may miss the tolerance before the search gives up. Each costs a simulation.
 _ATTEMPTS = 12
@@ -235,6 +237,8 @@ class Search:
         for log_n in () if not may_bootstrap else [toy] if security is None else SPARSE_LIMITS[security]:
             if log_n >= outweighed or fastest < self._least_bootstrap(log_n):
                 return
+            if security and log_n < _AMPLE_RING and self._forecast.deep_elements > _MANY_CIPHERTEXTS << log_n - 1:
+                continue
             with self._noting_failure():
                 if log_n > _AMPLE_RING and fastest == math.inf and (option := self._in_the_largest_ring()):
                     yield option

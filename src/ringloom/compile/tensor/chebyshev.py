@@ -16,11 +16,20 @@ _LAWSON_ROUNDS = 8
 _CELLS_PER_DEGREE = 128
 # This many in all make it float64's own error for the lowest terms.
 _LEAST_CELLS = 2**13
+# So many values and their temporaries stay in a core's cache.
+_PIECE = 2**15
 
 
 def nodes(count: int) -> Tensor:
     """cos(π (j + ½) / count), from 1 down to −1."""
     return torch.cos((torch.arange(count, dtype=torch.float64) + 0.5) * (math.pi / count))
+
+
+def angles(x: Tensor) -> Tensor:
+    """arccos of the nearest number in [−1, 1]. NumPy's is four times as fast as PyTorch's."""
+    result = x.detach().clamp(-1, 1).nan_to_num_()
+    np.arccos(result.numpy(), out=result.numpy())
+    return result
 
 
 def moments(values: Tensor, count: int) -> Tensor:
@@ -93,7 +102,12 @@ class Series:
     def values(self, x: Tensor) -> Tensor:
         if len(self.coefficients) <= 4:
             return self._exactly(x)
-        place = x.clamp(-1, 1).nan_to_num_().acos_().mul_(self._cells / math.pi)
+        if x.numel() > _PIECE:
+            result = x.new_empty(x.shape, dtype=torch.float64)
+            for piece, part in zip(x.flatten().split(_PIECE), result.view(-1).split(_PIECE), strict=True):
+                part.copy_(self.values(piece))
+            return result
+        place = angles(x).mul_(self._cells / math.pi)
         start = place.floor().clamp_max_(self._cells - 1)
         place, cell = place.sub_(start), start.int().flatten()
         result, *columns = (column.index_select(0, cell).view(x.shape) for column in self._table)

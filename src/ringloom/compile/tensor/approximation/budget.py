@@ -1,11 +1,13 @@
 """Shares the tolerance among a program's functions, so that together they meet it at the least depth.
 
 Each function has candidate fits, of degrees 2^k − 1. A fit is the better of a minimax polynomial and a least-squares
-one, weighted by where the samples lie and how much they matter to the results. Comparisons, and kinks past degree 1023,
-use a chain of minimax polynomials for the sign (Lee, Lee, No and Kim 2021). Gradients give each fit's effect on the
-results. The search starts low, improves the fits with the largest effect, and stops when a run of the whole program on
-up to 1,024 samples meets the bound with a factor of 1.5 to spare. All the other samples then run, and any that come
-near the bound join the search. So do unusual inputs on which the fits fail, and which the guard would let through.
+one, weighted by where the samples lie and how much they matter to the results. Comparisons, and kinks past degree 2047,
+or in a deep program past 255, use a chain of polynomials for the sign (Lee, Lee, No and Kim 2021).
+
+Gradients give each fit's effect on the results. The search starts low, improves the fits with the largest effect, and
+stops when a run of the whole program on up to 1,024 samples meets the bound with a factor of 1.5 to spare. All the
+other samples then run, and any that come near the bound join the search. So do unusual inputs on which the fits fail,
+and which the guard would let through.
 
 A deep network magnifies errors most on the rare inputs that it is undecided about. So there the factor to spare follows
 the tail of the samples' errors, taken as a power law.
@@ -25,6 +27,7 @@ from torch import Tensor
 from xdsl.ir import Operation
 
 from ringloom.compile.analysis.bounds import Ranges
+from ringloom.compile.analysis.depths import path_depths
 from ringloom.compile.analysis.margins import far_reach
 from ringloom.compile.analysis.runs import CalibrationRuns
 from ringloom.compile.analysis.sensitivity import Leeway, group_of, probe
@@ -45,6 +48,8 @@ SHARE = 0.85
 # A program of many functions needs bootstraps, whose precision costs far more, so it leaves the noise more.
 _MANY_FUNCTIONS = 24
 _DEEP_SHARE = 0.6
+# With so many functions in a row, long series need bootstraps anyway, and a level costs less than their products.
+_IN_A_ROW = 4
 # The real numbers that one bootstrap restores.
 _IN_A_BOOTSTRAP = 2**16
 # New inputs meet larger errors than the samples did, by up to this factor.
@@ -198,7 +203,8 @@ def _candidates(ranges: Ranges, sets: Sequence[CalibrationRuns], doubts: Doubts)
         if result.is_whole:
             exactness[group_of(position)] = result.allowed.max() / WHOLE_ERROR
     known = {op: [each for found in probes for each in found[op] if each.gradients.any()] for op in functions}
-    return {op: CandidateFits(op, ranges, doubts, known[op], exactness) for op in functions}
+    in_a_row = max(path_depths(runs.block, lambda op: int(op in domains)).values())
+    return {op: CandidateFits(op, ranges, doubts, known[op], exactness, in_a_row >= _IN_A_ROW) for op in functions}
 
 
 _Scores = dict[tuple[int, int], float]

@@ -12,7 +12,16 @@ from ringloom.compile.analysis.bounds import Ranges
 from ringloom.compile.analysis.sensitivity import Influence
 from ringloom.compile.tensor import chebyshev
 from ringloom.compile.tensor.approximation.doubts import Doubts
-from ringloom.compile.tensor.approximation.fits import Fit, on_nodes, series_depths, series_fit, step_fits
+from ringloom.compile.tensor.approximation.fits import (
+    CHAINS,
+    Fit,
+    chain_fits,
+    is_one_kink,
+    on_nodes,
+    series_depths,
+    series_fit,
+    step_fits,
+)
 from ringloom.compile.tensor.approximation.gaps import is_flagging
 from ringloom.compile.tensor.emitter import formula_of
 
@@ -58,14 +67,21 @@ class CandidateFits:
 
     One that is no better for the results than the one before is skipped, unless the operation asks for an error of its
     own. `exactness` has, for each group of results, the weight of the error that they get if all elements err the same
-    way: 0, but for whole numbers, which may never be off by one.
+    way: 0, but for whole numbers, which may never be off by one. With `takes_chains`, a kink has no long series.
     """
 
     def __init__(
-        self, op: Operation, ranges: Ranges, doubts: Doubts, influences: Sequence[Influence], exactness: Tensor
+        self,
+        op: Operation,
+        ranges: Ranges,
+        doubts: Doubts,
+        influences: Sequence[Influence],
+        exactness: Tensor,
+        takes_chains: bool,
     ) -> None:
         formula, (low, high, _), line = formula_of(op), doubts.domains[op], doubts.lines[op]
         self._formula, self._low, self._high, self._line = formula, low, high, line
+        self._chains = CHAINS if takes_chains and is_one_kink(line) else {}
         self._keeps_all = "relative" in op.attributes or "share" in op.attributes
         self._flags, self._undersampled = is_flagging(op, ranges.runs), ranges.runs.is_undersampled
         self._influences = [(each.operands, formula(each.operands), each.gradients) for each in influences]
@@ -136,6 +152,10 @@ class CandidateFits:
     def _by_depth(self) -> Iterator[Candidate]:
         for depth in series_depths(self._line):
             degree = 2**depth - 1
+            if self._line is not None and depth in self._chains:
+                chains = chain_fits(self._line, self._chains[depth], self._weights(16 << depth, degree))
+                yield min(map(self._assess, chains), key=lambda each: each.error)
+                continue
             values = self._formula(
                 on_nodes(self._low, self._high, max(2048, (16 if self._line is None else 64) << depth))
             )

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from ringloom.compile.tensor import chebyshev
-from ringloom.compile.tensor.approximation.sign import DECIDED, SignStage, step_stages, watched_stages
+from ringloom.compile.tensor.approximation.sign import (
+    DECIDED,
+    SignStage,
+    steepening_stages,
+    step_stages,
+    watched_stages,
+)
 from ringloom.compile.tensor.chebyshev import Series
 from ringloom.compile.tensor.emitter import Traced
 from ringloom.compile.tensor.formula import Formula
@@ -23,6 +29,10 @@ SMALLEST_GAP = 2.0**-32
 """As a share of the interval's radius. Below it, float64 no longer finds the stages of a step."""
 # Rounding must not put the end of a gap past its jump. The margin of the first stage covers the difference.
 _SHORT_OF_TIE = 0.999
+CHAINS = {9: (31, 31), 10: (31, 63), 11: (15, 15, 31)}
+"""For the depth of a series, the degrees of a chain that follows a kink as closely in a third of the products."""
+# The gaps for which a chain's first stages are tried, over the reciprocal of its whole degree.
+_CHAIN_GAPS = (11, 16, 23)
 # A line and a formula are compared at this many points.
 _POINTS = 2049
 
@@ -203,6 +213,27 @@ def step_fits(line: Fit, flags: bool = False) -> Iterator[Fit]:
             stages = (watched_stages if flags and each.jump else step_stages)(min(gap, 0.5), 2.0**-bits)
             breaks.append(each._replace(stages=stages))
         yield Fit(line.low, line.high, line.coefficients, tuple(breaks))
+
+
+def is_one_kink(line: Fit | None) -> bool:
+    return line is not None and len(line.breaks) == 1 and not line.breaks[0].jump
+
+
+def chain_fits(line: Fit, degrees: tuple[int, ...], weights: Tensor) -> Iterator[Fit]:
+    """Fits of a line with one kink. The last stage is a least-squares one, for these weights on the nodes."""
+    (kink,), roots = line.breaks, weights.sqrt()
+    x = (on_nodes(line.low, line.high, len(weights)) - kink.at) / (radius := _radius(kink, line.low, line.high))
+    for gap in _CHAIN_GAPS:
+        stages, y = steepening_stages(degrees[:-1], gap / math.prod(degrees)), x
+        for stage in stages:
+            y = Series(stage.coefficients)(y)
+        odd = (y.acos()[:, None] * torch.arange(1, degrees[-1] + 1, 2)).cos()
+        columns = torch.cat([odd * x[:, None], torch.ones_like(x)[:, None]], 1) * roots[:, None]
+        solution = torch.linalg.solve(columns.T @ columns, columns.T @ (x.abs() / 2 * roots))
+        last = x.new_zeros(degrees[-1] + 1)
+        last[0], last[1::2] = 0.5, solution[:-1]
+        offset = x.new_tensor([kink.slope * radius * solution[-1], 0.0])
+        yield Fit(line.low, line.high, line.coefficients + offset, (kink._replace(stages=(*stages, SignStage(last))),))
 
 
 def needed_depth(formula: Formula, low: float, high: float, accuracy: float) -> float:

@@ -23,10 +23,10 @@ CLEARED = (0.9 - _LARGEST_MARGIN, _HEADROOM + _LARGEST_MARGIN)
 
 
 class SignStage(NamedTuple):
-    """A Chebyshev series, and the error that its input may have."""
+    """A Chebyshev series, and the error that its input may have. Without that `margin`, it is nowhere flat."""
 
     coefficients: Tensor
-    margin: float
+    margin: float | None = None
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +77,16 @@ def watched_stages(gap: float, error: float) -> tuple[SignStage, ...]:
         if reached <= error:
             break
     return (*stages, stage)
+
+
+@lru_cache(maxsize=64)
+def steepening_stages(degrees: tuple[int, ...], gap: float) -> tuple[SignStage, ...]:
+    """Stages of these degrees that move [gap, 1] as far from zero as they can."""
+    stages = []
+    for degree in degrees:
+        stage, gap = _widening(gap, 0.0, degree)
+        stages.append(SignStage(stage.coefficients))
+    return tuple(stages)
 
 
 def _widening(gap: float, margin: float, degree: int) -> tuple[SignStage, float]:
