@@ -25,6 +25,8 @@ from ringloom.support.errors import DeviceError, InputError
 
 # Room for a second bootstrap beside the first, and for the diagonals of the next few kernels.
 _QUEUE_LIMBS = 1024
+QUEUE_SHARE = 1 / 4
+"""Of the memory that is to spare."""
 _lowered: WeakKeyDictionary[Compilation, dict[object, Compilation]] = WeakKeyDictionary()
 
 
@@ -67,7 +69,8 @@ def queue_bytes(interface: Interface, spare: float = math.inf) -> int:
 
     It is none for a circuit that does not bootstrap, whose kernels are too few to repay it.
     """
-    return int(min(_QUEUE_LIMBS * 8 * interface.config.n, spare / 4)) if interface.config.precision_bits else 0
+    config = interface.config
+    return int(min(_QUEUE_LIMBS * 8 * config.n, QUEUE_SHARE * spare)) if config.precision_bits else 0
 
 
 @collector_paused()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ringloom.circuit.circuit import Circuit
-from ringloom.circuit.execution import queue_bytes
+from ringloom.circuit.execution import QUEUE_SHARE, queue_bytes
 from ringloom.ckks.cache import Cache
 from ringloom.client.connection import messages
 from ringloom.compile.planning.costs import Costs
@@ -77,6 +77,6 @@ class Needs:
         workers = min(workers, (memory - self.fixed) // (self.job + self.keys))
         clients = max(workers, (memory - self.for_clients(0, workers)) // (self.keys + self.reused))
         cached = memory - self.fixed - workers * self.job - clients * self.keys
-        queue = min(self.queue, cached // (4 * workers))
+        queue = min(self.queue, int(QUEUE_SHARE * cached) // workers)
         cached -= workers * queue
         return Budget(workers, clients, Cache(cached, min(cached, clients * self.reused)), queue)

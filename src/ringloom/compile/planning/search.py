@@ -53,6 +53,8 @@ _SCALE_BITS = range(20, 101)
 _ROUNDING_AIM = 0.25
 # The share that all bootstraps together are meant to take.
 _BOOTSTRAP_AIM = 0.6
+# A placement's share jumps by this factor between like chains, and one more bit can cost a small ring a seventh.
+_NEAR_ENOUGH = 1.1
 # Where there are any, rounding takes this part of their aim, by the profile of the packed program.
 _ROUNDING_BESIDE_BOOTSTRAPS = 0.8
 # A scale has so many bits more than N at least. One nearer has too few primes around it, and no precision.
@@ -115,6 +117,10 @@ class Option:
     levels: Levels
     price: Price
     shape: Shape | None = None
+
+    @property
+    def meets_aim(self) -> bool:
+        return self.levels.share <= _NEAR_ENOUGH * self.aim.share
 
     def __str__(self) -> str:
         config = self.config
@@ -347,7 +353,7 @@ class Search:
         while shape.sine_bits in _SCALE_BITS and shape.scale_bits in _SCALE_BITS:
             shapes = (shape._replace(levels=levels) for levels in range(shape.levels, 0, -1))
             fitting = next((each for each in shapes if each.config(self._request.security)), None)
-            if (option := fitting and self._shaped(fitting, aim)) is None or option.levels.share <= aim.share:
+            if (option := fitting and self._shaped(fitting, aim)) is None or option.meets_aim:
                 return option
             missing = math.ceil(min(math.log2(option.levels.share / aim.share), _SINE_BITS))
             # A bootstrap also rounds at the scale, which shows once more bits for the sine gain little.
@@ -397,7 +403,7 @@ class Search:
                 # Far more digits slow every key switch by more than one step can gain.
                 is_near = config and len(config.chain.digits) <= 1.5 * len(option.config.chain.digits) + 1
                 other = self._shaped(shape, option.aim) if is_near else None
-                if other and other.levels.share <= other.aim.share and _total(other) < _WORTH_A_CHANGE * _total(option):
+                if other and other.meets_aim and _total(other) < _WORTH_A_CHANGE * _total(option):
                     option = other
         count, cheapest = len(option.config.chain.digits), option
         for digits in (count - 1, count + 1):
@@ -409,7 +415,7 @@ class Search:
                     if price.total < _WORTH_A_CHANGE * _total(cheapest)
                     else None
                 )
-                if other and other.levels.share <= other.aim.share and _total(other) < _total(cheapest):
+                if other and other.meets_aim and _total(other) < _total(cheapest):
                     cheapest = other
         return cheapest
 
