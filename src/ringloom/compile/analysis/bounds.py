@@ -121,6 +121,7 @@ class Ranges:
                 + ", or add a small constant to keep it from zero"
             )
         outer, sliver = list(ends), 0.0 if self._is_input(value) else _SLIVER * width
+        slack = _SLACK + get_attribute(op, "spare", 0.0)
         for side, outward in enumerate((-1, 1)):
             end = _reach(formula, inner[side], ends[side], _POLE_MARGIN, 0.0 if strict else _POLE_MARGIN**2)
             if strict:
@@ -128,7 +129,7 @@ class Ranges:
                 end = outer[side] - outward * min(abs(outer[side] - end), sliver)
             else:
                 end = _before_explosion(formula, inner, inner[side], end)
-            ends[side] = _reach(formula, end, end + outward * _SLACK * width, 0.75, 0.75)
+            ends[side] = _reach(formula, end, end + outward * slack * width, 0.75, 0.75)
         return Domain(ends[0], ends[1], strict and (ends[0] > outer[0] or ends[1] < outer[1]))
 
 

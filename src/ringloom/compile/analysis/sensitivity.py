@@ -102,7 +102,8 @@ def _probe_piece(
     latest: dict[SSAValue, Tensor] = {}
     operands: dict[SSAValue, list[Tensor]] = defaultdict(list)
     outputs: dict[SSAValue, Operation] = {op.results[0]: op for op in recorded}
-    sources = {} if recorded else broadcast_sources(runs.block, runs.materials)
+    by_operation = {} if recorded else broadcast_sources(runs.block, runs.materials)
+    sources: dict[SSAValue, list[SSAValue]] = {op.results[0]: xs for op, xs in by_operation.items()}
     broadcasts: list[tuple[Tensor, dict[SSAValue, Tensor]]] = []
 
     def watch(value: SSAValue, tensor: Tensor, nudged: bool) -> Tensor:
@@ -117,7 +118,7 @@ def _probe_piece(
                 tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             )
             watched.append((value, tensor))
-            if copied := {x: latest[x] for x in sources.get(value.owner, ()) if x in latest}:
+            if copied := {x: latest[x] for x in sources.get(value, ()) if x in latest}:
                 broadcasts.append((tensor, copied))
             if value in outputs:
                 # A root has no finite slope at zero, which must not spoil the gradients of other elements.

@@ -14,7 +14,8 @@ FunctionOp = define_operation(
     "f(x), element by element, for the function of one variable that `formula` spells out. Its fit holds on all of "
     "x's proven range if `whole`, errs by at most `relative` of f near the samples and by `share` of the "
     "tolerance everywhere. A step with a `gap` belongs to an order operation: its gap is at most that times the "
-    "tolerance times its largest operand, and no wider than that of the first step of the same `tournament`.",
+    "tolerance times its largest operand, and no wider than that of the first step of the same `tournament`. "
+    "Its interval is wider by the share `spare` at each end.",
     attributes={
         "formula": str,
         "whole?": bool,
@@ -22,6 +23,7 @@ FunctionOp = define_operation(
         "share?": float,
         "gap?": float,
         "tournament?": int,
+        "spare?": float,
     },
 )
 SoftmaxOp = define_operation(

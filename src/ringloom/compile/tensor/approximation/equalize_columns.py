@@ -25,6 +25,8 @@ _IMAGES = 24
 # Channels are scaled if one is this many times the median, and none counts as less than this share of that.
 _OUTLYING = 1.5
 _LEAST_CHANNEL = 0.5
+# Any channel can then overrun the interval, which new images would do twice as often without this room at its ends.
+_SPARE = 0.05
 
 # f(s · x) from f(x), s and the primitive's parameter.
 _RESTORE: dict[str, Callable[[Traced, Tensor, float], Traced]] = {
@@ -52,7 +54,7 @@ class EqualizeColumnsPass(RewritePass):
             return
         runs = CalibrationRuns(compilation)
         tables = [op for op in ops if len(shape := shape_of(op.operands[0])) in (1, 2) and shape[-1] > 1]
-        scales = self._of_columns(tables, runs) | _of_channels(ops, runs)
+        scales = self._of_columns(tables, runs) | (channels := _of_channels(ops, runs))
         for op in ops:
             if (scale := scales.get(op)) is None:
                 rewriter.kept()
@@ -62,8 +64,9 @@ class EqualizeColumnsPass(RewritePass):
             primitive, _, parameter = formula.steps[0]
             # The gap that the report states for a comparison is then that of the largest column.
             scale = scale / scale.max() if primitive == "step" else scale
-            order = {name: op.get(name) for name in ("gap", "tournament") if name in op.attributes}
-            rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula, **order), scale, parameter).value)
+            demands = {name: op.get(name) for name in ("gap", "tournament") if name in op.attributes}
+            demands |= {"spare": _SPARE} if op in channels else {}
+            rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula, **demands), scale, parameter).value)
 
     def _of_columns(self, ops: Sequence[Operation], runs: CalibrationRuns) -> dict[Operation, Tensor]:
         if not ops:
