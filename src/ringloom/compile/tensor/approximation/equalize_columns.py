@@ -22,8 +22,8 @@ _ENOUGH_VALUES = 16
 # A channel's size is so many deviations above the mean of its peaks in so many images.
 _DEVIATIONS = 3.0
 _IMAGES = 24
-# Channels are scaled if one is this many times the median, and none counts as less than this share of that.
-_OUTLYING = 1.5
+# Channels are scaled if one is this many times the median, which saves a level. None counts as less than this share.
+_OUTLYING = 2.0
 _LEAST_CHANNEL = 0.5
 # Any channel can then overrun the interval, which new images would do twice as often without this room at its ends.
 _SPARE = 0.05
