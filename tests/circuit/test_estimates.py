@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ import ringloom as rl
 from ringloom.backend import OperationBackend
 from ringloom.circuit import execution
 from ringloom.circuit.execution import lower_circuit
+from ringloom.compile.checks import accuracy
 from ringloom.ir.dialects import fusion
 from ringloom.rns.queueing import queueing
 from tests.circuit.running import run
@@ -126,3 +128,20 @@ def test_a_report_with_bootstraps_has_the_time_on_the_threads_at_hand(two_thread
     assert report.seconds == report.seconds_on(1) > report.seconds_on(2) > report.seconds / 2
     assert "On 2, a call takes about" in str(replace(report, bootstraps=1))
     assert "On 2" not in str(report)
+
+
+@pytest.mark.parametrize(("scale_bits", "meets"), [(40, True), (20, False)])
+def test_a_long_simulation_ends_early_only_if_it_has_missed(scale_bits, meets, monkeypatch):
+    monkeypatch.setattr("ringloom.compile.analysis.runs._PIECE", 1)
+    seen, with_tails = [], accuracy._with_tails
+
+    def counting(runs, plan, config, sizes, found):
+        seen.append(int(sizes.count_nonzero()))
+        return with_tails(runs, plan, config, sizes, found)
+
+    monkeypatch.setattr(accuracy, "_with_tails", counting)
+    torch.manual_seed(0)
+    config, samples = rl.CkksConfig(8, 2, scale_bits, None), torch.rand(64, 8)
+    with nullcontext() if meets else pytest.raises(rl.PlanningError, match="No plan meets the tolerance"):
+        rl.build(lambda x: x * x, samples[0], calibration=samples, config=config, tolerance=1e-5, guard=False)
+    assert set(seen) == ({8, 21, 64} if meets else {8})

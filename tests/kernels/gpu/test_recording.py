@@ -1,10 +1,12 @@
 """Many plans merge into one, which replays on other inputs."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
 
+import ringloom as rl
 from ringloom.rns import Residues, Runner
 from tests.kernels.gpu.test_operations import moved
 from tests.rns import integers as z
@@ -73,3 +75,17 @@ def test_inputs_that_share_memory_or_come_back_leave_no_graph(device):
     assert device.record(function, [x[0], x[1].clone()])[1] is not None
     assert device.record(function, [x[0], x[1]])[1] is None
     assert device.record(lambda tensors: [*function(tensors), tensors[0]], [x[0], x[1].clone()])[1] is None
+
+
+def test_a_product_with_i_does_not_keep_a_program_from_being_one_graph(device):
+    config = rl.CkksConfig(log_n=5, max_depth=1, scale_bits=40, security=None)
+    secret, evaluator = rl.SecretKey.generate(config), rl.CkksEngine(config, device=device).evaluator
+    x, y = (secret.encrypt(torch.rand(config.slots)) for _ in range(2))
+
+    def times_i(tensors):
+        return [evaluator.multiply_by_i(replace(x, residues=Residues(*tensors, x.residues.basis), seeds=None)).data]
+
+    first, second = ([each.data.to(device.torch_device)] for each in (x, y))
+    expected = times_i(second)
+    _, replay = device.record(times_i, first)
+    assert torch.equal(*replay(second), *expected)

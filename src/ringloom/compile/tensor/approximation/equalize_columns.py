@@ -64,7 +64,7 @@ class EqualizeColumnsPass(RewritePass):
             primitive, _, parameter = formula.steps[0]
             # The gap that the report states for a comparison is then that of the largest column.
             scale = scale / scale.max() if primitive == "step" else scale
-            demands = {name: op.get(name) for name in ("gap", "tournament") if name in op.attributes}
+            demands: dict[str, float] = {name: op.get(name) for name in ("gap", "tournament") if name in op.attributes}
             demands |= {"spare": _SPARE} if op in channels else {}
             rewriter.replace(op, _RESTORE[primitive]((x / scale).apply(formula, **demands), scale, parameter).value)
 
