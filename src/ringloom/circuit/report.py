@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-import torch
-
 from ringloom.circuit import overview
 from ringloom.ckks import CkksConfig
+from ringloom.support import threads
 from ringloom.support.errors import RingloomError
 from ringloom.support.markup import Table, as_html, as_text
 
@@ -91,7 +90,7 @@ class Report:
         config = self.config
         security = "INSECURE (security=None)" if config.security is None else f"{config.security}-bit security"
         errors = (f"{error:.2g} ({most:.2g} allowed)" for error, most in zip(self.errors, self.allowed, strict=True))
-        count = torch.get_num_threads()
+        count = threads.in_all()
         shared = f"Times are for one thread. On {count}, a call takes about {duration(self.seconds_on(count))}."
         return [
             f"N = 2^{config.log_n}, {config.max_depth} levels of {config.scale_bits} bits, "

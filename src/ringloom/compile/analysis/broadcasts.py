@@ -5,7 +5,7 @@ own noise, and so the elements that stand for one number differ. That matters wh
 of a softmax's rough reciprocal does in the next division.
 """
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from ringloom.compile.ops.table import meaning_of, tensor_operation
 from ringloom.compile.tensor.emitter import Materials, material_of
@@ -23,12 +23,12 @@ def broadcast_axes(value: SSAValue, materials: Materials) -> set[int]:
     return {axis for factor in factors if isinstance(factor.block, Ones) for axis in factor.outputs}
 
 
-def broadcast_sources(block: Block, materials: Materials) -> dict[Operation, list[SSAValue]]:
-    """For each broadcast, its operand and then the values from which that follows element by element."""
-    found = {}
+def broadcast_sources(block: Block, materials: Materials) -> dict[SSAValue, list[SSAValue]]:
+    """For the result of each broadcast, its operand and then the values from which that follows element by element."""
+    found: dict[SSAValue, list[SSAValue]] = {}
     for op in block.walk():
         if op.results and broadcast_axes(op.results[0], materials):
-            sources = found[op] = [op.operands[0]]
+            sources = found[op.results[0]] = [op.operands[0]]
             for value in sources:
                 if (step := producer(value)) and tensor_operation(step, materials).is_elementwise():
                     sources += [x for x in dict.fromkeys(step.operands) if is_encrypted(x) and x not in sources]

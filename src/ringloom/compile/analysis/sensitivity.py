@@ -102,8 +102,7 @@ def _probe_piece(
     latest: dict[SSAValue, Tensor] = {}
     operands: dict[SSAValue, list[Tensor]] = defaultdict(list)
     outputs: dict[SSAValue, Operation] = {op.results[0]: op for op in recorded}
-    by_operation = {} if recorded else broadcast_sources(runs.block, runs.materials)
-    sources: dict[SSAValue, list[SSAValue]] = {op.results[0]: xs for op, xs in by_operation.items()}
+    sources = {} if recorded else broadcast_sources(runs.block, runs.materials)
     broadcasts: list[tuple[Tensor, dict[SSAValue, Tensor]]] = []
 
     def watch(value: SSAValue, tensor: Tensor, nudged: bool) -> Tensor:

@@ -106,9 +106,9 @@ class Plan:
         return {"text": self.text, "materials": self.materials, "expanded": self.expanded}
 
 
-def _copy_numbers(broadcast: Operation) -> Tensor:
-    """For each element of the result, the copy of the operand that lies in its slot. Each period is one too."""
-    source, layout = layout_of(broadcast.operands[0]), layout_of(broadcast.results[0])
+def _copy_numbers(operand: SSAValue, result: SSAValue) -> Tensor:
+    """For each element of a broadcast, the copy of the operand that lies in its slot. Each period is one too."""
+    source, layout = layout_of(operand), layout_of(result)
     slots = np.broadcast_to(np.arange(layout.period), (layout.count, layout.period))
     return torch.from_numpy(layout.unpack(slots & (source.copies | -source.period))).int()
 
@@ -139,8 +139,8 @@ class Noisy:
             )
             self._operations[op] = evaluator.function_of(op), Noise(**get_attribute(op, NOISE)), shape
         sources = broadcast_sources(evaluator.block, materials)
-        self._copy_numbers = {op: numbers for op in sources if (numbers := _copy_numbers(op)).any()}
-        self._copied = {value for op in self._copy_numbers for value in sources[op]}
+        self._copy_numbers = {y: numbers for y, xs in sources.items() if (numbers := _copy_numbers(xs[0], y)).any()}
+        self._copied = {value for y in self._copy_numbers for value in sources[y]}
         self._shared: dict[SSAValue, Tensor] = {}
         """What each of the `_copied` values is without the noise in which its copies differ."""
 
@@ -174,7 +174,7 @@ class Noisy:
         return moved
 
     def _run(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
-        if op in self._copy_numbers and op.operands[0] in self._shared:
+        if op.results[0] in self._copy_numbers and op.operands[0] in self._shared:
             function = partial(self._from_copies, op, function)
         if op.results[0] in self._copied:
             function = partial(self._noting_shared, op, function)
@@ -190,7 +190,7 @@ class Noisy:
 
     def _from_copies(self, op: Operation, function: Any, x: Tensor) -> Tensor:
         """A broadcast whose operand has the error that x shows in each of its copies, with a sign of its own."""
-        shared, numbers = self._shared[op.operands[0]], self._copy_numbers[op]
+        shared, numbers = self._shared[op.operands[0]], self._copy_numbers[op.results[0]]
         signs = torch.randint(2, (len(x), int(numbers.max()) + 1), generator=self._generator) * 2.0 - 1
         return function(shared).addcmul(function(x - shared), signs[:, numbers])
 
