@@ -27,8 +27,6 @@ class Residues:
     data: Array
     basis: range
 
-    # A subclass that computes its data on first use answers these two without doing so.
-
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape[:-3])
@@ -41,18 +39,15 @@ class Residues:
         return f"Residues(shape={tuple(self.data.shape)}, basis={self.basis})"
 
 
-class Promised(Residues):
-    """Whole limbs without a batch, in the shape of a buffer. A subclass has their data only later."""
+class Deferred(Residues):
+    """Residues whose `data` a subclass computes on first use, from its own `fields`."""
 
-    shape: tuple[int, int, int]
-
-    def __init__(self, buffer: lang.Buffer, device: Place, **fields: object) -> None:
-        shape = buffer.parts, len(buffer.rows), buffer.width
-        self.__dict__.update(fields, basis=buffer.rows, shape=shape, place=device)
+    def __init__(self, basis: range, batch: tuple[int, ...], device: Place, **fields: object) -> None:
+        self.__dict__.update(fields, basis=basis, batch=batch, place=device)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return ()
+        return self.__dict__["batch"]
 
     @property
     def device(self) -> Place:
@@ -60,6 +55,15 @@ class Promised(Residues):
 
     def __reduce__(self) -> tuple[type, tuple[Array, range]]:
         return Residues, (self.data, self.basis)
+
+
+class Promised(Deferred):
+    """Whole limbs without a batch, in the shape of a buffer. A kernel can be planned on them before they exist."""
+
+    shape: tuple[int, int, int]
+
+    def __init__(self, buffer: lang.Buffer, device: Place, **fields: object) -> None:
+        super().__init__(buffer.rows, (), device, shape=(buffer.parts, len(buffer.rows), buffer.width), **fields)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,14 +7,15 @@ from ringloom.ckks.evaluators.kernels import KernelEvaluator
 from ringloom.ckks.state import Adjustment, State
 from ringloom.ckks.values import Value
 from ringloom.rns import Residues, Runner
-from ringloom.support.arrays import Array, Place
+from ringloom.rns.tracing import Deferred
+from ringloom.support.arrays import Array
 
 
-class _Undivided(Residues):
+class _Undivided(Deferred):
     """A relinearized ciphertext that is still raised. It is divided by P when its data is first read."""
 
     def __init__(self, runner: Runner, raised: Residues, basis: range) -> None:
-        self.__dict__.update(runner=runner, raised=raised, basis=basis, batch=raised.batch_shape)
+        super().__init__(basis, raised.batch_shape, runner.device, runner=runner, raised=raised)
 
     @cached_property
     def data(self) -> Array:
@@ -24,17 +25,6 @@ class _Undivided(Residues):
             fields["data"] = fields["runner"].run(operations.divide, raised, self.basis).data
             fields["raised"] = None
         return fields["data"]
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return self.__dict__["batch"]
-
-    @property
-    def device(self) -> Place:
-        return self.__dict__["runner"].device
-
-    def __reduce__(self) -> tuple[type, tuple[Array, range]]:
-        return Residues, (self.data, self.basis)
 
 
 class DeferringEvaluator(KernelEvaluator):

@@ -16,7 +16,8 @@ from ringloom.ckks.keys.encryption import encrypt_zero
 from ringloom.ckks.keys.evaluation import PublicKey
 from ringloom.ckks.values import Ciphertext
 from ringloom.rns import Residues, Runner
-from ringloom.support.arrays import Array, Place, is_cpu, on_device, on_host
+from ringloom.rns.tracing import Deferred
+from ringloom.support.arrays import Array, is_cpu, on_device, on_host
 from ringloom.support.errors import MissingKeyError
 from ringloom.support.memory import reports_exhaustion
 
@@ -31,7 +32,7 @@ _LARGEST_FLOAT = 1 << 899
 _WORDS_PER_SUM = 1 << 12
 
 
-class _Unexamined(Residues):
+class _Unexamined(Deferred):
     """The residues of `source`, plus a fresh encryption of zero if it proves transparent when they are first read."""
 
     source: Ciphertext
@@ -39,7 +40,8 @@ class _Unexamined(Residues):
     key: PublicKey | None
 
     def __init__(self, source: Ciphertext, runner: Runner, key: PublicKey | None) -> None:
-        self.__dict__.update(source=source, runner=runner, key=key, basis=source.residues.basis)
+        own = source.residues
+        super().__init__(own.basis, own.batch_shape, own.device, source=source, runner=runner, key=key)
 
     @cached_property
     @reports_exhaustion
@@ -55,17 +57,6 @@ class _Unexamined(Residues):
         # Of two threads that get here, both return the same.
         hidden = on_device(runner.run(operations.add, residues, zero, self.basis).data, x.residues.device)
         return self.__dict__.setdefault("data", hidden)
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return self.source.batch_shape
-
-    @property
-    def device(self) -> Place:
-        return self.source.residues.device
-
-    def __reduce__(self) -> tuple[type, tuple[Array, range]]:
-        return Residues, (self.data, self.basis)
 
 
 def conceal(x: Ciphertext, runner: Runner, key: PublicKey | None) -> Ciphertext:

@@ -145,7 +145,7 @@ def _probe_piece(
         exact = targets(nudged=False)
     for target, other in zip(exact, moved, strict=True):
         worst = (other - target.detach()).nan_to_num().abs().argmax(1, keepdim=True)
-        signs = _signs(target, generator)
+        signs = random_signs(target.shape, generator)
         for mean, seed in enumerate(
             [torch.zeros_like(target).scatter(1, worst, 1.0), signs / math.sqrt(target.shape[1])]
         ):
@@ -171,8 +171,8 @@ def _probe_piece(
         found.influences[outputs[value]].append(influence)
 
 
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randint(2, like.shape, generator=generator) * 2.0 - 1
+def random_signs(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.randint(2, shape, generator=generator) * 2.0 - 1
 
 
 def _through_copies(
@@ -182,7 +182,7 @@ def _through_copies(
     found: dict[SSAValue, list[Tensor]] = defaultdict(list)
     for result, gradient, sources in broadcasts:
         if gradient is not None:
-            seed = gradient * _signs(gradient, generator)
+            seed = gradient * random_signs(gradient.shape, generator)
             gradients = torch.autograd.grad(
                 result, [*sources.values()], seed, retain_graph=True, materialize_grads=True
             )

@@ -17,7 +17,7 @@ The tests hold the simulated noise to between 0.7 and 3 times that of real encry
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -113,10 +113,8 @@ def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, 
     """Raises `PlanningError`, naming the pass `blame`, if the plan departs from the function even without noise."""
     runs = CalibrationRuns(compilation, plan.program, plan.materials)
     hiding = _hiding(plan, config, runs.signature.results)
-    for typical in _measure(runs, plan, config):
-        if _sum_up(runs, [typical], hiding).share > 1:
-            break
-    sets = [typical, *([*_measure(each, plan, config)][-1] for each in runs.with_extremes()[1:])]
+    typical = _measure(runs, plan, config, lambda part: _sum_up(runs, [part], hiding).share > 1)
+    sets = [typical, *(_measure(each, plan, config) for each in runs.with_extremes()[1:])]
     # The bias of a bootstrap falls as its ratio grows, so with one the plan has only missed the tolerance.
     if sets[0].departure is not None and not any(map(planned_variant, plan.program.walk())):
         raise sets[0].departure.blame(blame)
@@ -126,14 +124,16 @@ def estimate_accuracy(compilation: Compilation, plan: Plan, config: CkksConfig, 
     return replace(accuracy, culprit=_culprit(runs, Noisy(runs.evaluator, plan.materials, config, 2), accuracy))
 
 
-def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> Iterator[_Measured]:
-    """What all the samples show, and before that, where they take long, what the first of them show."""
+def _measure(
+    runs: CalibrationRuns, plan: Plan, config: CkksConfig, has_missed: Callable[[_Measured], bool] | None = None
+) -> _Measured:
+    """What all the samples show. Where they take long, it is what the first of them show, if that `has_missed`."""
     results, noisy = runs.signature.results, Noisy(runs.evaluator, plan.materials, config)
     zeros = [torch.zeros(result.shape, dtype=torch.float64) for result in results]
     found = _Measured(zeros, zeros)
     sizes = torch.zeros(len(runs.samples), dtype=torch.float64)
     pieces = list(runs.every())
-    stops = {len(pieces) // part for part in (_FIRST_PARTS if len(pieces) >= _MANY_PIECES else ())} | {len(pieces)}
+    stops = {len(pieces) // part for part in (_FIRST_PARTS if len(pieces) >= _MANY_PIECES else ())}
     for done, (numbers, calls) in enumerate(pieces, 1):
         clean, moved = runs.run(numbers, calls=calls), runs.run(numbers, noisy.watch, noisy.functions, calls)
         errors = runs.errors(numbers, clean)
@@ -143,8 +143,9 @@ def _measure(runs: CalibrationRuns, plan: Plan, config: CkksConfig) -> Iterator[
         for a, b, known, result in zip(clean, moved, runs.samples.results, results, strict=True):
             shift = ((a - b).abs() / result.allowed).nan_to_num(math.inf).where(~known[numbers, :1].isnan(), 0)
             sizes[numbers] = sizes[numbers].maximum(shift.flatten(1).amax(1))
-        if done in stops:
-            yield _with_tails(runs, plan, config, sizes, replace(found))
+        if has_missed and done in stops and has_missed(part := _with_tails(runs, plan, config, sizes, replace(found))):
+            return part
+    return _with_tails(runs, plan, config, sizes, found)
 
 
 def _with_tails(runs: CalibrationRuns, plan: Plan, config: CkksConfig, sizes: Tensor, found: _Measured) -> _Measured:

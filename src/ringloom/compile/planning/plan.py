@@ -17,6 +17,7 @@ from ringloom.ckks.evaluators.variance import polynomial_noise
 from ringloom.compile.analysis.broadcasts import broadcast_sources
 from ringloom.compile.analysis.evaluate import Evaluator, Functions
 from ringloom.compile.analysis.runs import Load
+from ringloom.compile.analysis.sensitivity import random_signs
 from ringloom.compile.ops.one_hot import Indices
 from ringloom.compile.ops.polynomial import coefficients_of
 from ringloom.compile.ops.table import meaning_of, tensor_operation
@@ -141,6 +142,7 @@ class Noisy:
         sources = broadcast_sources(evaluator.block, materials)
         self._copy_numbers = {y: numbers for y, xs in sources.items() if (numbers := _copy_numbers(xs[0], y)).any()}
         self._copied = {value for y in self._copy_numbers for value in sources[y]}
+        self._elementwise = {op for op in self._operations if tensor_operation(op, materials).is_elementwise()}
         self._shared: dict[SSAValue, Tensor] = {}
         """What each of the `_copied` values is without the noise in which its copies differ."""
 
@@ -182,7 +184,7 @@ class Noisy:
 
     def _noting_shared(self, op: Operation, function: Any, *operands: Any) -> Any:
         y = function(*operands)
-        if tensor_operation(op, self._materials).is_elementwise():
+        if op in self._elementwise:
             self._shared[op.results[0]] = function(*map(self._shared.get, op.operands, operands))
         elif isinstance(y, Tensor):
             self._shared[op.results[0]] = y
@@ -191,7 +193,7 @@ class Noisy:
     def _from_copies(self, op: Operation, function: Any, x: Tensor) -> Tensor:
         """A broadcast whose operand has the error that x shows in each of its copies, with a sign of its own."""
         shared, numbers = self._shared[op.operands[0]], self._copy_numbers[op.results[0]]
-        signs = torch.randint(2, (len(x), int(numbers.max()) + 1), generator=self._generator) * 2.0 - 1
+        signs = random_signs((len(x), int(numbers.max()) + 1), self._generator)
         return function(shared).addcmul(function(x - shared), signs[:, numbers])
 
     def _with_noise(self, op: Operation, function: Any, own: Noise, shape: Tensor | None, *given: Any) -> Any:
