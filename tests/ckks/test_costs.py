@@ -31,9 +31,9 @@ def test_a_fit_on_noisy_timings_predicts_work_that_was_not_among_them(machine, m
     monkeypatch.setattr(measuring, "_seconds", lambda *_: math.nan)
     monkeypatch.setattr(
         "ringloom.ckks.costs.model.timings",
-        lambda device: [
+        lambda *where: [
             each._replace(seconds=machine.seconds(each.work) * error)
-            for each, error in zip(timings(device), errors, strict=True)
+            for each, error in zip(timings(*where), errors, strict=True)
         ],
     )
     fitted, config = fc.CostModel.measure(), rl.CkksConfig.for_bootstrapping()

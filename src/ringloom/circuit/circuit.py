@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from ringloom.compile.planning.plan import Plan
     from ringloom.compile.tensor.approximation.reference import Reference
 
+# For a call of this length, the report times the machine more thoroughly.
+_LONG_SECONDS = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Saveable):
@@ -92,7 +94,8 @@ class Circuit(Saveable):
         """
         report = replace(self.summary, notes=(*self.summary.notes, *listing.shown_by(self.interface)))
         if not report.is_measured:
-            report = slowed(report, slowdown(open_device("cpu"), self.config.log_n >= REFERENCE_LOG_N))
+            is_large, is_long = self.config.log_n >= REFERENCE_LOG_N, report.seconds >= _LONG_SECONDS
+            report = slowed(report, slowdown(open_device("cpu"), is_large, is_long))
         return report
 
     def new_client(self) -> Client:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ringloom.rns import Automorphism, Residues, Runner
 from ringloom.rns.tracing import Function
 from ringloom.support.arrays import is_cpu, loaded_torch
 
-# The fastest of these counts, which leaves out compilation and most of what other processes take.
+# Their median counts. It leaves out compilation, and includes what a busy machine usually takes from a long call.
 _RUNS = 12
 # A GPU has to be waited for, so it is timed on this many calls in a row.
 _CALLS_IN_A_QUEUE = 20
@@ -30,7 +31,7 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def timings(device: Device, log_n: int = 15) -> Iterator[Timing]:
+def timings(device: Device, log_n: int) -> Iterator[Timing]:
     """A key switch, and then operations that are mostly transfers, transforms, products and calls. One thread."""
     from ringloom.kernels.cpu.runtime import CpuDevice  # here, since it loads LLVM
 
@@ -104,4 +105,4 @@ def _seconds(runner: Runner, function: Function, *arguments: object) -> float:
         if is_queued:
             loaded_torch().cuda.synchronize(runner.device)
         times.append((perf_counter() - started) / calls)
-    return min(times)
+    return median(times)

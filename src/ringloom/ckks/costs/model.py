@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
+from itertools import islice
 from numbers import Real
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from ringloom.ckks.costs.measuring import fit, timings
@@ -22,6 +24,8 @@ _TYPICAL_SWITCHING = Switching(
 # No machine comes near either end, and between them no sum or ratio of prices overflows.
 _LEAST_SECONDS = 1e-15
 _MOST_SECONDS = 1e3
+# The `timings` but for the last, as calls are a negligible part of long work.
+_KINDS = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class CostModel:
     @classmethod
     def measure(cls, device: Place = "cpu") -> "CostModel":
         """The prices on this machine's "cpu", "cuda" or "cuda:INDEX". It takes about a second."""
-        return cls(*fit(list(timings(open_device(device))), astuple(DEFAULT_COSTS)))
+        return cls(*fit(list(timings(open_device(device), _TYPICAL_LOG_N)), astuple(DEFAULT_COSTS)))
 
     def scaled(self, factor: float) -> "CostModel":
         """The model of a machine on which everything takes `factor` times as long."""
@@ -112,10 +116,11 @@ def ratios_of(model: CostModel) -> Ratios:
 
 
 @cache
-def slowdown(device: Device, is_large: bool) -> float:
-    """The time of a key switch on a device, over that under the default model.
+def slowdown(device: Device, is_large: bool, is_long: bool) -> float:
+    """The time of work on a device, over that under the default model.
 
     Whether a limb of a large ring fits a core's cache differs between machines, so that ring is timed by itself.
+    A key switch stands for a short call. For a long one it is worth a second to time each kind of work.
     """
-    switch = next(timings(device, REFERENCE_LOG_N if is_large else _TYPICAL_LOG_N))
-    return switch.seconds / DEFAULT_COSTS.seconds(switch.work)
+    timed = islice(timings(device, REFERENCE_LOG_N if is_large else _TYPICAL_LOG_N), _KINDS if is_long else 1)
+    return geometric_mean(each.seconds / DEFAULT_COSTS.seconds(each.work) for each in timed)
