@@ -58,7 +58,9 @@ class LlvmEmitter:
     @contextmanager
     def function(self, name: str, parameters: str) -> Iterator[None]:
         linkage = "" if name == ENTRY else "internal "
-        self.line(f'define {linkage}void {name}({parameters}) nounwind "min-legal-vector-width"="512" {{')
+        # Without a frame pointer, LLVM spills vectors to unaligned places.
+        attributes = 'nounwind "frame-pointer"="all" "min-legal-vector-width"="512"'
+        self.line(f"define {linkage}void {name}({parameters}) {attributes} {{")
         yield
         self.line("ret void }")
 
