@@ -14,8 +14,8 @@ from ringloom.support.markup import Table, as_html, as_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Two threads have run large circuits 1.7 to 1.9 times as fast. The limbs of one call are work for about eight.
-_THREADS_POWER = 0.8
+# Two threads have run large circuits 1.5 to 1.9 times as fast. The limbs of one call are work for about eight.
+_THREADS_POWER = 0.75
 _MOST_SPEEDUP = 8
 
 
