@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 # For a call of this length, the report times the machine more thoroughly.
 _LONG_SECONDS = 5
 
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Saveable):
     """A function compiled for encrypted inputs, as `build` returns it. It holds the weights, so it stays on the server.
